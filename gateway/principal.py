@@ -1,0 +1,45 @@
+"""Who is calling. Every credential resolves to one of these."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal["user", "agent"]
+Role = Literal["admin", "approver"]
+
+MAX_ID_LENGTH = 200
+
+
+class Principal(Struct, frozen=True):
+    id: str
+    kind: Kind = "user"
+    owner: str | None = None
+    groups: tuple[str, ...] = ()
+    roles: tuple[Role, ...] = ()
+    credential: str | None = None  # names the key or token that was presented; never the secret
+
+    @property
+    def is_admin(self) -> bool:
+        return "admin" in self.roles
+
+    def flaw(self) -> tuple[str, str] | None:
+        """The field that makes this principal impossible, and why."""
+        for field, name in (("principal", self.id), ("owner", self.owner)):
+            if name == ANONYMOUS.id:
+                return field, f"'{name}' is reserved for callers without a credential"
+            if name is not None and not _is_id(name):
+                return field, f"must be 1 to {MAX_ID_LENGTH} printable characters, with no space at an end"
+        if self.kind == "agent" and self.roles:
+            return "roles", "an agent cannot hold roles"
+        if self.kind == "user" and self.owner is not None:
+            return "owner", "only an agent has an owner; set kind to agent"
+        if self.owner == self.id:
+            return "owner", "an agent's owner is a user, not the agent itself"
+        return None
+
+
+ANONYMOUS = Principal("anonymous", kind="agent")
+
+
+def _is_id(name: str) -> bool:
+    return 0 < len(name) <= MAX_ID_LENGTH and name.isprintable() and name == name.strip()

@@ -1,0 +1,1 @@
+"""MCP as pure functions and data: no sockets, no clocks."""

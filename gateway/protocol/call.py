@@ -1,0 +1,95 @@
+"""The one shape a request has inside the gateway, whichever era sent it or will serve it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Literal, get_args
+
+from msgspec import Raw, Struct
+
+from gateway.principal import Principal
+from gateway.protocol.capabilities import NO_CAPABILITIES, ClientCapabilities
+from gateway.protocol.errors import INTERNAL_ERROR, Refusal, RpcError
+from gateway.protocol.fields import Fields, fields_of, read
+from gateway.protocol.messages import Notification
+from gateway.protocol.versions import MODERN, Era
+
+LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
+SEVERITY: dict[str | None, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
+
+# The requests during which a server may ask its client something (2026-07-28 MRTR, "Supported Requests").
+INTERACTIVE_METHODS = frozenset({"tools/call", "prompts/get", "resources/read"})
+# How long a person has to answer a server's question.
+ANSWER_SECONDS = 600.0
+OUTCOME_KEY = "mcp-gateway/outcome"
+
+
+class Caller(Struct, frozen=True):
+    principal: Principal
+    version: str
+    capabilities: ClientCapabilities
+    scope: str | None = None  # the upstream named in the URL, if one was
+    session: str | None = None
+    info: Raw | None = None
+    log_level: str | None = None
+
+    @property
+    def era(self) -> Era:
+        return "modern" if self.version == MODERN else "legacy"
+
+
+def is_as_severe(message: Notification, level: str) -> bool:
+    return SEVERITY.get(read(message.params.get("level"), str), 0) >= SEVERITY[level]
+
+
+# For what the gateway asks of a server on its own account. No credential can spell this id.
+GATEWAY = Caller(Principal(""), MODERN, NO_CAPABILITIES)
+
+
+class Question(Struct, frozen=True):
+    """A server's request to its client: elicitation, sampling or roots."""
+
+    method: str
+    params: Fields = {}
+
+
+# Never blocks: one slow reader must not stall a process that others share.
+Notify = Callable[[Notification], None]
+Ask = Callable[[Question], Awaitable[Fields]]
+
+
+def ignore(_notification: Notification) -> None:
+    """For a call that nobody is listening to."""
+
+
+class Call(Struct, frozen=True):
+    caller: Caller
+    method: str
+    params: Fields = {}  # without `_meta`
+    meta: Fields = {}  # without the keys that describe the client's own hop
+    notify: Notify = ignore
+    # Set if the caller can be asked while the call is open. Otherwise a question ends the call
+    # with `input_required`, and the answer comes in a retry.
+    ask: Ask | None = None
+    mirrored: Mapping[str, str] | None = None  # `Mcp-Param-*` headers, if the caller's era has them
+    size: int = 0  # of the request, in bytes
+
+
+class Result(Struct, frozen=True):
+    fields: Fields  # without `resultType`
+    kind: str = "complete"  # or "input_required", or "task"
+    # The tool's `outputSchema` is not an object's, so legacy clients get its output inside one.
+    boxed: bool = False
+
+
+Handler = Callable[[Call], Awaitable[Result]]
+
+
+def refusal_result(refusal: Refusal) -> Result:
+    """A tool result a model can read. It has no `structuredContent`, which the TypeScript SDK
+    would check against the tool's `outputSchema` even on an error."""
+    content = [{"type": "text", "text": refusal.text}]
+    return Result(fields_of(content=content, isError=True, _meta={OUTCOME_KEY: {"code": refusal.code}}))
+
+
+def refusal_error(refusal: Refusal) -> RpcError:
+    """The same for a method that has no way to report failure in its result."""
+    return RpcError(INTERNAL_ERROR, refusal.text, {OUTCOME_KEY: {"code": refusal.code}})

@@ -1,0 +1,80 @@
+"""Server-sent events, written and read (WHATWG HTML, "Interpreting an event stream")."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.protocol.lines import LineSplitter, Oversized
+from gateway.protocol.messages import one_line
+
+CONTENT_TYPE = "text/event-stream"
+KEEP_ALIVE = b": keep-alive\n\n"
+_BOM = b"\xef\xbb\xbf"
+
+
+def event(name: bytes, line: bytes) -> bytes:
+    return b"".join((b"event: ", name, b"\ndata: ", line, b"\n\n"))
+
+
+def frame(message: Any) -> bytes:
+    return event(b"message", one_line(message))
+
+
+class Event(Struct, frozen=True):
+    name: str
+    data: bytearray | Oversized
+
+
+class EventParser:
+    def __init__(self, limit: int) -> None:
+        self.last_id: str | None = None
+        self.retry: float | None = None  # seconds that the server asks to wait before reconnecting
+        self._limit = limit
+        self._lines = LineSplitter(limit + len(_BOM + b"data: "))
+        self._started = False
+        self._name = ""
+        self._id: str | None = None
+        self._data: bytearray | Oversized | None = None
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that this chunk completes. Those with no data only move `last_id`."""
+        events = []
+        for line in self._lines.feed(chunk):
+            if isinstance(line, Oversized):
+                if line.edges.removeprefix(_BOM).startswith(b"data:"):
+                    self._data = line
+            elif line := line if self._started else line.removeprefix(_BOM):
+                self._field(line)
+            else:
+                if self._data:
+                    events.append(Event(self._name or "message", self._data))
+                if self._id is not None:
+                    self.last_id = self._id or None
+                self._name, self._id, self._data = "", None, None
+            self._started = True
+        return events
+
+    def _field(self, line: bytearray) -> None:
+        colon = line.find(b":")
+        colon = len(line) if colon < 0 else colon
+        name = line[:colon]
+        del line[: colon + (2 if line[colon + 1 : colon + 2] == b" " else 1)]  # in place: it may be large
+        if name == b"data":
+            self._add_data(line)
+        elif name == b"event":
+            self._name = line.decode(errors="replace")
+        elif name == b"id" and b"\0" not in line:
+            self._id = line.decode(errors="replace")
+        elif name == b"retry" and line.isdigit() and len(line) < 10:
+            self.retry = int(line) / 1000
+
+    def _add_data(self, line: bytearray) -> None:
+        if isinstance(self._data, Oversized):
+            self._data = Oversized.of(self._data.edges + line)
+            return
+        if self._data is None:
+            self._data = line
+        else:
+            self._data += b"\n" + line
+        if len(self._data) > self._limit:
+            self._data = Oversized.of(self._data)

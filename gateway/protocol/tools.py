@@ -1,0 +1,100 @@
+"""Reads a tool's definition: whether clients can take it, and what the gateway must know to call it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType, field
+
+from gateway.protocol.headers import MirroredParam
+
+JsonType = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
+_HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, 5.6.2
+
+
+class _Schema(Struct, rename="camel"):
+    """The keywords that give a JSON Schema its structure, in the forms that draft 7 or 2020-12 allows."""
+
+    type: JsonType | list[JsonType] | UnsetType = UNSET
+    required: list[str] = []
+    enum: list[Any] = []
+    description: str | None = None
+    header: Any = field(default=UNSET, name="x-mcp-header")
+    properties: "dict[str, _Schema | bool]" = {}
+    pattern_properties: "dict[str, _Schema | bool]" = {}
+    dependent_schemas: "dict[str, _Schema | bool]" = {}
+    definitions: "dict[str, _Schema | bool]" = {}
+    defs: "dict[str, _Schema | bool]" = field(default={}, name="$defs")
+    all_of: "list[_Schema | bool]" = []
+    any_of: "list[_Schema | bool]" = []
+    one_of: "list[_Schema | bool]" = []
+    prefix_items: "list[_Schema | bool]" = []
+    items: "_Schema | bool | list[_Schema | bool]" = True
+    contains: "_Schema | bool" = True
+    additional_properties: "_Schema | bool" = True
+    property_names: "_Schema | bool" = True
+    not_: "_Schema | bool" = field(default=True, name="not")
+    if_: "_Schema | bool" = field(default=True, name="if")
+    then: "_Schema | bool" = True
+    else_: "_Schema | bool" = field(default=True, name="else")
+
+
+class _Execution(Struct, rename="camel"):
+    task_support: Literal["forbidden", "optional", "required"] = "forbidden"
+
+
+class _Tool(Struct, rename="camel"):
+    input_schema: _Schema
+    output_schema: _Schema | None = None
+    title: str | None = None
+    description: str | None = None
+    annotations: dict[str, Any] | None = None
+    execution: _Execution | None = None
+
+
+class ToolTraits(Struct, frozen=True):
+    mirrored: tuple[MirroredParam, ...] = ()
+    task_support: str = "forbidden"  # as a legacy server declares it
+    boxed: bool = False  # see Result.boxed
+
+
+_decode = msgspec.json.Decoder(_Tool).decode
+
+
+def tool_traits(definition: Raw) -> ToolTraits:
+    """Raises ValueError, saying why, for a definition that would make a client drop its whole list."""
+    tool = _decode(definition)
+    if tool.input_schema.type != "object":
+        raise ValueError('the root of inputSchema must have "type": "object"')
+    mirrored = tuple(_mirrored(tool.input_schema, ()))
+    if len({param.header.lower() for param in mirrored}) < len(mirrored):
+        raise ValueError("two arguments have the same x-mcp-header")
+    return ToolTraits(
+        mirrored,
+        (tool.execution or _Execution()).task_support,
+        boxed=tool.output_schema is not None and tool.output_schema.type != "object",
+    )
+
+
+def _mirrored(schema: _Schema, path: tuple[str, ...] | None) -> Iterator[MirroredParam]:
+    """`path` is None once the walk has left the plain chain of `properties`."""
+    if schema.header is not UNSET:
+        if not path:
+            raise ValueError("x-mcp-header is only allowed on a property reached through `properties`")
+        if not isinstance(schema.header, str) or not _HEADER_TOKEN.fullmatch(schema.header):
+            raise ValueError(f"the x-mcp-header of '{'.'.join(path)}' is not a legal header name")
+        if schema.type not in ("string", "integer", "boolean"):
+            raise ValueError(f"'{'.'.join(path)}' has x-mcp-header but is no string, integer or boolean")
+        yield MirroredParam(f"Mcp-Param-{schema.header}", path)
+    for name, child in schema.properties.items():
+        if isinstance(child, _Schema):
+            yield from _mirrored(child, None if path is None else (*path, name))
+    for value in msgspec.structs.astuple(schema):
+        if value is not schema.properties:
+            members = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            )
+            for child in members:
+                if isinstance(child, _Schema):
+                    yield from _mirrored(child, None)

@@ -1,0 +1,102 @@
+"""Masks secrets and cuts values down to size, for logs and activity events."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+MASK = "[redacted]"
+MAX_TEXT = 1024
+MAX_VALUES = 256
+MAX_DEPTH = 12
+MAX_DOCUMENT_BYTES = 1 << 20
+# Masking a configured value shorter than this would mangle ordinary words.
+MIN_KNOWN_SECRET = 8
+# Text is masked before it is cut, and this much further, so that a cut never leaves half a secret.
+_OVERSCAN = 512
+_CHARACTERS_PER_VALUE = 64  # long text counts as several values
+
+_SECRET_WORDS = r"passw(?:or)?d|passphrase|secret|token|api[_-]?key|access[_-]?key|private[_-]?key"
+_SECRET_KEY = re.compile(
+    rf"(?:{_SECRET_WORDS}|authorization|cookie|credential|signature|card[_-]?number)(?!iz)"
+    r"|(?:^|[_-])(?:auth|pwd|pass|pin|otp|cvv|cvc|ssn|jwt|bearer)$",
+    re.IGNORECASE,
+)
+_SECRET_TEXT = re.compile(
+    r"\b(?:sk|rk|pk)[-_][\w-]{16,}"  # ours, and those of most API vendors
+    r"|\b(?:whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|AIza)[\w+/=-]{12,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}"
+    r"|\beyJ[\w-]{5,}\.[\w-]*(?:\.[\w-]*)?"  # a JWT
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+    r"|(?P<scheme>\b(?i:bearer)\s+|\bBasic\s+(?=\S*[0-9=]))[\w.~+/=-]{8,}"
+    r"|(?P<user>://[^\s/:@]{0,200}:)[^\s/@]+(?=@)"
+    rf"|(?P<name>(?i:{_SECRET_WORDS})\\?[\"']?\s?[=:]\s?\\?[\"']?)[^\s\"'&,;\\]+"
+)
+# Part of every match of the above, and far quicker to rule out.
+_SECRET_HINT = re.compile(r"[-_:=]|eyJ|A[KS]IA|AIza|earer|EARER|Basic")
+
+
+@lru_cache(maxsize=4096)
+def is_secret_key(key: str) -> bool:
+    return _SECRET_KEY.search(key) is not None
+
+
+class Redactor:
+    """Knows what secrets look like, and the ones in the configuration by heart."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self._known = sorted({s for s in known if len(s) >= MIN_KNOWN_SECRET}, key=len, reverse=True)
+
+    def text(self, text: str, limit: int = MAX_TEXT) -> str:
+        masked = text[: limit + _OVERSCAN]
+        if len(masked) >= MIN_KNOWN_SECRET:
+            for secret in self._known:
+                masked = masked.replace(secret, MASK)
+            if _SECRET_HINT.search(masked):
+                masked = _SECRET_TEXT.sub(_mask_match, masked)
+        if len(masked) > limit or len(text) > limit + _OVERSCAN:
+            return f"{masked[:limit]}… [{len(text)} characters]"
+        return masked
+
+    def value(self, value: Any) -> Any:
+        """A copy of a JSON-like value that is safe to keep, of at most MAX_VALUES values."""
+        return self._copy(value, MAX_DEPTH, [MAX_VALUES])
+
+    def document(self, document: bytes | msgspec.Raw) -> Any:
+        """The same for encoded JSON. What is too large to decode promptly is only measured."""
+        if len(document) <= MAX_DOCUMENT_BYTES:
+            try:
+                return self.value(msgspec.json.decode(document))
+            except (ValueError, RecursionError):
+                pass
+        return f"[{len(document)} bytes]"
+
+    def _copy(self, value: Any, depth: int, budget: list[int]) -> Any:
+        budget[0] -= 1
+        if isinstance(value, str):
+            budget[0] -= min(len(value), MAX_TEXT + _OVERSCAN) // _CHARACTERS_PER_VALUE
+            return self.text(value)
+        if not isinstance(value, dict | list | tuple):
+            return value
+        if not isinstance(value, dict):
+            items: list[Any] = []
+            for item in value:
+                if budget[0] <= 0 or not depth:
+                    return [*items, f"[{len(value) - len(items)} more]"]
+                items.append(self._copy(item, depth - 1, budget))
+            return items
+        fields: dict[str, Any] = {}
+        for key, item in value.items():
+            if budget[0] <= 0 or not depth:
+                return {**fields, "…": f"[{len(value) - len(fields)} more]"}
+            name = self.text(key, 200)
+            # max_tokens and its like are counts.
+            secret = is_secret_key(name) and not (isinstance(item, int) and name.lower().endswith("tokens"))
+            fields[name] = self._copy(MASK if secret else item, depth - 1, budget)
+        return fields
+
+
+def _mask_match(match: re.Match[str]) -> str:
+    return (match["scheme"] or match["user"] or match["name"] or "") + MASK

@@ -1,0 +1,1 @@
+"""The configuration file: its types, its loader and its generated schema."""

@@ -1,0 +1,204 @@
+"""Reads a YAML file into typed structs, and says where and why when it cannot."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+T = TypeVar("T")
+KeyPath = tuple[str | int, ...]
+
+MAX_FILE_BYTES = 4 << 20
+DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)"
+_UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_SECONDS = 100 * 365 * 86400
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIABLE = re.compile(r"\$(\$\{)|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_NULL_TAG = "tag:yaml.org,2002:null"
+
+
+class Duration(float):
+    """Seconds."""
+
+
+def parse_duration(text: str) -> Duration | None:
+    match = re.fullmatch(DURATION, text)
+    seconds = float(match[1]) * _UNIT_SECONDS[match[2]] if match else 0
+    return Duration(seconds) if 0 < seconds <= _MAX_SECONDS else None
+
+
+class ConfigError(Exception):
+    """The message is for the operator, and never holds a secret."""
+
+
+class Invalid(Exception):
+    """Raised by a struct's own checks, naming the key at fault relative to that struct."""
+
+    def __init__(self, *path: str | int, because: str) -> None:
+        super().__init__(because)
+        self.path = path
+
+
+def read_document(file: Path, kind: type[T], environment: Mapping[str, str]) -> T:
+    try:
+        with file.open("rb") as stream:
+            source = stream.read(MAX_FILE_BYTES + 1)
+        if len(source) > MAX_FILE_BYTES:
+            raise ConfigError(f"{file}: the file is larger than {MAX_FILE_BYTES >> 20} MiB")
+        root = YAML(typ="safe", pure=True).compose(source)
+    except OSError as error:
+        raise ConfigError(f"{file}: cannot be read: {error.strerror}") from None
+    except MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        raise ConfigError(
+            f"{file}:{error.problem_mark.line + 1}: not valid YAML: {error.problem}. Indent with spaces, "
+            "and put quotes around a value that has ${...}, a colon or a leading @ or *"
+        ) from None
+    except (YAMLError, RecursionError):
+        raise ConfigError(f"{file}: not YAML text; save it as UTF-8") from None
+    result: T = _Reader(file, environment).value(root or MappingNode("", []), kind, ())
+    return result
+
+
+def unwrap(kind: Any) -> tuple[Any, bool]:
+    """The type under any annotation, and whether it may be null."""
+    if get_origin(kind) is Annotated:
+        return unwrap(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return unwrap(next(arg for arg in get_args(kind) if arg is not NoneType))[0], True
+    return kind, False
+
+
+def is_struct(kind: Any) -> bool:
+    return get_origin(kind) is None and issubclass(kind, msgspec.Struct)
+
+
+class _Reader:
+    """The wanted type decides how a scalar reads: `port: ${PORT}` is a number, and `token: 007` is text."""
+
+    def __init__(self, file: Path, environment: Mapping[str, str]) -> None:
+        self._file = file
+        self._environment = environment
+        self._lines: dict[KeyPath, int] = {(): 1}
+
+    def value(self, node: Node, annotated: Any, path: KeyPath) -> Any:
+        kind, _ = unwrap(annotated)
+        if is_struct(kind):
+            return self._struct(node, kind, path)
+        if get_origin(kind) is dict:
+            entries = self._entries(node, path)
+            return {key: self.value(child, get_args(kind)[1], (*path, key)) for key, child in entries.items()}
+        if get_origin(kind) is tuple:
+            if not isinstance(node, SequenceNode):
+                raise self._error(path, "expected a list; write [a, b], or one '- item' per line")
+            self._lines |= {(*path, i): child.start_mark.line + 1 for i, child in enumerate(node.value)}
+            return tuple(
+                self.value(child, get_args(kind)[0], (*path, i)) for i, child in enumerate(node.value)
+            )
+        if not isinstance(node, ScalarNode):
+            raise self._error(path, "expected a single value, not a list or a mapping")
+        if node.tag == _NULL_TAG and not node.value:
+            raise self._error(path, 'has no value; write "" for empty text')
+        return self._scalar(node.value, annotated, path)
+
+    def _struct(self, node: Node, kind: type[msgspec.Struct], path: KeyPath) -> Any:
+        fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+        values = {}
+        for key, child in self._entries(node, path).items():
+            if key not in fields:
+                raise self._error((*path, key), f"unknown key; {_suggestion(key, list(fields))}")
+            if child.tag != _NULL_TAG:  # a key left empty keeps its default
+                values[fields[key].name] = self.value(child, fields[key].type, (*path, key))
+        for key, field in fields.items():
+            if field.required and field.name not in values:
+                raise self._error((*path, key), "is required; add it")
+        try:
+            return kind(**values)
+        except Invalid as error:
+            raise self._error((*path, *error.path), str(error)) from None
+
+    def _entries(self, node: Node, path: KeyPath) -> dict[str, Node]:
+        if node.tag == _NULL_TAG:
+            return {}
+        if not isinstance(node, MappingNode):
+            raise self._error(path, "expected a mapping; write one 'key: value' per line, indented")
+        merged: dict[str, Node] = {}
+        own: dict[str, int] = {}
+        for key_node, child in node.value:
+            key, line = key_node.value, key_node.start_mark.line + 1
+            if not isinstance(key, str):
+                raise self._error(path, "a key must be plain text")
+            if key == "<<":
+                for source in child.value if isinstance(child, SequenceNode) else [child]:
+                    if source is node:
+                        raise self._error(path, "a mapping cannot be merged into itself")
+                    merged = self._entries(source, path) | merged
+                continue
+            self._lines[*path, key] = line
+            if key in own:
+                raise self._error((*path, key), f"repeats the key on line {own[key]}; remove one of them")
+            own[key], merged[key] = line, child
+        self._lines |= {(*path, key): line for key, line in own.items()}
+        return merged
+
+    def _scalar(self, written: str, annotated: Any, path: KeyPath) -> Any:
+        text = _VARIABLE.sub(lambda match: self._variable(match, path), written)
+        kind, _ = unwrap(annotated)
+        word = text.strip().lower()
+        if kind is str:
+            return text
+        if kind is Path:
+            return self._file.absolute().parent / Path(text).expanduser()
+        # Errors quote the value as written, so what a variable held stays out of them.
+        if kind is bool:
+            if word not in _BOOLEANS:
+                raise self._error(path, f"expected true or false, not {written!r}")
+            return _BOOLEANS[word]
+        if kind is Duration:
+            if (duration := parse_duration(word)) is None:
+                raise self._error(path, f"expected a duration above zero, such as 30s or 2m, not {written!r}")
+            return duration
+        if get_origin(kind) is Literal:
+            if word not in get_args(kind):
+                raise self._error(path, f"{written!r} is not allowed; {_suggestion(word, get_args(kind))}")
+            return word
+        try:
+            return msgspec.convert(int(word), annotated)
+        except msgspec.ValidationError as error:
+            bound = str(error).replace("Expected `int`", "expected a whole number")
+            raise self._error(path, f"{bound}, not {written!r}") from None
+        except ValueError:
+            raise self._error(path, f"expected a whole number in plain digits, not {written!r}") from None
+
+    def _variable(self, match: re.Match[str], path: KeyPath) -> str:
+        literal, name, default = match.groups()
+        if literal:
+            return literal
+        if name is None:
+            raise self._error(path, "write a variable as ${NAME} or ${NAME:-default}, and a plain ${ as $${")
+        value = self._environment.get(name)
+        if default is not None:
+            return value or default
+        if value is None:
+            raise self._error(
+                path, f"the variable {name} is not set; export it, or write ${{{name}:-default}}"
+            )
+        return value
+
+    def _error(self, path: KeyPath, message: str) -> ConfigError:
+        line = next(self._lines[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self._lines)
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+        key = key if key.isprintable() else ascii(key)
+        return ConfigError(f"{self._file}:{line}: {key + ': ' if key else ''}{message}")
+
+
+def _suggestion(word: str, choices: list[str] | tuple[str, ...]) -> str:
+    if close := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7):
+        return f"did you mean '{close[0]}'?"
+    return f"use one of: {', '.join(choices)}"

@@ -1,0 +1,22 @@
+"""From a file to settings that no longer depend on where the gateway was started."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gateway.settings.document import read_document
+from gateway.settings.model import Settings
+
+_SQLITE = "sqlite:///"
+
+
+def load_settings(file: Path, environment: Mapping[str, str]) -> Settings:
+    settings = read_document(file, Settings, environment)
+    home = file.absolute().parent
+    upstreams = {
+        name: replace(upstream, cwd=home) if upstream.command and not upstream.cwd else upstream
+        for name, upstream in settings.upstreams.items()
+    }
+    store = f"{_SQLITE}{home / Path(settings.store[len(_SQLITE) :]).expanduser()}"
+    return replace(settings, upstreams=upstreams, store=store)
