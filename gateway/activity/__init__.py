@@ -1,0 +1,1 @@
+"""One durable event for each `tools/call`."""

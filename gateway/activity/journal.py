@@ -1,0 +1,92 @@
+"""Writes events to the store in groups, and keeps them while the store is down."""
+
+import asyncio
+
+import structlog
+
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.store.contract import Append, Store, StoreError
+
+log = structlog.get_logger()
+
+MAX_BACKLOG = 10_000
+MAX_BACKLOG_BYTES = 128 << 20
+MAX_GROUP = 1000
+RETRY_SECONDS = 1.0
+
+
+class Journal:
+    """Whatever arrives while one commit is under way forms the next, so the cost of a commit is
+    shared under load and nobody waits for a timer when it is quiet."""
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+        self._backlog: list[Append] = []
+        self._backlog_bytes = 0
+        self._waiting: list[asyncio.Future[None]] = []  # for the last entries of the backlog
+        self._writer: asyncio.Task[None] | None = None
+        self._background = Background()
+        self._closing = asyncio.Event()
+        self.failing = False
+
+    @property
+    def full(self) -> bool:
+        return len(self._backlog) >= MAX_BACKLOG or self._backlog_bytes >= MAX_BACKLOG_BYTES
+
+    def add(self, entry: Append) -> asyncio.Future[None]:
+        """The future is done once the entry is stored, or is known to have to wait for the store."""
+        self._backlog.append(entry)
+        self._backlog_bytes += len(entry.value)
+        if self._writer is None:
+            self._writer = self._background.spawn(self._write())
+        stored = asyncio.get_running_loop().create_future()
+        if self.failing:
+            stored.set_result(None)
+        else:
+            self._waiting.append(stored)
+        return stored
+
+    async def close(self) -> None:
+        self._closing.set()
+        if self._writer is not None:
+            await self._writer
+        if self._backlog:
+            log.error("activity events lost: the store is down at shutdown", count=len(self._backlog))
+
+    async def _write(self) -> None:
+        try:
+            while self._backlog:
+                last_try = self._closing.is_set()
+                if not await self._commit(self._backlog[:MAX_GROUP]):
+                    if last_try:
+                        return
+                    await self._clock.wait(self._closing, RETRY_SECONDS)
+        finally:
+            self._writer = None
+            self._release(keep=0)
+
+    async def _commit(self, group: list[Append]) -> bool:
+        try:
+            await self._store.commit(group)
+        except StoreError as error:
+            if not self.failing:
+                log.error("cannot store activity; keeping events in memory", error=str(error))
+            self.failing = True
+            self._release(keep=0)
+            return False
+        if self.failing:
+            log.info("storing activity again", backlog=len(self._backlog))
+        self.failing = False
+        del self._backlog[: len(group)]
+        self._backlog_bytes -= sum(len(entry.value) for entry in group)
+        self._release(keep=len(self._backlog))
+        return True
+
+    def _release(self, keep: int) -> None:
+        done = max(len(self._waiting) - keep, 0)
+        for stored in self._waiting[:done]:
+            if not stored.done():
+                stored.set_result(None)
+        del self._waiting[:done]

@@ -1,0 +1,97 @@
+"""Turns a finished `tools/call` into its event."""
+
+import asyncio
+import random
+import re
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct, field
+
+from gateway.activity.events import LOG, Event, Outcome, tags
+from gateway.activity.journal import Journal
+from gateway.clock import Clock
+from gateway.protocol.call import Call, Result
+from gateway.protocol.errors import Denied, PeerError, RpcError
+from gateway.protocol.fields import encode, raw, read
+from gateway.redaction import Redactor
+from gateway.settings.model import Activity
+from gateway.store.contract import Append
+
+MAX_TOOL_NAME = 256
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRUE = raw(True)
+
+
+class Trail(Struct):
+    """What the steps learn about a call, for its event."""
+
+    call: Call
+    upstream: str | None = None
+    tool: str | None = None
+    started: float = field(default_factory=time.perf_counter)
+
+
+def outcome_of(ending: Result | BaseException) -> Outcome:
+    if isinstance(ending, Result):
+        if ending.kind == "complete":
+            return "tool_error" if ending.fields.get("isError") == _TRUE else "ok"
+        return "task" if ending.kind == "task" else "input_required"
+    if isinstance(ending, asyncio.CancelledError):
+        return "cancelled"
+    if isinstance(ending, Denied):
+        return "denied"
+    if isinstance(ending, RpcError) and not isinstance(ending, PeerError):
+        return "invalid"
+    return "upstream_error"
+
+
+class Recorder:
+    def __init__(self, settings: Activity, journal: Journal, redactor: Redactor, clock: Clock) -> None:
+        self._keep = settings.arguments
+        self._journal = journal
+        self._redactor = redactor
+        self._clock = clock
+
+    @property
+    def has_room(self) -> bool:
+        """False while the store is down and the backlog is full: no new call may start."""
+        return not self._journal.full
+
+    def record(self, trail: Trail, outcome: Outcome, result: Result | None = None) -> asyncio.Future[None]:
+        """Await the future before replying. The event is written even if nobody does."""
+        call, now = trail.call, self._clock.now()
+        principal = call.caller.principal
+        tool = trail.tool or read(call.params.get("name"), str)
+        if tool is not None and (trail.tool is None or len(tool) > MAX_TOOL_NAME):
+            tool = self._redactor.text(tool, MAX_TOOL_NAME)
+        trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
+        event = Event(
+            id=f"evt_{random.getrandbits(96):024x}",
+            time=datetime.fromtimestamp(now, UTC),
+            principal=principal.id,
+            credential=principal.credential,
+            upstream=trail.upstream,
+            tool=tool,
+            outcome=outcome,
+            duration_ms=round((time.perf_counter() - trail.started) * 1000, 3),
+            protocol_version=call.caller.version,
+            request_bytes=call.size,
+            response_bytes=_encoded_size(result) if result else 0,
+            trace_id=trace[1] if trace else None,
+            arguments=self._arguments(call),
+        )
+        labels = tags(principal=principal.id, tool=tool, outcome=outcome)
+        return self._journal.add(Append(LOG, now, encode(event), labels))
+
+    def _arguments(self, call: Call) -> Any:
+        arguments = call.params.get("arguments")
+        if arguments is None or self._keep == "none":
+            return None
+        return arguments if self._keep == "full" else self._redactor.document(arguments)
+
+
+def _encoded_size(result: Result) -> int:
+    """The length of the result's JSON, without building it."""
+    return 1 + sum(len(key) + len(value) + len('"":,') for key, value in result.fields.items())

@@ -1,0 +1,1 @@
+"""Durable state behind one small contract, so that each feature is written once."""

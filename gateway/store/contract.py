@@ -1,0 +1,149 @@
+"""What every storage engine provides.
+
+| Primitive | Serves |
+|---|---|
+| versioned records, with expiry and ordered indexes | keys, sessions, tasks; anything with a state |
+| an atomic commit of several writes, under version checks | a state change with the work it causes |
+| a due-time queue with leases | work that must happen later, once, on any process |
+| an append-only log, with tags | activity; a change feed for derived indexes |
+| counters | limits shared between processes |
+| publish and subscribe | waking whoever waits, on any process |
+
+Times are Unix seconds on the store's injected clock. Names and keys are text without NUL, and
+order by their UTF-8 bytes.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from msgspec import Struct, field
+
+# Covers the layout of the engines and of every value stored in them. Raise it with a migration.
+FORMAT_VERSION = 1
+# The version of a record that does not exist, or has expired.
+ABSENT = ""
+
+
+class StoreError(Exception):
+    """The store cannot be used right now. A commit that raises this may still have been applied."""
+
+
+class Conflict(Exception):
+    """A version check failed, and nothing of the commit was written."""
+
+
+class Record(Struct, frozen=True):
+    key: str
+    value: bytes
+    version: str
+    expires: float | None
+
+
+class Page(Struct, frozen=True):
+    records: list[Record]
+    cursor: str | None  # pass as `after` for the next page; None on the last
+
+
+class Entry(Struct, frozen=True):
+    position: int  # grows with each append, and is never used twice
+    time: float
+    value: bytes
+
+
+class Put(Struct, frozen=True):
+    table: str
+    key: str
+    value: bytes
+    expect: str | None = None  # the version that must be there now; None checks nothing
+    expires: float | None = None
+    indexes: dict[str, str] = {}  # index name: this record's rank in it; replaces its earlier entries
+    # Random, so a record that is deleted and made again never repeats one.
+    version: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+class Delete(Struct, frozen=True):
+    table: str
+    key: str
+    expect: str | None = None
+
+
+class Schedule(Struct, frozen=True):
+    """Add a job, or move it. A job is only a key: its state belongs in a record, whose version
+    check is what stops a worker that outlived its lease."""
+
+    queue: str
+    key: str
+    due: float
+
+
+class Unschedule(Struct, frozen=True):
+    queue: str
+    key: str
+
+
+class Append(Struct, frozen=True):
+    log: str
+    time: float
+    value: bytes
+    tags: tuple[str, ...] = ()
+
+
+Write = Put | Delete | Schedule | Unschedule | Append
+Subscriber = Callable[[bytes], None]
+
+
+class Store(Protocol):
+    async def get(self, table: str, key: str) -> Record | None: ...
+
+    async def scan(
+        self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
+    ) -> Page:
+        """The records in an index, by rank and then by key."""
+
+    async def count(self, table: str, index: str) -> int: ...
+
+    async def commit(self, writes: Sequence[Write]) -> None:
+        """Apply all of the writes, in order, or none. Versions are checked before the first."""
+
+    async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
+        """Take jobs that are due, earliest first. Each falls due again after `lease` seconds,
+        unless it is moved or unscheduled by then."""
+
+    async def next_due(self, queue: str) -> float | None: ...
+
+    async def read(
+        self,
+        log: str,
+        *,
+        limit: int,
+        tags: Sequence[str] = (),
+        since: float | None = None,
+        after: int | None = None,
+        descending: bool = False,
+    ) -> list[Entry]:
+        """Entries that have all of `tags`; put the rarest first. `after` is the last position seen."""
+
+    async def trim(self, log: str, *, before: float) -> None:
+        """Remove the entries whose time is earlier."""
+
+    async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
+        """Add to a counter and return its value. `expires` applies when the counter is created."""
+
+    async def publish(self, channel: str, message: bytes) -> None:
+        """Deliver to current subscribers in every process, at most once and in the order sent."""
+
+    async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
+        """Messages published after this returns are delivered. Call the result to stop."""
+
+    async def sweep(self) -> None:
+        """Free the space of what has expired. Expired data is invisible even before this."""
+
+    async def ping(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+def time_rank(time: float) -> str:
+    """A rank that orders records by time."""
+    return f"{time:018.6f}"

@@ -1,0 +1,268 @@
+"""The store contract on one SQLite file in WAL mode, which several processes may share."""
+
+import asyncio
+import secrets
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.store.contract import (
+    ABSENT,
+    Append,
+    Conflict,
+    Delete,
+    Entry,
+    Page,
+    Put,
+    Record,
+    Schedule,
+    StoreError,
+    Subscriber,
+    Unschedule,
+    Write,
+)
+from gateway.store.sqlite_schema import prepare
+from gateway.store.sqlite_thread import SqliteThread
+from gateway.store.subscribers import Subscribers
+
+# Bulk deletes go in slices, so that other writes get their turn.
+DELETE_SLICE = 500
+MAX_ROWS_PER_INSERT = 1000
+# SQLite cannot wake another process, so subscribers poll: fast while messages flow, then slower.
+POLL_SECONDS = (0.001, 0.05)
+MESSAGE_LIFE_SECONDS = 30
+
+_LIVE = "(expires IS NULL OR expires > ?)"
+_IN_INDEX = f"FROM ranks CROSS JOIN records USING (tbl, key) WHERE ranks.tbl = ? AND name = ? AND {_LIVE}"
+_EVERY_ENTRY = ""  # a tag that all entries have, so that one index serves every read
+
+
+class SqliteStore:
+    def __init__(self, path: Path, clock: Clock) -> None:
+        self._clock = clock
+        self._writer = SqliteThread(path, "write")
+        self._reader = SqliteThread(path, "read")
+        self._log_reader = SqliteThread(path, "log")  # a long search must not hold up authentication
+        self._synced: bool | None = None
+        self._sender = secrets.token_hex(8)
+        self._subscribers = Subscribers()
+        self._polling = False
+        self._background = Background()
+
+    @classmethod
+    async def open(cls, path: Path, clock: Clock) -> "SqliteStore":
+        try:
+            await asyncio.to_thread(prepare, path)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"cannot open {path}: {error}") from error
+        return cls(path, clock)
+
+    async def get(self, table: str, key: str) -> Record | None:
+        rows = await self._reader.rows(
+            f"SELECT key, value, version, expires FROM records WHERE tbl = ? AND key = ? AND {_LIVE}",
+            (table, key, self._clock.now()),
+        )
+        return Record(*rows[0]) if rows else None
+
+    async def scan(
+        self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
+    ) -> Page:
+        beyond, order = ("<", "DESC") if descending else (">", "ASC")
+        query = f"SELECT rank, ranks.key, value, version, expires {_IN_INDEX}"
+        values: list[Any] = [table, index, self._clock.now()]
+        if after is not None:
+            query += f" AND (rank, ranks.key) {beyond} (?, ?)"
+            values += after.partition("\0")[::2]
+        query += f" ORDER BY rank {order}, ranks.key {order} LIMIT ?"
+        rows = await self._reader.rows(query, [*values, limit + 1])
+        cursor = "\0".join(rows[limit - 1][:2]) if len(rows) > limit else None
+        return Page([Record(*row[1:]) for row in rows[:limit]], cursor)
+
+    async def count(self, table: str, index: str) -> int:
+        rows = await self._reader.rows(f"SELECT count(*) {_IN_INDEX}", (table, index, self._clock.now()))
+        return int(rows[0][0])
+
+    async def commit(self, writes: Sequence[Write]) -> None:
+        await self._writer.run(lambda db: self._commit(db, writes))
+
+    def _commit(self, db: sqlite3.Connection, writes: Sequence[Write]) -> None:
+        appends = [write for write in writes if isinstance(write, Append)]
+        only_appends = len(appends) == len(writes)
+        # Any commit survives the death of the process. One that changes state survives a power
+        # cut too, at the price of an fsync that the log, written on every call, cannot afford.
+        self._sync(db, not only_appends)
+        if only_appends and len(appends) <= MAX_ROWS_PER_INSERT:
+            # One statement is its own transaction, and takes the interpreter's lock back only once.
+            _append(db, appends)
+            return
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            for write in writes:
+                if isinstance(write, Put | Delete) and write.expect is not None:
+                    self._check(db, write)
+            for write in writes:
+                _apply(db, write)
+            _append(db, appends)
+
+    def _sync(self, db: sqlite3.Connection, wanted: bool) -> None:
+        if wanted != self._synced:
+            db.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
+            self._synced = wanted
+
+    def _check(self, db: sqlite3.Connection, write: Put | Delete) -> None:
+        row = db.execute(
+            f"SELECT version FROM records WHERE tbl = ? AND key = ? AND {_LIVE}",
+            (write.table, write.key, self._clock.now()),
+        ).fetchone()
+        if (row[0] if row else ABSENT) != write.expect:
+            raise Conflict(write.table)
+
+    async def _write(self, query: str, values: Sequence[Any]) -> list[Any]:
+        """One statement whose loss in a power cut would be harmless."""
+
+        def write(db: sqlite3.Connection) -> list[Any]:
+            self._sync(db, False)
+            return db.execute(query, values).fetchall()
+
+        return await self._writer.run(write)
+
+    async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
+        def claim(db: sqlite3.Connection) -> list[str]:
+            now = self._clock.now()
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                query = "SELECT key FROM jobs WHERE queue = ? AND due <= ? ORDER BY due, key LIMIT ?"
+                keys = [key for (key,) in db.execute(query, (queue, now, limit))]
+                for key in keys:
+                    _apply(db, Schedule(queue, key, now + lease))
+            return keys
+
+        return await self._writer.run(claim)
+
+    async def next_due(self, queue: str) -> float | None:
+        rows = await self._reader.rows("SELECT min(due) FROM jobs WHERE queue = ?", (queue,))
+        due: float | None = rows[0][0]
+        return due
+
+    async def read(
+        self,
+        log: str,
+        *,
+        limit: int,
+        tags: Sequence[str] = (),
+        since: float | None = None,
+        after: int | None = None,
+        descending: bool = False,
+    ) -> list[Entry]:
+        first, *others = tags or (_EVERY_ENTRY,)
+        query = (
+            "SELECT t.position, time, value FROM tags t CROSS JOIN entries USING (position)"
+            " WHERE t.log = ? AND t.tag = ?"
+        )
+        values: list[Any] = [log, first]
+        for tag in others:
+            query += (
+                " AND EXISTS (SELECT 1 FROM tags WHERE log = t.log AND tag = ? AND position = t.position)"
+            )
+            values.append(tag)
+        if since is not None:
+            query += (
+                " AND time >= ? AND t.position >="
+                " (SELECT min(position) FROM entries INDEXED BY entries_by_time WHERE log = ? AND time >= ?)"
+            )
+            values += (since, log, since)
+        if after is not None:
+            query += f" AND t.position {'<' if descending else '>'} ?"
+            values.append(after)
+        query += f" ORDER BY t.position {'DESC' if descending else 'ASC'} LIMIT ?"
+        return [Entry(*row) for row in await self._log_reader.rows(query, [*values, limit])]
+
+    async def trim(self, log: str, *, before: float) -> None:
+        await self._delete_where("entries", "log = ? AND time < ?", (log, before))
+
+    async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
+        rows = await self._write(
+            """INSERT INTO counters VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE SET
+                value = iif(expires <= ?4, ?2, value + ?2), expires = iif(expires <= ?4, ?3, expires)
+            RETURNING value""",
+            (counter, by, expires, self._clock.now()),
+        )
+        return int(rows[0][0])
+
+    async def publish(self, channel: str, message: bytes) -> None:
+        await self._write(
+            "INSERT INTO messages (sender, channel, time, body) VALUES (?, ?, ?, ?)",
+            (self._sender, channel, self._clock.now(), message),
+        )
+        self._subscribers.deliver(channel, message)
+
+    async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
+        ((newest,),) = await self._reader.rows("SELECT coalesce(max(id), 0) FROM messages")
+        if not self._polling:
+            self._polling = True
+            self._background.spawn(self._poll(newest))
+        return self._subscribers.add(channel, subscriber)
+
+    async def _poll(self, seen: int) -> None:
+        fastest, slowest = POLL_SECONDS
+        pause = fastest
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, slowest)
+            with suppress(StoreError):
+                query = "SELECT id, channel, iif(sender = ?, NULL, body) FROM messages WHERE id > ? LIMIT 256"
+                for number, channel, body in await self._reader.rows(query, (self._sender, seen)):
+                    seen = number
+                    pause = fastest
+                    if body is not None:
+                        self._subscribers.deliver(channel, body)
+
+    async def sweep(self) -> None:
+        now = self._clock.now()
+        await self._delete_where("records", "expires <= ?", (now,))
+        await self._delete_where("messages", "time < ?", (now - MESSAGE_LIFE_SECONDS,))
+        await self._write("DELETE FROM counters WHERE expires <= ?", (now,))
+
+    async def _delete_where(self, table: str, condition: str, values: Sequence[Any]) -> None:
+        chosen = f"SELECT rowid FROM {table} WHERE {condition} LIMIT {DELETE_SLICE}"
+        query = f"DELETE FROM {table} WHERE rowid IN ({chosen})"
+        while await self._writer.run(lambda db: db.execute(query, values).rowcount) == DELETE_SLICE:
+            pass
+
+    async def ping(self) -> None:
+        await self._reader.rows("SELECT 1 FROM records LIMIT 1")
+
+    async def close(self) -> None:
+        await self._background.close()
+        for thread in (self._log_reader, self._reader, self._writer):
+            await thread.close()
+
+
+def _apply(db: sqlite3.Connection, write: Write) -> None:
+    if isinstance(write, Put | Delete):
+        db.execute("DELETE FROM records WHERE tbl = ? AND key = ?", (write.table, write.key))
+    if isinstance(write, Put):
+        record = (write.table, write.key, write.version, write.expires, write.value)
+        db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", record)
+        ranks = [(write.table, name, rank, write.key) for name, rank in write.indexes.items()]
+        db.executemany("INSERT INTO ranks VALUES (?, ?, ?, ?)", ranks)
+    elif isinstance(write, Schedule):
+        db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", (write.queue, write.key, write.due))
+    elif isinstance(write, Unschedule):
+        db.execute("DELETE FROM jobs WHERE queue = ? AND key = ?", (write.queue, write.key))
+
+
+def _append(db: sqlite3.Connection, appends: Sequence[Append]) -> None:
+    for start in range(0, len(appends), MAX_ROWS_PER_INSERT):
+        values: list[Any] = []
+        for entry in appends[start : start + MAX_ROWS_PER_INSERT]:
+            tags = msgspec.json.encode((_EVERY_ENTRY, *entry.tags)).decode()
+            values += (entry.log, entry.time, tags, entry.value)
+        rows = ",".join(["(?,?,?,?)"] * (len(values) // 4))
+        db.execute(f"INSERT INTO entries (log, time, tags, value) VALUES {rows}", values)

@@ -1,0 +1,33 @@
+"""The subscribers in this process, by channel."""
+
+from collections.abc import Callable
+
+import structlog
+
+from gateway.store.contract import Subscriber
+
+log = structlog.get_logger()
+
+
+class Subscribers:
+    def __init__(self) -> None:
+        self._channels: dict[str, list[Subscriber]] = {}
+
+    def channels(self) -> list[str]:
+        return list(self._channels)
+
+    def add(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
+        def remove() -> None:
+            self._channels[channel].remove(subscriber)
+            if not self._channels[channel]:
+                del self._channels[channel]
+
+        self._channels.setdefault(channel, []).append(subscriber)
+        return remove
+
+    def deliver(self, channel: str, message: bytes) -> None:
+        for subscriber in tuple(self._channels.get(channel, ())):
+            try:
+                subscriber(message)
+            except Exception:  # one subscriber's bug must not end delivery for the whole process
+                log.exception("subscriber failed", channel=channel)
