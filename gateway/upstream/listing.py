@@ -1,0 +1,95 @@
+"""One of an upstream's four lists, checked, renamed and ready to be merged."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.protocol.fields import Fields, fields_of, opened, raw, read
+from gateway.protocol.shapes import boxed_schema
+from gateway.protocol.tools import ToolTraits, tool_traits
+from gateway.protocol.versions import Era
+
+
+class ListKind(Struct, frozen=True, eq=False):
+    method: str
+    field: str  # of the result
+    key: str  # of an item
+    feature: str  # the capability, and the name in `list_changed`
+
+
+TOOLS = ListKind("tools/list", "tools", "name", "tools")
+PROMPTS = ListKind("prompts/list", "prompts", "name", "prompts")
+RESOURCES = ListKind("resources/list", "resources", "uri", "resources")
+TEMPLATES = ListKind("resources/templates/list", "resourceTemplates", "uriTemplate", "resources")
+KINDS = (TOOLS, PROMPTS, RESOURCES, TEMPLATES)
+
+
+class Entry(Struct, frozen=True):
+    name: str  # the upstream's own name, or URI
+    exposed: str
+    definitions: dict[Era, Raw]  # under the exposed name, as each era's clients need it
+    traits: ToolTraits | None = None
+
+    def definition(self, era: Era, *, renamed: bool) -> Raw:
+        if renamed or self.name == self.exposed:
+            return self.definitions[era]
+        return raw(opened(self.definitions[era]) | fields_of(name=self.name))
+
+
+@dataclass(eq=False)
+class Listing:
+    by_name: dict[str, Entry] = field(default_factory=dict)
+    by_exposed: dict[str, Entry] = field(default_factory=dict)
+    withheld: dict[str, str] = field(default_factory=dict)  # name: why
+    withheld_exposed: dict[str, str] = field(default_factory=dict)  # exposed name: name
+
+
+EMPTY = Listing()
+
+
+def build_listing(
+    kind: ListKind, items: Sequence[Raw], rename: Callable[[str], str], *, tasks: bool
+) -> Listing:
+    """`tasks` says that the server may answer any call with a task, which legacy clients learn per tool."""
+    listing = Listing()
+    for number, item in enumerate(items, start=1):
+        fields = opened(item)
+        name = read(fields.get(kind.key), str)
+        if not name:
+            listing.withheld[f"(item {number})"] = f"it has no {kind.key}"
+            continue
+        exposed = rename(name) if kind.key == "name" else name
+        if exposed in listing.by_exposed:
+            listing.withheld[f"{name} (item {number})"] = "an earlier item has the same name"
+            continue
+        try:
+            entry = _entry(kind, item, fields, name, exposed, tasks)
+        except (ValueError, RecursionError) as error:
+            listing.withheld[name], listing.withheld_exposed[exposed] = str(error)[:300], name
+        else:
+            listing.by_name[name] = listing.by_exposed[exposed] = entry
+    return listing
+
+
+def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, tasks: bool) -> Entry:
+    # Decoded whole, since invalid text in one item would spoil the list that it is merged into.
+    if not isinstance(msgspec.json.decode(item, type=dict[str, Any]).get("name"), str):
+        raise ValueError("it has no name")
+    traits = tool_traits(item) if kind is TOOLS else None
+    if exposed != name:
+        fields["name"] = raw(exposed)
+    for_legacy: Fields = {}
+    if traits and traits.boxed:
+        for_legacy["outputSchema"] = boxed_schema(fields["outputSchema"])
+    if traits and tasks and "execution" not in fields:
+        for_legacy["execution"] = raw({"taskSupport": "optional"})
+    modern = raw(fields)
+    return Entry(
+        name,
+        exposed,
+        {"modern": modern, "legacy": raw(fields | for_legacy) if for_legacy else modern},
+        traits,
+    )

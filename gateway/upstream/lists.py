@@ -1,0 +1,205 @@
+"""Fetches and caches an upstream's lists, sharing each among exactly the callers it holds for."""
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
+
+import structlog
+from cachetools import LRUCache
+from msgspec import Raw, Struct
+
+from gateway.protocol.call import GATEWAY, Call, Caller
+from gateway.protocol.capabilities import CacheHints, Offer
+from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError, RpcError
+from gateway.protocol.fields import Fields, encode, fields_of, read
+from gateway.protocol.versions import Era
+from gateway.upstream.errors import OutcomeUnknown, UpstreamError
+from gateway.upstream.link import LinkContext
+from gateway.upstream.listing import EMPTY, Listing, ListKind, build_listing
+from gateway.upstream.pool import Pool
+from gateway.upstream.seats import Seat, Seating
+
+log = structlog.get_logger()
+
+MAX_VIEWS = 4096
+MAX_PAGES = 1000
+MAX_ITEMS = 20_000
+MAX_BYTES = 32 << 20
+FETCH_SECONDS = 120.0
+# How long a client waits for one upstream's list. If it comes later, clients are told.
+HTTP_WAIT_SECONDS = 3.0
+PROCESS_WAIT_SECONDS = 8.0
+RETRY_SECONDS = 1.0
+ROUTING_REFRESH_SECONDS = 60.0
+
+# current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
+Freshness = Literal["current", "known", "recent"]
+
+
+class View(NamedTuple):
+    kind: ListKind
+    seat: Seat
+    profile: bytes
+    principal: str | None
+
+
+class Cached(Struct, eq=False):
+    listing: Listing | None = None  # None until a fetch has succeeded
+    hints: CacheHints = CacheHints()
+    fetched_at: float = -math.inf
+    outdated: bool = True
+    changes: int = 0  # how often the server has said so
+    fetch: asyncio.Task[None] | None = None
+    wait_until: float = 0.0  # for the running fetch
+    retry_at: float = 0.0
+    hung: bool = False  # the last fetch made its callers wait in vain
+    announce: bool = False  # clients have an older list, and must hear if the next one differs
+
+
+class Lists:
+    def __init__(
+        self,
+        context: LinkContext,
+        pool: Pool,
+        seating: Seating,
+        rename: Callable[[str], str],
+        default_ttl: float,
+        on_change: Callable[[str], None],
+    ) -> None:
+        self._context = context
+        self._pool = pool
+        self._seating = seating
+        self._rename = rename
+        self._default_ttl = default_ttl
+        self._on_change = on_change
+        self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
+        self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
+        self._built: WeakValueDictionary[bytes, Listing] = WeakValueDictionary()  # equal lists are one object
+        self._private: set[ListKind] = set()  # as the server says
+        self._varied: set[ListKind] = set()  # as the gateway has seen
+
+    async def get(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
+        view = self._view(kind, caller, era)
+        cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
+        age = self._context.clock.now() - cached.fetched_at
+        if freshness == "known" and not cached.outdated:
+            if age > ROUTING_REFRESH_SECONDS:
+                self._refresh(view, cached, caller, announce=True)
+            return cached
+        ttl = self._default_ttl if cached.hints.ttl_ms is None else cached.hints.ttl_ms / 1000
+        if cached.outdated or age >= (
+            RETRY_SECONDS if freshness == "recent" else min(ttl, self._default_ttl)
+        ):
+            self._refresh(view, cached, caller, announce=False)
+            if cached.fetch is not None:
+                await asyncio.wait(
+                    [cached.fetch], timeout=max(cached.wait_until - self._context.clock.now(), 0)
+                )
+            cached.announce |= cached.fetch is not None or cached.listing is None
+        if cached.listing is None and kind not in self._private:
+            return self.plain(kind, era)
+        return cached
+
+    def plain(self, kind: ListKind, era: Era) -> Cached:
+        """The list as last seen by the gateway itself, a client with no capabilities."""
+        return self._cache.get(self._view(kind, GATEWAY, era)) or Cached()
+
+    def differs_by_caller(self, kind: ListKind) -> bool:
+        return kind in self._private or kind in self._varied
+
+    def outdate(self, feature: str | None, seat: Seat | None = None) -> None:
+        """Forget the shared lists of one feature or all, and those of one caller's seat."""
+        for view, cached in self._cache.items():
+            if feature in (None, view.kind.feature) and (view.seat.principal is None or view.seat == seat):
+                cached.outdated, cached.retry_at, cached.changes = True, 0.0, cached.changes + 1
+
+    def recheck(self, kinds: tuple[ListKind, ...], offers: dict[Era, Offer], *, announce: bool) -> None:
+        """Fetch the gateway's own view in the background."""
+        for era, offer in offers.items():
+            for kind in kinds:
+                if kind.feature in offer.features:
+                    view = self._view(kind, GATEWAY, era)
+                    cached = self._cache.setdefault(view, Cached())
+                    self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
+
+    def _view(self, kind: ListKind, caller: Caller, era: Era) -> View:
+        own = self._pool.links.get(self._seating.for_calls(caller, era))
+        profile = caller.capabilities.profile
+        seat = own.seat if own is not None and own.diverged else self._seating.for_lists(era, profile)
+        private = kind in self._private and caller is not GATEWAY
+        return View(kind, seat, profile, caller.principal.id if private else None)
+
+    def _refresh(self, view: View, cached: Cached, caller: Caller, *, announce: bool) -> None:
+        now = self._context.clock.now()
+        cached.announce |= announce
+        if cached.fetch is None and now >= cached.retry_at:
+            cached.wait_until = now if cached.hung else now + self._wait
+            cached.fetch = self._context.background.spawn(self._fetch(view, cached, caller))
+
+    async def _fetch(self, view: View, cached: Cached, caller: Caller) -> None:
+        clock, started = self._context.clock, self._context.clock.now()
+        try:
+            async with asyncio.timeout(FETCH_SECONDS):
+                for _ in range(3):  # again, if it changed while it was being read
+                    changes = cached.changes
+                    listing, hints = await self._read(view, caller)
+                    if changes == cached.changes:
+                        break
+        except (UpstreamError, RpcError, TimeoutError) as error:
+            cached.retry_at, cached.hung = clock.now() + RETRY_SECONDS, clock.now() - started >= self._wait
+            log.warning(
+                "cannot list", upstream=self._context.name, method=view.kind.method, reason=str(error)
+            )
+            return
+        finally:
+            cached.fetch = None
+        announce = cached.announce and listing is not cached.listing
+        cached.listing, cached.hints, cached.fetched_at = listing, hints, clock.now()
+        cached.outdated = cached.hung = cached.announce = False
+        if hints.private:
+            self._private.add(view.kind)
+        plain = self.plain(view.kind, view.seat.era)
+        if not plain.outdated and plain.listing is not listing:
+            self._varied.add(view.kind)
+        if announce:
+            self._on_change(view.kind.feature)
+
+    async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
+        """All pages, since some clients never follow a cursor."""
+        kind, link = view.kind, self._pool.get(view.seat)
+        asker = Caller(caller.principal, caller.version, caller.capabilities)
+        items: list[Raw] = []
+        pages: list[CacheHints] = []
+        params: Fields = {}
+        while True:
+            try:
+                page = (await link.call(Call(asker, kind.method, params))).fields
+            except PeerError as error:
+                if error.code == METHOD_NOT_FOUND:  # many servers with resources have no templates
+                    return EMPTY, CacheHints()
+                raise
+            found = read(page.get(kind.field), list[Raw])
+            if found is None:
+                raise OutcomeUnknown(f"answered {kind.method} without a list")
+            items += found
+            pages.append(CacheHints.of(page))
+            if len(pages) > MAX_PAGES or len(items) > MAX_ITEMS or sum(map(len, items)) > MAX_BYTES:
+                raise OutcomeUnknown(
+                    f"lists more than {MAX_ITEMS} items, {MAX_PAGES} pages or {MAX_BYTES} bytes"
+                )
+            if not (cursor := read(page.get("nextCursor"), str)):
+                tasks = link.offer.tasks and view.seat.era == "modern"
+                return self._listing(kind, items, tasks), CacheHints.strictest(pages)
+            params = fields_of(cursor=cursor)
+
+    def _listing(self, kind: ListKind, items: list[Raw], tasks: bool) -> Listing:
+        digest = hashlib.sha256(encode((kind.method, tasks, items))).digest()
+        listing = self._built.get(digest)
+        if listing is None:
+            listing = self._built[digest] = build_listing(kind, items, self._rename, tasks=tasks)
+            for name, reason in listing.withheld.items():
+                log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
+        return listing

@@ -1,0 +1,38 @@
+"""The one interface of all transports. Each translates its library's exceptions into UpstreamError."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from gateway.protocol.messages import Notification, Request, RequestId, Response
+
+Headers = Mapping[str, str]
+
+
+class Peer(Protocol):
+    def receive(
+        self, transport: "Transport", message: Request | Notification, during: RequestId | None
+    ) -> None:
+        """`during` is the request on whose own stream the message came, where there is such a thing."""
+
+    def ended(self, transport: "Transport", reason: str) -> None: ...
+
+
+class Transport(Protocol):
+    peer: Peer | None
+    # All requests share one channel, so abandoning one tells the server nothing.
+    multiplexed: bool
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def request(self, request: Request, headers: Headers) -> Response: ...
+
+    async def send(self, message: Notification | Response, headers: Headers) -> None: ...
+
+    async def listen(self, headers: Headers, opened: Callable[[], None]) -> bool:
+        """Pass on what a legacy server sends outside any request, until that stream ends.
+
+        False if there is no such stream to open.
+        """
+
+    async def close(self) -> None: ...

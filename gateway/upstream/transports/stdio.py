@@ -1,0 +1,121 @@
+"""A server run as a child process, one JSON-RPC message per line."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from gateway.background import Background
+from gateway.protocol.lines import LineSplitter, Oversized
+from gateway.protocol.messages import Message, one_line
+from gateway.settings.model import Upstream
+from gateway.upstream.errors import SessionLost, Unavailable
+from gateway.upstream.transports.channel import Channel
+
+log = structlog.get_logger()
+
+# All that a child inherits. The gateway's own environment holds its secrets.
+INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "TZ")
+READ_BYTES = 256 * 1024
+EXIT_SECONDS = 1.5  # for each of: end of input, SIGTERM, SIGKILL
+MAX_STDERR_LINE = 8192
+MAX_STDERR_LINES_PER_SECOND = 50
+
+
+class StdioTransport(Channel):
+    def __init__(self, upstream: str, process: asyncio.subprocess.Process, limit: int) -> None:
+        super().__init__(upstream)
+        assert process.stdin and process.stdout and process.stderr
+        self._process = process
+        self._stdin = process.stdin
+        self._writing = asyncio.Lock()
+        self._readers = Background()
+        self._readers.spawn(self._read(process.stdout, limit))
+        self._readers.spawn(self._log(process.stderr))
+
+    @classmethod
+    async def start(cls, upstream: str, settings: Upstream, limit: int) -> "StdioTransport":
+        assert settings.command
+        environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        # Servers installed beside the gateway are found even if its environment was never activated.
+        environment["PATH"] = os.pathsep.join((*os.get_exec_path(), str(Path(sys.executable).parent)))
+        try:
+            process = await asyncio.create_subprocess_exec(
+                settings.command,
+                *settings.args,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                env=environment | settings.env,
+                cwd=settings.cwd,
+                limit=READ_BYTES,
+                start_new_session=True,  # so that what a launcher such as npx starts can be ended with it
+            )
+        except OSError as error:
+            raise Unavailable(f"could not be started ({error.strerror}); check its command and cwd") from None
+        log.debug("upstream process started", upstream=upstream, pid=process.pid)
+        return cls(upstream, process, limit)
+
+    async def _write(self, message: Message) -> None:
+        try:
+            async with (
+                self._writing
+            ):  # with the drain, at most one message waits for a child that is not reading
+                await self._stdin.drain()
+                self._stdin.write(one_line(message) + b"\n")
+        except (ConnectionError, RuntimeError):
+            self._ended("closed its input")
+            raise SessionLost("closed its input") from None
+
+    async def _read(self, stdout: asyncio.StreamReader, limit: int) -> None:
+        lines = LineSplitter(limit)
+        with suppress(OSError):
+            while chunk := await stdout.read(READ_BYTES):
+                for line in lines.feed(chunk):
+                    if line:
+                        self._incoming(line)
+                await asyncio.sleep(0)  # a child that floods must not starve everyone else
+        status = await self._exit_status(0.1)
+        self._ended("closed its output" if status is None else f"exited with status {status}")
+
+    async def _log(self, stderr: asyncio.StreamReader) -> None:
+        lines = LineSplitter(MAX_STDERR_LINE)
+        second, logged = 0, 0
+        with suppress(OSError):
+            while chunk := await stderr.read(MAX_STDERR_LINE):
+                if second != (second := int(time.monotonic())):
+                    logged = 0
+                for line in lines.feed(chunk):
+                    if line and (logged := logged + 1) <= MAX_STDERR_LINES_PER_SECOND:
+                        text = (
+                            "[a long line]" if isinstance(line, Oversized) else line.decode(errors="replace")
+                        )
+                        log.info("upstream stderr", upstream=self._upstream, text=text)
+                await asyncio.sleep(0)
+
+    async def _exit_status(self, patience: float) -> int | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._process.wait()
+        return self._process.returncode
+
+    def _signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+    async def close(self) -> None:
+        self._ended("was stopped")
+        self._stdin.close()
+        try:
+            if await self._exit_status(EXIT_SECONDS) is None:
+                self._signal(signal.SIGTERM)
+                await self._exit_status(EXIT_SECONDS)
+        finally:
+            self._signal(signal.SIGKILL)  # also whatever it left behind in its group
+        await self._exit_status(EXIT_SECONDS)
+        await self._readers.close(grace=0.1)

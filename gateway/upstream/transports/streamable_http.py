@@ -1,0 +1,181 @@
+"""Streamable HTTP: one POST per message, answered with JSON or with a stream of events."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from gateway.background import Background
+from gateway.protocol import headers as names
+from gateway.protocol import sse
+from gateway.protocol.errors import Rejection, quoted
+from gateway.protocol.fields import encode
+from gateway.protocol.lines import Oversized
+from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_one
+from gateway.protocol.versions import MODERN
+from gateway.upstream.errors import OutcomeUnknown, SessionLost, UpstreamError
+from gateway.upstream.transports.channel import TOO_LARGE
+from gateway.upstream.transports.contract import Headers, Peer
+from gateway.upstream.transports.http_client import Broken, HttpClient, HttpResponse, status_error
+
+MAX_FRUITLESS_RESUMES = 3
+RESUME_SECONDS = 0.25  # unless the server names its own delay
+FAREWELL_SECONDS = 2
+
+_POST = {"Content-Type": "application/json", "Accept": f"application/json, {sse.CONTENT_TYPE}"}
+_GET = {"Accept": sse.CONTENT_TYPE}
+
+
+class StreamableHttp:
+    multiplexed = False
+    alive = True
+
+    def __init__(self, client: HttpClient, background: Background) -> None:
+        self.peer: Peer | None = None
+        self._client = client
+        self._background = background
+        self._session: dict[str, str] = {}  # the header, once a legacy server has named a session
+        self._version: dict[str, str] = {}
+        self._listened_to: str | None = None
+
+    async def request(self, request: Request, headers: Headers) -> Response:
+        response = await self._client.open("POST", {**_POST, **self._session, **headers}, encode(request))
+        if request.method == "initialize" and response.status == 200 and names.SESSION in response.headers:
+            self._session = {names.SESSION: response.headers[names.SESSION]}
+        if response.is_stream:
+            return await self._follow(response, request.id, headers)
+        with response:
+            return self._answer(response.status, await response.read(self._client.limit), request.id)
+
+    async def send(self, message: Notification | Response, headers: Headers) -> None:
+        self._version = dict(headers)
+        with await self._client.open("POST", {**_POST, **self._session, **headers}, encode(message)) as reply:
+            if reply.status >= 300:
+                raise self._failure(reply.status)
+
+    async def listen(self, headers: Headers, opened: Callable[[], None]) -> bool:
+        resume = {"Last-Event-ID": self._listened_to} if self._listened_to else {}
+        self._listened_to = None
+        with await self._client.open("GET", {**_GET, **self._session, **headers, **resume}) as response:
+            if not response.is_stream:
+                if resume or response.status == 409 or response.status >= 500:
+                    return True  # worth another try
+                if response.status in (400, 404):
+                    raise self._failure(response.status)
+                return False
+            opened()
+            parser = sse.EventParser(self._client.limit)
+            with suppress(Broken):
+                while chunk := await response.next_chunk():
+                    for event in parser.feed(chunk):
+                        with suppress(OutcomeUnknown):
+                            self._pass_on(_message(event), None)
+                    await asyncio.sleep(0)
+            self._listened_to = _resume_point(parser)
+        return True
+
+    async def close(self) -> None:
+        session, self._session = self._session, {}
+        if session:
+            with suppress(UpstreamError, TimeoutError):
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    (await self._client.open("DELETE", session | self._version)).release()
+
+    def _answer(self, status: int, body: bytes, request_id: RequestId) -> Response:
+        try:
+            message = parse_one(body)
+        except Rejection as error:
+            if status == 200:
+                raise OutcomeUnknown(f"sent an unreadable message ({error.message})") from None
+            raise self._failure(status) from None
+        if not isinstance(message, Response):
+            raise OutcomeUnknown("answered with something other than a response")
+        if message.id == request_id and status == 200:
+            return message
+        if message.error is None:
+            raise OutcomeUnknown("answered another request") if status == 200 else self._failure(status)
+        # Many servers answer 400 rather than 404 for a session they do not know.
+        about_session = status == 404 or "session" in message.error.message.lower()
+        failure = self._failure(status, f": {quoted(message.error.message)}", about_session=about_session)
+        if isinstance(failure, SessionLost) or (message.id != request_id and status != 200):
+            raise failure
+        return message
+
+    def _failure(self, status: int, detail: str = "", *, about_session: bool = True) -> UpstreamError:
+        if self._session and about_session and status in (400, 404):
+            return SessionLost("has forgotten its session", status)
+        return status_error(status, detail)
+
+    async def _follow(self, response: HttpResponse, request_id: RequestId, headers: Headers) -> Response:
+        """Read a request's stream up to its response, resuming it where a legacy server allows that."""
+        last_id, delay, fruitless = None, RESUME_SECONDS, 0
+        stream: HttpResponse | None = response
+        while True:
+            parser = sse.EventParser(self._client.limit)
+            if stream is not None and (answer := await self._read_stream(stream, parser, request_id)):
+                return answer
+            reached = _resume_point(parser) or last_id
+            fruitless = fruitless + 1 if reached == last_id else 0
+            last_id, delay = reached, parser.retry or delay
+            if last_id is None or fruitless >= MAX_FRUITLESS_RESUMES or headers.get(names.VERSION) == MODERN:
+                raise OutcomeUnknown("ended its stream without an answer")
+            await asyncio.sleep(delay)
+            stream = await self._reopen({**_GET, **self._session, **headers, "Last-Event-ID": last_id})
+
+    async def _reopen(self, headers: Headers) -> HttpResponse | None:
+        with suppress(UpstreamError):
+            response = await self._client.open("GET", headers)
+            if response.is_stream:
+                return response
+            response.release()
+        return None
+
+    async def _read_stream(
+        self, response: HttpResponse, parser: sse.EventParser, request_id: RequestId
+    ) -> Response | None:
+        answer, size = None, 0
+        try:
+            while answer is None and (chunk := await response.next_chunk()):
+                events = parser.feed(chunk)
+                # An event that never ends is refused at the limit, not at the timeout.
+                if (size := 0 if events else size + len(chunk)) > 2 * self._client.limit + 4096:
+                    raise OutcomeUnknown(TOO_LARGE)
+                for event in events:
+                    message = _message(event)
+                    if isinstance(message, Response) and message.id in (request_id, None):
+                        answer = message
+                        break
+                    self._pass_on(message, request_id)
+        except Broken:
+            pass
+        finally:
+            if answer is None or response.has_arrived:
+                response.release()
+            else:
+                self._background.spawn(_finish(response))
+        return answer
+
+    def _pass_on(self, message: Message | None, during: RequestId | None) -> None:
+        if self.peer is not None and isinstance(message, Request | Notification):
+            self.peer.receive(self, message, during)
+
+
+def _message(event: sse.Event) -> Message | None:
+    if event.name != "message":
+        return None
+    if isinstance(event.data, Oversized):
+        raise OutcomeUnknown(TOO_LARGE)
+    try:
+        return parse_one(event.data)
+    except Rejection as error:
+        raise OutcomeUnknown(f"sent an unreadable message ({error.message})") from None
+
+
+def _resume_point(parser: sse.EventParser) -> str | None:
+    return parser.last_id if parser.last_id and parser.last_id.isprintable() else None
+
+
+async def _finish(response: HttpResponse) -> None:
+    """Wait for the end of an answered stream, so that its connection can be used again."""
+    with response, suppress(TimeoutError, Broken):
+        async with asyncio.timeout(FAREWELL_SECONDS):
+            await response.next_chunk()
