@@ -1,0 +1,38 @@
+# yaml-language-server: $schema=config/gateway.schema.json
+#
+# Only `upstreams` is required. docs/configuration.md lists every key.
+# ${VAR} and ${VAR:-default} expand inside values; relative paths start at this file.
+
+server:
+  port: ${PORT:-3000}
+
+# Keys, sessions and activity. Delete the folder to start again with new keys.
+store: sqlite:///data/gateway.db
+
+# With no token here, the first start prints a user key and an agent key.
+# auth:
+#   tokens:
+#     - {token: "${OPS_TOKEN}", principal: ops, roles: [admin]}
+
+# Each server's tools appear at /mcp as <name>__<tool>, and at /mcp/<name> under their own names.
+# The gateway finds out which protocol era each one speaks.
+upstreams:
+  shop: # speaks only the stateless revision, 2026-07-28
+    command: mcp-gateway
+    args: [demo, shop]
+    isolation: shared # one process, so that everyone sees the same orders
+
+  calendar: # speaks only the older, sessioned revisions; each principal gets a process
+    command: mcp-gateway
+    args: [demo, calendar]
+
+  # files:
+  #   command: npx
+  #   args: [-y, "@modelcontextprotocol/server-filesystem", /srv/docs]
+
+  # billing:
+  #   url: https://billing.example.com/mcp
+  #   headers: {Authorization: "Bearer ${BILLING_TOKEN}"}
+
+# Given to every model that connects, before the servers' own instructions.
+instructions: These are demo servers; nothing you do here is real.

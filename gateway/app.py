@@ -1,0 +1,146 @@
+"""The composition root: the only place where the features are wired together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import structlog
+from aiohttp import web
+from msgspec import Struct
+
+from gateway import __version__
+from gateway.activity import events
+from gateway.activity.journal import Journal
+from gateway.activity.recorder import Recorder
+from gateway.activity.routes import activity_routes
+from gateway.auth.authenticator import Authenticator, register_tokens
+from gateway.auth.keys import Keys
+from gateway.auth.routes import auth_routes
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.frontend.endpoint import Endpoint
+from gateway.frontend.legacy import LegacyFrontend
+from gateway.frontend.legacy_methods import LegacyMethods
+from gateway.frontend.legacy_tasks import LegacyTasks
+from gateway.frontend.modern import ModernFrontend
+from gateway.frontend.sessions import Sessions
+from gateway.frontend.site import build_site
+from gateway.frontend.subscriptions import Subscriptions
+from gateway.frontend.throttle import Throttle
+from gateway.pipeline.catalog import Catalog
+from gateway.pipeline.changes import Changes
+from gateway.pipeline.instructions import Instructions
+from gateway.pipeline.invoke import Invoker
+from gateway.pipeline.resources import ResourceRoutes
+from gateway.pipeline.router import Router
+from gateway.pipeline.routes import upstream_routes
+from gateway.pipeline.tasks import Tasks
+from gateway.pipeline.tool_calls import ToolCalls
+from gateway.protocol.fields import raw
+from gateway.redaction import Redactor
+from gateway.sealing import Sealer, stored_secret
+from gateway.settings.model import Settings
+from gateway.store.contract import Store, StoreError
+from gateway.store.sqlite import SqliteStore
+from gateway.upstream.server import Shared, Upstream
+
+log = structlog.get_logger()
+
+HOUSEKEEPING_SECONDS = 60.0
+
+
+class Gateway(Struct, frozen=True):
+    site: web.Application
+    keys: Keys
+    detached_calls: Background  # those of legacy clients, which outlive their POST
+
+
+async def open_store(url: str, clock: Clock) -> Store:
+    return await SqliteStore.open(Path(url.removeprefix("sqlite:///")), clock)
+
+
+@asynccontextmanager
+async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
+    """Parts are closed in the reverse of this order: calls, upstreams, the journal, the store."""
+    async with AsyncExitStack() as stack:
+        store = await open_store(settings.store, clock)
+        stack.push_async_callback(store.close)
+        journal = Journal(store, clock)
+        stack.push_async_callback(journal.close)
+        redactor = Redactor(settings.secrets())
+        sealer = Sealer(settings.secret.encode() if settings.secret else await stored_secret(store), clock)
+        keys = Keys(store, clock)
+        await register_tokens(store, settings.auth.tokens)
+        authenticator = Authenticator(settings.auth, keys, clock)
+
+        info = raw({"name": settings.server.name, "version": __version__})
+        changes = Changes()
+        shared = Shared(
+            gateway_info=info,
+            max_tool_name=settings.server.max_tool_name,
+            response_bytes=settings.limits.response_bytes,
+            list_ttl=settings.list_cache.ttl_ms / 1000,
+            session_timeout=settings.sessions.timeout,
+            announce=changes.announce,
+            clock=clock,
+        )
+        upstreams = [Upstream(name, upstream, shared) for name, upstream in settings.upstreams.items()]
+        stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
+        background, calls = Background(), Background()
+        stack.push_async_callback(background.close)
+        stack.push_async_callback(calls.close)
+
+        catalog = Catalog(upstreams, settings.list_cache)
+        resources = ResourceRoutes(catalog, store, clock)
+        tasks = Tasks(catalog, resources, store, clock)
+        invoker = Invoker(sealer, tasks, resources)
+        tool_calls = ToolCalls(catalog, invoker, Recorder(settings.activity, journal, redactor, clock))
+        instructions = Instructions(guidance=(), operator=settings.instructions)
+        router = Router(catalog, tool_calls, invoker, resources, tasks, instructions)
+
+        subscriptions = Subscriptions(router, changes, clock)
+        sessions = Sessions(settings.sessions, store, changes, router.end_session, clock, background)
+        methods = LegacyMethods(router, sessions, LegacyTasks(router, tasks, clock), info)
+        throttle = Throttle(settings.limits, clock)
+        endpoint = Endpoint(
+            settings.limits,
+            catalog.upstreams,
+            authenticator,
+            throttle,
+            ModernFrontend(router, subscriptions, info, clock),
+            LegacyFrontend(settings, sessions, methods, clock, calls),
+            tool_calls,
+        )
+        routes = [
+            *auth_routes(keys, authenticator),
+            *activity_routes(store),
+            *upstream_routes(catalog, redactor),
+        ]
+
+        async def check_ready() -> None:
+            await store.ping()
+            if journal.failing:
+                raise StoreError("activity cannot be written")
+
+        async def end_streams(_site: web.Application) -> None:
+            subscriptions.stop()
+            sessions.hang_up()
+
+        site = build_site(settings, endpoint, routes, authenticator, throttle, check_ready)
+        site.on_shutdown.append(end_streams)
+        for upstream in upstreams:
+            upstream.start()
+        background.spawn(sessions.sweep_forever())
+        background.spawn(_keep_house(store, settings.activity.retention, clock))
+        yield Gateway(site, keys, calls)
+
+
+async def _keep_house(store: Store, retention: float, clock: Clock) -> None:
+    while True:
+        try:
+            await store.trim(events.LOG, before=clock.now() - retention)
+            await store.sweep()
+        except StoreError as error:
+            log.warning("cannot remove expired data", reason=str(error))
+        await clock.sleep(min(HOUSEKEEPING_SECONDS, max(retention / 2, 1)))

@@ -1,0 +1,72 @@
+"""The `mcp-gateway` command. Commands import what they need when they run, so that each starts quickly."""
+
+import json
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+ConfigOption = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
+
+
+class Demo(StrEnum):
+    SHOP = "shop"
+    CALENDAR = "calendar"
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"mcp-gateway {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """One authenticated, recorded URL in front of your MCP servers."""
+
+
+@app.command()
+def serve(config: ConfigOption = Path("gateway.yaml")) -> None:
+    """Run the gateway until it gets SIGINT or SIGTERM."""
+    from gateway.auth.identities import IdentityConflict
+    from gateway.cli.serve import run
+    from gateway.settings.document import ConfigError
+    from gateway.settings.loader import load_settings
+    from gateway.store.contract import StoreError
+
+    try:
+        run(load_settings(config, os.environ))
+    except (ConfigError, StoreError, IdentityConflict) as error:
+        where = {StoreError: "store: ", IdentityConflict: "auth.tokens: "}.get(type(error), "")
+        typer.echo(f"error: {where}{error}", err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of the configuration file, for an editor or a linter."""
+    from gateway.settings.reference import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=2))
+
+
+@app.command()
+def demo(name: Demo) -> None:
+    """Run one of the example MCP servers on standard input and output."""
+    from gateway.demo import calendar, shop
+
+    {Demo.SHOP: shop, Demo.CALENDAR: calendar}[name].SERVER.run()
+
+
+def main() -> None:
+    app(prog_name="mcp-gateway")

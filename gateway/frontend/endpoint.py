@@ -1,0 +1,176 @@
+"""The MCP endpoint: the checks that both eras share, and the hand-over to one of them."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+
+import structlog
+from aiohttp import web
+from msgspec import Raw
+
+from gateway.activity.events import Outcome
+from gateway.api import ApiError, json_response, read_body
+from gateway.auth.authenticator import Authenticator
+from gateway.frontend.exchange import Exchange
+from gateway.frontend.legacy import LegacyFrontend
+from gateway.frontend.modern import ModernFrontend
+from gateway.frontend.throttle import Throttle
+from gateway.pipeline.tool_calls import ToolCalls
+from gateway.protocol import headers as names
+from gateway.protocol import versions
+from gateway.protocol.call import Call, Caller
+from gateway.protocol.capabilities import NO_CAPABILITIES
+from gateway.protocol.classify import Legacy, accepts, classify, mcp_headers, stated_version
+from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Rejection, quoted
+from gateway.protocol.fields import opened
+from gateway.protocol.messages import Message, Request, Response, nests_deeper_than, parse, parse_one
+from gateway.settings.model import Limits
+from gateway.store.contract import StoreError
+
+log = structlog.get_logger()
+
+# A larger body is measured on a thread: one built to be slow could hold the event loop for a while.
+INLINE_BYTES = 256 * 1024
+_BOM = b"\xef\xbb\xbf"
+
+
+class Endpoint:
+    def __init__(
+        self,
+        limits: Limits,
+        upstreams: Collection[str],
+        authenticator: Authenticator,
+        throttle: Throttle,
+        modern: ModernFrontend,
+        legacy: LegacyFrontend,
+        tool_calls: ToolCalls,
+    ) -> None:
+        self._limits = limits
+        self._upstreams = upstreams
+        self._authenticator = authenticator
+        self._throttle = throttle
+        self._modern = modern
+        self._legacy = legacy
+        self._tool_calls = tool_calls
+
+    async def post(self, http: web.Request) -> web.StreamResponse:
+        principal = await self._authenticator.authenticate(http.headers, allow_anonymous=True)
+        scope, wanted = self._scope(http), accepts(http.headers.get("Accept", ""))
+        if http.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(415, "unsupported_media_type", "The Content-Type must be application/json")
+        if not wanted.json and not wanted.stream:
+            raise ApiError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
+        data = (await read_body(http)).removeprefix(_BOM)
+        log.debug("request", principal=principal.id, path=http.path, message=data)
+        exchange = Exchange(http, principal, scope, wanted, len(data))
+        body: Message | list[Raw] = []
+        try:
+            self._throttle.enter(principal.id)
+        except ApiError:
+            with suppress(Rejection):
+                await self._record(exchange, self._parse(data), "rate_limited")
+            raise
+        try:
+            body = self._parse(data)
+            return await self._dispatch(exchange, data, body)
+        except Rejection as rejection:
+            await self._record(exchange, body, "invalid")
+            return _rejected(rejection, body)
+        except StoreError:
+            await self._record(exchange, body, "upstream_error")
+            raise
+        finally:
+            self._throttle.leave(principal.id)
+
+    async def get_or_delete(self, http: web.Request) -> web.StreamResponse:
+        principal = await self._authenticator.authenticate(http.headers, allow_anonymous=True)
+        exchange = Exchange(http, principal, self._scope(http), accepts(http.headers.get("Accept", "")))
+        log.debug("request", principal=principal.id, path=http.path, method=http.method)
+        self._throttle.enter(principal.id)
+        try:
+            version = stated_version(mcp_headers(http.headers.items()))
+            if version == versions.MODERN:
+                message = f"Revision {version} has no sessions and no GET stream; use POST"
+                raise ApiError(405, "method_not_allowed", message, {"Allow": "POST"})
+            if http.method == "DELETE":
+                return await self._legacy.delete(exchange)
+            if not exchange.accepts.stream:
+                raise ApiError(406, "not_acceptable", "Accept must admit text/event-stream")
+            return await self._legacy.get(exchange)
+        except Rejection as rejection:
+            return _rejected(rejection, [])
+        finally:
+            self._throttle.leave(principal.id)
+
+    def _scope(self, http: web.Request) -> str | None:
+        scope = http.match_info.get("upstream")
+        if scope is not None and scope not in self._upstreams:
+            raise ApiError(404, "unknown_upstream", f"There is no upstream named {quoted(scope)}")
+        return scope
+
+    def _parse(self, data: bytes) -> Message | list[Raw]:
+        try:
+            if not data.isascii():  # payloads pass undecoded, so nothing else would notice
+                data.decode()
+        except UnicodeDecodeError as error:
+            raise Rejection(PARSE_ERROR, f"The body is not valid UTF-8 (byte {error.start})") from None
+        body = parse(data)
+        if isinstance(body, list) and not 0 < len(body) <= self._limits.batch:
+            raise Rejection(
+                INVALID_REQUEST, f"A batch holds 1 to {self._limits.batch} messages (limits.batch)"
+            )
+        return body
+
+    async def _dispatch(
+        self, exchange: Exchange, data: bytes, body: Message | list[Raw]
+    ) -> web.StreamResponse:
+        depth = self._limits.json_depth
+        large = len(data) > INLINE_BYTES
+        if (
+            await asyncio.to_thread(nests_deeper_than, data, depth)
+            if large
+            else nests_deeper_than(data, depth)
+        ):
+            raise Rejection(
+                INVALID_REQUEST, f"The JSON is nested deeper than {depth} levels (limits.json_depth)"
+            )
+        if isinstance(body, list):
+            self._throttle.spend(exchange.principal.id, len(body) - 1)
+        route = classify(mcp_headers(exchange.http.headers.items()), body)
+        if route is None:
+            return web.Response(status=202)
+        if isinstance(route, Legacy):
+            return await self._legacy.post(exchange, route.version, body)
+        return await self._modern.post(exchange, route)
+
+    async def _record(self, exchange: Exchange, body: Message | list[Raw], outcome: Outcome) -> None:
+        """A `tools/call` gets its event even when it is turned away at the door."""
+        messages: list[Message] = [] if isinstance(body, list) else [body]
+        for member in body if isinstance(body, list) else ():
+            with suppress(Rejection):
+                messages.append(parse_one(member))
+        version = exchange.http.headers.get(names.VERSION, "")
+        caller = Caller(
+            exchange.principal,
+            version if version in versions.SUPPORTED else versions.UNSTATED,
+            NO_CAPABILITIES,
+        )
+        calls = [
+            Call(
+                caller,
+                message.method,
+                message.params,
+                opened(message.params.get("_meta")),
+                size=exchange.size,
+            )
+            for message in messages
+            if isinstance(message, Request) and message.method == "tools/call"
+        ]
+        await self._tool_calls.turned_away(calls, outcome)
+
+
+def _rejected(rejection: Rejection, body: Message | list[Raw]) -> web.Response:
+    log.debug("response", status=rejection.status, error=rejection.message)
+    return json_response(
+        Response.failure(body.id if isinstance(body, Request) else None, rejection), rejection.status
+    )

@@ -1,0 +1,15 @@
+"""An HTTP request to the MCP endpoint, once it is known who sent it."""
+
+from aiohttp import web
+from msgspec import Struct
+
+from gateway.principal import Principal
+from gateway.protocol.classify import Accepts
+
+
+class Exchange(Struct, frozen=True):
+    http: web.Request
+    principal: Principal
+    scope: str | None  # the upstream named in the URL, if one was
+    accepts: Accepts
+    size: int = 0  # of the body

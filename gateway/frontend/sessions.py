@@ -1,0 +1,180 @@
+"""Creates, finds, renews and ends legacy sessions. The store decides whether one exists."""
+
+import re
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import structlog
+from msgspec import Struct
+
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.frontend.session import Session, SessionState
+from gateway.pipeline.changes import Changes
+from gateway.principal import Principal
+from gateway.settings import model
+from gateway.store.contract import ABSENT, Conflict, Delete, Put, Record, Store, StoreError, time_rank
+
+log = structlog.get_logger()
+
+MAX_PER_PRINCIPAL = 10_000  # beyond it, the least recently used ends
+MAX_IN_MEMORY = 50_000
+MAX_SLACK_SECONDS = 60.0
+_TABLE = "sessions"
+_LEGAL_ID = re.compile(r"[!-~]{1,256}")
+
+Change = Callable[[SessionState], SessionState]
+
+
+class _Held(Struct):
+    session: Session
+    version: str
+    expires: float
+    stop_listening: Callable[[], None]
+    renewing: bool = False
+
+
+class Sessions:
+    def __init__(
+        self,
+        settings: model.Sessions,
+        store: Store,
+        changes: Changes,
+        on_end: Callable[[str], None],
+        clock: Clock,
+        background: Background,
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._changes = changes
+        self._on_end = on_end
+        self._clock = clock
+        self._background = background
+        self._held: OrderedDict[str, _Held] = OrderedDict()
+        # A session is stored to last this much longer than its timeout, so that most uses need no write.
+        self._slack = min(settings.timeout / 10, MAX_SLACK_SECONDS)
+
+    async def create(self, state: SessionState, session_id: str | None = None) -> Session:
+        index = _index(state)
+        if await self._store.count(_TABLE, index) >= MAX_PER_PRINCIPAL:
+            for oldest in (await self._store.scan(_TABLE, index, limit=1)).records:
+                await self._end(oldest.key)
+        write = self._put(session_id or secrets.token_hex(16), state, ABSENT)
+        await self._store.commit([write])
+        log.debug("session opened", principal=state.principal, version=state.version, session=write.key[:6])
+        return self._hold(Record(write.key, write.value, write.version, write.expires)).session
+
+    async def find(self, session_id: str, principal: Principal, scope: str | None) -> Session | None:
+        """Another principal's session looks like none at all."""
+        held = self._held.get(session_id)
+        if held is None or (held.expires <= self._clock.now() and not held.session.in_use):
+            if not _LEGAL_ID.fullmatch(session_id):
+                return None
+            held = await self._load(session_id)
+        if held is None and self._settings.adopt_client_ids:
+            with suppress(Conflict):
+                return await self.create(SessionState(principal.id, scope), session_id)
+            held = await self._load(session_id)
+        if held is None or (held.session.state.principal, held.session.state.scope) != (principal.id, scope):
+            return None
+        self.used(held.session)
+        return held.session
+
+    def used(self, session: Session) -> None:
+        if session.id is None or (held := self._held.get(session.id)) is None:
+            return
+        self._held.move_to_end(session.id)
+        if not held.renewing and held.expires < self._clock.now() + self._settings.timeout:
+            held.renewing = True
+            self._background.spawn(self._renew(held), expected=(StoreError,))
+
+    async def update(self, session: Session, change: Change) -> None:
+        if session.id is None:
+            session.state = change(session.state)
+            return
+        while (held := self._held.get(session.id)) is not None:
+            # It may have lapsed in the store while it was in use here, as when the machine slept.
+            expected = held.version if held.expires > self._clock.now() else ABSENT
+            state = change(session.state)
+            write = self._put(session.id, state, expected)
+            try:
+                await self._store.commit([write])
+            except Conflict:
+                await self._load(session.id)
+            else:
+                session.state, held.version, held.expires = state, write.version, write.expires or 0
+                return
+
+    async def end(self, session: Session) -> None:
+        if session.id is not None:
+            await self._end(session.id)
+
+    def hang_up(self) -> None:
+        """Close the streams of this process. The sessions go on, here or elsewhere."""
+        for held in self._held.values():
+            held.session.hang_up()
+
+    async def sweep_forever(self) -> None:
+        while True:
+            await self._clock.sleep(min(self._settings.timeout / 4, MAX_SLACK_SECONDS / 2))
+            for session_id, held in list(self._held.items()):
+                if held.session.in_use:
+                    self.used(held.session)
+                elif held.expires <= self._clock.now():
+                    with suppress(StoreError):
+                        await self._load(session_id)
+
+    async def _renew(self, held: _Held) -> None:
+        try:
+            await self.update(held.session, lambda state: state)
+        finally:
+            held.renewing = False
+
+    async def _end(self, session_id: str) -> None:
+        await self._store.commit([Delete(_TABLE, session_id)])
+        self._forget(session_id, ended=True)
+
+    async def _load(self, session_id: str) -> _Held | None:
+        record = await self._store.get(_TABLE, session_id)
+        if record is None:
+            self._forget(session_id, ended=True)
+            return None
+        return self._hold(record)
+
+    def _hold(self, record: Record) -> _Held:
+        state = msgspec.json.decode(record.value, type=SessionState)
+        held = self._held.get(record.key)
+        if held is not None and held.session.state.principal == state.principal:
+            held.session.state, held.version, held.expires = state, record.version, record.expires or 0
+            return held
+        self._forget(record.key, ended=True)
+        if len(self._held) >= MAX_IN_MEMORY:
+            self._forget(
+                next((key for key, old in self._held.items() if not old.session.in_use), ""), ended=False
+            )
+        session = Session(record.key, state, self._clock)
+        stop = self._changes.listen(session.caller(Principal(state.principal)), session.notify)
+        held = self._held[record.key] = _Held(session, record.version, record.expires or 0, stop)
+        return held
+
+    def _forget(self, session_id: str, *, ended: bool) -> None:
+        if (held := self._held.pop(session_id, None)) is not None:
+            held.stop_listening()
+            held.session.end()
+            if ended and held.session.key:
+                log.debug("session ended", principal=held.session.state.principal, session=session_id[:6])
+                self._on_end(held.session.key)
+
+    def _put(self, session_id: str, state: SessionState, expect: str) -> Put:
+        now = self._clock.now()
+        expires = now + self._settings.timeout + self._slack
+        return Put(
+            _TABLE, session_id, msgspec.json.encode(state), expect, expires, {_index(state): time_rank(now)}
+        )
+
+
+def _index(state: SessionState) -> str:
+    return f"principal:{state.principal}"

@@ -1,0 +1,1 @@
+"""What happens to a call between a frontend and an upstream."""

@@ -1,0 +1,29 @@
+"""Brings notifications from outside any call to the clients that are listening for them."""
+
+from collections.abc import Callable
+
+from gateway.protocol.call import Caller, Notify
+from gateway.upstream.server import Notice
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._listeners: dict[str, dict[object, tuple[Caller, Notify]]] = {}  # by principal
+
+    def listen(self, caller: Caller, notify: Notify) -> Callable[[], None]:
+        """Returns the function that stops it."""
+        principal, token = caller.principal.id, object()
+
+        def stop() -> None:
+            del self._listeners[principal][token]
+            if not self._listeners[principal]:
+                del self._listeners[principal]
+
+        self._listeners.setdefault(principal, {})[token] = caller, notify
+        return stop
+
+    def announce(self, notice: Notice) -> None:
+        for principal in [notice.principal] if notice.principal is not None else list(self._listeners):
+            for caller, notify in list(self._listeners.get(principal, {}).values()):
+                if caller.scope in (None, notice.upstream) and notice.session in (None, caller.session):
+                    notify(notice.notification)

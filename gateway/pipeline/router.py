@@ -1,0 +1,194 @@
+"""Everything a frontend can ask of the gateway, with no regard to the era it speaks."""
+
+from collections.abc import Callable
+
+import structlog
+from msgspec.structs import replace
+
+from gateway.pipeline import tasks
+from gateway.pipeline.catalog import Catalog, Target
+from gateway.pipeline.instructions import Instructions
+from gateway.pipeline.invoke import Invoker
+from gateway.pipeline.resources import ResourceRoutes
+from gateway.pipeline.tool_calls import ToolCalls
+from gateway.protocol.call import Call, Caller, Handler, Notify, Result, refusal_error
+from gateway.protocol.capabilities import CacheHints, Offer
+from gateway.protocol.errors import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    Refusal,
+    RpcError,
+    method_not_found,
+)
+from gateway.protocol.fields import Fields, fields_of, read, require
+from gateway.store.contract import StoreError
+from gateway.upstream.listing import KINDS, PROMPTS
+
+log = structlog.get_logger()
+
+_LISTS = {kind.method: kind for kind in KINDS}
+# No method of these families is ever taken for an extension's, however it is spelled.
+_CORE = frozenset(
+    [
+        "initialize",
+        "ping",
+        "server",
+        "tools",
+        "prompts",
+        "resources",
+        "completion",
+        "logging",
+        "subscriptions",
+        "tasks",
+        "notifications",
+        "sampling",
+        "elicitation",
+        "roots",
+    ]
+)
+
+
+class Router:
+    def __init__(
+        self,
+        catalog: Catalog,
+        tool_calls: ToolCalls,
+        invoker: Invoker,
+        resources: ResourceRoutes,
+        task_records: tasks.Tasks,
+        instructions: Instructions,
+    ) -> None:
+        self._catalog = catalog
+        self._invoker = invoker
+        self._resources = resources
+        self._instructions = instructions
+        self._handlers: dict[str, Handler] = {
+            "tools/call": tool_calls.call,
+            "prompts/get": self._get_prompt,
+            "resources/read": self._read,
+            "completion/complete": self._complete,
+            **dict.fromkeys(_LISTS, self._list),
+            **dict.fromkeys(tasks.METHODS, task_records.handle),
+        }
+
+    async def handle(self, call: Call) -> Result:
+        """Fails only with RpcError."""
+        try:
+            return await self._handlers.get(call.method, self._extension)(call)
+        except Exception as error:
+            raise as_rpc_error(error) from None
+
+    async def offer(self, caller: Caller) -> Offer:
+        """What the visible upstreams provide between them."""
+        upstreams = self._catalog.visible(caller)
+        for upstream in upstreams:
+            await upstream.health.settled()
+        offers = {upstream.name: upstream.offer(caller) for upstream in upstreams}
+        every = list(offers.values())
+        features = frozenset({"tools"}).union(*(offer.features for offer in every))
+        personal = CacheHints(private=self._instructions.differ_by_caller)
+        return Offer(
+            features=features,
+            announces=features & {kind.feature for kind in KINDS},  # an upstream can always come or go
+            subscribe=any(offer.subscribe for offer in every),
+            tasks=any(offer.tasks for offer in every),
+            extensions={name: value for offer in reversed(every) for name, value in offer.extensions.items()},
+            experimental={
+                name: value for offer in reversed(every) for name, value in offer.experimental.items()
+            },
+            instructions=self._instructions.compose(
+                caller, {n: offer.instructions for n, offer in offers.items()}
+            ),
+            hints=self._catalog.hints([personal, *(offer.hints for offer in every)]),
+        )
+
+    async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], None]:
+        """Subscribe to a resource. Returns, once its upstream has agreed, the function that undoes it."""
+        try:
+            upstream = await self._resources.find(caller, uri)
+            if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
+                raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
+            return await upstream.watch(caller, uri, notify)
+        except Exception as error:
+            raise as_rpc_error(error) from None
+
+    def roots_changed(self, caller: Caller) -> None:
+        for upstream in self._catalog.visible(caller):
+            upstream.roots_changed(caller)
+
+    def end_session(self, session: str) -> None:
+        for upstream in self._catalog.upstreams.values():
+            upstream.end_session(session)
+
+    async def _require(self, call: Call, feature: str) -> None:
+        """A feature that is not advertised has no methods, unless an upstream that may have it is away."""
+        for upstream in self._catalog.visible(call.caller):
+            await upstream.health.settled()
+            if upstream.era_for(call.caller) is None or feature in upstream.offer(call.caller).features:
+                return
+        raise method_not_found(call.method)
+
+    async def _list(self, call: Call) -> Result:
+        kind = _LISTS[call.method]
+        if kind.feature != "tools":
+            await self._require(call, kind.feature)
+        if read(call.params.get("cursor"), str):
+            raise RpcError(INVALID_PARAMS, "Invalid cursor: the gateway gives each list in one page")
+        return await self._catalog.merged(kind, call.caller)
+
+    async def _prompt(self, caller: Caller, name: str) -> Target:
+        target = await self._catalog.find(PROMPTS, caller, name)
+        target.require_callable(PROMPTS, name)
+        return target
+
+    async def _get_prompt(self, call: Call) -> Result:
+        await self._require(call, "prompts")
+        return await self._invoker.invoke(
+            call, await self._prompt(call.caller, require(call.params, "name", str))
+        )
+
+    async def _read(self, call: Call) -> Result:
+        uri = require(call.params, "uri", str)
+        result = await self._invoker.invoke(call, Target(await self._resources.find(call.caller, uri), uri))
+        if result.kind != "complete":
+            return result
+        return Result(CacheHints(private=True).as_fields() | result.fields)
+
+    async def _complete(self, call: Call) -> Result:
+        await self._require(call, "completions")
+        reference = require(call.params, "ref", Fields)
+        kind = read(reference.get("type"), str)
+        if kind == "ref/prompt":
+            target = await self._prompt(call.caller, require(reference, "name", str))
+            upstream = target.upstream
+            call = replace(call, params=call.params | fields_of(ref=reference | fields_of(name=target.name)))
+        elif kind == "ref/resource":
+            upstream = await self._resources.find(call.caller, require(reference, "uri", str))
+        else:
+            raise RpcError(INVALID_PARAMS, "The type of 'ref' must be ref/prompt or ref/resource")
+        if "completions" not in upstream.offer(call.caller).features:
+            return Result(fields_of(completion={"values": []}))  # another upstream is why it was advertised
+        return await upstream.call(call)
+
+    async def _extension(self, call: Call) -> Result:
+        """An extension's own method can only be routed where a single upstream declares extensions."""
+        method = call.method
+        if method.isascii() and method.isprintable() and method.strip().lower().split("/")[0] not in _CORE:
+            upstreams = self._catalog.visible(call.caller)
+            for upstream in upstreams:
+                await upstream.health.settled()
+            extended = [up for up in upstreams if (o := up.offer(call.caller)).extensions or o.experimental]
+            if len(extended) == 1:
+                return await extended[0].call(call)
+        raise method_not_found(method)
+
+
+def as_rpc_error(error: Exception) -> RpcError:
+    if isinstance(error, RpcError):
+        return error
+    if isinstance(error, Refusal):
+        return refusal_error(error)
+    if isinstance(error, StoreError):
+        return RpcError(INTERNAL_ERROR, "The gateway's store is unavailable; try again shortly")
+    log.error("request failed", exc_info=error)
+    return RpcError(INTERNAL_ERROR, "The gateway failed on this request; its log has the cause")

@@ -1,0 +1,125 @@
+"""Gives each task an id of the gateway's own, which only its principal can use."""
+
+import secrets
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from gateway.clock import Clock
+from gateway.pipeline.catalog import Catalog
+from gateway.pipeline.resources import ResourceRoutes
+from gateway.protocol.call import Call, Caller, Result
+from gateway.protocol.capabilities import client_capabilities
+from gateway.protocol.errors import INVALID_PARAMS, RpcError, missing_capability, quoted
+from gateway.protocol.fields import Fields, encode, fields_of, raw, read, require
+from gateway.protocol.tasks import TERMINAL, status_of
+from gateway.protocol.versions import TASKS_EXTENSION
+from gateway.store.contract import Put, Store, time_rank
+
+METHODS = frozenset({"tasks/get", "tasks/update", "tasks/cancel"})
+# A server may extend a task's TTL, so its id outlives a short one.
+LIFE_SECONDS = (86400.0, 30 * 86400.0)
+FINISHED_LIFE_SECONDS = 3600.0
+PAGE_SIZE = 50
+_TABLE = "tasks"
+
+
+class _Task(Struct, frozen=True):
+    principal: str
+    scope: str | None
+    # Of the call that made it. They lead back to the same session or process.
+    version: str
+    capabilities: Raw
+    session: str | None
+    boxed: bool
+    upstream: str | None = None
+    upstream_id: Raw = Raw(b"null")
+    final: Fields | None = None  # its state, if that is settled here and the upstream is not asked
+
+
+class Tasks:
+    def __init__(self, catalog: Catalog, resources: ResourceRoutes, store: Store, clock: Clock) -> None:
+        self._catalog = catalog
+        self._resources = resources
+        self._store = store
+        self._clock = clock
+
+    async def adopt(self, caller: Caller, upstream: str, created: Result) -> Result:
+        shortest, longest = LIFE_SECONDS
+        life = min(max((read(created.fields.get("ttlMs"), float) or 0) / 1000, shortest), longest)
+        task = replace(
+            _new(caller, created), upstream=upstream, upstream_id=created.fields.get("taskId", raw(None))
+        )
+        task_id = await self._save(task, life)
+        return replace(created, fields=created.fields | fields_of(taskId=task_id))
+
+    async def finished(self, caller: Caller, result: Result) -> Fields:
+        """A task that is already complete, for a caller that insists on one."""
+        now = datetime.fromtimestamp(self._clock.now(), UTC)
+        state = fields_of(
+            status="completed",
+            createdAt=now,
+            lastUpdatedAt=now,
+            ttlMs=int(FINISHED_LIFE_SECONDS * 1000),
+            result=result.fields,
+        )
+        task_id = await self._save(replace(_new(caller, result), final=state), FINISHED_LIFE_SECONDS)
+        return state | fields_of(taskId=task_id)
+
+    async def handle(self, call: Call) -> Result:
+        if not call.caller.capabilities.tasks:
+            raise missing_capability({"extensions": {TASKS_EXTENSION: {}}})
+        task_id = require(call.params, "taskId", str)
+        task = await self._load(call.caller, task_id)
+        named = fields_of(taskId=task_id)
+        if task.final is not None:
+            return Result(task.final | named if call.method == "tasks/get" else {}, boxed=task.boxed)
+        if (upstream := self._catalog.upstreams.get(task.upstream or "")) is None:
+            raise _unknown(task_id)
+        await upstream.health.settled()
+        capabilities = client_capabilities(task.capabilities, "modern")
+        creator = replace(call.caller, version=task.version, capabilities=capabilities, session=task.session)
+        result = await upstream.call(
+            replace(call, caller=creator, params=call.params | {"taskId": task.upstream_id})
+        )
+        if status_of(result.fields) in TERMINAL:
+            await self._resources.note(call.caller, upstream, result)
+        return Result(result.fields | named if "taskId" in result.fields else result.fields, boxed=task.boxed)
+
+    async def settle(self, caller: Caller, task_id: str, state: Fields) -> None:
+        """Fix a task's state, whatever its server says later."""
+        task = await self._load(caller, task_id)
+        await self._save(replace(task, final=state), FINISHED_LIFE_SECONDS, task_id)
+
+    async def owned(self, caller: Caller, after: str | None) -> tuple[list[str], str | None]:
+        index = _index(caller.principal.id, caller.scope)
+        page = await self._store.scan(_TABLE, index, limit=PAGE_SIZE, after=after, descending=True)
+        return [record.key for record in page.records], page.cursor
+
+    async def _save(self, task: _Task, life: float, task_id: str | None = None) -> str:
+        now, task_id = self._clock.now(), task_id or f"task_{secrets.token_hex(16)}"
+        indexes = {_index(task.principal, task.scope): time_rank(now)}
+        await self._store.commit([Put(_TABLE, task_id, encode(task), expires=now + life, indexes=indexes)])
+        return task_id
+
+    async def _load(self, caller: Caller, task_id: str) -> _Task:
+        record = await self._store.get(_TABLE, task_id) if task_id.isidentifier() else None
+        task = msgspec.json.decode(record.value, type=_Task) if record else None
+        if task is None or (task.principal, task.scope) != (caller.principal.id, caller.scope):
+            raise _unknown(task_id)
+        return task
+
+
+def _new(caller: Caller, result: Result) -> _Task:
+    declared = caller.capabilities.declared
+    return _Task(caller.principal.id, caller.scope, caller.version, declared, caller.session, result.boxed)
+
+
+def _index(principal: str, scope: str | None) -> str:
+    return f"owner:{scope or ''}:{principal}"
+
+
+def _unknown(task_id: str) -> RpcError:
+    return RpcError(INVALID_PARAMS, f"Unknown or expired task: {quoted(task_id)}")

@@ -1,0 +1,85 @@
+"""Puts the assembled gateway on a socket, and takes it down in good order."""
+
+import os
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from msgspec import Struct
+
+from gateway.app import assemble
+from gateway.auth.keys import FirstKeys
+from gateway.clock import Clock
+from gateway.settings.document import ConfigError
+from gateway.settings.model import Server, Settings
+
+BACKLOG = 2048
+# The kernel drops a peer that has taken none of our data for this long, which bounds every write.
+STALLED_PEER_MS = 120_000
+# Room for a long token, URI or mirrored argument in one header.
+MAX_HEADER_BYTES = 32 * 1024
+
+
+class Running(Struct, frozen=True):
+    url: str  # the public one, without the endpoint's path
+    port: int
+    first_keys: FirstKeys | None
+
+
+@asynccontextmanager
+async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Running]:
+    server = settings.server
+    tls = _tls_context(server)
+    with _bind(server) as listener:
+        port = listener.getsockname()[1]
+        async with assemble(settings, clock) as gateway:
+            runner = web.AppRunner(
+                gateway.site,
+                access_log=None,
+                handler_cancellation=True,
+                max_field_size=MAX_HEADER_BYTES,
+                shutdown_timeout=server.drain / 2,  # aiohttp waits this long twice
+            )
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
+                # Last, because they are shown once: a start that fails must not use them up.
+                first_keys = None if settings.auth.tokens else await gateway.keys.mint_first()
+                url = server.public_url or f"{'https' if tls else 'http'}://localhost:{port}"
+                yield Running(url.rstrip("/"), port, first_keys)
+            finally:
+                deadline = time.monotonic() + server.drain
+                await runner.cleanup()
+                await gateway.detached_calls.close(grace=deadline - time.monotonic())
+
+
+def _bind(server: Server) -> socket.socket:
+    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    try:
+        listener = socket.create_server((server.host, server.port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "no such address"
+        raise ConfigError(
+            f"cannot listen on {server.host}:{server.port}: {reason}; change server.host or server.port"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_PEER_MS)
+    return listener
+
+
+def _tls_context(server: Server) -> ssl.SSLContext | None:
+    if server.tls is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(server.tls.cert, server.tls.key, password="")
+    except OSError as error:
+        reason = "they are not a matching PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ConfigError(
+            f"server.tls: cannot use {server.tls.cert} and {server.tls.key}: {reason}"
+        ) from None
+    return context
