@@ -1,0 +1,143 @@
+"""The load generator and the upstream, on bare sockets so that neither is the bottleneck."""
+
+import asyncio
+import re
+import statistics
+import sys
+import time
+
+import msgspec
+import uvloop
+
+MODERN = "2026-07-28"
+LEGACY = "2025-11-25"
+_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_SESSION = re.compile(rb"mcp-session-id: *(\S+)", re.IGNORECASE)
+
+
+class Messages(asyncio.Protocol):
+    """Splits a connection into HTTP messages that state their length."""
+
+    def connection_made(self, transport):
+        self.transport, self.buffer = transport, b""
+
+    def data_received(self, data):
+        self.buffer += data
+        while (split := self.buffer.find(b"\r\n\r\n")) >= 0:
+            length = _LENGTH.search(self.buffer, 0, split)
+            end = split + 4 + (int(length[1]) if length else 0)
+            if len(self.buffer) < end:
+                return
+            head, body, self.buffer = self.buffer[:split], self.buffer[split + 4 : end], self.buffer[end:]
+            self.message(head, body)
+
+
+class EchoServer(Messages):
+    """An MCP server of one era, with one tool."""
+
+    def __init__(self, era):
+        self.era = era
+
+    def message(self, head, body):
+        request = msgspec.json.decode(body) if body else {}
+        if "id" not in request:
+            status = b"202 Accepted" if head.startswith(b"POST") else b"405 Method Not Allowed"
+            self.transport.write(b"HTTP/1.1 %b\r\nContent-Length: 0\r\n\r\n" % status)
+            return
+        result = self.answer(request["method"], request.get("params"))
+        outcome = {"error": {"code": -32601, "message": "no"}} if result is None else {"result": result}
+        reply = msgspec.json.encode({"jsonrpc": "2.0", "id": request["id"], **outcome})
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % len(reply)
+        self.transport.write(head + reply)
+
+    def answer(self, method, params):
+        modern = {"resultType": "complete"} if self.era == "modern" else {}
+        if method == "tools/call":
+            return {"content": [{"type": "text", "text": params["arguments"]["text"]}], **modern}
+        if method == "tools/list":
+            return {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}], **modern}
+        if method == "server/discover" and modern:
+            return {"supportedVersions": [MODERN], "capabilities": {"tools": {}}, **modern}
+        if method == "initialize" and not modern:
+            about = {"name": "echo", "version": "1"}
+            return {"protocolVersion": LEGACY, "capabilities": {"tools": {}}, "serverInfo": about}
+        return None
+
+
+class Client(Messages):
+    def __init__(self, era, tool, key):
+        self.era, self.tool, self.reply = era, tool, None
+        self.headers = (
+            f"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {key}\r\n"
+            "Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\n"
+        ).encode()
+
+    def message(self, head, body):
+        self.reply.set_result((head, body))
+
+    def connection_lost(self, error):
+        if self.reply is not None and not self.reply.done():
+            self.reply.set_exception(ConnectionError("the connection closed before the reply"))
+
+    async def request(self, number, method, params):
+        body = msgspec.json.encode({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+        self.reply = asyncio.get_running_loop().create_future()
+        self.transport.write(self.headers + b"Content-Length: %d\r\n\r\n" % len(body) + body)
+        head, reply = await self.reply
+        return head, msgspec.json.decode(reply.removeprefix(b"event: message\ndata: "))
+
+    async def start(self):
+        self.meta = {}
+        if self.era == "modern":
+            self.headers += f"MCP-Protocol-Version: {MODERN}\r\n".encode()
+            self.headers += f"Mcp-Method: tools/call\r\nMcp-Name: {self.tool}\r\n".encode()
+            prefix = "io.modelcontextprotocol/"
+            self.meta = {"_meta": {f"{prefix}protocolVersion": MODERN, f"{prefix}clientCapabilities": {}}}
+            return
+        about = {"name": "load", "version": "1"}
+        head, _ = await self.request(
+            0, "initialize", {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": about}
+        )
+        self.headers += b"MCP-Protocol-Version: %b\r\nMcp-Session-Id: %b\r\n" % (
+            LEGACY.encode(),
+            _SESSION.search(head)[1],
+        )
+
+    async def call_until(self, deadline, latencies):
+        number = 0
+        while (started := time.perf_counter()) < deadline:
+            number += 1
+            text = f"hello {id(self)} {number}"
+            _, reply = await self.request(
+                number, "tools/call", {"name": self.tool, "arguments": {"text": text}, **self.meta}
+            )
+            if reply.get("id") != number or reply.get("result", {}).get("content") != [
+                {"type": "text", "text": text}
+            ]:
+                raise AssertionError(f"wrong reply: {reply}")
+            latencies.append(time.perf_counter() - started)
+
+
+async def measure(port, era, tool, key, connections, seconds):
+    """Calls made, calls a second, and median latency in seconds. Every reply is checked."""
+    loop, clients, latencies = asyncio.get_running_loop(), [], []
+    for _ in range(connections):
+        _, client = await loop.create_connection(lambda: Client(era, tool, key), "127.0.0.1", port)
+        await client.start()
+        clients.append(client)
+    started = time.perf_counter()
+    async with asyncio.timeout(seconds + 30):
+        await asyncio.gather(*(client.call_until(started + seconds, latencies) for client in clients))
+    elapsed = time.perf_counter() - started
+    for client in clients:
+        client.transport.close()
+    return len(latencies), len(latencies) / elapsed, statistics.median(latencies)
+
+
+async def serve_echo(port, era):
+    server = await asyncio.get_running_loop().create_server(lambda: EchoServer(era), "127.0.0.1", port)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve_echo(int(sys.argv[1]), sys.argv[2]))

@@ -1,0 +1,116 @@
+"""Runs the official conformance suite through the gateway, for every pair of eras.
+
+Exits with an error if a scenario fails that is not listed below, or one that is listed passes.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from tests.support.processes import NODE_MODULES, GatewayProcess, sdk_http, sdk_stdio
+
+SUITE = NODE_MODULES / "@modelcontextprotocol" / "conformance"
+REVISIONS = {"modern": "2026-07-28", "legacy": "2025-11-25"}
+
+# (client, upstream): {scenario: why the upstream's era cannot express it}
+EXCEPTIONS = {
+    ("modern", "legacy"): {
+        "input-required-result-basic-elicitation": (
+            'it wants the input request under the key "user_name", and a legacy request has no key'
+        ),
+    },
+}
+
+
+def scenarios(client):
+    """Those that count for the score, and those that do not."""
+    listed = YAML(typ="safe").load(SUITE / "requirements" / f"{REVISIONS[client]}.yaml")
+    return listed["server"], [item["scenario"] for item in listed["not_scored"] if item["leg"] == "server"]
+
+
+def run_suite(client, upstream, transport):
+    """The checks of each scenario that failed or warned."""
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder = Path(name)
+        # One check allows 600 ms, less than the SDK takes to start, so the process is the one started at boot.
+        server = (
+            sdk_stdio(upstream, isolation="shared")
+            if transport == "stdio"
+            else stack.enter_context(sdk_http(upstream))
+        )
+        config = {
+            "auth": {"anonymous": True},
+            "upstreams": {"fixture": {**server, "prefix": "", "unlisted_tools": "forward"}},
+        }
+        gateway = stack.enter_context(GatewayProcess(folder, config).running())
+        command = [
+            "node",
+            SUITE / "dist" / "index.js",
+            "server",
+            "--url",
+            f"http://localhost:{gateway.port}/mcp",
+        ]
+        command += ["--requirements", REVISIONS[client], "--output-dir", folder / "results"]
+        finished = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        results = {}
+        for scenario in chain(*scenarios(client)):
+            reports = list(folder.glob(f"results/server-{scenario}-2[0-9][0-9][0-9]-*/checks.json"))
+            if not reports:
+                raise SystemExit(
+                    f"{scenario} did not run:\n{finished.stdout[-2000:]}{finished.stderr[-2000:]}"
+                )
+            checks = json.loads(reports[0].read_text())
+            results[scenario] = [check for check in checks if check["status"] in ("FAILURE", "WARNING")]
+        return results
+
+
+def report(client, upstream, transport, results):
+    """Print the score. True if it is as expected."""
+    scored, unscored = scenarios(client)
+    failed = {
+        name for name, checks in results.items() if any(check["status"] == "FAILURE" for check in checks)
+    }
+    passed, extra = (f"{len(set(group) - failed)} of {len(group)}" for group in (scored, unscored))
+    print(f"{client} client, {upstream} upstream, {transport}: {passed}; unscored {extra}")
+    # The unscored scenarios are held to only where both sides speak the same era.
+    required = scored + unscored if client == upstream else scored
+    expected = EXCEPTIONS.get((client, upstream), {})
+    surprises = [name for name in required if (name in failed) != (name in expected)]
+    for name in required:
+        details = "; ".join(f"{check['id']}: {check.get('errorMessage')}" for check in results[name])
+        if name in surprises:
+            print(f"  UNEXPECTED {name}: {details or 'it passes'}")
+        elif details:
+            print(
+                f"  exception  {name}: {expected[name]}"
+                if name in expected
+                else f"  warning    {name}: {details}"
+            )
+    return not surprises
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--client", choices=REVISIONS, action="append")
+    parser.add_argument("--upstream", choices=REVISIONS, action="append")
+    parser.add_argument("--transport", choices=("http", "stdio"), action="append")
+    options = parser.parse_args()
+    runs = [
+        (client, upstream, transport)
+        for transport in options.transport or ("http", "stdio")
+        for client in options.client or REVISIONS
+        for upstream in options.upstream or REVISIONS
+    ]
+    verdicts = [report(*run, run_suite(*run)) for run in runs]
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+import json
+import os
+from contextlib import AsyncExitStack, ExitStack
+from functools import cache
+
+import aiohttp
+import pytest
+import structlog
+import uvloop
+from hypothesis import settings
+
+from gateway.server import serving
+from gateway.settings.loader import load_settings
+from tests.servers.puppet import Puppet
+from tests.support.clock import MovableClock
+from tests.support.harness import TOKENS, Harness
+from tests.support.processes import sdk_http, sdk_stdio
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+def clock():
+    return MovableClock()
+
+
+@pytest.fixture
+def store_url(tmp_path):
+    return f"sqlite:///{tmp_path}/gateway.db"
+
+
+@pytest.fixture
+def logs():
+    """What the gateway logs. A test fails if that includes an unexpected exception."""
+    with structlog.testing.capture_logs() as captured:
+        yield captured
+    for line in captured:
+        if isinstance(line.get("exc_info"), BaseException):
+            raise line["exc_info"]
+
+
+@pytest.fixture
+async def http():
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, read_bufsize=1 << 24) as session:
+        yield session
+
+
+@pytest.fixture
+async def puppet():
+    async with AsyncExitStack() as stack:
+
+        async def start(*arguments, **options):
+            started = await Puppet(*arguments, **options).start()
+            stack.push_async_callback(started.stop)
+            return started
+
+        yield start
+
+
+@pytest.fixture
+async def serve(tmp_path, clock, store_url, http, logs, puppet):
+    """Starts a gateway in this process. An upstream is a Puppet, or its settings."""
+    async with AsyncExitStack() as running:
+
+        async def start(upstreams=None, **config):
+            upstreams = {
+                n: {"url": u.url} if isinstance(u, Puppet) else u for n, u in (upstreams or {}).items()
+            }
+            config = {"store": store_url, "auth": {"tokens": TOKENS}, "upstreams": upstreams, **config}
+            config["server"] = {"port": 0, "drain": "200ms", **config.get("server", {})}
+            (tmp_path / "gateway.yaml").write_text(json.dumps(config))
+            stack = await running.enter_async_context(AsyncExitStack())
+            server = await stack.enter_async_context(
+                serving(load_settings(tmp_path / "gateway.yaml", os.environ), clock)
+            )
+            gateway = Harness(http, f"http://127.0.0.1:{server.port}")
+            gateway.stop, gateway.first_keys, gateway.port = stack.aclose, server.first_keys, server.port
+            return gateway
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def sdk_server():
+    """The settings of an upstream on the official SDK. Those on HTTP are shared between tests."""
+    with ExitStack() as stack:
+
+        @cache
+        def settings_of(era, transport="http"):
+            return sdk_stdio(era) if transport == "stdio" else stack.enter_context(sdk_http(era, transport))
+
+        yield settings_of

@@ -1,0 +1,6 @@
+"""An upstream on the official Python SDK, which can be limited to one era.
+
+It has what the conformance suite's scenarios ask of a server, and a few tools for our own tests.
+
+    python -m tests.servers.sdk {modern,legacy,both} {stdio,http,sse} [PORT]
+"""

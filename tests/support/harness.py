@@ -1,0 +1,63 @@
+"""A running gateway, as a test uses it."""
+
+from contextlib import asynccontextmanager
+
+import httpx2
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.support.wire import MODERN, Wire
+
+ADMIN, ALICE, BOB = "admin-token-for-tests", "alice-token-for-tests", "bob-token-for-tests"
+TOKENS = [
+    {"token": ADMIN, "principal": "root", "roles": ["admin"]},
+    {"token": ALICE, "principal": "alice"},
+    {"token": BOB, "principal": "bob", "kind": "agent", "owner": "alice"},
+]
+
+
+class Harness:
+    def __init__(self, http, url):
+        self.http, self.url = http, url
+
+    def wire(self, era, token=ALICE, path="/mcp", **options):
+        return Wire(self.http, self.url + path, era, token, **options)
+
+    async def connect(self, era, token=ALICE, **options):
+        return await self.wire(era, token, **options).connect()
+
+    @asynccontextmanager
+    async def sdk(self, era, token=ALICE, path="/mcp", **options):
+        """The official client."""
+        async with httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {token}"}, timeout=30, trust_env=False
+        ) as http:
+            transport = streamable_http_client(self.url + path, http_client=http)
+            async with Client(transport, mode="legacy" if era == "legacy" else "auto", **options) as client:
+                assert (client.protocol_version == MODERN) == (era == "modern")
+                yield client
+
+    async def rest(self, method, path, token=ADMIN, **options):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        async with self.http.request(method, self.url + path, headers=headers, **options) as response:
+            return response.status, await response.json() if response.status != 204 else None
+
+    async def get(self, path, token=ADMIN, **query):
+        status, body = await self.rest("GET", path, token, params=query)
+        assert status == 200, body
+        return body
+
+    async def events(self, token=ADMIN, **query):
+        """Oldest first."""
+        return (await self.get("/v1/activity", token, **query))["items"][::-1]
+
+    async def outcomes(self):
+        return [event["outcome"] for event in await self.events()]
+
+    async def upstream(self, name):
+        return next(item for item in (await self.get("/v1/upstreams"))["items"] if item["name"] == name)
+
+    async def mint(self, **fields):
+        status, body = await self.rest("POST", "/v1/keys", json=fields)
+        assert status == 201, body
+        return body

@@ -1,0 +1,122 @@
+"""Real programs for the tests to talk to, each on loopback and ended by its id."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+NODE_MODULES = ROOT / ".tools" / "node_modules"
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def node_package(name):
+    path = NODE_MODULES / "@modelcontextprotocol" / name
+    if not shutil.which("node") or not path.exists():
+        missing(f"Node with @modelcontextprotocol/{name} (scripts/install-node-tools)")
+    return path
+
+
+def free_port():
+    """Below the range that the system gives to outgoing connections, so it stays free until it is used."""
+    while True:
+        port = 10_000 + int.from_bytes(os.urandom(2)) % 20_000
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+@contextmanager
+def listening(command, port, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            deadline = time.monotonic() + 60
+            while not _accepts(port):
+                assert process.poll() is None and time.monotonic() < deadline, f"{command} did not start"
+                time.sleep(0.02)
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(15)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def sdk_stdio(era, **settings):
+    return {
+        "command": sys.executable,
+        "args": ["-m", "tests.servers.sdk", era, "stdio"],
+        "cwd": str(ROOT),
+        **settings,
+    }
+
+
+@contextmanager
+def sdk_http(era, transport="http"):
+    port = free_port()
+    with listening([sys.executable, "-m", "tests.servers.sdk", era, transport, port], port, cwd=ROOT):
+        yield {"url": f"http://127.0.0.1:{port}/mcp"}
+
+
+def unruly(*arguments, **settings):
+    script = str(ROOT / "tests" / "servers" / "unruly.py")
+    return {"command": sys.executable, "args": ["-S", script, *arguments], **settings}
+
+
+class GatewayProcess:
+    """`mcp-gateway serve`, as an operator runs it."""
+
+    def __init__(self, folder, config, command=(sys.executable, "-m", "gateway")):
+        self.port = config.get("server", {}).get("port") or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._file, self._command = folder / f"gateway-{self.port}.yaml", command
+        self._log = folder / f"gateway-{self.port}.log"
+        self._file.write_text(
+            json.dumps({**config, "server": {**config.get("server", {}), "port": self.port}})
+        )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @contextmanager
+    def running(self):
+        command = [*self._command, "serve", "-c", self._file]
+        with (
+            self._log.open("a") as log,
+            listening(
+                command, self.port, stdout=subprocess.PIPE, stderr=log, text=True, cwd=self._file.parent
+            ) as self.process,
+        ):
+            self.printed = ""
+            for line in self.process.stdout:
+                self.printed += line
+                if "Content-Type" in line:
+                    break
+            self.keys = re.findall(r"key +(sk-\S+)", self.printed)
+            yield self
