@@ -39,7 +39,7 @@ def run_suite(client, upstream, transport):
     """The checks of each scenario that failed or warned."""
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
-        # One check allows 600 ms, less than the SDK takes to start, so the process is the one started at boot.
+        # One check allows 600 ms, less than the SDK takes to start, so the process must be there already.
         server = (
             sdk_stdio(upstream, isolation="shared")
             if transport == "stdio"

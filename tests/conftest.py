@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from gateway.server import serving
 from gateway.settings.loader import load_settings
+from gateway.store.sqlite import SqliteStore
 from tests.servers.puppet import Puppet
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness
@@ -96,3 +97,8 @@ def sdk_server():
             return sdk_stdio(era) if transport == "stdio" else stack.enter_context(sdk_http(era, transport))
 
         yield settings_of
+
+
+@pytest.fixture
+def store_class():
+    return SqliteStore

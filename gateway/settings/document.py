@@ -75,6 +75,11 @@ def unwrap(kind: Any) -> tuple[Any, bool]:
     return kind, False
 
 
+def meta_of(annotated: Any) -> msgspec.Meta:
+    meta: msgspec.Meta = get_args(annotated)[1] if get_origin(annotated) is Annotated else msgspec.Meta()
+    return meta
+
+
 def is_struct(kind: Any) -> bool:
     return get_origin(kind) is None and issubclass(kind, msgspec.Struct)
 
@@ -169,7 +174,7 @@ class _Reader:
                 raise self._error(path, f"{written!r} is not allowed; {_suggestion(word, get_args(kind))}")
             return word
         try:
-            return msgspec.convert(int(word), annotated)
+            return msgspec.convert(int(word), Annotated[int, meta_of(annotated)])
         except msgspec.ValidationError as error:
             bound = str(error).replace("Expected `int`", "expected a whole number")
             raise self._error(path, f"{bound}, not {written!r}") from None

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec.structs import FieldInfo
 
-from gateway.settings.document import DURATION, Duration, is_struct, unwrap
+from gateway.settings.document import DURATION, Duration, is_struct, meta_of, unwrap
 from gateway.settings.model import Settings
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
@@ -24,11 +24,6 @@ def markdown_reference() -> str:
     return "\n".join(rows)
 
 
-def _meta(annotated: Any) -> msgspec.Meta:
-    meta: msgspec.Meta = get_args(annotated)[1] if get_origin(annotated) is Annotated else msgspec.Meta()
-    return meta
-
-
 def _default(field: FieldInfo) -> Any:
     """As one would write it in the file."""
     value = field.default_factory() if callable(field.default_factory) else field.default
@@ -40,7 +35,7 @@ def _default(field: FieldInfo) -> Any:
 
 def _schema(annotated: Any) -> dict[str, Any]:
     kind, nullable = unwrap(annotated)
-    meta = _meta(annotated)
+    meta = meta_of(annotated)
     forms: list[dict[str, Any]]
     if is_struct(kind):
         fields = msgspec.structs.fields(kind)
@@ -80,7 +75,7 @@ def _rows(struct: type[msgspec.Struct], prefix: str) -> Iterator[str]:
             member, suffix = get_args(kind)[1], ".<name>"
         elif get_origin(kind) is tuple:
             member, suffix = get_args(kind)[0], "[]"
-        if meaning := _meta(field.type).description:
+        if meaning := meta_of(field.type).description:
             if get_origin(member) is Literal:
                 meaning += " One of " + ", ".join(f"`{choice}`" for choice in get_args(member)) + "."
             value = None if field.required else _default(field)

@@ -99,6 +99,8 @@ class Lists:
                     [cached.fetch], timeout=max(cached.wait_until - self._context.clock.now(), 0)
                 )
             cached.announce |= cached.fetch is not None or cached.listing is None
+            if view.principal is None and self._view(kind, caller, era).principal is not None:
+                return await self.get(kind, caller, era, freshness)  # it has just turned out to be private
         if cached.listing is None and kind not in self._private:
             return self.plain(kind, era)
         return cached

@@ -1,0 +1,199 @@
+import asyncio
+import json
+
+import pytest
+
+from gateway.activity import journal
+from gateway.store.contract import Append, StoreError
+from tests.servers.puppet import Failure, text, tool
+from tests.support.harness import ALICE, BOB
+from tests.support.waiting import eventually
+from tests.support.wire import ERAS, META, outcome_of
+
+
+@pytest.fixture
+async def up(puppet):
+    async def call(turn):
+        match turn.params["name"]:
+            case "fail":
+                return text("no", isError=True)
+            case "error":
+                raise Failure(-32000)
+            case "hang":
+                await asyncio.Future()
+        return text("fine")
+
+    server = await puppet("modern", [*map(tool, ("echo", "fail", "error", "hang")), {"name": "unsound"}])
+    server.on["tools/call"] = call
+    return server
+
+
+@pytest.fixture
+def appends(monkeypatch, store_class):
+    """Stands between the gateway and the store for events only. Set `before` to delay or fail them."""
+    commit = store_class.commit
+
+    async def intercepted(self, writes):
+        if appends.before and any(isinstance(write, Append) for write in writes):
+            await appends.before()
+        await commit(self, writes)
+
+    appends = type("Appends", (), {"before": None})()
+    monkeypatch.setattr(store_class, "commit", intercepted)
+    return appends
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_each_way_a_call_can_end_gives_one_event_with_its_own_outcome(serve, up, era):
+    gateway = await serve({"up": up})
+    client = await gateway.connect(era)
+    for name in ("echo", "fail", "error", "unsound", "nothing"):
+        await (await client.send("tools/call", {"name": f"up__{name}"})).last()
+    hanging = asyncio.create_task(client.send("tools/call", {"name": "up__hang"}))
+    await eventually(lambda: len(up.seen("tools/call")) == 4)
+    hanging.cancel()
+    if era == "legacy":  # for which hanging up is not cancelling
+        await client.http_request("DELETE")
+    await eventually(lambda: gateway.events(outcome="cancelled"))
+    assert await gateway.outcomes() == [
+        "ok",
+        "tool_error",
+        "upstream_error",
+        "denied",
+        "invalid",
+        "cancelled",
+    ]
+
+
+async def test_an_event_says_who_did_what_and_not_with_which_client(serve, up):
+    gateway = await serve({"up": {"url": up.url, "prefix": "other"}})
+    meta = {f"{META}clientInfo": {"name": "SomeClient"}, "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    await gateway.wire("modern", BOB).result("tools/call", name="other__echo", arguments={"a": 1}, _meta=meta)
+    (event,) = await gateway.events()
+    assert "SomeClient" not in json.dumps(event) and BOB not in json.dumps(event)
+    assert all(event.pop(key) for key in ("id", "time", "duration_ms", "request_bytes"))
+    assert event == {
+        "type": "call",
+        "principal": "bob",
+        "credential": "token_3",
+        "upstream": "up",
+        "tool": "up__echo",
+        "outcome": "ok",
+        "rule": None,
+        "decision_id": None,
+        "protocol_version": "2026-07-28",
+        "response_bytes": len('{"content":[{"type": "text", "text": "fine"}]}'),
+        "trace_id": "ab" * 16,
+        "arguments": {"a": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("mode", "kept"),
+    [
+        ("redacted", {"password": "[redacted]", "n": 1}),
+        ("full", {"password": "hunter2", "n": 1}),
+        ("none", None),
+    ],
+)
+async def test_arguments_are_kept_as_configured(serve, up, mode, kept):
+    gateway = await serve({"up": up}, activity={"arguments": mode})
+    await gateway.wire("modern").call("up__echo", password="hunter2", n=1)
+    assert (await gateway.events())[0]["arguments"] == kept
+    assert up.seen("tools/call")[0].params["arguments"]["password"] == "hunter2"
+
+
+async def test_calls_turned_away_at_the_door_are_recorded_and_strangers_are_not(serve, up):
+    gateway = await serve({"up": up})
+    call = {"name": "up__echo"}
+    assert (await gateway.wire("modern").send("tools/call", call, {"Mcp-Name": "x"})).status == 400
+    assert (await gateway.wire("legacy").send("tools/call", call, {"Mcp-Session-Id": "gone"})).status == 404
+    assert (await gateway.wire("modern", "wrong").send("tools/call", call)).status == 401
+    await gateway.wire("modern").tool_names()
+    assert await gateway.outcomes() == ["invalid", "invalid"]
+
+
+async def test_the_reply_waits_for_the_event(serve, up, appends):
+    gateway = await serve({"up": up})
+    reached, release = asyncio.Event(), asyncio.Event()
+    appends.before = lambda: (reached.set(), release.wait())[1]
+    call = asyncio.create_task(gateway.wire("modern").call("up__echo"))
+    await reached.wait()
+    assert await gateway.events() == [] and not call.done()
+    release.set()
+    await call
+    assert await gateway.outcomes() == ["ok"]
+
+
+async def test_concurrent_calls_are_each_recorded_once(serve, up):
+    gateway = await serve({"up": up})
+    await asyncio.gather(*(gateway.wire("modern").call("up__echo", n=n) for n in range(150)))
+    assert sorted(event["arguments"]["n"] for event in await gateway.events(limit=1000)) == list(range(150))
+
+
+async def test_while_the_store_is_down_events_are_kept_until_there_are_too_many(
+    serve, up, appends, clock, monkeypatch
+):
+    async def fail():
+        raise StoreError("disk full")
+
+    monkeypatch.setattr(journal, "MAX_BACKLOG", 2)
+    gateway = await serve({"up": up})
+    client = gateway.wire("modern")
+    appends.before = fail
+    assert [(await client.call("up__echo")).get("isError") for _ in range(2)] == [None, None]
+    assert outcome_of(await client.call("up__echo")) == "upstream_unavailable"
+    assert len(up.seen("tools/call")) == 2
+    assert (await gateway.rest("GET", "/ready"))[0] == 503
+    appends.before = None
+    clock.advance(2)
+    assert await eventually(gateway.outcomes) == ["ok", "ok"]
+    assert (await gateway.rest("GET", "/ready"))[0] == 200
+
+
+async def test_filters_pages_and_who_sees_what(serve, up, clock):
+    gateway = await serve({"up": up})
+    for n, (token, name) in enumerate([(ALICE, "echo"), (BOB, "echo"), (ALICE, "fail"), (ALICE, "echo")]):
+        await gateway.wire("modern", token).call(f"up__{name}", n=n)
+        clock.advance(1)
+
+    async def found(*token, **query):
+        return [event["arguments"]["n"] for event in await gateway.events(*token, **query)]
+
+    assert await found(principal="alice", tool="up__echo") == [0, 3]
+    assert await found(outcome="tool_error") == [2]
+    assert await found(since=clock.now() - 2.9) == [2, 3]
+    assert (await found(since="2020-01-01T00:00:00+02:00"), await found(since="2999-01-01")) == (
+        [0, 1, 2, 3],
+        [],
+    )
+    assert (await found(BOB), await found(BOB, principal="alice")) == ([1], [])
+    page = await gateway.get("/v1/activity", limit=3)
+    last = await gateway.get("/v1/activity", limit=3, cursor=page["next_cursor"])
+    assert ([e["arguments"]["n"] for e in page["items"] + last["items"]], last["next_cursor"]) == (
+        [3, 2, 1, 0],
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["limit=0", "limit=1001", "limit=x", "cursor=!", "cursor=eA==", "since=soon", "outcome=great", "user=a"],
+)
+async def test_a_bad_query_names_its_fault(serve, query):
+    status, body = await (await serve()).rest("GET", f"/v1/activity?{query}")
+    assert status == 400 and query.split("=")[0] in body["error"]["message"]
+
+
+async def test_events_go_after_their_retention(serve, up, clock):
+    gateway = await serve({"up": up}, activity={"retention": "2h"})
+    await gateway.wire("modern").call("up__fail")
+    clock.advance(3600)
+    await gateway.wire("modern").call("up__echo")
+
+    async def only_the_newer_is_left():
+        clock.advance(61)
+        return await gateway.outcomes() == ["ok"]
+
+    clock.advance(3600)
+    await eventually(only_the_newer_is_left)

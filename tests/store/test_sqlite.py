@@ -1,0 +1,34 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from gateway.store.contract import StoreError
+from gateway.store.sqlite import SqliteStore
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(statement)
+
+
+async def test_a_new_file_is_private(tmp_path, clock):
+    await (await SqliteStore.open(tmp_path / "new" / "g.db", clock)).close()
+    assert (tmp_path / "new" / "g.db").stat().st_mode & 0o077 == 0
+
+
+async def test_a_newer_format_is_refused(tmp_path, clock):
+    await (await SqliteStore.open(tmp_path / "g.db", clock)).close()
+    execute(tmp_path / "g.db", "PRAGMA user_version = 99")
+    with pytest.raises(StoreError, match="format 99"):
+        await SqliteStore.open(tmp_path / "g.db", clock)
+
+
+async def test_another_programs_file_is_left_alone(tmp_path, clock):
+    execute(tmp_path / "theirs.db", "CREATE TABLE things (a)")
+    (tmp_path / "notes.txt").write_text("not a database, though long enough to be taken for one")
+    for name, reason in (("theirs.db", "another program"), ("notes.txt", "not a database")):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(StoreError, match=reason):
+            await SqliteStore.open(tmp_path / name, clock)
+        assert (tmp_path / name).read_bytes() == before
