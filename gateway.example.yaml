@@ -6,8 +6,8 @@
 server:
   port: ${PORT:-3000}
 
-# Keys, sessions and activity. Delete the folder to start again with new keys.
-store: sqlite:///data/gateway.db
+# Keys, sessions and activity. Delete its files to start again with new keys.
+store: sqlite:///data/example.db
 
 # With no token here, the first start prints a user key and an agent key.
 # auth:
@@ -22,7 +22,7 @@ upstreams:
     args: [demo, shop]
     isolation: shared # one process, so that everyone sees the same orders
 
-  calendar: # speaks only the older, sessioned revisions; each principal gets a process
+  calendar: # speaks only the older, sessioned revisions; principals get processes of their own
     command: mcp-gateway
     args: [demo, calendar]
 

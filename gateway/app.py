@@ -1,9 +1,8 @@
 """The composition root: the only place where the features are wired together."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 
 import structlog
 from aiohttp import web
@@ -19,11 +18,13 @@ from gateway.auth.keys import Keys
 from gateway.auth.routes import auth_routes
 from gateway.background import Background
 from gateway.clock import Clock
+from gateway.cluster.relay import Relay
 from gateway.frontend.endpoint import Endpoint
 from gateway.frontend.legacy import LegacyFrontend
 from gateway.frontend.legacy_methods import LegacyMethods
 from gateway.frontend.legacy_tasks import LegacyTasks
 from gateway.frontend.modern import ModernFrontend
+from gateway.frontend.session_watches import SessionWatches
 from gateway.frontend.sessions import Sessions
 from gateway.frontend.site import build_site
 from gateway.frontend.subscriptions import Subscriptions
@@ -41,8 +42,9 @@ from gateway.protocol.fields import raw
 from gateway.redaction import Redactor
 from gateway.sealing import Sealer, stored_secret
 from gateway.settings.model import Settings
+from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
-from gateway.store.sqlite import SqliteStore
+from gateway.store.engines import open_store
 from gateway.upstream.server import Shared, Upstream
 
 log = structlog.get_logger()
@@ -53,19 +55,19 @@ HOUSEKEEPING_SECONDS = 60.0
 class Gateway(Struct, frozen=True):
     site: web.Application
     keys: Keys
-    detached_calls: Background  # those of legacy clients, which outlive their POST
-
-
-async def open_store(url: str, clock: Clock) -> Store:
-    return await SqliteStore.open(Path(url.removeprefix("sqlite:///")), clock)
+    finish_calls: Callable[[], Awaitable[None]]  # those that no HTTP request here is waiting for
+    cut_off_calls: Callable[[], None]
 
 
 @asynccontextmanager
 async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
-    """Parts are closed in the reverse of this order: calls, upstreams, the journal, the store."""
+    """Parts are closed in the reverse of this order: calls, the relay, upstreams, the journal, the store."""
     async with AsyncExitStack() as stack:
         store = await open_store(settings.store, clock)
         stack.push_async_callback(store.close)
+        await require_whole(store)
+        for risk in await store.risks():
+            log.warning("the store may lose data", reason=risk)
         journal = Journal(store, clock)
         stack.push_async_callback(journal.close)
         redactor = Redactor(settings.secrets())
@@ -75,7 +77,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         authenticator = Authenticator(settings.auth, keys, clock)
 
         info = raw({"name": settings.server.name, "version": __version__})
-        changes = Changes()
+        relay, changes = Relay(store, clock), Changes()
         shared = Shared(
             gateway_info=info,
             max_tool_name=settings.server.max_tool_name,
@@ -83,10 +85,13 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             list_ttl=settings.list_cache.ttl_ms / 1000,
             session_timeout=settings.sessions.timeout,
             announce=changes.announce,
+            store=store,
+            relay=relay,
             clock=clock,
         )
         upstreams = [Upstream(name, upstream, shared) for name, upstream in settings.upstreams.items()]
         stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
+        stack.push_async_callback(relay.close)
         background, calls = Background(), Background()
         stack.push_async_callback(background.close)
         stack.push_async_callback(calls.close)
@@ -100,8 +105,11 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         router = Router(catalog, tool_calls, invoker, resources, tasks, instructions)
 
         subscriptions = Subscriptions(router, changes, clock)
-        sessions = Sessions(settings.sessions, store, changes, router.end_session, clock, background)
-        methods = LegacyMethods(router, sessions, LegacyTasks(router, tasks, clock), info)
+        watches = SessionWatches(router)
+        sessions = Sessions(
+            settings.sessions, store, changes, watches, router.end_session, relay, clock, background
+        )
+        methods = LegacyMethods(router, sessions, watches, LegacyTasks(router, tasks, clock), relay, info)
         throttle = Throttle(settings.limits, clock)
         endpoint = Endpoint(
             settings.limits,
@@ -109,7 +117,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             authenticator,
             throttle,
             ModernFrontend(router, subscriptions, info, clock),
-            LegacyFrontend(settings, sessions, methods, clock, calls),
+            LegacyFrontend(settings, sessions, methods, throttle, clock, calls),
             tool_calls,
         )
         routes = [
@@ -127,13 +135,25 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             subscriptions.stop()
             sessions.hang_up()
 
+        async def finish_calls() -> None:
+            await calls.finish()
+            relay.leave()  # only now: until here, this process's own calls needed the others' answers
+            for upstream in upstreams:
+                upstream.leave()
+            await relay.finish_serving()
+
+        def cut_off_calls() -> None:
+            for upstream in upstreams:
+                upstream.cut_off()
+
         site = build_site(settings, endpoint, routes, authenticator, throttle, check_ready)
         site.on_shutdown.append(end_streams)
+        await relay.join()
         for upstream in upstreams:
             upstream.start()
         background.spawn(sessions.sweep_forever())
         background.spawn(_keep_house(store, settings.activity.retention, clock))
-        yield Gateway(site, keys, calls)
+        yield Gateway(site, keys, finish_calls, cut_off_calls)
 
 
 async def _keep_house(store: Store, retention: float, clock: Clock) -> None:

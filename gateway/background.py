@@ -29,6 +29,10 @@ class Background:
         task.add_done_callback(finished)
         return task
 
+    async def finish(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
     async def close(self, grace: float = 0) -> None:
         """Give what is running `grace` seconds to finish, then cancel it."""
         if self._tasks and grace > 0:

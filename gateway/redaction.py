@@ -92,8 +92,11 @@ class Redactor:
             if budget[0] <= 0 or not depth:
                 return {**fields, "…": f"[{len(value) - len(fields)} more]"}
             name = self.text(key, 200)
-            # max_tokens and its like are counts.
-            secret = is_secret_key(name) and not (isinstance(item, int) and name.lower().endswith("tokens"))
+            # Environments and headers are often given as {"name": ..., "value": ...}.
+            label = str(value.get("name") or value.get("key"))[:200] if key == "value" else name
+            secret = is_secret_key(label) and not (
+                isinstance(item, int) and "token" in label.lower()
+            )  # a count
             fields[name] = self._copy(MASK if secret else item, depth - 1, budget)
         return fields
 

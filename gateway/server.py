@@ -1,22 +1,24 @@
 """Puts the assembled gateway on a socket, and takes it down in good order."""
 
+import asyncio
 import os
 import socket
 import ssl
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 from msgspec import Struct
 
-from gateway.app import assemble
+from gateway.app import Gateway, assemble
 from gateway.auth.keys import FirstKeys
+from gateway.background import Background
 from gateway.clock import Clock
 from gateway.settings.document import ConfigError
 from gateway.settings.model import Server, Settings
 
 BACKLOG = 2048
+LAST_ANSWERS_SECONDS = 1.0
 # The kernel drops a peer that has taken none of our data for this long, which bounds every write.
 STALLED_PEER_MS = 120_000
 # Room for a long token, URI or mirrored argument in one header.
@@ -30,18 +32,20 @@ class Running(Struct, frozen=True):
 
 
 @asynccontextmanager
-async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Running]:
+async def serving(
+    settings: Settings, clock: Clock, listener: socket.socket, hurry: asyncio.Event | None = None
+) -> AsyncIterator[Running]:
+    """Takes over `listener`. Setting `hurry` cuts the drain short."""
     server = settings.server
-    tls = _tls_context(server)
-    with _bind(server) as listener:
-        port = listener.getsockname()[1]
+    with listener:
+        tls, port = _tls_context(server), listener.getsockname()[1]
         async with assemble(settings, clock) as gateway:
             runner = web.AppRunner(
                 gateway.site,
                 access_log=None,
                 handler_cancellation=True,
                 max_field_size=MAX_HEADER_BYTES,
-                shutdown_timeout=server.drain / 2,  # aiohttp waits this long twice
+                shutdown_timeout=server.drain + LAST_ANSWERS_SECONDS,
             )
             await runner.setup()
             try:
@@ -51,12 +55,30 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Running]:
                 url = server.public_url or f"{'https' if tls else 'http'}://localhost:{port}"
                 yield Running(url.rstrip("/"), port, first_keys)
             finally:
-                deadline = time.monotonic() + server.drain
-                await runner.cleanup()
-                await gateway.detached_calls.close(grace=deadline - time.monotonic())
+                await _drain(runner, gateway, server.drain, hurry or asyncio.Event())
 
 
-def _bind(server: Server) -> socket.socket:
+async def _drain(runner: web.AppRunner, gateway: Gateway, seconds: float, hurry: asyncio.Event) -> None:
+    """Stop accepting, end the streams, and let calls finish. Those that do not are told so."""
+
+    async def finish() -> None:
+        await runner.cleanup()
+        await gateway.finish_calls()
+
+    steps = Background()
+    finishing = steps.spawn(finish())
+    await asyncio.wait(
+        [finishing, steps.spawn(hurry.wait())], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+    )
+    if not finishing.done():
+        gateway.cut_off_calls()
+        await asyncio.wait([finishing], timeout=LAST_ANSWERS_SECONDS)
+        for connection in runner.server.connections if runner.server else ():
+            connection.force_close()
+    await steps.close()
+
+
+def bind(server: Server) -> socket.socket:
     family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
     try:
         listener = socket.create_server((server.host, server.port), family=family, backlog=BACKLOG)

@@ -9,13 +9,14 @@ import structlog
 import uvloop
 from hypothesis import settings
 
-from gateway.server import serving
+from gateway.server import bind, serving
 from gateway.settings.loader import load_settings
+from gateway.store.redis import RedisStore
 from gateway.store.sqlite import SqliteStore
 from tests.servers.puppet import Puppet
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness
-from tests.support.processes import sdk_http, sdk_stdio
+from tests.support.processes import RedisServer, sdk_http, sdk_stdio
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -30,9 +31,20 @@ def clock():
     return MovableClock()
 
 
-@pytest.fixture
-def store_url(tmp_path):
-    return f"sqlite:///{tmp_path}/gateway.db"
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")).running() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store_url(request, tmp_path):
+    """Every test that needs a store runs on both."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/gateway.db"
+    server = request.getfixturevalue("shared_redis")
+    server.command("FLUSHALL")
+    return server.url
 
 
 @pytest.fixture
@@ -76,10 +88,9 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
             config = {"store": store_url, "auth": {"tokens": TOKENS}, "upstreams": upstreams, **config}
             config["server"] = {"port": 0, "drain": "200ms", **config.get("server", {})}
             (tmp_path / "gateway.yaml").write_text(json.dumps(config))
+            loaded = load_settings(tmp_path / "gateway.yaml", os.environ)
             stack = await running.enter_async_context(AsyncExitStack())
-            server = await stack.enter_async_context(
-                serving(load_settings(tmp_path / "gateway.yaml", os.environ), clock)
-            )
+            server = await stack.enter_async_context(serving(loaded, clock, bind(loaded.server)))
             gateway = Harness(http, f"http://127.0.0.1:{server.port}")
             gateway.stop, gateway.first_keys, gateway.port = stack.aclose, server.first_keys, server.port
             return gateway
@@ -100,5 +111,5 @@ def sdk_server():
 
 
 @pytest.fixture
-def store_class():
-    return SqliteStore
+def store_class(store_url):
+    return SqliteStore if store_url.startswith("sqlite") else RedisStore

@@ -13,6 +13,7 @@ SECRET = "Zq81hTzp4Lx9w2Ab7Kc3"
         {"password": SECRET},
         {"user": {"apiKey": [SECRET]}},
         {"X-Auth": SECRET},
+        {"env": [{"name": "DB_PASSWORD", "value": SECRET}]},
         {"note": f"use sk-cs-{SECRET} for it"},
         {"note": f"Authorization: Bearer {SECRET}"},
         {"url": f"postgres://app:{SECRET}@db/x"},

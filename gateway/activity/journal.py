@@ -1,6 +1,7 @@
 """Writes events to the store in groups, and keeps them while the store is down."""
 
 import asyncio
+import secrets
 
 import structlog
 
@@ -25,6 +26,8 @@ class Journal:
         self._clock = clock
         self._backlog: list[Append] = []
         self._backlog_bytes = 0
+        self._group: list[Append] = []
+        self._name, self._commits = secrets.token_hex(8), 0
         self._waiting: list[asyncio.Future[None]] = []  # for the last entries of the backlog
         self._writer: asyncio.Task[None] | None = None
         self._background = Background()
@@ -59,7 +62,9 @@ class Journal:
         try:
             while self._backlog:
                 last_try = self._closing.is_set()
-                if not await self._commit(self._backlog[:MAX_GROUP]):
+                if not self.failing:  # otherwise the same group again, since it may have been stored
+                    self._group = self._backlog[:MAX_GROUP]
+                if not await self._commit(self._group):
                     if last_try:
                         return
                     await self._clock.wait(self._closing, RETRY_SECONDS)
@@ -69,7 +74,7 @@ class Journal:
 
     async def _commit(self, group: list[Append]) -> bool:
         try:
-            await self._store.commit(group)
+            await self._store.commit(group, serial=(self._name, self._commits))
         except StoreError as error:
             if not self.failing:
                 log.error("cannot store activity; keeping events in memory", error=str(error))
@@ -79,6 +84,7 @@ class Journal:
         if self.failing:
             log.info("storing activity again", backlog=len(self._backlog))
         self.failing = False
+        self._commits += 1
         del self._backlog[: len(group)]
         self._backlog_bytes -= sum(len(entry.value) for entry in group)
         self._release(keep=len(self._backlog))

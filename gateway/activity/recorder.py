@@ -13,7 +13,7 @@ from gateway.activity.events import LOG, Event, Outcome, tags
 from gateway.activity.journal import Journal
 from gateway.clock import Clock
 from gateway.protocol.call import Call, Result
-from gateway.protocol.errors import Denied, PeerError, RpcError
+from gateway.protocol.errors import Denied, NoAnswer, PeerError, RpcError
 from gateway.protocol.fields import encode, raw, read
 from gateway.redaction import Redactor
 from gateway.settings.model import Activity
@@ -42,7 +42,7 @@ def outcome_of(ending: Result | BaseException) -> Outcome:
         return "cancelled"
     if isinstance(ending, Denied):
         return "denied"
-    if isinstance(ending, RpcError) and not isinstance(ending, PeerError):
+    if isinstance(ending, RpcError) and not isinstance(ending, PeerError | NoAnswer):
         return "invalid"
     return "upstream_error"
 
@@ -57,6 +57,10 @@ class Recorder:
     @property
     def has_room(self) -> bool:
         """False while the store is down and the backlog is full: no new call may start."""
+        return not (self._journal.failing and self._journal.full)
+
+    @property
+    def keeps_up(self) -> bool:
         return not self._journal.full
 
     def record(self, trail: Trail, outcome: Outcome, result: Result | None = None) -> asyncio.Future[None]:

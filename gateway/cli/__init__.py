@@ -11,6 +11,8 @@ import typer
 from gateway import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
+app.add_typer(store, name="store")
 
 ConfigOption = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
 
@@ -38,18 +40,34 @@ def _options(
 @app.command()
 def serve(config: ConfigOption = Path("gateway.yaml")) -> None:
     """Run the gateway until it gets SIGINT or SIGTERM."""
-    from gateway.auth.identities import IdentityConflict
+    from gateway.cli.failures import one_line_errors
     from gateway.cli.serve import run
-    from gateway.settings.document import ConfigError
     from gateway.settings.loader import load_settings
-    from gateway.store.contract import StoreError
 
-    try:
+    with one_line_errors():
         run(load_settings(config, os.environ))
-    except (ConfigError, StoreError, IdentityConflict) as error:
-        where = {StoreError: "store: ", IdentityConflict: "auth.tokens: "}.get(type(error), "")
-        typer.echo(f"error: {where}{error}", err=True)
-        raise typer.Exit(1) from None
+
+
+@store.command("export")
+def export_store(
+    file: Annotated[Path, typer.Argument(help="A new file. It will hold secrets.")],
+    config: ConfigOption = Path("gateway.yaml"),
+) -> None:
+    """Write everything in the configured store to a file."""
+    from gateway.cli.store import run_export
+
+    run_export(config, file)
+
+
+@store.command("import")
+def import_store(
+    file: Annotated[Path, typer.Argument(help="A file from `store export`.")],
+    config: ConfigOption = Path("gateway.yaml"),
+) -> None:
+    """Fill the configured store, which must be empty, from a file."""
+    from gateway.cli.store import run_import
+
+    run_import(config, file)
 
 
 @app.command()

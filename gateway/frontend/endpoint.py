@@ -16,6 +16,7 @@ from gateway.frontend.legacy import LegacyFrontend
 from gateway.frontend.modern import ModernFrontend
 from gateway.frontend.throttle import Throttle
 from gateway.pipeline.tool_calls import ToolCalls
+from gateway.principal import Principal
 from gateway.protocol import headers as names
 from gateway.protocol import versions
 from gateway.protocol.call import Call, Caller
@@ -31,6 +32,7 @@ log = structlog.get_logger()
 
 # A larger body is measured on a thread: one built to be slow could hold the event loop for a while.
 INLINE_BYTES = 256 * 1024
+MAX_RECORDED_MEMBERS = 1000  # of a batch that is refused whole
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -55,36 +57,28 @@ class Endpoint:
 
     async def post(self, http: web.Request) -> web.StreamResponse:
         principal = await self._authenticator.authenticate(http.headers, allow_anonymous=True)
-        scope, wanted = self._scope(http), accepts(http.headers.get("Accept", ""))
-        if http.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
-            raise ApiError(415, "unsupported_media_type", "The Content-Type must be application/json")
-        if not wanted.json and not wanted.stream:
-            raise ApiError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
         data = (await read_body(http)).removeprefix(_BOM)
         log.debug("request", principal=principal.id, path=http.path, message=data)
-        exchange = Exchange(http, principal, scope, wanted, len(data))
-        body: Message | list[Raw] = []
+        exchange = _exchange(http, principal, len(data))
         try:
             self._throttle.enter(principal.id)
-        except ApiError:
+            try:
+                return await self._dispatch(exchange, data)
+            finally:
+                self._throttle.leave(principal.id)
+        except (Rejection, ApiError, StoreError) as error:
+            body: Message | list[Raw] = []
             with suppress(Rejection):
-                await self._record(exchange, self._parse(data), "rate_limited")
+                body = _parse(data)
+            await self._record(exchange, body, _outcome(error))
+            if isinstance(error, Rejection):
+                return _rejected(error, body)
             raise
-        try:
-            body = self._parse(data)
-            return await self._dispatch(exchange, data, body)
-        except Rejection as rejection:
-            await self._record(exchange, body, "invalid")
-            return _rejected(rejection, body)
-        except StoreError:
-            await self._record(exchange, body, "upstream_error")
-            raise
-        finally:
-            self._throttle.leave(principal.id)
 
     async def get_or_delete(self, http: web.Request) -> web.StreamResponse:
         principal = await self._authenticator.authenticate(http.headers, allow_anonymous=True)
-        exchange = Exchange(http, principal, self._scope(http), accepts(http.headers.get("Accept", "")))
+        exchange = _exchange(http, principal, 0)
+        self._check_scope(exchange)
         log.debug("request", principal=principal.id, path=http.path, method=http.method)
         self._throttle.enter(principal.id)
         try:
@@ -102,39 +96,29 @@ class Endpoint:
         finally:
             self._throttle.leave(principal.id)
 
-    def _scope(self, http: web.Request) -> str | None:
-        scope = http.match_info.get("upstream")
-        if scope is not None and scope not in self._upstreams:
-            raise ApiError(404, "unknown_upstream", f"There is no upstream named {quoted(scope)}")
-        return scope
+    def _check_scope(self, exchange: Exchange) -> None:
+        if exchange.scope is not None and exchange.scope not in self._upstreams:
+            raise ApiError(404, "unknown_upstream", f"There is no upstream named {quoted(exchange.scope)}")
 
-    def _parse(self, data: bytes) -> Message | list[Raw]:
-        try:
-            if not data.isascii():  # payloads pass undecoded, so nothing else would notice
-                data.decode()
-        except UnicodeDecodeError as error:
-            raise Rejection(PARSE_ERROR, f"The body is not valid UTF-8 (byte {error.start})") from None
-        body = parse(data)
-        if isinstance(body, list) and not 0 < len(body) <= self._limits.batch:
-            raise Rejection(
-                INVALID_REQUEST, f"A batch holds 1 to {self._limits.batch} messages (limits.batch)"
-            )
-        return body
-
-    async def _dispatch(
-        self, exchange: Exchange, data: bytes, body: Message | list[Raw]
-    ) -> web.StreamResponse:
-        depth = self._limits.json_depth
-        large = len(data) > INLINE_BYTES
-        if (
-            await asyncio.to_thread(nests_deeper_than, data, depth)
-            if large
-            else nests_deeper_than(data, depth)
-        ):
+    async def _dispatch(self, exchange: Exchange, data: bytes) -> web.StreamResponse:
+        self._check_scope(exchange)
+        media_type = exchange.http.headers.get("Content-Type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise ApiError(415, "unsupported_media_type", "The Content-Type must be application/json")
+        if not exchange.accepts.json and not exchange.accepts.stream:
+            raise ApiError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
+        body, depth, batch = _parse(data), self._limits.json_depth, self._limits.batch
+        if len(data) > INLINE_BYTES:
+            too_deep = await asyncio.to_thread(nests_deeper_than, data, depth)
+        else:
+            too_deep = nests_deeper_than(data, depth)
+        if too_deep:
             raise Rejection(
                 INVALID_REQUEST, f"The JSON is nested deeper than {depth} levels (limits.json_depth)"
             )
         if isinstance(body, list):
+            if not 0 < len(body) <= batch:
+                raise Rejection(INVALID_REQUEST, f"A batch holds 1 to {batch} messages (limits.batch)")
             self._throttle.spend(exchange.principal.id, len(body) - 1)
         route = classify(mcp_headers(exchange.http.headers.items()), body)
         if route is None:
@@ -146,7 +130,7 @@ class Endpoint:
     async def _record(self, exchange: Exchange, body: Message | list[Raw], outcome: Outcome) -> None:
         """A `tools/call` gets its event even when it is turned away at the door."""
         messages: list[Message] = [] if isinstance(body, list) else [body]
-        for member in body if isinstance(body, list) else ():
+        for member in body[:MAX_RECORDED_MEMBERS] if isinstance(body, list) else ():
             with suppress(Rejection):
                 messages.append(parse_one(member))
         version = exchange.http.headers.get(names.VERSION, "")
@@ -167,6 +151,27 @@ class Endpoint:
             if isinstance(message, Request) and message.method == "tools/call"
         ]
         await self._tool_calls.turned_away(calls, outcome)
+
+
+def _exchange(http: web.Request, principal: Principal, size: int) -> Exchange:
+    return Exchange(
+        http, principal, http.match_info.get("upstream"), accepts(http.headers.get("Accept", "")), size
+    )
+
+
+def _parse(data: bytes) -> Message | list[Raw]:
+    try:
+        if not data.isascii():  # payloads pass undecoded, so nothing else would notice
+            data.decode()
+    except UnicodeDecodeError as error:
+        raise Rejection(PARSE_ERROR, f"The body is not valid UTF-8 (byte {error.start})") from None
+    return parse(data)
+
+
+def _outcome(error: Rejection | ApiError | StoreError) -> Outcome:
+    if isinstance(error, StoreError):
+        return "upstream_error"
+    return "rate_limited" if error.status == 429 else "invalid"
 
 
 def _rejected(rejection: Rejection, body: Message | list[Raw]) -> web.Response:

@@ -5,6 +5,7 @@ from functools import partial
 
 from aiohttp import web
 from msgspec import Raw
+from msgspec.structs import replace
 from yarl import URL
 
 from gateway.background import Background
@@ -14,9 +15,10 @@ from gateway.frontend.legacy_methods import LegacyMethods, negotiate
 from gateway.frontend.reply import Reply
 from gateway.frontend.session import Session, SessionState
 from gateway.frontend.sessions import Sessions
+from gateway.frontend.throttle import Throttle
 from gateway.protocol import headers as names
 from gateway.protocol import sse, versions
-from gateway.protocol.errors import INVALID_REQUEST, Rejection, RpcError
+from gateway.protocol.errors import INVALID_REQUEST, STORE_UNAVAILABLE, Rejection, RpcError
 from gateway.protocol.messages import Message, Request, Response, parse_one
 from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
@@ -28,13 +30,20 @@ REQUEST_CANCELLED = -32800
 
 class LegacyFrontend:
     def __init__(
-        self, settings: Settings, sessions: Sessions, methods: LegacyMethods, clock: Clock, calls: Background
+        self,
+        settings: Settings,
+        sessions: Sessions,
+        methods: LegacyMethods,
+        throttle: Throttle,
+        clock: Clock,
+        calls: Background,
     ) -> None:
         self._require_session = settings.sessions.require
         self._adopts = settings.sessions.adopt_client_ids
         self._base_path = URL(settings.server.public_url or "/").raw_path.rstrip("/")
         self._sessions = sessions
         self._methods = methods
+        self._throttle = throttle
         self._clock = clock
         self._calls = calls
 
@@ -48,34 +57,44 @@ class LegacyFrontend:
         session = await self._session(exchange, http.query[SESSION_PARAMETER] if on_stream else None, version)
         if isinstance(body, list) and max(version or "", session.state.version) > versions.LAST_WITH_BATCHES:
             raise Rejection(INVALID_REQUEST, f"Revisions after {versions.LAST_WITH_BATCHES} have no batches")
-        requests, faults = self._sort(exchange, session, body)
+        if on_stream and not (session.has_stream or session.streams_elsewhere):
+            raise Rejection(
+                INVALID_REQUEST, "The session's event stream has closed; connect again", status=404
+            )
+        requests, faults = self._sort(session, body)
         if on_stream:
             for task in self._start(exchange, session, requests, None):
                 task.add_done_callback(partial(_forward, session))
+                self._throttle.hold(exchange.principal.id, task)
             for fault in faults:
                 session.send(fault)
         if on_stream or not (requests or faults):
             return web.Response(status=202)
         with Reply(http, exchange.accepts, self._clock) as reply:
-            tasks = self._start(exchange, session, requests, reply)
-            if tasks:
-                await asyncio.wait(tasks)  # if the client hangs up, this is cancelled and they are not
+            running = dict(zip(self._start(exchange, session, requests, reply), requests, strict=True))
+            try:
+                if running:
+                    await asyncio.wait(running)
+            except asyncio.CancelledError:  # the client has hung up, which cancels nothing but a mere wait
+                for task, request in running.items():
+                    self._throttle.hold(exchange.principal.id, task)
+                    if request.method == "tasks/result":
+                        task.cancel()
+                raise
             self._sessions.used(session)
-            return await _finish(
-                exchange, reply, dict(zip(tasks, requests, strict=True)), faults, isinstance(body, list)
-            )
+            return await _finish(exchange, reply, running, faults, isinstance(body, list))
 
     async def get(self, exchange: Exchange) -> web.StreamResponse:
         if names.SESSION not in exchange.http.headers:
             return await self._http_sse(exchange)
         session = await self._session(exchange)
         with Reply(exchange.http, exchange.accepts, self._clock) as reply:
-            await self._methods.resubscribe(session, exchange.principal)
+            await self._sessions.take_stream(session)
             reply.write(sse.KEEP_ALIVE)
             try:
                 await session.stream(reply)
             finally:
-                self._sessions.used(session)
+                self._sessions.stream_closed(session)
             return await reply.finish(as_stream=True)
 
     async def delete(self, exchange: Exchange) -> web.Response:
@@ -89,6 +108,7 @@ class LegacyFrontend:
         session = await self._sessions.create(SessionState(exchange.principal.id, exchange.scope))
         try:
             with Reply(exchange.http, exchange.accepts, self._clock) as reply:
+                await self._sessions.take_stream(session)
                 # Only a path: clients refuse an endpoint on another origin than the one they called.
                 path = f"{self._base_path}{exchange.http.rel_url.raw_path}?{SESSION_PARAMETER}={session.id}"
                 reply.write(sse.event(b"endpoint", path.encode()))
@@ -113,7 +133,7 @@ class LegacyFrontend:
         if session is None:
             session = await self._sessions.create(state)
         else:
-            await self._sessions.update(session, lambda _: state)
+            await self._sessions.update(session, lambda old: replace(state, stream_node=old.stream_node))
         answer = Response(request.id, await self._methods.welcome(session.caller(exchange.principal)))
         return await finish(answer, headers={names.SESSION: session.id or ""})
 
@@ -127,7 +147,7 @@ class LegacyFrontend:
                     INVALID_REQUEST, f"The {names.SESSION} header is required; send initialize first"
                 )
             state = SessionState(exchange.principal.id, exchange.scope, version or versions.UNSTATED)
-            return Session(None, state, self._clock)
+            return self._sessions.throwaway(state)
         session = await self._sessions.find(session_id, exchange.principal, exchange.scope)
         if session is None:
             raise Rejection(
@@ -135,9 +155,7 @@ class LegacyFrontend:
             )
         return session
 
-    def _sort(
-        self, exchange: Exchange, session: Session, body: Message | list[Raw]
-    ) -> tuple[list[Request], list[Response]]:
+    def _sort(self, session: Session, body: Message | list[Raw]) -> tuple[list[Request], list[Response]]:
         """Act on notifications and answers. Returns the requests, and an error for each malformed member."""
         requests, faults = [], []
         for member in body if isinstance(body, list) else [body]:
@@ -147,7 +165,7 @@ class LegacyFrontend:
                 faults.append(Response.failure(None, rejection))
                 continue
             if not isinstance(message, Request):
-                self._methods.receive(session, exchange.principal, message)
+                self._methods.receive(session, message)
             elif message.method == "initialize" and isinstance(body, list):
                 faults.append(
                     Response.failure(message.id, RpcError(INVALID_REQUEST, "initialize cannot be batched"))
@@ -184,6 +202,10 @@ async def _finish(
 ) -> web.StreamResponse:
     cancelled = RpcError(REQUEST_CANCELLED, "The request was cancelled")
     as_stream = exchange.accepts.names_stream or reply.streaming or not exchange.accepts.json
+    if not batch and not (only := next(iter(done))).cancelled():
+        error = only.result().error
+        if error is not None and error.code == STORE_UNAVAILABLE:
+            return await reply.finish(only.result(), status=503)
     if not as_stream:  # a plain body needs an answer to everything
         answers = [
             Response.failure(r.id, cancelled) if t.cancelled() else t.result() for t, r in done.items()

@@ -1,15 +1,16 @@
 """Turns a legacy session's requests into calls, and answers those that concern only the session."""
 
-from contextlib import suppress
 from functools import partial
 
 import structlog
 from msgspec import Raw
 from msgspec.structs import replace
 
+from gateway.cluster.relay import Relay
 from gateway.frontend.legacy_tasks import LegacyTasks
 from gateway.frontend.reply import Reply
 from gateway.frontend.session import Session, SessionState
+from gateway.frontend.session_watches import SessionWatches
 from gateway.frontend.sessions import Sessions
 from gateway.frontend.subscriptions import MAX_SUBSCRIPTIONS
 from gateway.pipeline.router import Router, as_rpc_error
@@ -19,13 +20,14 @@ from gateway.protocol.call import SEVERITY, Call, Caller
 from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import Fields, fields_of, opened, require, without
-from gateway.protocol.messages import Notification, Request, Response, named_request
+from gateway.protocol.messages import Notification, Request, Response, named_request, parse_one
 from gateway.protocol.shapes import legacy_result
 
 log = structlog.get_logger()
 
 MAX_CLIENT_INFO_BYTES = 64 * 1024
 MAX_URI_LENGTH = 4096
+_FROM_CLIENT = "from client"
 
 
 def negotiate(state: SessionState, request: Request) -> SessionState:
@@ -38,15 +40,26 @@ def negotiate(state: SessionState, request: Request) -> SessionState:
         raise RpcError(INVALID_PARAMS, f"clientInfo exceeds {MAX_CLIENT_INFO_BYTES} bytes")
     version = asked if asked in versions.LEGACY else versions.NEWEST_LEGACY
     log.debug("client negotiated", asked=asked, version=version)
-    return SessionState(state.principal, state.scope, version, capabilities.copy(), info.copy())
+    return replace(state, version=version, capabilities=capabilities.copy(), info=info.copy())
 
 
 class LegacyMethods:
-    def __init__(self, router: Router, sessions: Sessions, tasks: LegacyTasks, server_info: Raw) -> None:
+    def __init__(
+        self,
+        router: Router,
+        sessions: Sessions,
+        watches: SessionWatches,
+        tasks: LegacyTasks,
+        relay: Relay,
+        server_info: Raw,
+    ) -> None:
         self._router = router
         self._sessions = sessions
         self._tasks = tasks
+        self._watches = watches
+        self._relay = relay
         self._server_info = server_info
+        relay.on(_FROM_CLIENT, tuple[str, Raw], self._received_elsewhere)
 
     async def welcome(self, caller: Caller) -> Fields:
         offer = await self._router.offer(caller)
@@ -58,13 +71,25 @@ class LegacyMethods:
             instructions=offer.instructions or None,
         )
 
-    def receive(self, session: Session, principal: Principal, message: Notification | Response) -> None:
+    def receive(self, session: Session, message: Notification | Response) -> None:
+        if not self._act_on(session, message) and session.id is not None:
+            self._relay.tell(_FROM_CLIENT, (session.id, message))
+
+    def _received_elsewhere(self, sent: tuple[str, Raw]) -> None:
+        session, message = self._sessions.held(sent[0]), parse_one(sent[1])
+        if session is not None and not isinstance(message, Request):
+            self._act_on(session, message)
+
+    def _act_on(self, session: Session, message: Notification | Response) -> bool:
+        """False if it may concern another process."""
         if isinstance(message, Response):
-            session.answered(message)
-        elif message.method == "notifications/cancelled":
-            session.cancel(named_request(message))
-        elif message.method == "notifications/roots/list_changed":
-            self._router.roots_changed(session.caller(principal))
+            return session.answered(message)
+        if message.method == "notifications/cancelled":
+            return session.cancel(named_request(message))
+        if message.method == "notifications/roots/list_changed":
+            self._router.roots_changed(session.caller(Principal(session.state.principal)))
+            return False
+        return True
 
     async def answer(
         self, session: Session, principal: Principal, request: Request, reply: Reply | None, size: int
@@ -82,12 +107,6 @@ class LegacyMethods:
             return Response(request.id, await self._result(session, request, call))
         except Exception as error:
             return Response.failure(request.id, as_rpc_error(error))
-
-    async def resubscribe(self, session: Session, principal: Principal) -> None:
-        """Subscriptions are stored with the session, and may have been made before a restart."""
-        for uri in session.state.subscriptions:
-            with suppress(RpcError):
-                await self._watch(session, session.caller(principal), uri)
 
     async def _result(self, session: Session, request: Request, call: Call) -> Fields:
         match call.method:
@@ -122,22 +141,12 @@ class LegacyMethods:
                 f"A session takes {MAX_SUBSCRIPTIONS} subscriptions, to URIs of {MAX_URI_LENGTH} characters"
             )
             raise RpcError(INVALID_PARAMS, message)
-        await self._watch(session, caller, uri)
+        await self._watches.add(session, caller, uri)
         await self._sessions.update(
             session, lambda s: replace(s, subscriptions=tuple({*s.subscriptions, uri}))
         )
 
     async def _unsubscribe(self, session: Session, uri: str) -> None:
-        if stop := session.watches.pop(uri, None):
-            stop()
         await self._sessions.update(
             session, lambda s: replace(s, subscriptions=tuple({*s.subscriptions} - {uri}))
         )
-
-    async def _watch(self, session: Session, caller: Caller, uri: str) -> None:
-        if uri not in session.watches:
-            stop = await self._router.watch(caller, uri, session.notify)
-            if session.id is None or session.ended or uri in session.watches:
-                stop()
-            else:
-                session.watches[uri] = stop

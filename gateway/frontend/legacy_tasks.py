@@ -16,6 +16,7 @@ from gateway.protocol.fields import Fields, fields_of, is_object, raw, read, req
 from gateway.protocol.shapes import legacy_result
 from gateway.protocol.tasks import TERMINAL, legacy_task, status_of
 from gateway.protocol.versions import FIRST_WITH_TASKS, RELATED_TASK_KEY, SERVER_INFO_KEY
+from gateway.store.contract import StoreError
 from gateway.upstream.polling import await_task
 
 
@@ -28,14 +29,17 @@ class LegacyTasks:
     async def create(self, call: Call) -> Fields:
         """A `tools/call` that asks for a task gets one, even if its server answers at once."""
         version = call.caller.version
-        advertised = version >= FIRST_WITH_TASKS and (await self._router.offer(call.caller)).tasks
+        advertised = version >= FIRST_WITH_TASKS and self._router.offers_tasks(call.caller)
         if not advertised or not is_object(call.params["task"]):
             return legacy_result(
                 await self._router.handle(replace(call, params=without(call.params, "task"))), version
             )
         result = await self._router.handle(_taking_tasks(call))
         if result.kind != "task":
-            return fields_of(task=legacy_task(await self._tasks.finished(call.caller, result)))
+            try:
+                return fields_of(task=legacy_task(await self._tasks.finished(call.caller, result)))
+            except StoreError:  # the tool has run, so its result in the wrong shape beats none
+                return legacy_result(result, version)
         meta = {"_meta": result.fields["_meta"]} if "_meta" in result.fields else {}
         return with_meta(fields_of(task=legacy_task(result.fields)) | meta, SERVER_INFO_KEY, None)
 

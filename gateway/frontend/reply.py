@@ -11,12 +11,14 @@ from gateway.clock import Clock
 from gateway.protocol import sse
 from gateway.protocol.classify import Accepts
 from gateway.protocol.fields import encode
+from gateway.protocol.messages import Notification
 
 log = structlog.get_logger()
 
 KEEP_ALIVE_SECONDS = 15.0
-# A reader that falls further behind than this is dropped.
-MAX_UNSENT_BYTES = 4 << 20
+# A reader is dropped if it falls further behind than this in notifications, or in everything.
+MAX_UNSENT_NOTIFICATION_BYTES = 4 << 20
+MAX_UNSENT_BYTES = 256 << 20
 FINISH_SECONDS = 120.0
 
 _STREAM_HEADERS = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -34,7 +36,7 @@ class Reply:
         self._open = accepts.stream
         self._stream: web.StreamResponse | None = None
         self._unsent: list[bytes] = []
-        self._unsent_bytes = 0
+        self._unsent_bytes = self._notification_bytes = 0  # of those that are still queued
         self._writer: asyncio.Task[None] | None = None
 
     def __enter__(self) -> "Reply":
@@ -54,10 +56,11 @@ class Reply:
     def send(self, message: Any) -> bool:
         """Queue an event. False if the client takes no stream, or has gone."""
         log.debug("event", message=message)
-        return self._open and self.write(sse.frame(message))
+        return self._open and self.write(sse.frame(message), isinstance(message, Notification))
 
-    def write(self, data: bytes) -> bool:
-        if self._open and self._unsent_bytes > MAX_UNSENT_BYTES:
+    def write(self, data: bytes, is_notification: bool = False) -> bool:
+        behind = self._notification_bytes > MAX_UNSENT_NOTIFICATION_BYTES and is_notification
+        if self._open and (behind or self._unsent_bytes > MAX_UNSENT_BYTES):
             log.warning("dropped a client that does not keep up with its stream")
             self._drop()
         if not self._open:
@@ -66,6 +69,7 @@ class Reply:
             self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
         self._unsent.append(data)
         self._unsent_bytes += len(data)
+        self._notification_bytes += len(data) * is_notification
         if self._writer is None:
             self._writer = asyncio.create_task(self._write_unsent(self._stream))
         return True
@@ -85,7 +89,6 @@ class Reply:
             else:
                 body, own = encode(*answers), _JSON_HEADERS
             return web.Response(body=body, status=status, headers={**own, **headers} if headers else own)
-        self._unsent_bytes = 0  # the answers are the last thing, and worth waiting for
         self.write(b"".join(map(sse.frame, answers)))
         self._open = False
         if self._writer is not None and (await asyncio.wait([self._writer], timeout=FINISH_SECONDS))[1]:
@@ -101,8 +104,8 @@ class Reply:
             await stream.prepare(self._request)
             while self._unsent:
                 data, self._unsent = b"".join(self._unsent), []
+                self._unsent_bytes = self._notification_bytes = 0
                 await stream.write(data)
-                self._unsent_bytes -= len(data)
         except ConnectionError:
             self._drop()
         finally:

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from gateway.background import Background
 from gateway.clock import Clock
+from gateway.cluster.relay import Relay
 from gateway.frontend.reply import Reply
 from gateway.principal import Principal
 from gateway.protocol import versions
@@ -21,6 +22,7 @@ from gateway.protocol.messages import Message, Notification, Request, RequestId,
 
 MAX_STREAMS = 4
 MAX_MISSED = 32
+TO_CLIENT = "to client"  # the relay topic for a message that another process is to put on its stream
 
 
 class SessionState(Struct, frozen=True, omit_defaults=True):
@@ -31,15 +33,17 @@ class SessionState(Struct, frozen=True, omit_defaults=True):
     info: Raw = Raw()
     log_level: str | None = None
     subscriptions: tuple[str, ...] = ()
+    stream_node: str | None = None  # the process with its newest stream
 
 
 class Session:
-    def __init__(self, session_id: str | None, state: SessionState, clock: Clock) -> None:
+    def __init__(self, session_id: str | None, state: SessionState, relay: Relay, clock: Clock) -> None:
         """A session without an id lasts for one request."""
         self.id = session_id
         self.state = state
-        self.watches: dict[str, Callable[[], None]] = {}  # by resource URI: how to stop
+        self.watches: dict[str, Callable[[], object]] = {}  # by resource URI: how to stop
         self.ended = False
+        self._relay = relay
         self._clock = clock
         self._streams: dict[Reply, asyncio.Event] = {}
         self._missed: deque[Notification] = deque(maxlen=MAX_MISSED)
@@ -49,6 +53,18 @@ class Session:
     @property
     def in_use(self) -> bool:
         return bool(self._streams or self._running)
+
+    @property
+    def has_stream(self) -> bool:
+        return bool(self._streams)
+
+    @property
+    def streams_here(self) -> bool:
+        return self.state.stream_node == self._relay.node
+
+    @property
+    def streams_elsewhere(self) -> bool:
+        return self.state.stream_node in self._relay.peers
 
     @property
     def key(self) -> str | None:
@@ -71,10 +87,11 @@ class Session:
         task.add_done_callback(self._running.pop)
         return task
 
-    def cancel(self, request_id: RequestId | None) -> None:
-        for task, running_id in self._running.items():
-            if running_id == request_id:
-                task.cancel()
+    def cancel(self, request_id: RequestId | None) -> bool:
+        tasks = [task for task, running_id in self._running.items() if running_id == request_id]
+        for task in tasks:
+            task.cancel()
+        return bool(tasks)
 
     async def stream(self, reply: Reply, *, carries_answers: bool = False) -> None:
         """Send on `reply` until the session or the gateway ends, or newer streams replace it."""
@@ -93,11 +110,19 @@ class Session:
 
     def send(self, message: Message) -> bool:
         """On the newest stream only: a message must not arrive twice."""
+        if self.streams_elsewhere:
+            self._relay.tell(TO_CLIENT, (self.id, message), self.state.stream_node)
+            return True
+        return self.send_here(message)
+
+    def send_here(self, message: Message) -> bool:
         return any(reply.send(message) for reply in reversed(self._streams))
 
     def notify(self, notification: Notification) -> None:
-        """What comes while no stream is open waits for the next one."""
-        if self._wants(notification) and not self.send(notification) and notification not in self._missed:
+        """Every process hears these, so only one passes them on. With no stream, they wait for the next."""
+        if self.streams_elsewhere or not self._wants(notification):
+            return
+        if not self.send_here(notification) and notification not in self._missed:
             self._missed.append(notification)
 
     def notify_on(self, reply: Reply | None, notification: Notification) -> None:
@@ -127,9 +152,15 @@ class Session:
             if answer.cancelled():
                 self._send_on(reply, Notification("notifications/cancelled", fields_of(requestId=request.id)))
 
-    def answered(self, response: Response) -> None:
+    def answered(self, response: Response) -> bool:
         if (answer := self._questions.get(response.id)) and not answer.done():
             answer.set_result(response)
+        return answer is not None
+
+    def adopt(self, state: SessionState) -> None:
+        self.state = state
+        if self.streams_elsewhere:  # which has sent them
+            self._missed.clear()
 
     def hang_up(self) -> None:
         for done in self._streams.values():

@@ -8,13 +8,18 @@ from contextlib import suppress
 
 import msgspec
 import structlog
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from gateway.background import Background
 from gateway.clock import Clock
-from gateway.frontend.session import Session, SessionState
+from gateway.cluster.relay import Emit, Relay
+from gateway.frontend.session import TO_CLIENT, Session, SessionState
+from gateway.frontend.session_watches import SessionWatches
 from gateway.pipeline.changes import Changes
 from gateway.principal import Principal
+from gateway.protocol.call import Caller
+from gateway.protocol.messages import parse_one
 from gateway.settings import model
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Record, Store, StoreError, time_rank
 
@@ -23,7 +28,10 @@ log = structlog.get_logger()
 MAX_PER_PRINCIPAL = 10_000  # beyond it, the least recently used ends
 MAX_IN_MEMORY = 50_000
 MAX_SLACK_SECONDS = 60.0
+# Other processes are told of a change before the client is. This covers one that did not hear.
+RECHECK_SECONDS = 1.0
 _TABLE = "sessions"
+_CHANGED = "session changed"
 _LEGAL_ID = re.compile(r"[!-~]{1,256}")
 
 Change = Callable[[SessionState], SessionState]
@@ -34,6 +42,7 @@ class _Held(Struct):
     version: str
     expires: float
     stop_listening: Callable[[], None]
+    checked_at: float
     renewing: bool = False
 
 
@@ -43,19 +52,32 @@ class Sessions:
         settings: model.Sessions,
         store: Store,
         changes: Changes,
-        on_end: Callable[[str], None],
+        watches: SessionWatches,
+        on_end: Callable[[Caller], None],
+        relay: Relay,
         clock: Clock,
         background: Background,
     ) -> None:
         self._settings = settings
         self._store = store
         self._changes = changes
+        self._watches = watches
         self._on_end = on_end
+        self._relay = relay
+        self._stopping = False
         self._clock = clock
         self._background = background
         self._held: OrderedDict[str, _Held] = OrderedDict()
         # A session is stored to last this much longer than its timeout, so that most uses need no write.
         self._slack = min(settings.timeout / 10, MAX_SLACK_SECONDS)
+        relay.serve(_CHANGED, str, self._changed_elsewhere)
+        relay.on(TO_CLIENT, tuple[str, Raw], self._send_here)
+
+    def throwaway(self, state: SessionState) -> Session:
+        return Session(None, state, self._relay, self._clock)
+
+    def held(self, session_id: str) -> Session | None:
+        return held.session if (held := self._held.get(session_id)) else None
 
     async def create(self, state: SessionState, session_id: str | None = None) -> Session:
         index = _index(state)
@@ -70,7 +92,7 @@ class Sessions:
     async def find(self, session_id: str, principal: Principal, scope: str | None) -> Session | None:
         """Another principal's session looks like none at all."""
         held = self._held.get(session_id)
-        if held is None or (held.expires <= self._clock.now() and not held.session.in_use):
+        if held is None or min(held.expires, held.checked_at + RECHECK_SECONDS) <= self._clock.now():
             if not _LEGAL_ID.fullmatch(session_id):
                 return None
             held = await self._load(session_id)
@@ -89,23 +111,41 @@ class Sessions:
         self._held.move_to_end(session.id)
         if not held.renewing and held.expires < self._clock.now() + self._settings.timeout:
             held.renewing = True
-            self._background.spawn(self._renew(held), expected=(StoreError,))
+            self._background.spawn(self._renew(session.id, held), expected=(StoreError,))
 
     async def update(self, session: Session, change: Change) -> None:
-        if session.id is None:
-            session.state = change(session.state)
-            return
-        while (held := self._held.get(session.id)) is not None:
+        if session.id is not None:
+            await self._write(session.id, change)
+            await self._relay.tell_and_confirm(_CHANGED, session.id)
+            await self._watches.align(session)
+
+    async def take_stream(self, session: Session) -> None:
+        """From now on, what any process has for the client comes here."""
+        await self.update(session, lambda state: replace(state, stream_node=self._relay.node))
+
+    def stream_closed(self, session: Session) -> None:
+        def vacate(state: SessionState) -> SessionState:
+            return (
+                replace(state, stream_node=None) if session.streams_here and not session.has_stream else state
+            )
+
+        self.used(session)
+        if self._relay.peers and not self._stopping and not session.ended:  # one may have an older stream
+            self._background.spawn(self.update(session, vacate), expected=(StoreError,))
+
+    async def _write(self, session_id: str, change: Change) -> None:
+        while (held := self._held.get(session_id)) is not None:
             # It may have lapsed in the store while it was in use here, as when the machine slept.
             expected = held.version if held.expires > self._clock.now() else ABSENT
-            state = change(session.state)
-            write = self._put(session.id, state, expected)
+            state = change(held.session.state)
+            write = self._put(session_id, state, expected)
             try:
                 await self._store.commit([write])
             except Conflict:
-                await self._load(session.id)
+                await self._load(session_id)
             else:
-                session.state, held.version, held.expires = state, write.version, write.expires or 0
+                held.session.adopt(state)
+                held.version, held.expires = write.version, write.expires or 0
                 return
 
     async def end(self, session: Session) -> None:
@@ -114,6 +154,7 @@ class Sessions:
 
     def hang_up(self) -> None:
         """Close the streams of this process. The sessions go on, here or elsewhere."""
+        self._stopping = True
         for held in self._held.values():
             held.session.hang_up()
 
@@ -123,23 +164,44 @@ class Sessions:
             for session_id, held in list(self._held.items()):
                 if held.session.in_use:
                     self.used(held.session)
+                    self._take_vacant_stream(held.session)
                 elif held.expires <= self._clock.now():
                     with suppress(StoreError):
                         await self._load(session_id)
 
-    async def _renew(self, held: _Held) -> None:
+    async def _changed_elsewhere(self, session_id: str, _emit: Emit) -> None:
+        if session_id in self._held and (held := await self._load(session_id)):
+            self._take_vacant_stream(held.session)
+            await self._watches.align(held.session)
+
+    def _take_vacant_stream(self, session: Session) -> None:
+        if session.has_stream and not (session.streams_here or session.streams_elsewhere or self._stopping):
+            self._background.spawn(self.take_stream(session), expected=(StoreError,))
+
+    def _send_here(self, sent: tuple[str, Raw]) -> None:
+        if session := self.held(sent[0]):
+            session.send_here(parse_one(sent[1]))
+
+    async def _renew(self, session_id: str, held: _Held) -> None:
         try:
-            await self.update(held.session, lambda state: state)
+            await self._write(session_id, lambda state: state)
         finally:
             held.renewing = False
 
     async def _end(self, session_id: str) -> None:
         await self._store.commit([Delete(_TABLE, session_id)])
+        await self._relay.tell_and_confirm(_CHANGED, session_id)
         self._forget(session_id, ended=True)
 
     async def _load(self, session_id: str) -> _Held | None:
+        before = held.version if (held := self._held.get(session_id)) else None
         record = await self._store.get(_TABLE, session_id)
+        held = self._held.get(session_id)
+        if held is not None and held.version != before:  # written here meanwhile, so the read may be older
+            return await self._load(session_id)
         if record is None:
+            if held is not None and held.session.in_use and held.expires <= self._clock.now():
+                return held  # it has only lapsed, and its next renewal puts it back
             self._forget(session_id, ended=True)
             return None
         return self._hold(record)
@@ -148,25 +210,32 @@ class Sessions:
         state = msgspec.json.decode(record.value, type=SessionState)
         held = self._held.get(record.key)
         if held is not None and held.session.state.principal == state.principal:
-            held.session.state, held.version, held.expires = state, record.version, record.expires or 0
+            held.session.adopt(state)
+            held.version, held.expires, held.checked_at = (
+                record.version,
+                record.expires or 0,
+                self._clock.now(),
+            )
             return held
         self._forget(record.key, ended=True)
         if len(self._held) >= MAX_IN_MEMORY:
             self._forget(
                 next((key for key, old in self._held.items() if not old.session.in_use), ""), ended=False
             )
-        session = Session(record.key, state, self._clock)
+        session = Session(record.key, state, self._relay, self._clock)
         stop = self._changes.listen(session.caller(Principal(state.principal)), session.notify)
-        held = self._held[record.key] = _Held(session, record.version, record.expires or 0, stop)
+        held = self._held[record.key] = _Held(
+            session, record.version, record.expires or 0, stop, self._clock.now()
+        )
         return held
 
     def _forget(self, session_id: str, *, ended: bool) -> None:
         if (held := self._held.pop(session_id, None)) is not None:
             held.stop_listening()
             held.session.end()
-            if ended and held.session.key:
+            if ended:
                 log.debug("session ended", principal=held.session.state.principal, session=session_id[:6])
-                self._on_end(held.session.key)
+                self._on_end(held.session.caller(Principal(held.session.state.principal)))
 
     def _put(self, session_id: str, state: SessionState, expect: str) -> Put:
         now = self._clock.now()

@@ -12,7 +12,7 @@ from gateway.clock import Clock
 from gateway.pipeline.changes import Changes
 from gateway.pipeline.router import Router
 from gateway.protocol.call import Call, Caller, Notify, Result
-from gateway.protocol.errors import RpcError, missing_capability
+from gateway.protocol.errors import NoAnswer, RpcError, missing_capability
 from gateway.protocol.fields import Fields, fields_of, raw, require, with_meta
 from gateway.protocol.messages import Notification, RequestId
 from gateway.protocol.tasks import TERMINAL, status_of
@@ -90,5 +90,6 @@ class Subscriptions:
         send(Notification("notifications/tasks", task))
         while status_of(task) not in TERMINAL:
             await self._clock.sleep(poll_interval(task))
-            if task != (task := await self._task(caller, task_id)):
-                send(Notification("notifications/tasks", task))
+            with suppress(NoAnswer):
+                if task != (task := await self._task(caller, task_id)):
+                    send(Notification("notifications/tasks", task))

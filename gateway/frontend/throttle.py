@@ -1,7 +1,9 @@
 """Each principal's share of this process: requests per second, and requests open at once."""
 
+import asyncio
 import math
 from collections import Counter
+from typing import Any
 
 from cachetools import LRUCache
 from msgspec import Struct
@@ -46,6 +48,11 @@ class Throttle:
         """Charge for the rest of an admitted batch. Later requests wait until that is paid off."""
         if bucket := self._buckets.get(principal):
             bucket.tokens -= requests
+
+    def hold(self, principal: str, task: asyncio.Task[Any]) -> None:
+        """Count a call that goes on after its HTTP request has left."""
+        self._open[principal] += 1
+        task.add_done_callback(lambda _: self.leave(principal))
 
     def leave(self, principal: str) -> None:
         self._open[principal] -= 1

@@ -14,7 +14,6 @@ from gateway.protocol.errors import INVALID_PARAMS, Denied, RpcError, quoted
 from gateway.protocol.fields import raw
 from gateway.protocol.tools import ToolTraits
 from gateway.settings.model import ListCache
-from gateway.upstream.errors import Unavailable
 from gateway.upstream.listing import EMPTY, TOOLS, Entry, Listing, ListKind
 from gateway.upstream.lists import Freshness
 from gateway.upstream.naming import SEPARATOR
@@ -43,8 +42,9 @@ class Target(Struct, frozen=True):
         if self.standing == "withheld":
             raise Denied(INVALID_PARAMS, _unknown(kind, asked_for))
         if self.standing == "unknown":
-            reason = self.upstream.health.last_error if self.upstream.health.state == "down" else None
-            raise self.upstream.refusal(Unavailable(reason or f"has not listed its {kind.field} yet"))
+            raise self.upstream.refusal(
+                self.upstream.health.unavailable(f"has not listed its {kind.field} yet")
+            )
 
 
 class Catalog:

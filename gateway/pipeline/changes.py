@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gateway.protocol.call import Caller, Notify
-from gateway.upstream.server import Notice
+from gateway.upstream.announcer import Notice
 
 
 class Changes:

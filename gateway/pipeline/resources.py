@@ -14,7 +14,7 @@ from gateway.clock import Clock
 from gateway.pipeline.catalog import Catalog
 from gateway.protocol.call import Caller, Result
 from gateway.protocol.errors import INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError, quoted
-from gateway.protocol.fields import encode, read
+from gateway.protocol.fields import encode, read, without
 from gateway.store.contract import Put, Store, StoreError
 from gateway.upstream.listing import EMPTY, RESOURCES, TEMPLATES, TOOLS, Listing, ListKind
 from gateway.upstream.lists import Freshness
@@ -84,9 +84,11 @@ class ResourceRoutes:
 
     async def note(self, caller: Caller, upstream: Upstream, result: Result) -> None:
         """Remember who handed out the URIs in a result, for this principal alone."""
-        if len(self._catalog.upstreams) == 1:
+        if len(self._catalog.upstreams) == 1 or "resources" not in upstream.offer(caller).features:
             return
-        keys = {_key(caller, uri) for value in result.fields.values() for uri in uris_in(value)}
+        # Structured output is a tool's own data, in which a "uri" can be anything.
+        searched = without(result.fields, "structuredContent").values()
+        keys = {_key(caller, uri) for value in searched for uri in uris_in(value)}
         if new := [key for key in keys if self._stored.get(key) != upstream.name]:
             expires = self._clock.now() + HANDOUT_SECONDS
             with suppress(StoreError):  # the call has run, and its result matters more
@@ -109,7 +111,8 @@ class ResourceRoutes:
             if uri in listing.by_name:
                 return upstream
         record = await self._store.get(_TABLE, _key(caller, uri))
-        if record is not None and (giver := self._catalog.upstreams.get(record.value.decode())):
+        giver = self._catalog.upstreams.get(record.value.decode()) if record else None
+        if giver is not None:
             return giver
         best, best_fit = None, -1
         for upstream, listing in await listings(TEMPLATES):

@@ -16,6 +16,8 @@ from gateway.protocol.capabilities import CacheHints, Offer
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
+    STORE_UNAVAILABLE,
+    NoAnswer,
     Refusal,
     RpcError,
     method_not_found,
@@ -102,7 +104,10 @@ class Router:
             hints=self._catalog.hints([personal, *(offer.hints for offer in every)]),
         )
 
-    async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], None]:
+    def offers_tasks(self, caller: Caller) -> bool:
+        return any(upstream.offer(caller).tasks for upstream in self._catalog.visible(caller))
+
+    async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         """Subscribe to a resource. Returns, once its upstream has agreed, the function that undoes it."""
         try:
             upstream = await self._resources.find(caller, uri)
@@ -116,9 +121,9 @@ class Router:
         for upstream in self._catalog.visible(caller):
             upstream.roots_changed(caller)
 
-    def end_session(self, session: str) -> None:
+    def end_session(self, caller: Caller) -> None:
         for upstream in self._catalog.upstreams.values():
-            upstream.end_session(session)
+            upstream.end_session(caller)
 
     async def _require(self, call: Call, feature: str) -> None:
         """A feature that is not advertised has no methods, unless an upstream that may have it is away."""
@@ -189,6 +194,6 @@ def as_rpc_error(error: Exception) -> RpcError:
     if isinstance(error, Refusal):
         return refusal_error(error)
     if isinstance(error, StoreError):
-        return RpcError(INTERNAL_ERROR, "The gateway's store is unavailable; try again shortly")
+        return NoAnswer(STORE_UNAVAILABLE, "The gateway's store is unavailable; try again shortly")
     log.error("request failed", exc_info=error)
     return RpcError(INTERNAL_ERROR, "The gateway failed on this request; its log has the cause")

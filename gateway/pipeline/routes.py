@@ -1,12 +1,14 @@
 """`/v1/upstreams`."""
 
 import asyncio
+from datetime import UTC, datetime
+from itertools import dropwhile
 from typing import Literal
 
 from aiohttp import web
 from msgspec import Struct
 
-from gateway.api import Route, page_response
+from gateway.api import PageQuery, Route, bad_cursor, page_response, parse_query
 from gateway.pipeline.catalog import Catalog, merge
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY
@@ -28,12 +30,13 @@ class UpstreamStatus(Struct):
     era: Era | Literal["both"] | None
     health: State
     last_error: str | None
+    last_error_at: datetime | None
     tools: list[str]  # as exposed to a client with no capabilities
     withheld: list[Withheld]
 
 
 def upstream_routes(catalog: Catalog, redactor: Redactor) -> list[Route]:
-    async def statuses(_request: web.Request, caller: Principal) -> web.Response:
+    async def statuses(request: web.Request, caller: Principal) -> web.Response:
         upstreams = list(catalog.upstreams.values())
         found = await asyncio.gather(*(upstream.listing(TOOLS, GATEWAY, "known") for upstream in upstreams))
         listings = [cached.listing or EMPTY for cached in found]
@@ -56,10 +59,17 @@ def upstream_routes(catalog: Catalog, redactor: Redactor) -> list[Route]:
                     era="both" if len(health.offers) > 1 else next(iter(health.offers), None),
                     health=health.state,
                     last_error=error and redactor.text(f"The server {error}"),
+                    last_error_at=datetime.fromtimestamp(health.last_error_at or 0, UTC) if error else None,
                     tools=[entry.exposed for name, entry in listing.by_name.items() if name not in lost],
                     withheld=[Withheld(name, reason) for name, reason in withheld.items()],
                 )
             )
-        return page_response(items)
+        query = parse_query(request, PageQuery)
+        if (
+            first := query.position() or next(iter(catalog.upstreams), None)
+        ) and first not in catalog.upstreams:
+            raise bad_cursor()
+        rest = list(dropwhile(lambda item: item.name != first, items))
+        return page_response(rest[: query.limit], rest[query.limit].name if len(rest) > query.limit else None)
 
     return [Route("GET", "/v1/upstreams", statuses)]

@@ -22,8 +22,9 @@ class ToolCalls:
     async def call(self, call: Call) -> Result:
         """However the steps end, one event is stored before the caller hears of it."""
         if not self._recorder.has_room:
-            text = "The gateway cannot record calls right now, so this one did not run. Try again shortly."
-            return refusal_result(Refusal("upstream_unavailable", text))
+            return refusal_result(
+                Refusal("upstream_unavailable", "The gateway cannot record calls right now")
+            )
         trail = Trail(call)
         try:
             result = await self._steps(call, trail)
@@ -52,8 +53,8 @@ class ToolCalls:
         return target
 
     async def turned_away(self, calls: list[Call], outcome: Outcome) -> None:
-        """Record calls that a frontend refused before they got here."""
-        if self._recorder.has_room:
+        """Record calls that a frontend refused before they got here, unless they come as a flood."""
+        if self._recorder.keeps_up:
             for stored in [self._recorder.record(Trail(call), outcome) for call in calls]:
                 await stored
 

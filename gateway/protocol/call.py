@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from gateway.principal import Principal
 from gateway.protocol.capabilities import NO_CAPABILITIES, ClientCapabilities
-from gateway.protocol.errors import INTERNAL_ERROR, Refusal, RpcError
+from gateway.protocol.errors import INTERNAL_ERROR, NoAnswer, Refusal, RpcError
 from gateway.protocol.fields import Fields, fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.versions import MODERN, Era
@@ -92,4 +92,4 @@ def refusal_result(refusal: Refusal) -> Result:
 
 def refusal_error(refusal: Refusal) -> RpcError:
     """The same for a method that has no way to report failure in its result."""
-    return RpcError(INTERNAL_ERROR, refusal.text, {OUTCOME_KEY: {"code": refusal.code}})
+    return NoAnswer(INTERNAL_ERROR, refusal.text, {OUTCOME_KEY: {"code": refusal.code}})

@@ -14,15 +14,23 @@ UNSUPPORTED_VERSION = -32022
 RESOURCE_NOT_FOUND = -32002
 URL_ELICITATION_REQUIRED = -32042
 
+# Our own, so outside the range that JSON-RPC reserves. It travels under 503 in either era.
+STORE_UNAVAILABLE = -31000
+
 # The codes for which revision 2026-07-28 names an HTTP status. The rest travel under 200.
 MODERN_STATUS = {
     METHOD_NOT_FOUND: 404,
     HEADER_MISMATCH: 400,
     MISSING_CAPABILITY: 400,
     UNSUPPORTED_VERSION: 400,
+    STORE_UNAVAILABLE: 503,
 }
 
 RefusalCode = Literal["upstream_unavailable", "outcome_unknown"]
+_ADVICE: dict[RefusalCode, str] = {
+    "upstream_unavailable": "The request did not run, so it is safe to try again shortly.",
+    "outcome_unknown": "The request may have run. Check whether it took effect before you repeat it.",
+}
 
 
 class RpcError(Exception):
@@ -47,17 +55,22 @@ class Rejection(RpcError):
         self.status = status
 
 
+class NoAnswer(RpcError):
+    """The upstream or the store could not be reached. Asking again may work."""
+
+
 class Denied(RpcError):
     """The caller asked for something it may not use, and is told that there is no such thing."""
 
 
 class Refusal(Exception):
-    """The gateway stopped a call. The text tells a model what to do next."""
+    """The gateway stopped a call. The text says why, and tells a model what to do next."""
 
-    def __init__(self, code: RefusalCode, text: str) -> None:
-        super().__init__(text)
+    def __init__(self, code: RefusalCode, cause: str) -> None:
+        super().__init__(cause)
         self.code = code
-        self.text = text
+        self.cause = cause
+        self.text = f"{cause}. {_ADVICE[code]}"
 
 
 def quoted(text: str) -> str:

@@ -21,6 +21,7 @@ _UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_SECONDS = 100 * 365 * 86400
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$(\$\{)|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_KNOWN_ELSEWHERE = {"mcpServers": "upstreams", "mcp_servers": "upstreams", "servers": "upstreams"}
 _NULL_TAG = "tag:yaml.org,2002:null"
 
 
@@ -204,6 +205,7 @@ class _Reader:
 
 
 def _suggestion(word: str, choices: list[str] | tuple[str, ...]) -> str:
+    word = _KNOWN_ELSEWHERE.get(word, word)
     if close := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7):
         return f"did you mean '{close[0]}'?"
     return f"use one of: {', '.join(choices)}"

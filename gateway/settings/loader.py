@@ -18,5 +18,8 @@ def load_settings(file: Path, environment: Mapping[str, str]) -> Settings:
         name: replace(upstream, cwd=home) if upstream.command and not upstream.cwd else upstream
         for name, upstream in settings.upstreams.items()
     }
-    store = f"{_SQLITE}{home / Path(settings.store[len(_SQLITE) :]).expanduser()}"
+    scheme, _, place = settings.store.partition("://")
+    store = f"{scheme.lower()}://{place}"
+    if store.startswith(_SQLITE):
+        store = f"{_SQLITE}{home / Path(store.removeprefix(_SQLITE)).expanduser()}"
     return replace(settings, upstreams=upstreams, store=store)

@@ -39,7 +39,19 @@ def _web_url(text: str, *key: str | int) -> URL:
             return url
     except ValueError:
         pass
-    raise Invalid(*key, because="expected a URL that starts with http:// or https://")
+    raise Invalid(*key, because="expected a URL such as https://host:port/path")
+
+
+def _redis_url(text: str) -> URL | None:
+    try:
+        url = URL(text)
+    except ValueError:
+        return None
+    return (
+        url
+        if url.scheme in ("redis", "rediss") and url.host and re.fullmatch(r"/?[0-9]*", url.path)
+        else None
+    )
 
 
 class Tls(Section, frozen=True, kw_only=True):
@@ -73,6 +85,7 @@ class Server(Section, frozen=True, kw_only=True):
     ] = 48
     tls: Annotated[Tls | None, about("Serve HTTPS.")] = None
     cors: Cors = field(default_factory=Cors)
+    workers: Annotated[int, about("Processes that share the port.", ge=1, le=256)] = 1
     drain: Annotated[Duration, about("How long running calls may take to finish at shutdown.")] = Duration(10)
     debug: Annotated[bool, about("Log requests, sessions, negotiation and responses, secrets masked.")] = (
         False
@@ -239,9 +252,9 @@ class Limits(Section, frozen=True, kw_only=True):
 
 class Settings(Section, frozen=True, kw_only=True):
     server: Server = field(default_factory=Server)
-    store: Annotated[str, about("`sqlite:///relative/path` or `sqlite:////absolute/path`.")] = (
-        "sqlite:///data/gateway.db"
-    )
+    store: Annotated[
+        str, about("`sqlite:///relative/path`, `sqlite:////absolute/path`, `redis://` or `rediss://`.")
+    ] = "sqlite:///data/gateway.db"
     secret: Annotated[
         str | None, about("Seals the handles given to clients; generated into the store if unset.")
     ] = None
@@ -256,8 +269,8 @@ class Settings(Section, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"sqlite:///.+", self.store, re.IGNORECASE):
-            raise Invalid("store", because="expected sqlite:///path (four slashes for an absolute path)")
+        if not re.fullmatch(r"sqlite:///.+", self.store, re.IGNORECASE) and _redis_url(self.store) is None:
+            raise Invalid("store", because="expected sqlite:///path, or redis://[:password@]host[:port][/db]")
         if self.secret is not None and len(self.secret) < MIN_SECRET_LENGTH:
             raise Invalid("secret", because=f"must have at least {MIN_SECRET_LENGTH} characters")
         longest = self.server.max_tool_name - NAME_ROOM
@@ -274,6 +287,8 @@ class Settings(Section, frozen=True, kw_only=True):
     def secrets(self) -> Iterator[str]:
         """Values that must never be logged or recorded."""
         yield self.secret or ""
+        if redis := _redis_url(self.store):
+            yield from (redis.password or "", redis.raw_password or "")
         yield from (token.token for token in self.auth.tokens)
         for upstream in self.upstreams.values():
             yield from upstream.secrets()

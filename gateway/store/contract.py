@@ -14,7 +14,7 @@ order by their UTF-8 bytes.
 """
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -51,7 +51,7 @@ class Entry(Struct, frozen=True):
     value: bytes
 
 
-class Put(Struct, frozen=True):
+class Put(Struct, frozen=True, tag=True):
     table: str
     key: str
     value: bytes
@@ -62,13 +62,13 @@ class Put(Struct, frozen=True):
     version: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-class Delete(Struct, frozen=True):
+class Delete(Struct, frozen=True, tag=True):
     table: str
     key: str
     expect: str | None = None
 
 
-class Schedule(Struct, frozen=True):
+class Schedule(Struct, frozen=True, tag=True):
     """Add a job, or move it. A job is only a key: its state belongs in a record, whose version
     check is what stops a worker that outlived its lease."""
 
@@ -77,20 +77,28 @@ class Schedule(Struct, frozen=True):
     due: float
 
 
-class Unschedule(Struct, frozen=True):
+class Unschedule(Struct, frozen=True, tag=True):
     queue: str
     key: str
 
 
-class Append(Struct, frozen=True):
+class Append(Struct, frozen=True, tag=True):
     log: str
     time: float
     value: bytes
     tags: tuple[str, ...] = ()
+    position: int | None = None  # only to restore an entry; skipped if it is already there
 
 
-Write = Put | Delete | Schedule | Unschedule | Append
+class SetCounter(Struct, frozen=True, tag=True):
+    counter: str
+    value: int
+    expires: float | None = None
+
+
+Write = Put | Delete | Schedule | Unschedule | Append | SetCounter
 Subscriber = Callable[[bytes], None]
+Serial = tuple[str, int]  # a writer, and a number that it raises after each commit that succeeds
 
 
 class Store(Protocol):
@@ -103,8 +111,11 @@ class Store(Protocol):
 
     async def count(self, table: str, index: str) -> int: ...
 
-    async def commit(self, writes: Sequence[Write]) -> None:
-        """Apply all of the writes, in order, or none. Versions are checked before the first."""
+    async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
+        """Apply all of the writes, in order, or none. Versions are checked before the first.
+
+        With a `serial`, a commit that raised StoreError can be repeated and still apply only once.
+        """
 
     async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
         """Take jobs that are due, earliest first. Each falls due again after `lease` seconds,
@@ -125,19 +136,28 @@ class Store(Protocol):
         """Entries that have all of `tags`; put the rarest first. `after` is the last position seen."""
 
     async def trim(self, log: str, *, before: float) -> None:
-        """Remove the entries whose time is earlier."""
+        """Remove the entries whose time is earlier, except perhaps some appended after a later one."""
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
         """Add to a counter and return its value. `expires` applies when the counter is created."""
 
-    async def publish(self, channel: str, message: bytes) -> None:
-        """Deliver to current subscribers in every process, at most once and in the order sent."""
+    async def publish(self, channel: str, message: bytes) -> bool:
+        """Deliver to current subscribers in every process, at most once and in the order sent.
+
+        False if there is none, which is also how the death of a process shows at once.
+        """
 
     async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
         """Messages published after this returns are delivered. Call the result to stop."""
 
     async def sweep(self) -> None:
         """Free the space of what has expired. Expired data is invisible even before this."""
+
+    def dump(self) -> AsyncGenerator[Write]:
+        """The writes that make an empty store equal to this one. Each can be applied twice."""
+
+    async def risks(self) -> list[str]:
+        """Ways in which the engine is set up to lose data."""
 
     async def ping(self) -> None: ...
 

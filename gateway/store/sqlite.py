@@ -1,16 +1,13 @@
 """The store contract on one SQLite file in WAL mode, which several processes may share."""
 
 import asyncio
-import secrets
 import sqlite3
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from gateway.background import Background
 from gateway.clock import Clock
 from gateway.store.contract import (
     ABSENT,
@@ -22,21 +19,20 @@ from gateway.store.contract import (
     Put,
     Record,
     Schedule,
+    Serial,
+    SetCounter,
     StoreError,
     Subscriber,
     Unschedule,
     Write,
 )
+from gateway.store.sqlite_bus import SqliteBus
 from gateway.store.sqlite_schema import prepare
 from gateway.store.sqlite_thread import SqliteThread
-from gateway.store.subscribers import Subscribers
 
 # Bulk deletes go in slices, so that other writes get their turn.
 DELETE_SLICE = 500
 MAX_ROWS_PER_INSERT = 1000
-# SQLite cannot wake another process, so subscribers poll: fast while messages flow, then slower.
-POLL_SECONDS = (0.001, 0.05)
-MESSAGE_LIFE_SECONDS = 30
 
 _LIVE = "(expires IS NULL OR expires > ?)"
 _IN_INDEX = f"FROM ranks CROSS JOIN records USING (tbl, key) WHERE ranks.tbl = ? AND name = ? AND {_LIVE}"
@@ -49,11 +45,8 @@ class SqliteStore:
         self._writer = SqliteThread(path, "write")
         self._reader = SqliteThread(path, "read")
         self._log_reader = SqliteThread(path, "log")  # a long search must not hold up authentication
-        self._synced: bool | None = None
-        self._sender = secrets.token_hex(8)
-        self._subscribers = Subscribers()
-        self._polling = False
-        self._background = Background()
+        self._path = path
+        self._bus = SqliteBus(path, self._writer, self._reader)
 
     @classmethod
     async def open(cls, path: Path, clock: Clock) -> "SqliteStore":
@@ -88,7 +81,8 @@ class SqliteStore:
         rows = await self._reader.rows(f"SELECT count(*) {_IN_INDEX}", (table, index, self._clock.now()))
         return int(rows[0][0])
 
-    async def commit(self, writes: Sequence[Write]) -> None:
+    async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
+        # No serial is needed: here, a commit that raises has not been applied.
         await self._writer.run(lambda db: self._commit(db, writes))
 
     def _commit(self, db: sqlite3.Connection, writes: Sequence[Write]) -> None:
@@ -96,7 +90,7 @@ class SqliteStore:
         only_appends = len(appends) == len(writes)
         # Any commit survives the death of the process. One that changes state survives a power
         # cut too, at the price of an fsync that the log, written on every call, cannot afford.
-        self._sync(db, not only_appends)
+        self._writer.sync(not only_appends)
         if only_appends and len(appends) <= MAX_ROWS_PER_INSERT:
             # One statement is its own transaction, and takes the interpreter's lock back only once.
             _append(db, appends)
@@ -110,11 +104,6 @@ class SqliteStore:
                 _apply(db, write)
             _append(db, appends)
 
-    def _sync(self, db: sqlite3.Connection, wanted: bool) -> None:
-        if wanted != self._synced:
-            db.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
-            self._synced = wanted
-
     def _check(self, db: sqlite3.Connection, write: Put | Delete) -> None:
         row = db.execute(
             f"SELECT version FROM records WHERE tbl = ? AND key = ? AND {_LIVE}",
@@ -122,15 +111,6 @@ class SqliteStore:
         ).fetchone()
         if (row[0] if row else ABSENT) != write.expect:
             raise Conflict(write.table)
-
-    async def _write(self, query: str, values: Sequence[Any]) -> list[Any]:
-        """One statement whose loss in a power cut would be harmless."""
-
-        def write(db: sqlite3.Connection) -> list[Any]:
-            self._sync(db, False)
-            return db.execute(query, values).fetchall()
-
-        return await self._writer.run(write)
 
     async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
         def claim(db: sqlite3.Connection) -> list[str]:
@@ -187,7 +167,7 @@ class SqliteStore:
         await self._delete_where("entries", "log = ? AND time < ?", (log, before))
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
-        rows = await self._write(
+        rows = await self._writer.write(
             """INSERT INTO counters VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE SET
                 value = iif(expires <= ?4, ?2, value + ?2), expires = iif(expires <= ?4, ?3, expires)
             RETURNING value""",
@@ -195,39 +175,17 @@ class SqliteStore:
         )
         return int(rows[0][0])
 
-    async def publish(self, channel: str, message: bytes) -> None:
-        await self._write(
-            "INSERT INTO messages (sender, channel, time, body) VALUES (?, ?, ?, ?)",
-            (self._sender, channel, self._clock.now(), message),
-        )
-        self._subscribers.deliver(channel, message)
+    async def publish(self, channel: str, message: bytes) -> bool:
+        return await self._bus.publish(channel, message)
 
     async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
-        ((newest,),) = await self._reader.rows("SELECT coalesce(max(id), 0) FROM messages")
-        if not self._polling:
-            self._polling = True
-            self._background.spawn(self._poll(newest))
-        return self._subscribers.add(channel, subscriber)
-
-    async def _poll(self, seen: int) -> None:
-        fastest, slowest = POLL_SECONDS
-        pause = fastest
-        while True:
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.2, slowest)
-            with suppress(StoreError):
-                query = "SELECT id, channel, iif(sender = ?, NULL, body) FROM messages WHERE id > ? LIMIT 256"
-                for number, channel, body in await self._reader.rows(query, (self._sender, seen)):
-                    seen = number
-                    pause = fastest
-                    if body is not None:
-                        self._subscribers.deliver(channel, body)
+        return await self._bus.subscribe(channel, subscriber)
 
     async def sweep(self) -> None:
         now = self._clock.now()
         await self._delete_where("records", "expires <= ?", (now,))
-        await self._delete_where("messages", "time < ?", (now - MESSAGE_LIFE_SECONDS,))
-        await self._write("DELETE FROM counters WHERE expires <= ?", (now,))
+        await self._bus.sweep()
+        await self._writer.write("DELETE FROM counters WHERE expires <= ?", (now,))
 
     async def _delete_where(self, table: str, condition: str, values: Sequence[Any]) -> None:
         chosen = f"SELECT rowid FROM {table} WHERE {condition} LIMIT {DELETE_SLICE}"
@@ -235,11 +193,36 @@ class SqliteStore:
         while await self._writer.run(lambda db: db.execute(query, values).rowcount) == DELETE_SLICE:
             pass
 
+    async def dump(self) -> AsyncGenerator[Write]:
+        """One read transaction, so it is a true snapshot even while gateways write."""
+        thread, now = SqliteThread(self._path, "dump"), self._clock.now()
+        try:
+            await thread.rows("BEGIN")
+            async for table, key, version, expires, value, ranks in thread.stream(
+                "SELECT *, (SELECT json_group_object(name, rank) FROM ranks"
+                f" WHERE tbl = r.tbl AND key = r.key) FROM records r WHERE {_LIVE}",
+                (now,),
+            ):
+                yield Put(table, key, value, None, expires, msgspec.json.decode(ranks), version)
+            async for job in thread.stream("SELECT * FROM jobs"):
+                yield Schedule(*job)
+            async for counter in thread.stream(f"SELECT * FROM counters WHERE {_LIVE}", (now,)):
+                yield SetCounter(*counter)
+            async for position, log, time, tags, value in thread.stream(
+                "SELECT * FROM entries ORDER BY position"
+            ):
+                yield Append(log, time, value, tuple(msgspec.json.decode(tags)[1:]), position)
+        finally:
+            await thread.close()
+
+    async def risks(self) -> list[str]:
+        return []
+
     async def ping(self) -> None:
         await self._reader.rows("SELECT 1 FROM records LIMIT 1")
 
     async def close(self) -> None:
-        await self._background.close()
+        await self._bus.close()
         for thread in (self._log_reader, self._reader, self._writer):
             await thread.close()
 
@@ -254,6 +237,10 @@ def _apply(db: sqlite3.Connection, write: Write) -> None:
         db.executemany("INSERT INTO ranks VALUES (?, ?, ?, ?)", ranks)
     elif isinstance(write, Schedule):
         db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", (write.queue, write.key, write.due))
+    elif isinstance(write, SetCounter):
+        db.execute(
+            "INSERT OR REPLACE INTO counters VALUES (?, ?, ?)", (write.counter, write.value, write.expires)
+        )
     elif isinstance(write, Unschedule):
         db.execute("DELETE FROM jobs WHERE queue = ? AND key = ?", (write.queue, write.key))
 
@@ -263,6 +250,6 @@ def _append(db: sqlite3.Connection, appends: Sequence[Append]) -> None:
         values: list[Any] = []
         for entry in appends[start : start + MAX_ROWS_PER_INSERT]:
             tags = msgspec.json.encode((_EVERY_ENTRY, *entry.tags)).decode()
-            values += (entry.log, entry.time, tags, entry.value)
-        rows = ",".join(["(?,?,?,?)"] * (len(values) // 4))
-        db.execute(f"INSERT INTO entries (log, time, tags, value) VALUES {rows}", values)
+            values += (entry.position, entry.log, entry.time, tags, entry.value)
+        rows = ",".join(["(?,?,?,?,?)"] * (len(values) // 5))
+        db.execute(f"INSERT OR IGNORE INTO entries VALUES {rows}", values)

@@ -10,7 +10,8 @@ log = structlog.get_logger()
 
 
 class Subscribers:
-    def __init__(self) -> None:
+    def __init__(self, on_deserted: Callable[[str], None]) -> None:
+        self._on_deserted = on_deserted
         self._channels: dict[str, list[Subscriber]] = {}
 
     def channels(self) -> list[str]:
@@ -21,6 +22,7 @@ class Subscribers:
             self._channels[channel].remove(subscriber)
             if not self._channels[channel]:
                 del self._channels[channel]
+                self._on_deserted(channel)
 
         self._channels.setdefault(channel, []).append(subscriber)
         return remove

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from gateway.protocol.versions import Era
 from gateway.upstream.errors import Declined, UpstreamError
@@ -22,17 +23,13 @@ async def detect(context: LinkContext, scout: Scout) -> tuple[Era, ...]:
     protocol = context.settings.protocol
     if protocol != "auto":
         era: Era = "modern" if protocol == "modern" else "legacy"
-        await scout(era).open()
+        try:
+            await scout(era).open()
+        except Declined as error:
+            raise Declined(f"{error}; is `protocol: {protocol}` right?", error.status) from None
         return (era,)
-    transport = await context.dialer.dial("modern")
-    try:
-        modern = await _probe(context, transport)
-    except BaseException:
-        context.background.spawn(transport.close())
-        raise
-    if modern:
-        await scout("modern").open(transport)
-    elif await _falls_back(context, scout, transport, was_silent=modern is None):
+    context.dialer.use_sse = False
+    if await _first_era(context, scout, await context.dialer.dial("modern")) == "legacy":
         return ("legacy",)
     # A process speaks the era it was first addressed in, so a shared one has only that.
     if context.settings.isolation == "shared":
@@ -45,13 +42,33 @@ async def detect(context: LinkContext, scout: Scout) -> tuple[Era, ...]:
     return ("modern", "legacy")
 
 
-async def _probe(context: LinkContext, transport: Transport) -> bool | None:
-    """Whether the server is modern, or None if it stays silent."""
+async def _first_era(context: LinkContext, scout: Scout, transport: Transport) -> Era:
+    probe = context.background.spawn(_is_modern(context, transport), expected=(UpstreamError,))
     try:
-        async with asyncio.timeout(SILENCE_SECONDS):
-            await discover(transport, context.gateway_info)
-    except TimeoutError:
-        return None
+        await asyncio.wait([probe], timeout=SILENCE_SECONDS)
+        if not probe.done() or not probe.result():
+            try:
+                await scout("legacy").open(transport)
+                return "legacy"
+            except UpstreamError as error:
+                if isinstance(error, Declined):  # perhaps by a modern server that was slow to start
+                    await asyncio.wait([probe], timeout=SILENCE_SECONDS)
+                if not probe.done() or not probe.result():
+                    await _try_otherwise(context, scout, transport, error)
+                    context.background.spawn(transport.close())
+                    return "legacy"
+        await scout("modern").open(transport)
+    except BaseException:
+        context.background.spawn(transport.close())
+        raise
+    finally:
+        probe.cancel()
+    return "modern"
+
+
+async def _is_modern(context: LinkContext, transport: Transport) -> bool:
+    try:
+        await discover(transport, context.gateway_info)
     except UpstreamError as error:
         if is_outage(error) and transport.alive:
             raise
@@ -59,26 +76,16 @@ async def _probe(context: LinkContext, transport: Transport) -> bool | None:
     return True
 
 
-async def _falls_back(context: LinkContext, scout: Scout, transport: Transport, *, was_silent: bool) -> bool:
-    """False if the server proves to be a modern one that was slow to start."""
-    dialer = context.dialer
-    dialer.use_sse = False
-    try:
-        await scout("legacy").open(transport)
-    except Declined as error:
-        if was_silent:
-            await scout("modern").open(await dialer.dial("modern"))
-            return False
-        if error.status not in (400, 404, 405):
-            raise
-        dialer.use_sse = True
-        try:
+async def _try_otherwise(context: LinkContext, scout: Scout, failed: Transport, error: UpstreamError) -> None:
+    """Reach a legacy server that the probe made exit, or one on HTTP+SSE. Otherwise raise `error`."""
+    if not failed.alive:
+        await scout("legacy").open()
+        return
+    if error.status in (400, 404, 405):
+        context.dialer.use_sse = True
+        with suppress(UpstreamError):
             await scout("legacy").open()
-        except UpstreamError:
-            dialer.use_sse = False
-            raise error from None
-    except UpstreamError:
-        if transport.alive:
-            raise
-        await scout("legacy").open(await dialer.dial("legacy"))  # the probe made it exit
-    return True
+            return
+        context.dialer.use_sse = False
+        raise Declined(f"{error}; is `url` its MCP endpoint, path included?", error.status)
+    raise error

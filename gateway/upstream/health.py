@@ -30,6 +30,8 @@ class Health:
         """`on_up` is told whether any caller has had to do without the upstream."""
         self.state: State = "connecting"
         self.last_error: str | None = None
+        self.last_error_at: float | None = None
+        self._down_because: str | None = None
         self.offers: dict[Era, Offer] = {}  # kept while it is down, so that its tools stay listed
         self._context = context
         self._pool = pool
@@ -45,13 +47,21 @@ class Health:
     def suspect(self) -> None:
         self._suspected.set()
 
-    def unavailable(self) -> Unavailable:
-        self.suspect()
-        return Unavailable(self.last_error or "has not answered yet")
+    def failed(self, error: UpstreamError) -> None:
+        self.last_error, self.last_error_at = str(error), self._context.clock.now()
+
+    def unavailable(self, otherwise: str = "has not answered yet") -> Unavailable:
+        return Unavailable(self._down_because or otherwise)
+
+    def _stop_waiting(self) -> None:
+        if not self._settled.is_set():
+            self._settled.set()
+            self.failed(self.unavailable())
+            log.warning("upstream has not answered yet; going on without it", upstream=self._context.name)
 
     async def run(self) -> None:
         clock, spawns = self._context.clock, self._context.dialer.spawns
-        grace = clock.call_later(PROCESS_GRACE_SECONDS if spawns else HTTP_GRACE_SECONDS, self._settled.set)
+        grace = clock.call_later(PROCESS_GRACE_SECONDS if spawns else HTTP_GRACE_SECONDS, self._stop_waiting)
         failures = 0
         try:
             while True:
@@ -78,13 +88,14 @@ class Health:
         try:
             eras = await (self._confirm() if was == "healthy" else self._connect())
         except UpstreamError as error:
-            if was != "down" or str(error) != self.last_error:
+            if str(error) != self._down_because:
                 log.warning("upstream is down", upstream=self._context.name, reason=f"the server {error}")
-            self.state, self.last_error = "down", str(error)
+            self.state, self._down_because = "down", str(error)
+            self.failed(error)
             return False
         self.offers = {era: self._scout(era).offer for era in eras}
         if was != "healthy":
-            self.state = "healthy"
+            self.state, self._down_because = "healthy", None
             self._pool.end(lambda link: link.seat.era not in eras and link.seat.principal is None)
             log.info("upstream is up", upstream=self._context.name, eras=eras)
             self._on_up(self._settled.is_set())

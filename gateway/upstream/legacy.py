@@ -18,7 +18,7 @@ from gateway.protocol.tasks import modern_task
 from gateway.protocol.tools import ToolTraits
 from gateway.upstream.errors import Declined, OutcomeUnknown, SessionLost, Unavailable, UpstreamError
 from gateway.upstream.flights import Flight, request_ids
-from gateway.upstream.link import STABLE_SECONDS, Link, LinkContext, backoff
+from gateway.upstream.link import STABLE_SECONDS, Link, LinkContext, Resumable, backoff
 from gateway.upstream.questions import Questions
 from gateway.upstream.seats import Seat
 from gateway.upstream.transports.contract import Transport
@@ -41,11 +41,21 @@ class LegacyLink(Link):
         self._questions = Questions(
             self._flights, settings.timeout, self._chores, hold_roots=self._relays_roots
         )
+        self._inherited = False
+        self._lost: set[str] = set()  # subscriptions that the present session does not have yet
         self._reviving: asyncio.Task[None] | None = None
+
+    def inherit(self, resumable: Resumable, offer: Offer) -> None:
+        """Open by going on with another process's session."""
+        self.resumable, self.offer, self._inherited = resumable, offer, True
 
     async def _handshake(self, transport: Transport) -> Offer:
         self._headers, self._log_level = {}, None
         self._questions.forget()
+        if self._inherited and self.resumable:  # if the server has forgotten it, the first call will show
+            self._inherited, self._headers = False, {names.VERSION: self.resumable.version}
+            transport.use_session(self.resumable.session, self._headers)
+            return self.offer
         response = await self._initialize(transport, versions.NEWEST_LEGACY)
         if response.error is not None:  # some servers refuse a version instead of proposing theirs
             theirs = read(opened(response.error.data).get("supported"), list[str]) or ()
@@ -59,6 +69,7 @@ class LegacyLink(Link):
             raise Declined(f"proposed protocol version {quoted(version)}, which the gateway does not speak")
         log.debug("upstream negotiated", upstream=self._context.name, version=version)
         self._headers = {names.VERSION: version}
+        self.resumable = Resumable(transport.session, version) if transport.session else None
         await transport.send(Notification("notifications/initialized"), self._headers)
         if self._has_roots and not self._relays_roots:
             # Let a request for roots that `initialized` set off arrive before any call can be
@@ -150,8 +161,10 @@ class LegacyLink(Link):
 
         def opened_stream() -> None:
             nonlocal has_stream
-            if has_stream:
+            if has_stream or failures:
                 self._context.events.interrupted(self)
+                for uri in list(self._watchers):  # it may have changed while there was no stream to say so
+                    self._updated(uri, Notification(_UPDATED, fields_of(uri=uri)))
             has_stream = True
             following.set()
 
@@ -174,7 +187,8 @@ class LegacyLink(Link):
         await self.call(Call(GATEWAY, "resources/subscribe", fields_of(uri=uri)))
 
     def _unsubscribe(self, uri: str) -> None:
-        self._call_soon(Call(GATEWAY, "resources/unsubscribe", fields_of(uri=uri)), unless_watched=uri)
+        if not self.disowned:  # or it would undo its successor's subscription
+            self._call_soon(Call(GATEWAY, "resources/unsubscribe", fields_of(uri=uri)), unless_watched=uri)
 
     def _call_soon(self, call: Call, unless_watched: str | None = None) -> None:
         async def send(transport: Transport) -> None:
@@ -192,20 +206,20 @@ class LegacyLink(Link):
 
     def reset(self) -> None:
         super().reset()
-        if self._reviving is not None:
-            self._reviving.cancel()
-        if self._watchers and not self._closed:
+        self._lost = set(self._watchers)
+        if self._lost and not self._closed and (self._reviving is None or self._reviving.done()):
             self._reviving = self._chores.spawn(self._subscribe_again())
 
     async def _subscribe_again(self) -> None:
-        lost, failures = list(self._watchers), 0
-        while lost:
+        failures, refused = 0, set[str]()
+        while uri := next(iter((self._lost & self._watchers.keys()) - refused), None):
             try:
-                if lost[-1] in self._watchers:
-                    with suppress(RpcError):
-                        await self._subscribe(lost[-1])
-                    self._updated(lost[-1], Notification(_UPDATED, fields_of(uri=lost[-1])))  # it may have
-                lost.pop()
+                await self._subscribe(uri)
+            except (RpcError, SessionLost):  # the latter even on a fresh session, so it is a refusal too
+                refused.add(uri)
             except UpstreamError:
                 failures += 1
                 await self._context.clock.sleep(max(backoff(failures), self.retry_in))
+            else:
+                self._lost.discard(uri)
+                self._updated(uri, Notification(_UPDATED, fields_of(uri=uri)))  # it may have, meanwhile

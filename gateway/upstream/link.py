@@ -44,8 +44,18 @@ def backoff(failures: int) -> float:
     return 0.0 if failures <= 1 else min(0.25 * 2.0 ** min(failures - 1, 10), MAX_BACKOFF_SECONDS)
 
 
+class Resumable(Struct, frozen=True):
+    """All that another process needs to go on with a legacy HTTP session."""
+
+    session: str
+    version: str
+
+
 class LinkEvents(Protocol):
-    def list_changed(self, link: "Link", notification: Notification) -> None: ...
+    async def opened(self, link: "Link") -> None:
+        """Awaited before the link takes its first call."""
+
+    def list_changed(self, link: "Link", feature: str) -> None: ...
 
     def noticed(self, link: "Link", notification: Notification) -> None:
         """A notification that belongs to no call."""
@@ -70,17 +80,18 @@ class Link(ABC):
     def __init__(self, seat: Seat, context: LinkContext) -> None:
         self.seat = seat
         self.offer = Offer()
-        self.diverged = False  # a list has changed here, so the shared ones may not hold for it
+        self.resumable: Resumable | None = None  # the last session that the server named
         self.last_used = context.clock.now()
         self._context = context
-        self._flights = Flights(context.clock)
+        self._flights = Flights(context.clock, shared=context.settings.isolation == "shared")
         self._watchers: dict[str, list[Notify]] = {}
         self._calls = 0
         self._transport: Transport | None = None
         self._opening: asyncio.Task[Transport] | None = None
         self._feed: asyncio.Task[None] | None = None
         self._chores = Background()
-        self._closed = False
+        self._closed = self.disowned = False
+        self._cut_off: str | None = None
         self._failures = 0
         self._last_failure = ""
         self._opened_at = self._retry_at = 0.0
@@ -149,7 +160,7 @@ class Link(ABC):
         return stop
 
     async def open(self, offered: Transport | None = None) -> Transport:
-        """The open transport. If one is `offered`, it is used or closed."""
+        """The open transport. If one is `offered` and this fails, that one is still the caller's."""
         if self._transport is None and self._opening is None and not self._closed:
             if offered is None and self.retry_in > RESTART_WAIT_SECONDS:
                 raise Unavailable(f"{self._last_failure}, and restarts in {self.retry_in:.0f} s")
@@ -164,8 +175,8 @@ class Link(ABC):
             raise Unavailable("was disconnected")
         return self._transport
 
-    async def _open(self, transport: Transport | None) -> Transport:
-        dialer = self._context.dialer
+    async def _open(self, offered: Transport | None) -> Transport:
+        dialer, transport = self._context.dialer, offered
         try:
             if transport is None and self.retry_in:
                 await self._context.clock.sleep(self.retry_in)
@@ -173,6 +184,7 @@ class Link(ABC):
                 transport = transport or await dialer.dial(self.seat.era)
                 transport.peer = self
                 self.offer = await self._handshake(transport)
+            await self._context.events.opened(self)
             following = asyncio.Event()
             self._feed = self._chores.spawn(self._follow_changes(transport, following))
             self._feed.add_done_callback(lambda _: following.set())
@@ -180,7 +192,7 @@ class Link(ABC):
             if not transport.alive:
                 raise Unavailable("stopped right after its handshake")
         except BaseException as error:
-            if transport is not None:
+            if transport is not None and transport is not offered:
                 self._retire(transport)
             if not isinstance(error, TimeoutError | UpstreamError):
                 raise
@@ -209,6 +221,8 @@ class Link(ABC):
 
     def _retire(self, transport: Transport) -> None:
         transport.peer = None
+        if self.disowned:
+            transport.use_session(None, {})
         if self._feed is not None:
             self._feed.cancel()
         self._context.background.spawn(transport.close())
@@ -225,9 +239,22 @@ class Link(ABC):
 
     def reset(self) -> None:
         """Drop the transport. The next use opens another."""
-        transport, self._transport, self.diverged = self._transport, None, False
+        transport, self._transport = self._transport, None
         if transport is not None:
             self._retire(transport)
+
+    def cut_off(self) -> None:
+        """End the calls in flight, with an answer that tells their callers so."""
+        self._cut_off = "had not answered when the gateway shut down"
+        for flight in self._flights.by_id.values():
+            if not flight.deadline.expired():
+                flight.deadline.reschedule(0)
+
+    def disown(self) -> None:
+        """Leave the server's session to another process: stop listening to it, and never end it."""
+        self.disowned = True
+        if self._feed is not None:
+            self._feed.cancel()
 
     async def close(self) -> None:
         self._closed = True
@@ -240,8 +267,7 @@ class Link(ABC):
         if isinstance(message, Request):
             return
         if message.method in LIST_CHANGES:
-            self.diverged = self.seat.principal is not None
-            self._context.events.list_changed(self, Notification(message.method))
+            self._context.events.list_changed(self, message.method.split("/")[1])
         elif (flight := self._flights.owner(message, during)) is None:
             if during is None and message.method != "notifications/progress":
                 self._context.events.noticed(self, message)
@@ -261,7 +287,8 @@ class Link(ABC):
             request_id, call.method, {**call.params, "_meta": raw(meta)} if meta else call.params
         )
         timeout = self._context.settings.timeout
-        flight = self._flights.by_id[request_id] = Flight(call, asyncio.timeout(timeout if timed else None))
+        flight = Flight(call, asyncio.timeout(timeout if timed else None), self._context.clock.now())
+        self._flights.by_id[request_id] = flight
         try:
             async with flight.deadline:
                 await self._board(transport, flight)
@@ -272,10 +299,10 @@ class Link(ABC):
         except (TimeoutError, asyncio.CancelledError, OutcomeUnknown) as error:
             self._abandon(transport, request_id, flight, headers)
             if isinstance(error, TimeoutError):
-                raise OutcomeUnknown(f"did not answer within {timeout:g} s") from None
+                raise OutcomeUnknown(self._cut_off or f"did not answer within {timeout:g} s") from None
             raise
         finally:
-            del self._flights.by_id[request_id]
+            self._flights.land(request_id)
             for question in flight.questions.values():
                 question.cancel()
         if call.method == "tools/call":
@@ -286,7 +313,7 @@ class Link(ABC):
         """The last thing to happen before a request is sent."""
 
     def _abandon(self, transport: Transport, request_id: int, flight: Flight, headers: Headers) -> None:
-        if flight.call.method == "tools/call" and transport.multiplexed:
+        if flight.is_interactive and transport.multiplexed:
             self._flights.abandon(flight.call.caller)
         # On modern HTTP, closing the request's stream has already said it.
         if transport.multiplexed or self.seat.era == "legacy":

@@ -12,14 +12,15 @@ from cachetools import LRUCache
 from msgspec import Raw, Struct
 
 from gateway.protocol.call import GATEWAY, Call, Caller
-from gateway.protocol.capabilities import CacheHints, Offer
+from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
 from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError, RpcError
 from gateway.protocol.fields import Fields, encode, fields_of, read
 from gateway.protocol.versions import Era
-from gateway.upstream.errors import OutcomeUnknown, UpstreamError
+from gateway.store.contract import StoreError
+from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.link import LinkContext
 from gateway.upstream.listing import EMPTY, Listing, ListKind, build_listing
-from gateway.upstream.pool import Pool
+from gateway.upstream.placement import Placement
 from gateway.upstream.seats import Seat, Seating
 
 log = structlog.get_logger()
@@ -44,6 +45,7 @@ class View(NamedTuple):
     seat: Seat
     profile: bytes
     principal: str | None
+    own: bool  # read where the caller's calls go
 
 
 class Cached(Struct, eq=False):
@@ -63,18 +65,19 @@ class Lists:
     def __init__(
         self,
         context: LinkContext,
-        pool: Pool,
+        placement: Placement,
         seating: Seating,
         rename: Callable[[str], str],
         default_ttl: float,
         on_change: Callable[[str], None],
     ) -> None:
         self._context = context
-        self._pool = pool
+        self._placement = placement
         self._seating = seating
         self._rename = rename
         self._default_ttl = default_ttl
         self._on_change = on_change
+        self._spawns = context.dialer.spawns
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
         self._built: WeakValueDictionary[bytes, Listing] = WeakValueDictionary()  # equal lists are one object
@@ -128,11 +131,15 @@ class Lists:
                     self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
 
     def _view(self, kind: ListKind, caller: Caller, era: Era) -> View:
-        own = self._pool.links.get(self._seating.for_calls(caller, era))
-        profile = caller.capabilities.profile
-        seat = own.seat if own is not None and own.diverged else self._seating.for_lists(era, profile)
+        seat, profile = self._seating.for_calls(caller, era), caller.capabilities.profile
+        # One more process for each capability set would cost more than not sharing its lists.
+        spare_process = (
+            self._spawns and seat.principal is not None and seat.profile not in (b"", NO_CAPABILITIES.profile)
+        )
+        if not (own := spare_process or self._placement.has_diverged(seat)):
+            seat = self._seating.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
-        return View(kind, seat, profile, caller.principal.id if private else None)
+        return View(kind, seat, profile, caller.principal.id if private else None, own)
 
     def _refresh(self, view: View, cached: Cached, caller: Caller, *, announce: bool) -> None:
         now = self._context.clock.now()
@@ -150,11 +157,10 @@ class Lists:
                     listing, hints = await self._read(view, caller)
                     if changes == cached.changes:
                         break
-        except (UpstreamError, RpcError, TimeoutError) as error:
+        except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
             cached.retry_at, cached.hung = clock.now() + RETRY_SECONDS, clock.now() - started >= self._wait
-            log.warning(
-                "cannot list", upstream=self._context.name, method=view.kind.method, reason=str(error)
-            )
+            report = log.debug if isinstance(error, Unavailable) else log.warning  # health reports those
+            report("cannot list", upstream=self._context.name, method=view.kind.method, reason=str(error))
             return
         finally:
             cached.fetch = None
@@ -171,14 +177,14 @@ class Lists:
 
     async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
         """All pages, since some clients never follow a cursor."""
-        kind, link = view.kind, self._pool.get(view.seat)
+        kind, send = view.kind, self._placement.call if view.own else self._placement.call_here
         asker = Caller(caller.principal, caller.version, caller.capabilities)
         items: list[Raw] = []
         pages: list[CacheHints] = []
         params: Fields = {}
         while True:
             try:
-                page = (await link.call(Call(asker, kind.method, params))).fields
+                page = (await send(view.seat, Call(asker, kind.method, params), None)).fields
             except PeerError as error:
                 if error.code == METHOD_NOT_FOUND:  # many servers with resources have no templates
                     return EMPTY, CacheHints()
@@ -193,7 +199,7 @@ class Lists:
                     f"lists more than {MAX_ITEMS} items, {MAX_PAGES} pages or {MAX_BYTES} bytes"
                 )
             if not (cursor := read(page.get("nextCursor"), str)):
-                tasks = link.offer.tasks and view.seat.era == "modern"
+                tasks = view.seat.era == "modern" and self._placement.scout("modern").offer.tasks
                 return self._listing(kind, items, tasks), CacheHints.strictest(pages)
             params = fields_of(cursor=cursor)
 

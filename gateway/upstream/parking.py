@@ -1,7 +1,6 @@
 """Keeps a legacy server's call open while a modern caller goes away to answer its questions."""
 
 import asyncio
-import itertools
 import secrets
 from collections import Counter, deque
 
@@ -11,7 +10,7 @@ from gateway.background import Background
 from gateway.clock import Clock, Timer
 from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.protocol.fields import Fields, fields_of, require, without
+from gateway.protocol.fields import Fields, fields_of, read, require, without
 from gateway.protocol.messages import Notification
 from gateway.upstream.errors import OutcomeUnknown
 
@@ -27,7 +26,6 @@ class LiveCall:
 
     def __init__(self, call: Call, handler: Handler, background: Background) -> None:
         self.principal = call.caller.principal.id
-        self._keys = (f"q{number}" for number in itertools.count(1))
         self._open: dict[str, tuple[Question, asyncio.Future[Fields]]] = {}
         self._stirred = asyncio.Event()
         self._attending: Call | None = call
@@ -61,7 +59,7 @@ class LiveCall:
             self._attending = None
 
     async def _ask(self, question: Question) -> Fields:
-        key, answer = next(self._keys), asyncio.get_running_loop().create_future()
+        key, answer = secrets.token_hex(6), asyncio.get_running_loop().create_future()
         self._open[key] = Question(question.method, without(question.params, "elicitationId")), answer
         self._stirred.set()
         try:
@@ -90,8 +88,15 @@ def answers_in(call: Call) -> dict[str, Fields]:
     )
 
 
+def parked_on(call: Call) -> str | None:
+    """The process that holds the call which this one retries."""
+    node, dot, _ = (read(call.params.get("requestState"), str) or "").partition(".")
+    return node if dot else None
+
+
 class Parking:
-    def __init__(self, clock: Clock, background: Background) -> None:
+    def __init__(self, node: str, clock: Clock, background: Background) -> None:
+        self._node = node
         self._clock = clock
         self._background = background
         self._parked: dict[str, tuple[LiveCall, Timer]] = {}
@@ -121,7 +126,7 @@ class Parking:
             raise OutcomeUnknown("was disconnected")
         if live.task.done():
             return live.task.result()
-        handle = secrets.token_hex(16)
+        handle = f"{self._node}.{secrets.token_hex(16)}"
         self.park(handle, live)
         return Result(fields_of(inputRequests=live.questions, requestState=handle), "input_required")
 

@@ -1,14 +1,16 @@
 """Follows a task to its end, for a caller that wants the result rather than the task."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.protocol.call import Call, Handler, Result
-from gateway.protocol.errors import INTERNAL_ERROR, PeerError, RpcError
+from gateway.protocol.errors import INTERNAL_ERROR, NoAnswer, PeerError, RpcError
 from gateway.protocol.fields import Fields, opened, raw, read, without
 from gateway.protocol.messages import ErrorBody
 from gateway.protocol.tasks import TERMINAL, status_of
@@ -17,12 +19,22 @@ from gateway.upstream.rounds import gather_answers
 
 POLL_SECONDS = 0.5  # unless the server suggests its own interval
 POLL_BOUNDS = (0.05, 10.0)
+RETRY_SECONDS = (0.1, 0.5, 2, 5, 10, 15)
 
 
 def poll_interval(task: Fields) -> float:
     suggested = read(task.get("pollIntervalMs"), float)
     shortest, longest = POLL_BOUNDS
     return POLL_SECONDS if suggested is None else min(max(suggested / 1000, shortest), longest)
+
+
+async def poll(get: Callable[[], Awaitable[Result]], clock: Clock) -> Result:
+    """Asking about a task changes nothing, so a passing fault need not end it."""
+    for pause in RETRY_SECONDS:
+        with suppress(UpstreamError, NoAnswer):
+            return await get()
+        await clock.sleep(pause)
+    return await get()
 
 
 async def await_task(
@@ -52,7 +64,10 @@ async def await_task(
     answered: set[str] = set()
     deadline = clock.now() + patience
     try:
-        while status_of(task := (polled := await request("tasks/get")).fields) not in TERMINAL:
+        while (
+            status_of(task := (polled := await poll(partial(request, "tasks/get"), clock)).fields)
+            not in TERMINAL
+        ):
             if questions := without(opened(task.get("inputRequests")), *answered):
                 await request("tasks/update", inputResponses=await gather_answers(call, questions))
                 answered.update(questions)

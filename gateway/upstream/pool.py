@@ -17,10 +17,17 @@ MAX_PROCESSES = 64
 
 
 class Pool:
-    def __init__(self, context: LinkContext, permanent: set[Seat], session_timeout: float) -> None:
+    def __init__(
+        self,
+        context: LinkContext,
+        permanent: set[Seat],
+        session_timeout: float,
+        on_end: Callable[[Seat], None],
+    ) -> None:
         self.links: dict[Seat, Link] = {}
         self._context = context
         self._permanent = permanent
+        self._on_end = on_end
         self._session_timeout = session_timeout
         default = MAX_PROCESSES if context.dialer.spawns else MAX_HTTP_SESSIONS
         self._capacity = context.settings.max_sessions or default
@@ -44,6 +51,7 @@ class Pool:
         for link in [link for link in self.links.values() if chosen(link)]:
             del self.links[link.seat]
             self._context.background.spawn(link.close())
+            self._on_end(link.seat)
 
     def end_unused(self) -> None:
         now, limit = self._context.clock.now(), self._context.settings.idle_timeout

@@ -52,7 +52,7 @@ class Questions:
 
     async def put_held(self, flight: Flight) -> None:
         """Roots are answered before the call goes out, so that the server has them when it runs."""
-        if not self._held or flight.call.ask is None or flight not in self._flights.interactive():
+        if not self._held or flight.call.ask is None or not flight.is_interactive:
             return
         for request, reply in tuple(self._held.values()):
             if related_task(request) == flight.task_id:

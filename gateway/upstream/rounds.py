@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from gateway.protocol.call import Call, Handler, Question, Result
-from gateway.protocol.errors import INTERNAL_ERROR, PeerError, missing_capability
+from gateway.protocol.errors import INTERNAL_ERROR, PeerError, Refusal, missing_capability
 from gateway.protocol.fields import Fields, opened, raw, read, without
 
 MAX_ROUNDS = 32
@@ -28,7 +28,10 @@ async def through_all_rounds(call: Call, send: Handler) -> Result:
             await asyncio.sleep(IDLE_ROUND_SECONDS * number)
         if "requestState" in result.fields:
             params["requestState"] = result.fields["requestState"]
-        result = await send(replace(call, params=params))
+        try:
+            result = await send(replace(call, params=params))
+        except Refusal as refusal:  # this round may not have run, but an earlier one did
+            raise Refusal("outcome_unknown", refusal.cause) from None
     if result.kind == "input_required":
         raise PeerError(INTERNAL_ERROR, f"The server still wanted input after {MAX_ROUNDS} rounds")
     return result

@@ -3,47 +3,35 @@
 from collections.abc import Callable
 from functools import partial
 
-import structlog
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gateway.background import Background
 from gateway.clock import Clock
+from gateway.cluster.relay import Relay
 from gateway.protocol.call import Call, Caller, Notify, Result
 from gateway.protocol.capabilities import Offer
-from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal
+from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode
 from gateway.protocol.fields import read
-from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
 from gateway.settings import model
+from gateway.store.contract import Store, StoreError
+from gateway.upstream.announcer import Announcer, Notice
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.legacy import LegacyLink
-from gateway.upstream.link import Link, LinkContext
-from gateway.upstream.listing import EMPTY, KINDS, TOOLS, ListKind
+from gateway.upstream.link import LinkContext
+from gateway.upstream.listing import EMPTY, TOOLS, ListKind
 from gateway.upstream.lists import Cached, Freshness, Lists
 from gateway.upstream.naming import exposed_name
-from gateway.upstream.parking import Parking
-from gateway.upstream.pool import Pool
-from gateway.upstream.seats import Seating
-from gateway.upstream.stateless import StatelessView
+from gateway.upstream.placement import Placement
+from gateway.upstream.seats import Seat, Seating
 from gateway.upstream.transports.dialer import Dialer
-
-log = structlog.get_logger()
 
 CLOSE_SECONDS = 5.0
 _UNKNOWN = Cached()
 _NOTHING = Cached(EMPTY)
-
-
-class Notice(Struct, frozen=True):
-    """A notification from outside any call, and who may have it. None means everyone."""
-
-    upstream: str
-    notification: Notification
-    principal: str | None = None
-    session: str | None = None
 
 
 class Shared(Struct, frozen=True):
@@ -55,6 +43,8 @@ class Shared(Struct, frozen=True):
     list_ttl: float
     session_timeout: float
     announce: Callable[[Notice], None]
+    store: Store
+    relay: Relay
     clock: Clock
 
 
@@ -63,29 +53,38 @@ class Upstream:
         self.name = name
         self.settings = settings
         self.prefix = name if settings.prefix is None else settings.prefix
-        self._announce = shared.announce
-        self._background = Background()
-        self._supervisor = Background()
+        self._relay = shared.relay
+        self._background, self._supervisor = Background(), Background()
         self.dialer = Dialer(name, settings, shared.response_bytes, self._background)
+        events = Announcer(name, shared.announce, shared.relay, self._background)
         context = LinkContext(
-            name, settings, self.dialer, self, shared.gateway_info, shared.clock, self._background
+            name, settings, self.dialer, events, shared.gateway_info, shared.clock, self._background
         )
         self._seating = Seating(settings)
-        permanent = {self._seating.for_lists("modern"), self._seating.for_lists("legacy")}
-        self._pool = Pool(context, permanent, shared.session_timeout)
-        self._stateless = StatelessView(Parking(shared.clock, self._supervisor))
-        rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
-        self.lists = Lists(context, self._pool, self._seating, rename, shared.list_ttl, self._tell_everyone)
-        self.health = Health(
-            context, self._pool, lambda era: self._pool.get(self._seating.for_lists(era)), self._up
+        self._placement = Placement(
+            context, self._seating, shared.session_timeout, shared.store, shared.relay
         )
+        rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
+        self.lists = Lists(
+            context, self._placement, self._seating, rename, shared.list_ttl, events.tell_everyone
+        )
+        self.health = Health(context, self._placement.pool, self._placement.scout, events.came_up)
+        events.lists, events.health, events.placement = self.lists, self.health, self._placement
 
     def start(self) -> None:
         self._supervisor.spawn(self.health.run())
+        self._placement.start()
+
+    def leave(self) -> None:
+        self._placement.leave()
+
+    def cut_off(self) -> None:
+        for link in self._placement.pool.links.values():
+            link.cut_off()
 
     async def close(self) -> None:
         await self._supervisor.close()
-        await self._pool.close()
+        await self._placement.close()
         await self._background.close(grace=CLOSE_SECONDS)
         await self.dialer.close()
 
@@ -105,93 +104,62 @@ class Upstream:
             return _UNKNOWN
         if kind.feature not in self.health.offers[era].features:
             return _NOTHING
-        return await self.lists.get(kind, self._as_shown(caller), era, freshness)
+        caller = self._as_shown(caller)
+        if self._relay.peers:
+            await self._placement.learn_of(self._seating.for_calls(caller, era))
+        return await self.lists.get(kind, caller, era, freshness)
 
     async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
         """Raises the server's own error as PeerError, and Refusal if it gave no answer."""
         if (caller := self._as_shown(call.caller)) is not call.caller:
             call = replace(call, caller=caller)
         try:
-            link = self._link(caller)
-            if link.seat.era == "legacy":
-                return await self._stateless.call(link, call, tool)
+            seat = self._seat(caller)
             try:
-                return await link.call(call, tool)
+                return await self._placement.call(seat, call, tool)
             except PeerError as error:
-                if error.code != HEADER_MISMATCH or (newer := await self._newer_traits(call)) in (None, tool):
+                stale = error.code == HEADER_MISMATCH and seat.era == "modern"
+                if not stale or (newer := await self._newer_traits(call)) in (None, tool):
                     raise
-                return await link.call(call, newer)  # it was refused unrun, for headers from an old schema
+            return await self._placement.call(seat, call, newer)  # refused unrun, for an old schema's headers
         except UpstreamError as error:
             raise self.refusal(error) from None
 
-    async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], None]:
+    async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         try:
-            return await self._link(self._as_shown(caller)).watch(uri, notify)
+            return await self._placement.watch(self._seat(self._as_shown(caller)), uri, notify)
         except UpstreamError as error:
             raise self.refusal(error) from None
 
-    def end_session(self, session: str) -> None:
-        self._pool.end(lambda link: link.seat.session == session)
+    def end_session(self, caller: Caller) -> None:
+        self._placement.pool.end(lambda link: link.seat.session == caller.session)
+        if self.era_for(caller) and (seat := self._seat(self._as_shown(caller))).session is not None:
+            self._background.spawn(self._placement.end_orphan(seat), expected=(StoreError, UpstreamError))
 
     def roots_changed(self, caller: Caller) -> None:
-        link = self._pool.links.get(self._seating.for_calls(caller, "legacy"))
+        link = self._placement.pool.links.get(self._seating.for_calls(caller, "legacy"))
         if isinstance(link, LegacyLink):
             link.roots_changed()
 
     def refusal(self, error: UpstreamError) -> Refusal:
+        self.health.failed(error)
         self.health.suspect()
-        if isinstance(error, Unavailable):
-            advice = "The request did not run, so it is safe to try again shortly."
-            return Refusal("upstream_unavailable", f"The server '{self.name}' {error}. {advice}")
-        advice = "The request may have run. Check whether it took effect before you repeat it."
-        return Refusal("outcome_unknown", f"The server '{self.name}' {error}. {advice}")
+        code: RefusalCode = "upstream_unavailable" if isinstance(error, Unavailable) else "outcome_unknown"
+        return Refusal(code, f"The server '{self.name}' {error}")
 
     def _as_shown(self, caller: Caller) -> Caller:
         if self.settings.roots == "never" and caller.capabilities.roots:
             return replace(caller, capabilities=caller.capabilities.without_roots())
         return caller
 
-    def _link(self, caller: Caller) -> Link:
+    def _seat(self, caller: Caller) -> Seat:
         era = self.era_for(caller)
         if era is None:
             raise self.health.unavailable()
-        return self._pool.get(self._seating.for_calls(caller, era), caller.info)
+        return self._seating.for_calls(caller, era)
 
     async def _newer_traits(self, call: Call) -> ToolTraits | None:
         self.lists.outdate(TOOLS.feature)
         listing = (await self.listing(TOOLS, call.caller, "current")).listing or EMPTY
         entry = listing.by_name.get(read(call.params.get("name"), str) or "")
         return entry.traits if entry and call.method == "tools/call" else None
-
-    def _up(self, was_missed: bool) -> None:
-        self.lists.outdate(None)
-        self.lists.recheck((TOOLS,), self.health.offers, announce=False)
-        if was_missed:
-            offered = {feature for offer in self.health.offers.values() for feature in offer.features}
-            for feature in sorted(offered & {kind.feature for kind in KINDS}):
-                self._tell_everyone(feature)
-
-    def _tell_everyone(self, feature: str) -> None:
-        self._announce(Notice(self.name, Notification(f"notifications/{feature}/list_changed")))
-
-    def list_changed(self, link: Link, notification: Notification) -> None:
-        feature, seat = notification.method.split("/")[1], link.seat
-        self.lists.outdate(feature, seat)
-        # A session that is still being opened has shown its lists to nobody yet.
-        if seat.principal is not None or link.is_open:
-            self._announce(Notice(self.name, notification, seat.principal, seat.session))
-        if seat.principal is not None:  # many servers tell only the session that made a change for all
-            self.lists.recheck(
-                tuple(k for k in KINDS if k.feature == feature), self.health.offers, announce=True
-            )
-
-    def noticed(self, link: Link, notification: Notification) -> None:
-        if link.seat.principal is not None:
-            self._announce(Notice(self.name, notification, link.seat.principal, link.seat.session))
-
-    def interrupted(self, link: Link) -> None:
-        if link.seat.principal is None:
-            self.health.suspect()
-            if link.is_open and self.health.state == "healthy":
-                self.lists.outdate(None)
-                self.lists.recheck(KINDS, self.health.offers, announce=True)

@@ -1,6 +1,7 @@
 """Gives a modern caller what a legacy link cannot by itself: `input_required`, tasks and error codes."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -33,11 +34,12 @@ class StatelessView:
     def __init__(self, parking: Parking) -> None:
         self._parking = parking
 
-    async def call(self, link: Link, call: Call, tool: ToolTraits | None) -> Result:
+    async def call(self, link: Callable[[], Link], call: Call, tool: ToolTraits | None) -> Result:
+        """`link` is not taken for a retry, which needs none."""
         if call.method.startswith("tasks/"):
-            return Result(await self._task(link, call))
+            return Result(await self._task(link(), call))
         if call.caller.era == "legacy":
-            return await link.call(call, tool)
+            return await link().call(call, tool)
         try:
             return await self._interactive(link, call, tool)
         except PeerError as error:
@@ -45,16 +47,13 @@ class StatelessView:
                 raise PeerError(INVALID_PARAMS, error.message, opened(error.data) | _uri(call)) from None
             if error.code == URL_ELICITATION_REQUIRED and call.method in INTERACTIVE_METHODS:
                 return _visits(call, error)
-            if error.code in (
-                RESOURCE_NOT_FOUND,
-                URL_ELICITATION_REQUIRED,
-            ):  # a modern server may not use them
+            if error.code in (RESOURCE_NOT_FOUND, URL_ELICITATION_REQUIRED):  # no longer allowed
                 raise PeerError(INVALID_PARAMS, error.message, error.data) from None
             raise
 
-    async def _interactive(self, link: Link, call: Call, tool: ToolTraits | None) -> Result:
+    async def _interactive(self, link: Callable[[], Link], call: Call, tool: ToolTraits | None) -> Result:
         if call.method not in INTERACTIVE_METHODS:
-            return await link.call(call, tool)
+            return await link().call(call, tool)
         state, answers = read(call.params.get("requestState"), str), answers_in(call)
         if state == _AFTER_VISIT:
             if any(read(answer.get("action"), str) != "accept" for answer in answers.values()):
@@ -64,8 +63,8 @@ class StatelessView:
         elif state is not None:
             return await self._parking.resume(state, call)
         if not call.caller.capabilities.answers_questions:
-            return await link.call(call, tool)
-        return await self._parking.start(call, partial(link.call, tool=tool))
+            return await link().call(call, tool)
+        return await self._parking.start(call, partial(link().call, tool=tool))
 
     async def _task(self, link: Link, call: Call) -> Fields:
         # A legacy task's questions come on the stream of a `tasks/result` request, which is parked here.

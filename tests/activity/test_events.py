@@ -33,10 +33,10 @@ def appends(monkeypatch, store_class):
     """Stands between the gateway and the store for events only. Set `before` to delay or fail them."""
     commit = store_class.commit
 
-    async def intercepted(self, writes):
+    async def intercepted(self, writes, **options):
         if appends.before and any(isinstance(write, Append) for write in writes):
             await appends.before()
-        await commit(self, writes)
+        await commit(self, writes, **options)
 
     appends = type("Appends", (), {"before": None})()
     monkeypatch.setattr(store_class, "commit", intercepted)
@@ -109,8 +109,10 @@ async def test_calls_turned_away_at_the_door_are_recorded_and_strangers_are_not(
     assert (await gateway.wire("modern").send("tools/call", call, {"Mcp-Name": "x"})).status == 400
     assert (await gateway.wire("legacy").send("tools/call", call, {"Mcp-Session-Id": "gone"})).status == 404
     assert (await gateway.wire("modern", "wrong").send("tools/call", call)).status == 401
+    assert (await gateway.wire("modern").send("tools/call", call, {"Accept": "text/html"})).status == 406
+    assert (await gateway.wire("modern", path="/mcp/nowhere").send("tools/call", call)).status == 404
     await gateway.wire("modern").tool_names()
-    assert await gateway.outcomes() == ["invalid", "invalid"]
+    assert await gateway.outcomes() == ["invalid"] * 4
 
 
 async def test_the_reply_waits_for_the_event(serve, up, appends):
@@ -197,3 +199,28 @@ async def test_events_go_after_their_retention(serve, up, clock):
 
     clock.advance(3600)
     await eventually(only_the_newer_is_left)
+
+
+async def test_a_commit_whose_answer_was_lost_is_not_stored_twice(
+    serve, up, clock, store_class, store_url, monkeypatch
+):
+    if store_url.startswith("sqlite"):
+        pytest.skip("a SQLite commit that fails has not been applied")
+    commit, lost = store_class.commit, []
+
+    async def loses_the_first_answer(self, writes, **options):
+        await commit(self, writes, **options)
+        if isinstance(writes[0], Append) and not lost:
+            lost.append(writes)
+            raise StoreError("timed out")
+
+    monkeypatch.setattr(store_class, "commit", loses_the_first_answer)
+    gateway = await serve({"up": up})
+    for n in range(2):
+        await gateway.wire("modern").call("up__echo", n=n)
+    clock.advance(2)
+
+    async def both_stored():
+        return [event["arguments"]["n"] for event in await gateway.events()] == [0, 1]
+
+    await eventually(both_stored)

@@ -187,3 +187,27 @@ async def test_a_get_without_a_session_starts_the_http_sse_flow(serve, puppet):
         return await status_of_ping(client) == 404
 
     await eventually(ended)
+
+
+async def sse_session(gateway):
+    stream = await gateway.wire("legacy").http_request("GET")
+    await stream.line()
+    return stream, gateway.wire("legacy", path=(await stream.line()).decode().removeprefix("data: ").strip())
+
+
+async def test_large_answers_share_an_http_sse_stream(serve, puppet):
+    (up := await puppet("modern")).on["tools/call"] = lambda turn: text("x" * (5 << 20))
+    stream, client = await sse_session(await serve({"up": up}))
+    await asyncio.gather(*(client.send("tools/call", {"name": "up__echo"}) for _ in range(3)))
+    assert [len(text_of((await stream.next())["result"])) for _ in range(3)] == [5 << 20] * 3
+
+
+async def test_calls_that_outlive_their_post_count_as_open(serve, puppet):
+    (up := await puppet("modern")).on["tools/call"] = lambda turn: asyncio.Future()
+    stream, client = await sse_session(await serve({"up": up}, limits={"open_requests": 3}))
+    assert [(await client.send("tools/call", {"name": "up__echo"})).status for _ in range(3)] == [
+        202,
+        202,
+        429,
+    ]
+    stream.close()

@@ -125,6 +125,7 @@ def test_a_file_that_is_no_configuration(load, source, expected):
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.name)
 def test_shipped_files_load_and_fit_the_schema(file):
     required = dict.fromkeys(re.findall(r"\$\{(\w+)\}", file.read_text()), "a-value-of-some-length")
+    required |= {"PUBLIC_URL": "https://mcp.example.com", "REDIS_URL": "redis://redis:6379/0"}
     assert load_settings(file, required).upstreams
     jsonschema.validate(YAML(typ="safe").load(file), json_schema())
 

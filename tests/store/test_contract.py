@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gateway.app import open_store
 from gateway.store.contract import ABSENT, Append, Conflict, Delete, Put, Schedule, StoreError, Unschedule
+from gateway.store.engines import open_store
 from tests.support.waiting import eventually
 
 
@@ -202,3 +202,15 @@ async def test_a_closed_store_says_so(store):
     await store.close()
     with pytest.raises(StoreError):
         await store.get("t", "k")
+
+
+async def test_publishing_says_whether_anyone_is_there(store, other):
+    assert not await store.publish("ch", b"")
+    await other.subscribe("ch", lambda message: None)
+    assert await store.publish("ch", b"")
+    await other.close()
+
+    async def deserted():
+        return not await store.publish("ch", b"")
+
+    await eventually(deserted)

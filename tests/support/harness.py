@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
+from yarl import URL
 
 from tests.support.wire import MODERN, Wire
 
@@ -61,3 +62,16 @@ class Harness:
         status, body = await self.rest("POST", "/v1/keys", json=fields)
         assert status == 201, body
         return body
+
+
+class RoundRobin:
+    """Stands in for an HTTP session, and sends each request to the next replica."""
+
+    def __init__(self, http, ports):
+        self._http, self.ports, self._turn = http, list(ports), 0
+
+    def request(self, method, url, **options):
+        self._turn += 1
+        return self._http.request(
+            method, URL(url).with_port(self.ports[self._turn % len(self.ports)]), **options
+        )

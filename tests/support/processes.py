@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import redis
 
 ROOT = Path(__file__).parents[2]
 NODE_MODULES = ROOT / ".tools" / "node_modules"
@@ -86,6 +87,27 @@ def sdk_http(era, transport="http"):
 def unruly(*arguments, **settings):
     script = str(ROOT / "tests" / "servers" / "unruly.py")
     return {"command": sys.executable, "args": ["-S", script, *arguments], **settings}
+
+
+class RedisServer:
+    """REDIS_SERVER may name another program, such as valkey-server."""
+
+    def __init__(self, folder, *options):
+        self._program = shutil.which(os.environ.get("REDIS_SERVER", "redis-server")) or missing(
+            "redis-server"
+        )
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self._options = ["--bind", "127.0.0.1", "--port", self.port, "--dir", folder, "--save", "", *options]
+
+    @contextmanager
+    def running(self):
+        with listening([self._program, *self._options], self.port, stdout=subprocess.DEVNULL) as self.process:
+            yield self
+
+    def command(self, *words):
+        with redis.Redis.from_url(self.url) as client:
+            return client.execute_command(*words)
 
 
 class GatewayProcess:

@@ -43,9 +43,10 @@ class Answer:
         """None at the end."""
         if not self.is_stream:
             return json.loads(await self.response.content.read() or "null")
-        while line := await self.line():
-            if line.startswith(b"data: "):
-                return json.loads(line[6:])
+        async with asyncio.timeout(PATIENCE):  # keep-alives do not count
+            while line := await self.line():
+                if line.startswith(b"data: "):
+                    return json.loads(line[6:])
         return None
 
     async def rest(self):

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 
 import pytest
+from aiohttp import web
 
 from gateway.frontend import reply
 from tests.servers.puppet import SUBSCRIPTION, Failure, text, tool
@@ -227,7 +228,7 @@ async def test_shutdown_ends_a_listen_with_a_result(serve):
 
 
 async def test_a_reader_that_stops_is_dropped_and_holds_nobody_up(serve, puppet, logs, monkeypatch):
-    monkeypatch.setattr(reply, "MAX_UNSENT_BYTES", 1 << 20)
+    monkeypatch.setattr(reply, "MAX_UNSENT_NOTIFICATION_BYTES", 1 << 20)
     gateway = await serve({"up": (up := await puppet("modern", resources={"subscribe": True}))})
     stalled, keeping_up = [await gateway.wire("modern").listen("a://b") for _ in range(2)]
     stalled.response.connection.transport.pause_reading()
@@ -238,3 +239,23 @@ async def test_a_reader_that_stops_is_dropped_and_holds_nobody_up(serve, puppet,
             break
     else:
         pytest.fail("100 MB were buffered for a client that reads nothing")
+
+
+async def test_a_shared_processs_log_line_may_be_about_the_call_before(serve, clock):
+    gateway = await serve({"up": unruly(isolation="shared")})
+    await gateway.wire("modern", BOB).call("up__pid")
+    alice = await gateway.connect("legacy")
+    assert len(await (await alice.send("tools/call", {"name": "up__log"})).rest()) == 1
+    clock.advance(11)
+    assert len(await (await alice.send("tools/call", {"name": "up__log"})).rest()) == 2
+
+
+async def test_a_subscription_that_a_restarted_server_refuses_is_not_tried_for_ever(serve, puppet, clock):
+    up = await puppet("legacy", resources={"subscribe": True})
+    client = await (await serve({"up": up})).connect("legacy")
+    await client.result("resources/subscribe", uri="a://b")
+    up.on["resources/subscribe"] = lambda turn: web.Response(status=404)
+    up.sessions.clear()
+    for _ in range(20):
+        await client.call("up__echo")
+    assert len(up.seen("initialize")) < 10

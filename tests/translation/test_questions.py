@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from gateway.upstream import parking
 from tests.servers.puppet import Failure, text, tool
@@ -296,7 +297,7 @@ async def test_the_url_required_error_becomes_a_question_for_modern_clients(serv
     assert text_of(await client.result("tools/call", **retry_of(first))) == "in"
 
 
-@pytest.mark.parametrize(("isolation", "other"), [("shared", BOB), ("principal", ALICE)])
+@pytest.mark.parametrize(("isolation", "other"), [("shared", BOB), ("shared", ALICE)])
 async def test_a_question_whose_call_is_unclear_is_refused_not_guessed(serve, clock, isolation, other):
     gateway = await serve({"up": unruly(isolation=isolation)})
     alice, second = (gateway.wire("modern", token, capabilities=ASKABLE) for token in (ALICE, other))
@@ -353,3 +354,23 @@ async def test_a_change_of_roots_reaches_the_clients_own_session_and_the_next_ca
     assert await asyncio.create_task(aside.ask("ping")) == {"jsonrpc": "2.0", "id": 2, "result": {}}
     await client.converse("tools/call", CALL, answer)
     assert (await asking)["result"] == ANSWERS["roots/list"]
+
+
+async def test_a_principals_own_process_can_ask_during_parallel_calls(serve, clock):
+    client = (await serve({"up": unruly()})).wire("modern", capabilities=ASKABLE)
+    sleeping = await client.send("tools/call", {"name": "up__sleep", "_meta": {"progressToken": 1}})
+    clock.advance(1)
+    replies = await asyncio.gather(
+        *(client.converse("tools/call", {"name": "up__ask"}, answer) for _ in range(2))
+    )
+    assert [value_of(reply["result"]) for reply in replies] == [YES, YES]
+    sleeping.close()
+
+
+async def test_a_later_round_that_fails_does_not_claim_that_nothing_ran(serve, asking):
+    up = await asking("modern")
+    client = await (await serve({"up": up})).connect("legacy", capabilities=ASKABLE)
+    stream = await client.send("tools/call", CALL)
+    up.on["tools/call"] = lambda turn: web.Response(status=429)
+    await client.respond(await stream.next(), result=YES)
+    assert outcome_of((await stream.next())["result"]) == "outcome_unknown"

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import BOB
@@ -217,3 +218,25 @@ async def test_a_listen_can_follow_a_task(gateway):
         task_id,
         "cancelled",
     )
+
+
+async def test_one_failed_poll_does_not_end_a_task(serve, puppet):
+    up, done = (
+        await puppet("modern", **TASKS),
+        {"taskId": "t", "status": "completed", "result": text("Computed")},
+    )
+    up.on["tools/call"] = lambda turn: {"resultType": "task", "taskId": "t", "status": "working"}
+    up.on["tasks/get"] = lambda turn: done if len(up.seen("tasks/get")) > 1 else web.Response(status=503)
+    assert text_of(await (await (await serve({"up": up})).connect("legacy")).call("up__echo")) == "Computed"
+
+
+async def test_asking_about_an_ended_sessions_task_opens_no_new_session(serve, legacy_server):
+    gateway = await serve({"up": legacy_server})
+    first, second = await gateway.connect("legacy"), await gateway.connect("legacy")
+    await legacy_task(first, "slow_compute")
+    await first.http_request("DELETE")
+    await eventually(lambda: legacy_server.seen("DELETE"))
+    await gateway.mint(principal="x")  # a later write, so the seat's record has gone too
+    opened = len(legacy_server.seen("initialize"))
+    assert (await second.result("tasks/list"))["tasks"] == []
+    assert len(legacy_server.seen("initialize")) == opened

@@ -125,6 +125,7 @@ async def test_dead_and_hung_upstreams_hold_nobody_up_and_their_recovery_is_anno
     await dead.stop()
     hung.on |= {"server/discover": silence, "initialize": silence}
     gateway = await serve({"hung": hung, "dead": dead, "well": await puppet("modern")})
+    await healthy(gateway, "well")
     client = await gateway.connect(era)
     assert await client.tool_names() == ["well__echo"]
     assert [outcome_of(await client.call(f"{name}__echo")) for name in ("dead", "hung")] == [

@@ -136,10 +136,10 @@ async def test_a_lost_session_is_opened_again_and_the_call_sent_once_more(serve,
     def call(turn):
         if turn.session == old:
             raise Failure(-32000, "No valid session ID provided", forgotten)
-        ran.append(turn)
+        ran.extend([turn] * (turn.method == "tools/call"))
         return text("ran")
 
-    up.on["tools/call"] = call
+    up.on |= {"tools/call": call, "ping": call}
     assert (text_of(await client.call("up__echo")), len(ran)) == ("ran", 1)
 
 
@@ -260,3 +260,42 @@ async def test_connections_are_used_again(serve, puppet):
     for _ in range(20):
         await client.call("up__echo")
     assert len(peers) <= 3
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(400, "Charged, but the checkout session is closed"), (404, "No such order")]
+)
+async def test_a_tools_own_error_is_not_taken_for_a_lost_session(serve, puppet, status, message):
+    def fails(turn):
+        raise Failure(-32000, message, status)
+
+    (up := await puppet("legacy")).on["tools/call"] = fails
+    error = await (await serve({"up": up})).wire("modern").error("tools/call", name="up__echo")
+    assert (error["message"], len(up.seen("tools/call")), up.seen("DELETE")) == (message, 1, [])
+
+
+async def test_a_temporary_redirect_is_not_remembered(serve, puppet):
+    up = await puppet("modern")
+    client = (await serve({"up": up})).wire("modern")
+    up.on["tools/call"] = lambda turn: web.Response(status=307, headers={"Location": "/maintenance"})
+    assert outcome_of(await client.call("up__echo")) == "upstream_unavailable"
+    up.on["tools/call"] = lambda turn: text(turn.request.path)
+    assert text_of(await client.call("up__echo")) == "/mcp"
+
+
+async def test_half_an_emoji_costs_one_character(serve, puppet):
+    up = await puppet(
+        "legacy", [{"name": "echo", "description": "\ud83d", "inputSchema": {"type": "object"}}]
+    )
+    up.on["tools/call"] = lambda turn: text("\N{GRINNING FACE} \ud83d \ude00 \\ud83d")
+    result = await (await serve({"up": up})).wire("modern").call("up__echo")
+    assert text_of(result) == "\N{GRINNING FACE} \ufffd \ufffd \\ud83d"
+
+
+async def test_a_call_still_running_at_the_end_of_the_drain_is_told_so(serve, puppet):
+    (up := await puppet("modern")).on["tools/call"] = hangs
+    gateway = await serve({"up": up})
+    call = asyncio.create_task(gateway.wire("modern").call("up__echo"))
+    await eventually(lambda: up.seen("tools/call"))
+    await gateway.stop()
+    assert outcome_of(await call) == "outcome_unknown" and "shut down" in text_of(await call)

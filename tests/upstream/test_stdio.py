@@ -111,3 +111,11 @@ async def test_shutdown_ends_a_stubborn_child_and_what_it_started(serve, monkeyp
     assert all(map(is_running, family))
     await gateway.stop()
     await eventually(lambda: not any(map(is_running, family)))
+
+
+async def test_a_crash_is_noticed_though_a_grandchild_holds_the_pipes(serve):
+    client = (await serve({"up": unruly()})).wire("modern")
+    grandchild = value_of(await client.call("up__spawn"))
+    assert "exited with status 3" in text_of(await client.call("up__crash"))
+    assert await pid(client)
+    await eventually(lambda: not is_running(grandchild))

@@ -9,7 +9,7 @@ import structlog
 
 from gateway.protocol.errors import Rejection
 from gateway.protocol.lines import Oversized
-from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_one
+from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_mending
 from gateway.upstream.errors import OutcomeUnknown, SessionLost
 from gateway.upstream.transports.contract import Headers, Peer
 
@@ -22,6 +22,7 @@ _ID = re.compile(rb'"id"\s*:\s*(\d{1,18})')
 
 class Channel(ABC):
     multiplexed = True
+    session = None
 
     def __init__(self, upstream: str) -> None:
         self.peer: Peer | None = None
@@ -33,6 +34,9 @@ class Channel(ABC):
     @property
     def alive(self) -> bool:
         return self._end is None
+
+    def use_session(self, session: str | None, headers: Headers) -> None:  # noqa: B027
+        """A channel is its own session."""
 
     @abstractmethod
     async def _write(self, message: Message) -> None: ...
@@ -64,7 +68,7 @@ class Channel(ABC):
             self._unreadable(data, TOO_LARGE)
             return
         try:
-            message = parse_one(data)
+            message = parse_mending(data)
         except Rejection as error:
             self._unreadable(Oversized.of(data), f"sent an unreadable message ({error.message})")
             return

@@ -25,6 +25,13 @@ class Transport(Protocol):
     @property
     def alive(self) -> bool: ...
 
+    @property
+    def session(self) -> str | None:
+        """The id under which another transport could go on where this one stops."""
+
+    def use_session(self, session: str | None, headers: Headers) -> None:
+        """Go on with that session. With None, leave the present one open for whoever takes it over."""
+
     async def request(self, request: Request, headers: Headers) -> Response: ...
 
     async def send(self, message: Notification | Response, headers: Headers) -> None: ...

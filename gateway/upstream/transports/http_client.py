@@ -120,8 +120,10 @@ class HttpClient:
         if response.status in (307, 308) and url is None:
             # Python frameworks redirect /mcp to /mcp/. Our headers follow only within the origin.
             response.release()
-            self.url = self.within_origin(response.headers.get("Location", ""))
-            response = await self._send(method, self.url, headers, body)
+            url = self.within_origin(response.headers.get("Location", ""))
+            if response.status == 308 or url.path.rstrip("/") == self.url.path.rstrip("/"):
+                self.url = url
+            response = await self._send(method, url, headers, body)
         if response.status in _TURNED_AWAY or response.status in _OUTAGES:
             response.release()
             raise status_error(response.status)

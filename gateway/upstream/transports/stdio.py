@@ -23,6 +23,7 @@ log = structlog.get_logger()
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "TZ")
 READ_BYTES = 256 * 1024
 EXIT_SECONDS = 1.5  # for each of: end of input, SIGTERM, SIGKILL
+LAST_WORDS_SECONDS = 0.25
 MAX_STDERR_LINE = 8192
 MAX_STDERR_LINES_PER_SECOND = 50
 
@@ -36,6 +37,7 @@ class StdioTransport(Channel):
         self._writing = asyncio.Lock()
         self._readers = Background()
         self._readers.spawn(self._read(process.stdout, limit))
+        self._readers.spawn(self._watch_exit())
         self._readers.spawn(self._log(process.stderr))
 
     @classmethod
@@ -57,7 +59,7 @@ class StdioTransport(Channel):
                 start_new_session=True,  # so that what a launcher such as npx starts can be ended with it
             )
         except OSError as error:
-            raise Unavailable(f"could not be started ({error.strerror}); check its command and cwd") from None
+            raise Unavailable(f"could not be started: {_advice(settings, error)}") from None
         log.debug("upstream process started", upstream=upstream, pid=process.pid)
         return cls(upstream, process, limit)
 
@@ -82,6 +84,12 @@ class StdioTransport(Channel):
                 await asyncio.sleep(0)  # a child that floods must not starve everyone else
         status = await self._exit_status(0.1)
         self._ended("closed its output" if status is None else f"exited with status {status}")
+
+    async def _watch_exit(self) -> None:
+        """Its output does not end with it if it leaves behind a child that holds the pipe."""
+        status = await self._process.wait()
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+        self._ended(f"exited with status {status}")
 
     async def _log(self, stderr: asyncio.StreamReader) -> None:
         lines = LineSplitter(MAX_STDERR_LINE)
@@ -118,4 +126,14 @@ class StdioTransport(Channel):
         finally:
             self._signal(signal.SIGKILL)  # also whatever it left behind in its group
         await self._exit_status(EXIT_SECONDS)
-        await self._readers.close(grace=0.1)
+        await self._readers.close(grace=0.02)
+
+
+def _advice(settings: Upstream, error: OSError) -> str:
+    if settings.cwd is not None and not settings.cwd.is_dir():
+        return "its `cwd` is not a folder"
+    if not isinstance(error, FileNotFoundError):
+        return str(error.strerror)
+    return "its `command` was not found" + (
+        "; put its arguments in `args`" if " " in str(settings.command) else ""
+    )

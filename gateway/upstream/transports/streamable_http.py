@@ -10,7 +10,7 @@ from gateway.protocol import sse
 from gateway.protocol.errors import Rejection, quoted
 from gateway.protocol.fields import encode
 from gateway.protocol.lines import Oversized
-from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_one
+from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_mending
 from gateway.protocol.versions import MODERN
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, UpstreamError
 from gateway.upstream.transports.channel import TOO_LARGE
@@ -22,6 +22,7 @@ RESUME_SECONDS = 0.25  # unless the server names its own delay
 FAREWELL_SECONDS = 2
 
 _POST = {"Content-Type": "application/json", "Accept": f"application/json, {sse.CONTENT_TYPE}"}
+_FORGOTTEN = "has forgotten its session"
 _GET = {"Accept": sse.CONTENT_TYPE}
 
 
@@ -37,6 +38,13 @@ class StreamableHttp:
         self._version: dict[str, str] = {}
         self._listened_to: str | None = None
 
+    @property
+    def session(self) -> str | None:
+        return self._session.get(names.SESSION)
+
+    def use_session(self, session: str | None, headers: Headers) -> None:
+        self._session, self._version = {names.SESSION: session} if session else {}, dict(headers)
+
     async def request(self, request: Request, headers: Headers) -> Response:
         response = await self._client.open("POST", {**_POST, **self._session, **headers}, encode(request))
         if request.method == "initialize" and response.status == 200 and names.SESSION in response.headers:
@@ -44,7 +52,21 @@ class StreamableHttp:
         if response.is_stream:
             return await self._follow(response, request.id, headers)
         with response:
-            return self._answer(response.status, await response.read(self._client.limit), request.id)
+            answer = self._answer(response.status, await response.read(self._client.limit), request.id)
+        if response.status != 200 and self._blames_session(response.status, answer):
+            await self._confirm_session(request, headers)
+        return answer
+
+    async def _confirm_session(self, refused: Request, headers: Headers) -> None:
+        """An error with our id may be a tool's own, after it ran. A ping shows if the session is gone."""
+        if refused.method == "ping":
+            raise SessionLost(_FORGOTTEN)
+        try:
+            await self.request(Request(f"{refused.id}-ping", "ping"), headers)
+        except SessionLost:
+            raise
+        except UpstreamError:
+            pass
 
     async def send(self, message: Notification | Response, headers: Headers) -> None:
         self._version = dict(headers)
@@ -82,7 +104,7 @@ class StreamableHttp:
 
     def _answer(self, status: int, body: bytes, request_id: RequestId) -> Response:
         try:
-            message = parse_one(body)
+            message = parse_mending(body)
         except Rejection as error:
             if status == 200:
                 raise OutcomeUnknown(f"sent an unreadable message ({error.message})") from None
@@ -93,17 +115,23 @@ class StreamableHttp:
             return message
         if message.error is None:
             raise OutcomeUnknown("answered another request") if status == 200 else self._failure(status)
-        # Many servers answer 400 rather than 404 for a session they do not know.
-        about_session = status == 404 or "session" in message.error.message.lower()
-        failure = self._failure(status, f": {quoted(message.error.message)}", about_session=about_session)
-        if isinstance(failure, SessionLost) or (message.id != request_id and status != 200):
-            raise failure
-        return message
+        if message.id == request_id or status == 200:
+            return message
+        if self._blames_session(status, message):
+            raise SessionLost(_FORGOTTEN, status)
+        raise status_error(status, f": {quoted(message.error.message)}")
 
-    def _failure(self, status: int, detail: str = "", *, about_session: bool = True) -> UpstreamError:
-        if self._session and about_session and status in (400, 404):
-            return SessionLost("has forgotten its session", status)
-        return status_error(status, detail)
+    def _blames_session(self, status: int, answer: Response) -> bool:
+        # Many servers answer 400 rather than 404 for a session they do not know.
+        said = answer.error.message.lower() if answer.error else ""
+        return bool(self._session) and (status == 404 or (status == 400 and "session" in said))
+
+    def _failure(self, status: int) -> UpstreamError:
+        return (
+            SessionLost(_FORGOTTEN, status)
+            if self._session and status in (400, 404)
+            else status_error(status)
+        )
 
     async def _follow(self, response: HttpResponse, request_id: RequestId, headers: Headers) -> Response:
         """Read a request's stream up to its response, resuming it where a legacy server allows that."""
@@ -165,7 +193,7 @@ def _message(event: sse.Event) -> Message | None:
     if isinstance(event.data, Oversized):
         raise OutcomeUnknown(TOO_LARGE)
     try:
-        return parse_one(event.data)
+        return parse_mending(event.data)
     except Rejection as error:
         raise OutcomeUnknown(f"sent an unreadable message ({error.message})") from None
 

@@ -1,0 +1,29 @@
+# yaml-language-server: $schema=gateway.schema.json
+#
+# One replica among several, behind a proxy that ends TLS. Every replica gets this same file.
+# docs/deployment.md explains the choices.
+
+server:
+  host: 0.0.0.0
+  port: 3000
+  public_url: ${PUBLIC_URL} # such as https://mcp.example.com
+  workers: ${WORKERS:-1}
+  drain: 25s # give the orchestrator's grace period 10 s more than this
+
+store: ${REDIS_URL} # redis://:password@host:6379/0, or rediss:// for TLS
+
+# From the environment, so that a copy of Redis is not enough to forge a handle. openssl rand -hex 32
+secret: ${GATEWAY_SECRET}
+
+auth:
+  # With a token here no key is printed into the logs. Use it to mint keys: POST /v1/keys.
+  tokens:
+    - {token: "${ADMIN_TOKEN}", principal: ops, roles: [admin]}
+
+upstreams:
+  # Replace the demo with your own servers.
+  shop: {command: mcp-gateway, args: [demo, shop], isolation: shared}
+
+  # billing:
+  #   url: http://billing.internal:8000/mcp
+  #   headers: {Authorization: "Bearer ${BILLING_TOKEN}"}

@@ -1,0 +1,1 @@
+"""Lets the processes that share a store reach what lives in only one of them."""

@@ -1,0 +1,261 @@
+"""The store contract on Redis 7 or Valkey, with no modules. redis.lua has the operations and the layout."""
+
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from redis.exceptions import ResponseError
+
+from gateway.clock import Clock
+from gateway.store.contract import (
+    FORMAT_VERSION,
+    Append,
+    Conflict,
+    Delete,
+    Entry,
+    Page,
+    Put,
+    Record,
+    Schedule,
+    Serial,
+    SetCounter,
+    StoreError,
+    Subscriber,
+    Unschedule,
+    Write,
+)
+from gateway.store.redis_bus import RedisBus
+from gateway.store.redis_client import PREFIX, as_store_error, connect
+
+DUMP_SLICE = 500
+_SCRIPT = files("gateway.store").joinpath("redis.lua").read_text()
+
+
+class RedisStore:
+    def __init__(self, url: str, clock: Clock) -> None:
+        self._clock = clock
+        self._client: Any = connect(url)  # the library's annotations mix its blocking and async results
+        self._script = self._client.register_script(_SCRIPT)
+        self._bus = RedisBus(self._client)
+        self._closed = False
+
+    @classmethod
+    async def open(cls, url: str, clock: Clock) -> "RedisStore":
+        store = cls(url, clock)
+        try:
+            await store.ping()
+        except BaseException:
+            await store.close()
+            raise
+        return store
+
+    async def get(self, table: str, key: str) -> Record | None:
+        value, version, expires = await self._do(
+            "HMGET", _key("record", table, key), "value", "version", "expires"
+        )
+        if version is None or (expires and float(expires) <= self._clock.now()):
+            return None
+        return Record(key, value, version.decode(), _number(expires))
+
+    async def scan(
+        self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
+    ) -> Page:
+        rows = await self._run("scan", table, index, limit + 1, after or False, descending)
+        records = [
+            Record(member.decode().partition("\0")[2], value, version.decode(), _number(expires))
+            for member, value, version, expires in rows[:limit]
+        ]
+        return Page(records, rows[limit - 1][0].decode() if len(rows) > limit else None)
+
+    async def count(self, table: str, index: str) -> int:
+        return int(await self._run("count", table, index))
+
+    async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
+        values = [write.value for write in writes if isinstance(write, Put | Append)]
+        if await self._run(
+            "commit", [_encoded(write) for write in writes], *(serial or ()), values=b"".join(values)
+        ):
+            raise Conflict
+
+    async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
+        return [
+            key.decode() for key in await self._run("claim", queue, _text(self._clock.now() + lease), limit)
+        ]
+
+    async def next_due(self, queue: str) -> float | None:
+        first = await self._do("ZRANGE", _key("queue", queue), 0, 0, "WITHSCORES")
+        return float(first[1]) if first else None
+
+    async def read(
+        self,
+        log: str,
+        *,
+        limit: int,
+        tags: Sequence[str] = (),
+        since: float | None = None,
+        after: int | None = None,
+        descending: bool = False,
+    ) -> list[Entry]:
+        entries: list[Entry] = []
+        while True:
+            position = False if after is None else after
+            rows, reached = await self._run(
+                "read", log, limit - len(entries), tags, _text(since) or False, position, descending
+            )
+            entries += [Entry(int(position), float(time), value) for position, time, value in rows]
+            if not (after := int(reached)):
+                return entries
+
+    async def trim(self, log: str, *, before: float) -> None:
+        await self._run("trim", log, _text(before))
+
+    async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
+        return int(await self._run("increment", counter, by, _text(expires)))
+
+    async def publish(self, channel: str, message: bytes) -> bool:
+        return await self._bus.publish(channel, message)
+
+    async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
+        return await self._bus.subscribe(channel, subscriber)
+
+    async def sweep(self) -> None:
+        await self._run("sweep")
+
+    async def dump(self) -> AsyncGenerator[Write]:
+        """Each record is read whole, but what changes during the dump may or may not be in it."""
+        now = self._clock.now()
+        with as_store_error():
+            async for name in self._names("record"):
+                table, key = name.split("\0")
+                found = await self._do(
+                    "HMGET", _key("record", name), "value", "version", "expires", "indexes"
+                )
+                value, version, expires, indexes = found
+                if version is not None and (not expires or float(expires) > now):
+                    yield Put(
+                        table,
+                        key,
+                        value,
+                        None,
+                        _number(expires),
+                        msgspec.json.decode(indexes),
+                        version.decode(),
+                    )
+            async for queue in self._names("queue"):
+                async for key, due in self._client.zscan_iter(_key("queue", queue)):
+                    yield Schedule(queue, key.decode(), due)
+            async for counter, ends in self._client.zscan_iter(_key("counter-expiry")):
+                if ends > now and (value := await self._do("HGET", _key("counters"), counter)) is not None:
+                    yield SetCounter(counter.decode(), int(value), None if math.isinf(ends) else ends)
+            for log in {log async for log in self._names("log")}:
+                start = b"-"
+                while entries := await self._client.xrange(_key("log", log), start, "+", DUMP_SLICE):
+                    for entry_id, fields in entries:
+                        tags, position = (
+                            tuple(msgspec.msgpack.decode(fields[b"tags"])),
+                            int(entry_id.split(b"-")[0]),
+                        )
+                        yield Append(log, float(fields[b"time"]), fields[b"value"], tags, position)
+                    start = b"(" + entries[-1][0]
+
+    async def risks(self) -> list[str]:
+        with as_store_error():
+            try:
+                info = await self._client.info()
+                # Managed services often hide CONFIG; INFO is enough for all but snapshots.
+                saves = info.get("aof_enabled") or (await self._client.config_get("save")).get("save")
+            except ResponseError:
+                return ["cannot read Redis's settings; make sure that it persists data and evicts nothing"]
+        risks = []
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            risks.append(f"Redis may evict the gateway's data ({policy}); set maxmemory-policy noeviction")
+        if not saves:
+            risks.append(
+                "Redis keeps nothing on disk, so its restart loses keys and activity; set appendonly yes"
+            )
+        return risks
+
+    async def ping(self) -> None:
+        """A write, so that a read-only or full Redis is not taken for ready. It also marks a new store."""
+        found = await self._do("SET", _key("format"), FORMAT_VERSION, "NX", "GET", get=True)
+        if found is not None and found != str(FORMAT_VERSION).encode():
+            raise StoreError(
+                f"Redis has store format {found.decode(errors='replace')}, and this release reads format "
+                f"{FORMAT_VERSION}; upgrade the gateway"
+            )
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._bus.close()
+        await self._client.aclose()
+
+    async def _do(self, *command: Any, **options: Any) -> Any:
+        if self._closed:
+            raise StoreError("the store is closed")
+        with as_store_error():
+            return await self._client.execute_command(*command, **options)
+
+    async def _run(self, operation: str, *arguments: Any, values: bytes = b"") -> Any:
+        if self._closed:
+            raise StoreError("the store is closed")
+        with as_store_error():
+            while True:
+                packed = msgspec.msgpack.encode((operation, _text(self._clock.now()), *arguments))
+                unfinished, *result = await self._script(args=[packed, values])
+                if not unfinished:
+                    return result[0]
+
+    async def _names(self, kind: str) -> AsyncIterator[str]:
+        async for key in self._client.scan_iter(match=_key(kind, "*"), count=DUMP_SLICE):
+            yield key.decode().partition("\0")[2]
+
+
+def _key(*parts: str) -> str:
+    return PREFIX + "\0".join(parts)
+
+
+def _text(number: float | None) -> str:
+    return "" if number is None else repr(float(number))
+
+
+def _number(text: bytes) -> float | None:
+    return float(text) if text else None
+
+
+def _encoded(write: Write) -> tuple[Any, ...]:
+    """As the script takes it. False stands for None, which would end a Lua array."""
+    match write:
+        case Append():
+            return (
+                "append",
+                write.log,
+                _text(write.time),
+                len(write.value),
+                write.tags,
+                write.position or False,
+            )
+        case Put():
+            expect, indexes = (
+                False if write.expect is None else write.expect,
+                msgspec.json.encode(write.indexes).decode(),
+            )
+            return (
+                "put",
+                write.table,
+                write.key,
+                expect,
+                len(write.value),
+                write.version,
+                _text(write.expires),
+                indexes,
+            )
+        case Delete():
+            return "delete", write.table, write.key, False if write.expect is None else write.expect
+        case Schedule():
+            return "schedule", write.queue, write.key, _text(write.due)
+        case Unschedule():
+            return "unschedule", write.queue, write.key
+        case SetCounter():
+            return "counter", write.counter, str(write.value), _text(write.expires)

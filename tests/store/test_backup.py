@@ -1,0 +1,143 @@
+import asyncio
+import io
+import json
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from gateway.store import backup
+from gateway.store.backup import BadBackup, export_store, import_store, require_whole
+from gateway.store.contract import Append, Put, Schedule, StoreError
+from gateway.store.engines import open_store
+from tests.support.wire import ASKABLE, text_of
+
+
+def quiet(count):
+    pass
+
+
+@pytest.fixture
+async def stores(tmp_path, clock, shared_redis):
+    shared_redis.command("FLUSHALL")
+    urls = [f"sqlite:///{tmp_path}/a.db", shared_redis.url, f"sqlite:///{tmp_path}/b.db"]
+    opened = [await open_store(url, clock) for url in urls]
+    await opened[0].commit(
+        [
+            Put("t", "k é", bytes(range(256)), indexes={"i:1": "r", "other": ""}),
+            Put("t", "brief", b"", expires=clock.now() + 1000.123456),
+            Put("t", "gone", b"", expires=clock.now() - 1),
+            Schedule("q", "job", 1234.5),
+            *(Append(f"log{n % 2}", 100.25 + n, b"%d" % n, (f"tag{n % 3}",)) for n in range(1200)),
+        ]
+    )
+    await opened[0].increment("for ever", 2**40)
+    await opened[0].increment("brief", expires=clock.now() + 500)
+    yield opened
+    for store in opened:
+        await store.close()
+
+
+async def exported(store):
+    await export_store(store, file := io.BytesIO(), quiet)
+    return file
+
+
+async def contents(store):
+    return sorted([msgspec.json.encode(write, order="sorted") async for write in store.dump()])
+
+
+async def test_nothing_is_lost_from_sqlite_to_redis_and_back(stores):
+    first, redis, second = stores
+    assert await import_store(redis, await exported(first), quiet) == 1205
+    await import_store(second, await exported(redis), quiet)
+    assert await contents(first) == await contents(redis) == await contents(second)
+    for store in stores:
+        (last,) = await store.read("log1", limit=1, tags=["tag2"], since=1000, descending=True)
+        await store.commit([Append("log1", 5000, b"new")])
+        assert (
+            last.value,
+            [entry.value for entry in await store.read("log1", limit=9, after=last.position)],
+        ) == (b"1199", [b"new"])
+        assert (await store.count("t", "i:1"), await store.increment("for ever")) == (1, 2**40 + 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda lines: lines[:-1], "cut short"),
+        (lambda lines: lines[:5] + lines[6:], "should hold 1205"),
+        (lambda lines: [*lines[:5], b"oops\n", *lines[5:]], "line 6"),
+        (lambda lines: lines[1:], "line 1"),
+        (lambda lines: lines * 2, "out of place"),
+        (lambda lines: [lines[0].replace(b"1}", b"9}"), *lines[1:]], "format 9"),
+    ],
+)
+async def test_a_damaged_file_writes_nothing(stores, damage, reason):
+    lines = (await exported(stores[0])).getvalue().splitlines(keepends=True)
+    with pytest.raises(BadBackup, match=reason):
+        await import_store(stores[2], io.BytesIO(b"".join(damage(lines))), quiet)
+    assert await contents(stores[2]) == []
+
+
+async def test_a_file_that_passed_through_windows_imports_the_same(stores):
+    data = b"\xef\xbb\xbf" + (await exported(stores[0])).getvalue().replace(b"\n", b"\r\n") + b"\r\n"
+    await import_store(stores[2], io.BytesIO(data), quiet)
+    assert await contents(stores[2]) == await contents(stores[0])
+
+
+@pytest.mark.parametrize("target", [1, 2])
+async def test_an_import_that_was_cut_short_blocks_serving_and_can_be_run_again(stores, target):
+    def dies(count):
+        if count > 2 * backup.GROUP_WRITES:
+            raise KeyError
+
+    file = await exported(stores[0])
+    with pytest.raises(KeyError):
+        await import_store(stores[target], file, dies)
+    with pytest.raises(StoreError, match="cut short"):
+        await require_whole(stores[target])
+    await import_store(stores[target], file, quiet)
+    assert await contents(stores[target]) == await contents(stores[0])
+    with pytest.raises(StoreError, match="already holds data"):
+        await import_store(stores[target], file, quiet)
+
+
+@pytest.mark.parametrize("store_url", ["sqlite:///old.db"])
+async def test_the_commands_move_a_gateway_to_redis(serve, sdk_server, shared_redis, tmp_path, store_url):
+    async def command(*words, store):
+        (tmp_path / "move.yaml").write_text(json.dumps({"store": store, "upstreams": {}}))
+        arguments = [sys.executable, "-m", "gateway", "store", *words, "-c", "move.yaml"]
+        return await asyncio.to_thread(
+            subprocess.run, arguments, cwd=tmp_path, capture_output=True, text=True
+        )
+
+    shared_redis.command("FLUSHALL")
+    old = await serve(upstreams := {"up": sdk_server("modern")})
+    key = (await old.mint(principal="carol"))["key"]
+    session = await old.connect("legacy", key)
+    asked = await old.wire("modern", key, capabilities=ASKABLE).call("up__ask_name")
+    events = await old.events()
+    await old.stop()
+
+    assert (await command("export", "all.jsonl", store=store_url)).returncode == 0
+    assert (tmp_path / "all.jsonl").stat().st_mode & 0o077 == 0
+    assert (await command("export", "all.jsonl", store=store_url)).stderr == "error: all.jsonl: File exists\n"
+    assert (await command("import", "all.jsonl", store=shared_redis.url)).stdout.startswith("Imported")
+
+    new = await serve(upstreams, store=shared_redis.url)
+    assert await new.events() == events
+    session.url = new.url + "/mcp"
+    assert await session.result("ping") == {}
+    answers = {"user_name": {"action": "accept", "content": {"name": "Ada"}}}
+    retry = {
+        "name": "up__ask_name",
+        "arguments": {},
+        "inputResponses": answers,
+        "requestState": asked["requestState"],
+    }
+    assert (
+        text_of(await new.wire("modern", key, capabilities=ASKABLE).result("tools/call", **retry))
+        == "Hello, Ada!"
+    )
