@@ -147,7 +147,7 @@ class Relay:
     ) -> bytes:
         """The service's answer, encoded. Cancelling this cancels the service."""
         if self._post.failing:
-            raise StoreError("other gateway processes cannot be reached")
+            await self._post.is_heard(node)  # raises StoreError, unless the store is back
         request_id, answer = secrets.token_hex(12), asyncio.get_running_loop().create_future()
         self._awaited[request_id] = _Awaited(node, on_item, answer)
         self._silence.setdefault(node, 0)

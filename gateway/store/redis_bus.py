@@ -68,7 +68,8 @@ class RedisBus:
             connection = self._client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
             try:
                 with suppress(RedisError, OSError):
-                    await connection.connect()
+                    async with asyncio.timeout(WAIT_SECONDS):
+                        await connection.connect()
                     self._connection = connection
                     if channels := self._subscribers.channels():
                         await self._command("SUBSCRIBE", *(self._prefix + channel for channel in channels))
