@@ -1,18 +1,22 @@
-"""What the REST routes share: their form, errors, bodies and pages."""
+"""What the REST routes share. A route is a typed function, so HTTP, the console, the command line
+and the OpenAPI description all work from the same declaration."""
 
 import asyncio
 import base64
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, get_type_hints
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from gateway.principal import Principal
+from gateway.settings.document import parse_duration
 
 T = TypeVar("T")
 BODY_SECONDS = 60
+ID_PATTERN = "[A-Za-z0-9_-]{1,100}"
+Seconds = Annotated[float | str, Meta(description='Seconds, or a duration such as "30d".')]
 
 
 class ApiError(Exception):
@@ -30,13 +34,74 @@ class ApiError(Exception):
         return json_response({"error": {"code": self.code, "message": str(self)}}, self.status, self.headers)
 
 
-class Route(Struct, frozen=True):
-    """A route that needs a credential. It is mounted behind authentication and the rate limit."""
+def invalid(message: str) -> ApiError:
+    return ApiError(400, "invalid_request", message)
 
-    method: str
-    path: str
-    handler: Callable[[web.Request, Principal], Awaitable[web.StreamResponse]]
-    admin_only: bool = False
+
+def not_found(what: str) -> ApiError:
+    """Also for what exists and is not the caller's to see."""
+    return ApiError(404, "not_found", f"There is no {what} with that id")
+
+
+def bad_cursor() -> ApiError:
+    return invalid("The cursor is not one that this route gave out")
+
+
+class Route:
+    """A route that needs a credential. Its handler takes `caller`, and any of `id` (from the path),
+    `query`, `body` and `idempotency_key`. It returns the response's value, or None for 204."""
+
+    def __init__(
+        self,
+        method: str,
+        path: str,
+        handler: Callable[..., Awaitable[Any]],
+        *,
+        status: int = 200,
+        admin_only: bool = False,
+    ) -> None:
+        self.method = method
+        self.path = path
+        self.handler = handler
+        self.admin_only = admin_only
+        self.types = get_type_hints(handler, include_extras=True)
+        self.status = 204 if self.types["return"] is type(None) else status
+
+    async def call(
+        self,
+        caller: Principal,
+        record_id: str | None,
+        query: Mapping[str, Any],
+        body: bytes = b"",
+        idempotency_key: str | None = None,
+    ) -> Any:
+        if self.admin_only and not caller.is_admin:
+            raise ApiError(403, "forbidden", "This needs the admin role")
+        given: dict[str, Any] = {"id": record_id, "idempotency_key": idempotency_key}
+        try:
+            if "query" in self.types:
+                stated = {key: value for key, value in query.items() if value not in (None, "")}
+                given["query"] = msgspec.convert(stated, self.types["query"], strict=False)
+            if "body" in self.types:
+                given["body"] = msgspec.json.decode(body or b"{}", type=self.types["body"])
+        except (ValueError, RecursionError) as error:
+            part = "query" if "query" in self.types else "body"
+            raise invalid(f"The {part} is invalid: {str(error)[:300]}") from None
+        return await self.handler(caller, **{name: given[name] for name in given if name in self.types})
+
+
+class Api:
+    """The routes, for callers inside this process."""
+
+    def __init__(self, routes: Sequence[Route]) -> None:
+        self._routes = {f"{route.method} {route.path}": route for route in routes}
+
+    async def call(
+        self, caller: Principal, route: str, record_id: str | None = None, body: Any = None, **query: Any
+    ) -> Any:
+        """`route` reads like "GET /v1/keys/{id}"."""
+        encoded = b"" if body is None else msgspec.json.encode(body)
+        return await self._routes[route].call(caller, record_id, query, encoded)
 
 
 class PageQuery(Struct, forbid_unknown_fields=True):
@@ -50,25 +115,26 @@ class PageQuery(Struct, forbid_unknown_fields=True):
             raise bad_cursor() from None
 
 
-def bad_cursor() -> ApiError:
-    return ApiError(400, "invalid_request", "The cursor is not one that this route gave out")
+class Listed(Struct, Generic[T]):
+    items: list[T]
+    next_cursor: str | None
+
+
+def listed(items: list[T], position: str | None = None) -> Listed[T]:
+    return Listed(items, None if position is None else base64.urlsafe_b64encode(position.encode()).decode())
+
+
+def seconds_in(name: str, value: Seconds, *, zero: bool = False) -> float:
+    if zero and value in (0, "0", "0s"):
+        return 0.0
+    if (seconds := parse_duration(str(value).lower())) is None:
+        raise invalid(f'{name}: expected seconds, or a duration such as "30d"')
+    return float(seconds)
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
-
-
-def page_response(items: Sequence[Any], position: str | None = None) -> web.Response:
-    cursor = None if position is None else base64.urlsafe_b64encode(position.encode()).decode()
-    return json_response({"items": items, "next_cursor": cursor})
-
-
-def parse_query(request: web.Request, kind: type[T]) -> T:
-    try:
-        return msgspec.convert({k: v for k, v in request.query.items() if v}, kind, strict=False)
-    except ValueError as error:
-        raise ApiError(400, "invalid_request", f"The query is invalid: {error}") from None
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -86,11 +152,4 @@ async def read_body(request: web.Request) -> bytes:
     except TimeoutError:
         raise ApiError(408, "request_timeout", f"The body did not arrive within {BODY_SECONDS} s") from None
     except web.RequestPayloadError:
-        raise ApiError(400, "invalid_request", "The body does not match its stated encoding") from None
-
-
-async def parse_body(request: web.Request, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(await read_body(request), type=kind)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, "invalid_request", f"The body is invalid: {str(error)[:300]}") from None
+        raise invalid("The body does not match its stated encoding") from None

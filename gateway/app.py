@@ -1,7 +1,7 @@
 """The composition root: the only place where the features are wired together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
@@ -13,12 +13,15 @@ from gateway.activity import events
 from gateway.activity.journal import Journal
 from gateway.activity.recorder import Recorder
 from gateway.activity.routes import activity_routes
-from gateway.auth.authenticator import Authenticator, register_tokens
+from gateway.api import Route
+from gateway.auth.authenticator import Authenticator
 from gateway.auth.keys import Keys
+from gateway.auth.open_requests import OpenRequests
 from gateway.auth.routes import auth_routes
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
+from gateway.frontend.door import Door
 from gateway.frontend.endpoint import Endpoint
 from gateway.frontend.legacy import LegacyFrontend
 from gateway.frontend.legacy_methods import LegacyMethods
@@ -29,6 +32,7 @@ from gateway.frontend.sessions import Sessions
 from gateway.frontend.site import build_site
 from gateway.frontend.subscriptions import Subscriptions
 from gateway.frontend.throttle import Throttle
+from gateway.frontend.well_known import well_known_routes
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.changes import Changes
 from gateway.pipeline.instructions import Instructions
@@ -45,6 +49,7 @@ from gateway.settings.model import Settings
 from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
 from gateway.store.engines import open_store
+from gateway.upstream.credentials import IdentitySigner
 from gateway.upstream.server import Shared, Upstream
 
 log = structlog.get_logger()
@@ -54,6 +59,7 @@ HOUSEKEEPING_SECONDS = 60.0
 
 class Gateway(Struct, frozen=True):
     site: web.Application
+    routes: Sequence[Route]
     keys: Keys
     finish_calls: Callable[[], Awaitable[None]]  # those that no HTTP request here is waiting for
     cut_off_calls: Callable[[], None]
@@ -71,10 +77,13 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         journal = Journal(store, clock)
         stack.push_async_callback(journal.close)
         redactor = Redactor(settings.secrets())
-        sealer = Sealer(settings.secret.encode() if settings.secret else await stored_secret(store), clock)
-        keys = Keys(store, clock)
-        await register_tokens(store, settings.auth.tokens)
-        authenticator = Authenticator(settings.auth, keys, clock)
+        secret = settings.secret.encode() if settings.secret else await stored_secret(store)
+        sealer, signer = Sealer(secret, clock), IdentitySigner(secret, settings.server.base_url, clock)
+        background, calls = Background(), Background()
+        keys = Keys(store, clock, background)
+        authenticator = Authenticator(keys, store, clock)
+        stack.push_async_callback(authenticator.close)
+        await authenticator.configure(settings)
 
         info = raw({"name": settings.server.name, "version": __version__})
         relay, changes = Relay(store, clock), Changes()
@@ -85,6 +94,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             list_ttl=settings.list_cache.ttl_ms / 1000,
             session_timeout=settings.sessions.timeout,
             announce=changes.announce,
+            signer=signer,
             store=store,
             relay=relay,
             clock=clock,
@@ -92,7 +102,6 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         upstreams = [Upstream(name, upstream, shared) for name, upstream in settings.upstreams.items()]
         stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
         stack.push_async_callback(relay.close)
-        background, calls = Background(), Background()
         stack.push_async_callback(background.close)
         stack.push_async_callback(calls.close)
 
@@ -114,14 +123,13 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         endpoint = Endpoint(
             settings.limits,
             catalog.upstreams,
-            authenticator,
             throttle,
             ModernFrontend(router, subscriptions, info, clock),
             LegacyFrontend(settings, sessions, methods, throttle, clock, calls),
             tool_calls,
         )
         routes = [
-            *auth_routes(keys, authenticator),
+            *auth_routes(keys),
             *activity_routes(store),
             *upstream_routes(catalog, redactor),
         ]
@@ -146,14 +154,16 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             for upstream in upstreams:
                 upstream.cut_off()
 
-        site = build_site(settings, endpoint, routes, authenticator, throttle, check_ready)
+        door = Door(authenticator, OpenRequests(authenticator, keys, clock, background))
+        others = well_known_routes(settings.server.base_url, authenticator, signer.jwks)
+        site = build_site(settings, endpoint, routes, others, door, throttle, check_ready)
         site.on_shutdown.append(end_streams)
         await relay.join()
         for upstream in upstreams:
             upstream.start()
         background.spawn(sessions.sweep_forever())
         background.spawn(_keep_house(store, settings.activity.retention, clock))
-        yield Gateway(site, keys, finish_calls, cut_off_calls)
+        yield Gateway(site, routes, keys, finish_calls, cut_off_calls)
 
 
 async def _keep_house(store: Store, retention: float, clock: Clock) -> None:

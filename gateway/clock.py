@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
 from typing import Protocol
 
 
@@ -15,6 +16,9 @@ class Clock:
     def now(self) -> float:
         """Seconds since the Unix epoch."""
         return time.time()
+
+    def moment(self, later: float = 0) -> datetime:
+        return datetime.fromtimestamp(self.now() + later, UTC)
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(delay, callback)

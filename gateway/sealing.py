@@ -17,9 +17,13 @@ from gateway.store.contract import ABSENT, Conflict, Put, Store
 _NONCE_BYTES = 12
 
 
+def derive_key(secret: bytes, purpose: str) -> bytes:
+    return HKDF(SHA256(), 32, salt=None, info=purpose.encode()).derive(secret)
+
+
 class Sealer:
     def __init__(self, secret: bytes, clock: Clock) -> None:
-        self._cipher = AESGCM(HKDF(SHA256(), 32, salt=None, info=b"handles").derive(secret))
+        self._cipher = AESGCM(derive_key(secret, "handles"))
         self._clock = clock
 
     def seal(self, text: str, purpose: Sequence[str], life: float) -> str:

@@ -4,12 +4,14 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gateway.api import Route
 from gateway.app import Gateway, assemble
 from gateway.auth.keys import FirstKeys
 from gateway.background import Background
@@ -29,6 +31,7 @@ class Running(Struct, frozen=True):
     url: str  # the public one, without the endpoint's path
     port: int
     first_keys: FirstKeys | None
+    routes: Sequence[Route]
 
 
 @asynccontextmanager
@@ -36,10 +39,10 @@ async def serving(
     settings: Settings, clock: Clock, listener: socket.socket, hurry: asyncio.Event | None = None
 ) -> AsyncIterator[Running]:
     """Takes over `listener`. Setting `hurry` cuts the drain short."""
-    server = settings.server
     with listener:
-        tls, port = _tls_context(server), listener.getsockname()[1]
-        async with assemble(settings, clock) as gateway:
+        server = replace(settings.server, port=listener.getsockname()[1])
+        tls = _tls_context(server)
+        async with assemble(replace(settings, server=server), clock) as gateway:
             runner = web.AppRunner(
                 gateway.site,
                 access_log=None,
@@ -51,9 +54,10 @@ async def serving(
             try:
                 await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
                 # Last, because they are shown once: a start that fails must not use them up.
-                first_keys = None if settings.auth.tokens else await gateway.keys.mint_first()
-                url = server.public_url or f"{'https' if tls else 'http'}://localhost:{port}"
-                yield Running(url.rstrip("/"), port, first_keys)
+                first_keys = (
+                    None if settings.auth.tokens or settings.auth.jwt else await gateway.keys.mint_first()
+                )
+                yield Running(server.base_url, server.port, first_keys, gateway.routes)
             finally:
                 await _drain(runner, gateway, server.drain, hurry or asyncio.Event())
 

@@ -13,6 +13,7 @@ from gateway.server import bind, serving
 from gateway.settings.loader import load_settings
 from gateway.store.redis import RedisStore
 from gateway.store.sqlite import SqliteStore
+from tests.servers.identity_provider import IdentityProvider
 from tests.servers.puppet import Puppet
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness
@@ -77,6 +78,13 @@ async def puppet():
 
 
 @pytest.fixture
+async def provider(clock):
+    started = await IdentityProvider(clock).start()
+    yield started
+    await started.stop()
+
+
+@pytest.fixture
 async def serve(tmp_path, clock, store_url, http, logs, puppet):
     """Starts a gateway in this process. An upstream is a Puppet, or its settings."""
     async with AsyncExitStack() as running:
@@ -93,6 +101,7 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
             server = await stack.enter_async_context(serving(loaded, clock, bind(loaded.server)))
             gateway = Harness(http, f"http://127.0.0.1:{server.port}")
             gateway.stop, gateway.first_keys, gateway.port = stack.aclose, server.first_keys, server.port
+            gateway.file, gateway.routes = tmp_path / "gateway.yaml", server.routes
             return gateway
 
         yield start

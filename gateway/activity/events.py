@@ -1,9 +1,9 @@
 """The activity event, and how it is found again."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 LOG = "activity"
 
@@ -37,7 +37,7 @@ class Event(Struct, kw_only=True):
     request_bytes: int
     response_bytes: int
     trace_id: str | None
-    arguments: Any
+    arguments: Raw
 
 
 def tags(*, principal: str | None, tool: str | None, outcome: str | None) -> tuple[str, ...]:

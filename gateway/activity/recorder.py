@@ -84,7 +84,7 @@ class Recorder:
             request_bytes=call.size,
             response_bytes=_encoded_size(result) if result else 0,
             trace_id=trace[1] if trace else None,
-            arguments=self._arguments(call),
+            arguments=raw(self._arguments(call)),
         )
         labels = tags(principal=principal.id, tool=tool, outcome=outcome)
         return self._journal.add(Append(LOG, now, encode(event), labels))

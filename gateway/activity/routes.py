@@ -3,13 +3,14 @@
 import re
 from datetime import UTC, datetime
 
-from aiohttp import web
-from msgspec import Raw
+import msgspec
 
-from gateway.activity.events import LOG, Outcome, tags
-from gateway.api import ApiError, PageQuery, Route, bad_cursor, page_response, parse_query
+from gateway.activity.events import LOG, Event, Outcome, tags
+from gateway.api import Listed, PageQuery, Route, bad_cursor, invalid, listed
 from gateway.principal import Principal
 from gateway.store.contract import Store
+
+_decode = msgspec.json.Decoder(Event).decode
 
 
 class ActivityQuery(PageQuery):
@@ -20,13 +21,13 @@ class ActivityQuery(PageQuery):
 
 
 def activity_routes(store: Store) -> list[Route]:
-    async def events(request: web.Request, caller: Principal) -> web.Response:
-        query = parse_query(request, ActivityQuery)
+    async def list_activity(caller: Principal, query: ActivityQuery) -> Listed[Event]:
+        """Events. An admin sees everyone's, and others their own."""
         position = query.position()
         if position is not None and not re.fullmatch(r"[0-9]{1,18}", position):
             raise bad_cursor()
         if not caller.is_admin and query.principal not in (None, caller.id):
-            return page_response([])
+            return listed([])
         principal = query.principal if caller.is_admin else caller.id
         entries = await store.read(
             LOG,
@@ -38,9 +39,9 @@ def activity_routes(store: Store) -> list[Route]:
         )
         shown = entries[: query.limit]
         cursor = str(shown[-1].position) if len(entries) > query.limit else None
-        return page_response([Raw(entry.value) for entry in shown], cursor)
+        return listed([_decode(entry.value) for entry in shown], cursor)
 
-    return [Route("GET", "/v1/activity", events)]
+    return [Route("GET", "/v1/activity", list_activity)]
 
 
 def _moment(text: str) -> float:
@@ -52,4 +53,4 @@ def _moment(text: str) -> float:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except ValueError:
         message = "since: expected a time such as 2026-01-31T09:00:00Z, or Unix seconds"
-        raise ApiError(400, "invalid_request", message) from None
+        raise invalid(message) from None

@@ -1,89 +1,142 @@
 """Finds the principal behind a request's headers, or refuses it."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from cachetools import LRUCache
-from msgspec import Struct
+import structlog
+from aiohttp import web
+from cachetools import LRUCache, TTLCache
 from multidict import CIMultiDictProxy
 
 from gateway.api import ApiError
-from gateway.auth.identities import register
+from gateway.auth.grant import BadCredential, Grant
+from gateway.auth.identities import enrol
 from gateway.auth.keys import PREFIXES, Keys, digest
+from gateway.auth.resource import ProtectedResource
 from gateway.clock import Clock
-from gateway.principal import ANONYMOUS, Principal
-from gateway.settings.model import Auth, Token
-from gateway.store.contract import Conflict, Store
+from gateway.oauth import ProviderError
+from gateway.principal import ANONYMOUS
+from gateway.settings.model import Settings
+from gateway.store.contract import Store
+
+if TYPE_CHECKING:
+    from gateway.auth.issuers import Issuers
+
+log = structlog.get_logger()
 
 # How long a key is trusted without asking the store, and so how long one revoked by another
 # process can outlive its revocation.
-RECHECK_SECONDS = 0.9
+KEY_RECHECK_SECONDS = 0.9
+# The same for a JWT, whose signing key may have been withdrawn.
+TOKEN_RECHECK_SECONDS = 60.0
 MAX_CACHED = 10_000
+REPORT_SECONDS = 10.0  # between log lines that give the same reason
+NOT_VALID = ("invalid_credential", "The credential is not valid")
 _KEY_PREFIXES = tuple(PREFIXES.values())
-
-
-class _Verified(Struct, frozen=True):
-    principal: Principal
-    until: float
-
-
-def _unauthorized(code: str, message: str) -> ApiError:
-    challenge = "Bearer" if code == "missing_credential" else 'Bearer error="invalid_token"'
-    return ApiError(401, code, message, {"WWW-Authenticate": challenge})
-
-
-async def register_tokens(store: Store, tokens: Sequence[Token]) -> None:
-    """Raises IdentityConflict if a token gives a known principal another kind or owner."""
-    for token in tokens:
-        while writes := await register(store, token.as_principal(None)):
-            with suppress(Conflict):
-                await store.commit(writes)
+_ANONYMOUS = Grant(ANONYMOUS)
 
 
 class Authenticator:
-    def __init__(self, settings: Auth, keys: Keys, clock: Clock) -> None:
-        self._anonymous = settings.anonymous
+    resource: ProtectedResource
+
+    def __init__(self, keys: Keys, store: Store, clock: Clock) -> None:
+        self.issuers: Issuers | None = None
+        self.configurations = 0  # counts the calls of `configure`
         self._keys = keys
+        self._store = store
         self._clock = clock
+        self._anonymous = False
+        self._tokens: dict[str, Grant] = {}
+        self._verified: LRUCache[str, tuple[Grant, float]] = LRUCache(MAX_CACHED)
+        self._reported: TTLCache[str, bool] = TTLCache(100, REPORT_SECONDS, clock.now)
+        keys.on_change = self._verified.clear
+
+    async def configure(self, settings: Settings) -> None:
+        """Changes nothing if it raises, as for a token that gives a known principal another kind or owner."""
+        auth, replaced = settings.auth, None
+        for token in auth.tokens:
+            await enrol(self._store, token.as_principal(None))
+        if auth.jwt != tuple(
+            provider.settings for provider in (self.issuers.providers if self.issuers else ())
+        ):
+            from gateway.auth.issuers import Issuers  # its library takes a while to import
+
+            replaced, self.issuers = self.issuers, Issuers(auth.jwt, self._store, self._clock)
+        self._anonymous = auth.anonymous
+        self.resource = ProtectedResource(settings)
         # Looked up by hash, so the time a comparison takes says nothing about a secret.
         self._tokens = {
-            digest(token.token): token.as_principal(f"token_{number}")
-            for number, token in enumerate(settings.tokens, start=1)
+            digest(token.token): Grant(token.as_principal(f"token_{number}"))
+            for number, token in enumerate(auth.tokens, start=1)
         }
-        self._verified: LRUCache[str, _Verified] = LRUCache(MAX_CACHED)
-
-    async def authenticate(self, headers: CIMultiDictProxy[str], *, allow_anonymous: bool) -> Principal:
-        secret = _presented(headers)
-        if secret is None:
-            if allow_anonymous and self._anonymous:
-                return ANONYMOUS
-            raise _unauthorized("missing_credential", "Send a key or token as 'Authorization: Bearer ...'")
-        hashed = digest(secret)
-        if principal := self._tokens.get(hashed):
-            return principal
-        now = self._clock.now()
-        verified = self._verified.get(hashed)
-        if verified is None or verified.until <= now:
-            key = await self._keys.find(hashed) if secret.startswith(_KEY_PREFIXES) else None
-            expires = key.expires_at.timestamp() if key and key.expires_at else math.inf
-            if key is None or expires <= now:
-                raise _unauthorized("invalid_credential", "The credential is not valid")
-            verified = _Verified(key.as_principal(), min(now + RECHECK_SECONDS, expires))
-            self._verified[hashed] = verified
-        return verified.principal
-
-    def forget_verified(self) -> None:
         self._verified.clear()
+        self.configurations += 1
+        if replaced is not None:
+            await replaced.close()
+
+    async def close(self) -> None:
+        if self.issuers is not None:
+            await self.issuers.close()
+
+    async def authenticate(self, request: web.Request, *, mcp: bool) -> tuple[Grant, str | None]:
+        """The grant, and the secret that earned it."""
+        try:
+            secrets = _presented(request.headers)
+            if len(secrets) > 1:
+                message = "The request carries two different credentials"
+                raise self.resource.unauthorized(request.path, "conflicting_credentials", message)
+            if not secrets and not (mcp and self._anonymous):
+                message = "Send a key or token as 'Authorization: Bearer ...'"
+                raise self.resource.unauthorized(request.path, "missing_credential", message)
+            secret = secrets.pop() if secrets else None
+            grant = await self.verify(secret)
+            if grant.only_for is not None and request.match_info.get("upstream") not in grant.only_for:
+                raise BadCredential("its audience is another of the gateway's endpoints")
+        except BadCredential as error:
+            self._report("credential refused", str(error))
+            raise self.resource.unauthorized(request.path, *NOT_VALID) from None
+        except ProviderError as error:
+            self._report("cannot verify a token", f"its provider {error}")
+            message = "The token cannot be checked right now"
+            raise ApiError(503, "identity_provider_unavailable", message, {"Retry-After": "5"}) from None
+        if grant.missing_scopes:
+            raise self.resource.insufficient_scope(request.path, grant.missing_scopes)
+        return grant, secret
+
+    async def verify(self, secret: str | None, *, afresh: bool = False) -> Grant:
+        """Raises BadCredential, or ProviderError or StoreError if there is no telling."""
+        if secret is None:
+            if not self._anonymous:
+                raise BadCredential("there is none")
+            return _ANONYMOUS
+        hashed = digest(secret)
+        if grant := self._tokens.get(hashed):
+            return grant
+        now, is_key = self._clock.now(), secret.startswith(_KEY_PREFIXES)
+        if (cached := self._verified.get(hashed)) and now < cached[1] and not (afresh and is_key):
+            return cached[0]
+        if is_key:
+            key = await self._keys.use(hashed)
+            grant = Grant(key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf)
+        elif self.issuers is not None:
+            grant = await self.issuers.verify(secret, hashed)
+        else:
+            raise BadCredential("it is no key, and not in auth.tokens")
+        until = now + (KEY_RECHECK_SECONDS if is_key else TOKEN_RECHECK_SECONDS)
+        self._verified[hashed] = grant, min(until, grant.expires)
+        return grant
+
+    def _report(self, event: str, reason: str) -> None:
+        if reason not in self._reported:
+            self._reported[reason] = True
+            log.info(event, reason=reason)
 
 
-def _presented(headers: CIMultiDictProxy[str]) -> str | None:
+def _presented(headers: CIMultiDictProxy[str]) -> set[str]:
     secrets = {value.strip() for value in headers.getall("x-api-key", ())}
     for value in headers.getall("Authorization", ()):
         scheme, _, secret = value.partition(" ")
         if scheme.lower() != "bearer":
-            raise _unauthorized("invalid_credential", "The Authorization header must use the Bearer scheme")
+            raise BadCredential("its Authorization header does not use the Bearer scheme")
         secrets.add(secret.strip())
-    if len(secrets) > 1:
-        raise _unauthorized("conflicting_credentials", "The request carries two different credentials")
-    return secrets.pop() if secrets else None
+    return secrets

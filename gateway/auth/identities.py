@@ -1,10 +1,12 @@
 """Remembers each principal's kind and owner, so that no later credential can redefine them."""
 
+from contextlib import suppress
+
 import msgspec
 from msgspec import Struct
 
 from gateway.principal import Kind, Principal
-from gateway.store.contract import ABSENT, Put, Store
+from gateway.store.contract import ABSENT, Conflict, Put, Store
 
 _TABLE = "principals"
 
@@ -36,3 +38,9 @@ async def register(store: Store, principal: Principal) -> list[Put]:
         elif (known := msgspec.json.decode(record.value, type=_Identity)) != claimed:
             raise IdentityConflict(f"'{name}' is already {known}, and cannot also be {claimed}")
     return writes
+
+
+async def enrol(store: Store, principal: Principal) -> None:
+    while writes := await register(store, principal):
+        with suppress(Conflict):
+            await store.commit(writes)

@@ -2,24 +2,31 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timedelta
 
 import msgspec
 import structlog
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
+from gateway.api import ApiError, not_found
+from gateway.auth.grant import BadCredential
 from gateway.auth.identities import register
+from gateway.background import Background
 from gateway.clock import Clock
 from gateway.principal import Kind, Principal, Role
-from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, time_rank
+from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError, Write, time_rank
+from gateway.store.table import Table
 
 log = structlog.get_logger()
 
 PREFIXES: dict[Kind, str] = {"user": "sk-cs-", "agent": "sk-csa-"}
 FIRST_USER = Principal("admin", roles=("admin", "approver"))
 FIRST_AGENT = Principal("agent", kind="agent", owner=FIRST_USER.id)
-_TABLE = "keys"
+LAST_USE_PRECISION = timedelta(minutes=1)
+_CHANGED = ("gateway", "keys-changed")
 
 
 class Key(Struct, frozen=True):
@@ -33,14 +40,25 @@ class Key(Struct, frozen=True):
     created_at: datetime
     created_by: str | None
     expires_at: datetime | None
+    last_used_at: datetime | None
+    replaced_by: str | None
 
     def as_principal(self) -> Principal:
         return Principal(self.principal, self.kind, self.owner, self.groups, self.roles, self.id)
 
 
+class MintedKey(Key, frozen=True):
+    key: str
+
+
 class FirstKeys(Struct, frozen=True):
     user: str
     agent: str
+
+
+class _Stored(Struct, frozen=True):
+    key: Key
+    digest: str
 
 
 def digest(secret: str) -> str:
@@ -49,27 +67,30 @@ def digest(secret: str) -> str:
 
 
 class Keys:
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, store: Store, clock: Clock, background: Background) -> None:
+        self.on_change: Callable[[], None] = lambda: None
         self._store = store
+        self._table = Table(store, "keys", _Stored)
         self._clock = clock
+        self._background = background
 
-    async def mint(self, principal: Principal, *, by: str, life: float | None = None) -> tuple[Key, str]:
-        key, secret, write = self._new(principal, by, life)
+    async def mint(self, principal: Principal, *, by: str, life: float | None = None) -> MintedKey:
+        key, write = self._new(principal, by, life)
         while True:  # a conflict means that the principal now exists, so the next round settles it
             with suppress(Conflict):
                 await self._store.commit([*await register(self._store, principal), write])
-                log.info("key created", key=key.id, principal=key.principal, by=by)
-                return key, secret
+                log.info("key created", key=key.id, principal=key.principal, roles=key.roles, by=by)
+                return key
 
     async def mint_first(self) -> FirstKeys | None:
         """Keys for a store that has never had a credential. Only one process gets them."""
         if await self._store.get("gateway", "has-credentials"):
             return None
-        _, user, user_write = self._new(FIRST_USER, None, None)
-        _, agent, agent_write = self._new(FIRST_AGENT, None, None)
+        user, user_write = self._new(FIRST_USER, None, None)
+        agent, agent_write = self._new(FIRST_AGENT, None, None)
         marker = Put("gateway", "has-credentials", b"", expect=ABSENT)
         try:
-            if await self._store.count(_TABLE, "all"):
+            if await self._table.count("all"):
                 await self._store.commit([marker])
                 return None
             await self._store.commit(
@@ -77,25 +98,83 @@ class Keys:
             )
         except Conflict:
             return None
-        return FirstKeys(user, agent)
+        return FirstKeys(user.key, agent.key)
 
-    async def find(self, hashed: str) -> Key | None:
-        page = await self._store.scan(_TABLE, f"digest:{hashed}", limit=1)
-        return msgspec.json.decode(page.records[0].value, type=Key) if page.records else None
+    async def use(self, hashed: str) -> Key:
+        found, _ = await self._table.newest(f"digest:{hashed}", 1)
+        if not found:
+            raise BadCredential("it is an unknown or revoked key")
+        key, now = found[0].key, self._clock.moment()
+        if key.expires_at is not None and key.expires_at <= now:
+            raise BadCredential(f"the key {key.id} has expired")
+        if key.last_used_at is None or now - key.last_used_at >= LAST_USE_PRECISION:
+            self._background.spawn(self._note_use(key.id, now), expected=(StoreError, Conflict))
+        return key
+
+    async def is_withdrawn(self, principal: Principal) -> bool:
+        """Whether the key that a caller came with has since been revoked or has expired."""
+        if not (credential := principal.credential or "").startswith("key_"):
+            return False
+        stored, _ = await self._table.get(credential)
+        return stored is None or (
+            stored.key.expires_at is not None and stored.key.expires_at <= self._clock.moment()
+        )
+
+    async def last_change(self) -> str:
+        """Differs after each revocation, rotation or change of expiry, by any process."""
+        record = await self._store.get(*_CHANGED)
+        return record.version if record else ABSENT
 
     async def newest(self, limit: int, after: str | None) -> tuple[list[Key], str | None]:
-        page = await self._store.scan(_TABLE, "all", limit=limit, after=after, descending=True)
-        return [msgspec.json.decode(record.value, type=Key) for record in page.records], page.cursor
+        found, position = await self._table.newest("all", limit, after)
+        return [stored.key for stored in found], position
 
-    async def revoke(self, key_id: str, *, by: str) -> bool:
-        if await self._store.get(_TABLE, key_id) is None:
-            return False
-        await self._store.commit([Delete(_TABLE, key_id)])
-        log.info("key revoked", key=key_id, by=by)
-        return True
+    async def revoke(self, key_id: str, *, by: str) -> None:
+        stored, _ = await self._load(key_id)
+        await self._change(Delete(self._table.name, key_id))
+        log.info("key revoked", key=key_id, principal=stored.key.principal, by=by)
 
-    def _new(self, principal: Principal, by: str | None, life: float | None) -> tuple[Key, str, Put]:
-        now = self._clock.now()
+    async def expire(self, key_id: str, life: float, *, by: str) -> Key:
+        while True:
+            stored, version = await self._load(key_id)
+            key = replace(stored.key, expires_at=self._clock.moment(life))
+            with suppress(Conflict):
+                await self._change(self._put(_Stored(key, stored.digest), version))
+                log.info("key expiry set", key=key_id, principal=key.principal, seconds=life, by=by)
+                return key
+
+    async def rotate(self, key_id: str, overlap: float, life: float | None, *, by: str) -> MintedKey:
+        """The new key lasts as long as the old one was meant to, unless `life` is given."""
+        while True:
+            stored, version = await self._load(key_id)
+            old, end = stored.key, self._clock.moment(overlap)
+            if old.replaced_by is not None:
+                raise ApiError(409, "already_rotated", f"The key has been replaced by {old.replaced_by}")
+            inherited = (old.expires_at - old.created_at).total_seconds() if old.expires_at else None
+            new, write = self._new(old.as_principal(), by, life or inherited)
+            old = replace(old, expires_at=min(old.expires_at or end, end), replaced_by=new.id)
+            with suppress(Conflict):
+                await self._change(self._put(_Stored(old, stored.digest), version), write)
+                log.info("key rotated", key=key_id, new_key=new.id, principal=new.principal, by=by)
+                return new
+
+    async def _load(self, key_id: str) -> tuple[_Stored, str]:
+        stored, version = await self._table.get(key_id)
+        if stored is None:
+            raise not_found("key")
+        return stored, version
+
+    async def _change(self, *writes: Write) -> None:
+        await self._store.commit([*writes, Put(*_CHANGED, b"")])
+        self.on_change()
+
+    async def _note_use(self, key_id: str, now: datetime) -> None:
+        stored, version = await self._table.get(key_id)
+        if stored is not None:
+            used = _Stored(replace(stored.key, last_used_at=now), stored.digest)
+            await self._store.commit([self._put(used, version)])
+
+    def _new(self, principal: Principal, by: str | None, life: float | None) -> tuple[MintedKey, Put]:
         secret = PREFIXES[principal.kind] + secrets.token_hex(24)
         key = Key(
             id=f"key_{secrets.token_hex(8)}",
@@ -105,9 +184,14 @@ class Keys:
             groups=principal.groups,
             roles=principal.roles,
             last_four=secret[-4:],
-            created_at=datetime.fromtimestamp(now, UTC),
+            created_at=self._clock.moment(),
             created_by=by,
-            expires_at=None if life is None else datetime.fromtimestamp(now + life, UTC),
+            expires_at=None if life is None else self._clock.moment(life),
+            last_used_at=None,
+            replaced_by=None,
         )
-        indexes = {"all": time_rank(now), f"digest:{digest(secret)}": ""}
-        return key, secret, Put(_TABLE, key.id, msgspec.json.encode(key), indexes=indexes)
+        return MintedKey(**asdict(key), key=secret), self._put(_Stored(key, digest(secret)), None)
+
+    def _put(self, stored: _Stored, expect: str | None) -> Put:
+        indexes = {"all": time_rank(stored.key.created_at.timestamp()), f"digest:{stored.digest}": ""}
+        return Put(self._table.name, stored.key.id, msgspec.json.encode(stored), expect, indexes=indexes)

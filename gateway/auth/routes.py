@@ -2,16 +2,12 @@
 
 from typing import Annotated
 
-import msgspec
-from aiohttp import web
 from msgspec import Meta, Struct
 
-from gateway.api import ApiError, PageQuery, Route, json_response, page_response, parse_body, parse_query
-from gateway.auth.authenticator import Authenticator
+from gateway.api import ApiError, Listed, PageQuery, Route, Seconds, invalid, listed, seconds_in
 from gateway.auth.identities import IdentityConflict
-from gateway.auth.keys import Keys
+from gateway.auth.keys import Key, Keys, MintedKey
 from gateway.principal import MAX_ID_LENGTH, Kind, Principal, Role
-from gateway.settings.document import parse_duration
 
 Group = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 
@@ -22,42 +18,59 @@ class NewKey(Struct, forbid_unknown_fields=True):
     owner: str | None = None
     groups: Annotated[tuple[Group, ...], Meta(max_length=256)] = ()
     roles: Annotated[tuple[Role, ...], Meta(max_length=8)] = ()
-    expires_in: float | str | None = None  # seconds, or a duration such as "30d"
+    expires_in: Seconds | None = None
 
 
-def auth_routes(keys: Keys, authenticator: Authenticator) -> list[Route]:
-    async def whoami(_request: web.Request, caller: Principal) -> web.Response:
-        return json_response(caller)
+class Rotation(Struct, forbid_unknown_fields=True):
+    overlap: Seconds = "24h"
+    expires_in: Seconds | None = None
 
-    async def create(request: web.Request, caller: Principal) -> web.Response:
-        wanted = await parse_body(request, NewKey)
-        principal = Principal(wanted.principal, wanted.kind, wanted.owner, wanted.groups, wanted.roles)
+
+class Expiry(Struct, forbid_unknown_fields=True):
+    expires_in: Seconds = 0
+
+
+def auth_routes(keys: Keys) -> list[Route]:
+    async def whoami(caller: Principal) -> Principal:
+        """The principal that the credential resolves to."""
+        return caller
+
+    async def create_key(caller: Principal, body: NewKey) -> MintedKey:
+        """Mint a key. It is shown only in this answer."""
+        principal = Principal(body.principal, body.kind, body.owner, body.groups, body.roles)
         if flaw := principal.flaw():
-            raise ApiError(400, "invalid_request", f"{flaw[0]}: {flaw[1]}")
-        life = None
-        if wanted.expires_in is not None and (life := parse_duration(str(wanted.expires_in))) is None:
-            raise ApiError(
-                400, "invalid_request", 'expires_in: expected seconds, or a duration such as "30d"'
-            )
+            raise invalid(f"{flaw[0]}: {flaw[1]}")
         try:
-            key, secret = await keys.mint(principal, by=caller.id, life=life)
+            return await keys.mint(principal, by=caller.id, life=_life(body.expires_in))
         except IdentityConflict as error:
             raise ApiError(409, "principal_conflict", str(error)) from None
-        return json_response({**msgspec.structs.asdict(key), "key": secret}, 201)
 
-    async def newest(request: web.Request, _caller: Principal) -> web.Response:
-        query = parse_query(request, PageQuery)
-        return page_response(*await keys.newest(query.limit, query.position()))
+    async def list_keys(caller: Principal, query: PageQuery) -> Listed[Key]:
+        """Keys, without their secrets."""
+        return listed(*await keys.newest(query.limit, query.position()))
 
-    async def revoke(request: web.Request, caller: Principal) -> web.Response:
-        if not await keys.revoke(request.match_info["id"], by=caller.id):
-            raise ApiError(404, "not_found", "There is no key with that id")
-        authenticator.forget_verified()
-        return web.Response(status=204)
+    async def revoke_key(caller: Principal, id: str) -> None:
+        """Revoke a key, and end its open requests."""
+        await keys.revoke(id, by=caller.id)
+
+    async def rotate_key(caller: Principal, id: str, body: Rotation) -> MintedKey:
+        """Mint a key's successor. The old one works until the overlap ends."""
+        overlap = seconds_in("overlap", body.overlap, zero=True)
+        return await keys.rotate(id, overlap, _life(body.expires_in), by=caller.id)
+
+    async def expire_key(caller: Principal, id: str, body: Expiry) -> Key:
+        """Set when a key expires."""
+        return await keys.expire(id, seconds_in("expires_in", body.expires_in, zero=True), by=caller.id)
 
     return [
         Route("GET", "/v1/whoami", whoami),
-        Route("POST", "/v1/keys", create, admin_only=True),
-        Route("GET", "/v1/keys", newest, admin_only=True),
-        Route("DELETE", "/v1/keys/{id:[A-Za-z0-9_-]+}", revoke, admin_only=True),
+        Route("POST", "/v1/keys", create_key, status=201, admin_only=True),
+        Route("GET", "/v1/keys", list_keys, admin_only=True),
+        Route("DELETE", "/v1/keys/{id}", revoke_key, admin_only=True),
+        Route("POST", "/v1/keys/{id}/rotate", rotate_key, status=201, admin_only=True),
+        Route("POST", "/v1/keys/{id}/expire", expire_key, admin_only=True),
     ]
+
+
+def _life(expires_in: Seconds | None) -> float | None:
+    return None if expires_in is None else seconds_in("expires_in", expires_in)

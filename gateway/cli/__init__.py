@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
+from gateway.cli import keys
+from gateway.cli.options import DEFAULT_CONFIG, Config
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
 app.add_typer(store, name="store")
-
-ConfigOption = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
+app.add_typer(keys.app, name="keys")
 
 
 class Demo(StrEnum):
@@ -38,7 +39,7 @@ def _options(
 
 
 @app.command()
-def serve(config: ConfigOption = Path("gateway.yaml")) -> None:
+def serve(config: Config = DEFAULT_CONFIG) -> None:
     """Run the gateway until it gets SIGINT or SIGTERM."""
     from gateway.cli.failures import one_line_errors
     from gateway.cli.serve import run
@@ -51,7 +52,7 @@ def serve(config: ConfigOption = Path("gateway.yaml")) -> None:
 @store.command("export")
 def export_store(
     file: Annotated[Path, typer.Argument(help="A new file. It will hold secrets.")],
-    config: ConfigOption = Path("gateway.yaml"),
+    config: Config = DEFAULT_CONFIG,
 ) -> None:
     """Write everything in the configured store to a file."""
     from gateway.cli.store import run_export
@@ -62,7 +63,7 @@ def export_store(
 @store.command("import")
 def import_store(
     file: Annotated[Path, typer.Argument(help="A file from `store export`.")],
-    config: ConfigOption = Path("gateway.yaml"),
+    config: Config = DEFAULT_CONFIG,
 ) -> None:
     """Fill the configured store, which must be empty, from a file."""
     from gateway.cli.store import run_import

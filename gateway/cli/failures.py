@@ -4,9 +4,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gateway.api import ApiError
 from gateway.auth.identities import IdentityConflict
 from gateway.settings.document import ConfigError
 from gateway.store.contract import StoreError
+from gateway.visible import visible
 
 
 @contextmanager
@@ -15,6 +17,8 @@ def one_line_errors() -> Iterator[None]:
         yield
     except ConfigError as error:
         sys.exit(f"error: {error}")
+    except ApiError as error:
+        sys.exit(f"error: {visible(str(error))}")
     except StoreError as error:
         sys.exit(f"error: store: {error}")
     except IdentityConflict as error:

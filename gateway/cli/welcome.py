@@ -18,10 +18,10 @@ def welcome(settings: Settings, running: Running) -> str:
             f"  user key   {keys.user}  ({FIRST_USER.id}, with both roles)",
             f"  agent key  {keys.agent}  ({FIRST_AGENT.id}, owned by {FIRST_USER.id})",
         ]
-    elif settings.auth.tokens:
-        lines += ["Set KEY to a token from auth.tokens, or to a key."]
+    elif settings.auth.tokens or settings.auth.jwt:
+        lines += ["Set KEY to a token, or to a key."]
     else:
-        lines += ["Set KEY to a key from the first start. If those are lost, add one to auth.tokens."]
+        lines += ["Set KEY to a key from the first start. If those are lost: mcp-gateway keys create --help"]
     body = json.dumps({"jsonrpc": "2.0", "id": 1, **_sample_request(settings)}, separators=(",", ":"))
     lines += [
         "",

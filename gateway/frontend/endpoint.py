@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from gateway.activity.events import Outcome
 from gateway.api import ApiError, json_response, read_body
-from gateway.auth.authenticator import Authenticator
+from gateway.auth.open_requests import Bearer
 from gateway.frontend.exchange import Exchange
 from gateway.frontend.legacy import LegacyFrontend
 from gateway.frontend.modern import ModernFrontend
@@ -41,7 +41,6 @@ class Endpoint:
         self,
         limits: Limits,
         upstreams: Collection[str],
-        authenticator: Authenticator,
         throttle: Throttle,
         modern: ModernFrontend,
         legacy: LegacyFrontend,
@@ -49,21 +48,20 @@ class Endpoint:
     ) -> None:
         self._limits = limits
         self._upstreams = upstreams
-        self._authenticator = authenticator
         self._throttle = throttle
         self._modern = modern
         self._legacy = legacy
         self._tool_calls = tool_calls
 
-    async def post(self, http: web.Request) -> web.StreamResponse:
-        principal = await self._authenticator.authenticate(http.headers, allow_anonymous=True)
+    async def post(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
+        principal = bearer.grant.principal
         data = (await read_body(http)).removeprefix(_BOM)
         log.debug("request", principal=principal.id, path=http.path, message=data)
         exchange = _exchange(http, principal, len(data))
         try:
             self._throttle.enter(principal.id)
             try:
-                return await self._dispatch(exchange, data)
+                return await self._dispatch(exchange, data, bearer)
             finally:
                 self._throttle.leave(principal.id)
         except (Rejection, ApiError, StoreError) as error:
@@ -75,8 +73,8 @@ class Endpoint:
                 return _rejected(error, body)
             raise
 
-    async def get_or_delete(self, http: web.Request) -> web.StreamResponse:
-        principal = await self._authenticator.authenticate(http.headers, allow_anonymous=True)
+    async def get_or_delete(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
+        principal, bearer.standing = bearer.grant.principal, True
         exchange = _exchange(http, principal, 0)
         self._check_scope(exchange)
         log.debug("request", principal=principal.id, path=http.path, method=http.method)
@@ -100,7 +98,7 @@ class Endpoint:
         if exchange.scope is not None and exchange.scope not in self._upstreams:
             raise ApiError(404, "unknown_upstream", f"There is no upstream named {quoted(exchange.scope)}")
 
-    async def _dispatch(self, exchange: Exchange, data: bytes) -> web.StreamResponse:
+    async def _dispatch(self, exchange: Exchange, data: bytes, bearer: Bearer) -> web.StreamResponse:
         self._check_scope(exchange)
         media_type = exchange.http.headers.get("Content-Type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
@@ -125,6 +123,7 @@ class Endpoint:
             return web.Response(status=202)
         if isinstance(route, Legacy):
             return await self._legacy.post(exchange, route.version, body)
+        bearer.standing = route.request.method == "subscriptions/listen"
         return await self._modern.post(exchange, route)
 
     async def _record(self, exchange: Exchange, body: Message | list[Raw], outcome: Outcome) -> None:

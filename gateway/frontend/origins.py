@@ -1,6 +1,5 @@
 """Keeps web pages from using a visitor's browser to reach the gateway, and lets chosen ones do so."""
 
-import ipaddress
 import re
 from functools import lru_cache
 
@@ -9,6 +8,7 @@ from yarl import URL
 
 from gateway.api import ApiError
 from gateway.settings.model import Server
+from gateway.settings.section import is_loopback
 
 METHODS = "GET, POST, DELETE, OPTIONS"
 ALLOWED_HEADERS = (
@@ -18,13 +18,6 @@ ALLOWED_HEADERS = (
 EXPOSED_HEADERS = "Content-Type, mcp-session-id, WWW-Authenticate"
 _PARAM_HEADER = re.compile(r"mcp-param-[!#$%&'*+.^_`|~0-9a-z-]+", re.IGNORECASE)
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?", re.IGNORECASE)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 @lru_cache(maxsize=256)

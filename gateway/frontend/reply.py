@@ -21,6 +21,7 @@ MAX_UNSENT_NOTIFICATION_BYTES = 4 << 20
 MAX_UNSENT_BYTES = 256 << 20
 FINISH_SECONDS = 120.0
 
+STREAM = web.RequestKey("stream", web.StreamResponse)  # the response, once its request has one
 _STREAM_HEADERS = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _JSON_HEADERS = {"Content-Type": "application/json"}
 
@@ -66,7 +67,7 @@ class Reply:
         if not self._open:
             return False
         if self._stream is None:
-            self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
+            self._stream = self._request[STREAM] = web.StreamResponse(headers=_STREAM_HEADERS)
         self._unsent.append(data)
         self._unsent_bytes += len(data)
         self._notification_bytes += len(data) * is_notification

@@ -6,8 +6,9 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gateway.api import ApiError, Route, json_response
-from gateway.auth.authenticator import Authenticator
+from gateway.api import ID_PATTERN, ApiError, Route, json_response, read_body
+from gateway.auth.open_requests import Bearer
+from gateway.frontend.door import Door
 from gateway.frontend.endpoint import Endpoint
 from gateway.frontend.origins import Origins
 from gateway.frontend.throttle import Throttle
@@ -24,7 +25,8 @@ def build_site(
     settings: Settings,
     endpoint: Endpoint,
     routes: Sequence[Route],
-    authenticator: Authenticator,
+    others: Sequence[web.RouteDef],
+    door: Door,
     throttle: Throttle,
     check_ready: Callable[[], Awaitable[None]],
 ) -> web.Application:
@@ -41,20 +43,21 @@ def build_site(
             log.debug("response", path=request.path, status=refusal.status, error=str(refusal))
             return refusal.response()
 
-    def protected(route: Route) -> Handler:
-        async def handle(request: web.Request) -> web.StreamResponse:
-            principal = await authenticator.authenticate(request.headers, allow_anonymous=False)
-            throttle.enter(principal.id)
+    def protected(route: Route) -> web.RouteDef:
+        async def handle(request: web.Request, bearer: Bearer) -> web.StreamResponse:
+            caller, key = bearer.grant.principal, request.headers.get("Idempotency-Key")
+            throttle.enter(caller.id)
             try:
-                if route.admin_only and not principal.is_admin:
-                    raise ApiError(403, "forbidden", "This needs the admin role")
-                response = await route.handler(request, principal)
+                body = await read_body(request) if "body" in route.types else b""
+                value = await route.call(caller, request.match_info.get("id"), request.query, body, key)
             finally:
-                throttle.leave(principal.id)
-            response.headers["Cache-Control"] = "no-store"
-            return response
+                throttle.leave(caller.id)
+            if value is None:
+                return web.Response(status=204)
+            return json_response(value, route.status, {"Cache-Control": "no-store"})
 
-        return handle
+        path = route.path.replace("{id}", f"{{id:{ID_PATTERN}}}")
+        return web.route(route.method, path, door.before(handle, mcp=False))
 
     async def health(_request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -67,12 +70,12 @@ def build_site(
     site.on_response_prepare.append(origins.add_headers)
     for suffix in ("", "/", "/{upstream}", "/{upstream}/"):
         resource = site.router.add_resource(settings.server.path + suffix)
-        resource.add_route("POST", endpoint.post)
-        resource.add_route("GET", endpoint.get_or_delete)
-        resource.add_route("DELETE", endpoint.get_or_delete)
+        resource.add_route("POST", door.before(endpoint.post, mcp=True))
+        resource.add_route("GET", door.before(endpoint.get_or_delete, mcp=True))
+        resource.add_route("DELETE", door.before(endpoint.get_or_delete, mcp=True))
     for path, probe in zip(_PROBES, (health, ready), strict=True):
         site.add_routes([web.get(path, probe), web.post(path, probe)])
-    site.add_routes(web.route(route.method, route.path, protected(route)) for route in routes)
+    site.add_routes([*map(protected, routes), *others])
     return site
 
 

@@ -5,10 +5,9 @@ from datetime import UTC, datetime
 from itertools import dropwhile
 from typing import Literal
 
-from aiohttp import web
 from msgspec import Struct
 
-from gateway.api import PageQuery, Route, bad_cursor, page_response, parse_query
+from gateway.api import Listed, PageQuery, Route, bad_cursor, listed
 from gateway.pipeline.catalog import Catalog, merge
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY
@@ -36,7 +35,8 @@ class UpstreamStatus(Struct):
 
 
 def upstream_routes(catalog: Catalog, redactor: Redactor) -> list[Route]:
-    async def statuses(request: web.Request, caller: Principal) -> web.Response:
+    async def list_upstreams(caller: Principal, query: PageQuery) -> Listed[UpstreamStatus]:
+        """Each upstream's era, health and tools."""
         upstreams = list(catalog.upstreams.values())
         found = await asyncio.gather(*(upstream.listing(TOOLS, GATEWAY, "known") for upstream in upstreams))
         listings = [cached.listing or EMPTY for cached in found]
@@ -64,12 +64,11 @@ def upstream_routes(catalog: Catalog, redactor: Redactor) -> list[Route]:
                     withheld=[Withheld(name, reason) for name, reason in withheld.items()],
                 )
             )
-        query = parse_query(request, PageQuery)
         if (
             first := query.position() or next(iter(catalog.upstreams), None)
         ) and first not in catalog.upstreams:
             raise bad_cursor()
         rest = list(dropwhile(lambda item: item.name != first, items))
-        return page_response(rest[: query.limit], rest[query.limit].name if len(rest) > query.limit else None)
+        return listed(rest[: query.limit], rest[query.limit].name if len(rest) > query.limit else None)
 
-    return [Route("GET", "/v1/upstreams", statuses)]
+    return [Route("GET", "/v1/upstreams", list_upstreams)]

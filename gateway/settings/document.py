@@ -29,6 +29,10 @@ class Duration(float):
     """Seconds."""
 
 
+class Pem(str):
+    """PEM text, which the file gives in place or as the path of another file."""
+
+
 def parse_duration(text: str) -> Duration | None:
     match = re.fullmatch(DURATION, text)
     seconds = float(match[1]) * _UNIT_SECONDS[match[2]] if match else 0
@@ -161,6 +165,13 @@ class _Reader:
             return text
         if kind is Path:
             return self._file.absolute().parent / Path(text).expanduser()
+        if kind is Pem:
+            try:
+                return Pem(
+                    text if "-----BEGIN" in text else self._scalar(written, Path, path).read_text("utf-8-sig")
+                )
+            except (OSError, ValueError):
+                raise self._error(path, "expected PEM text, or the path of a readable PEM file") from None
         # Errors quote the value as written, so what a variable held stays out of them.
         if kind is bool:
             if word not in _BOOLEANS:
@@ -171,9 +182,10 @@ class _Reader:
                 raise self._error(path, f"expected a duration above zero, such as 30s or 2m, not {written!r}")
             return duration
         if get_origin(kind) is Literal:
-            if word not in get_args(kind):
+            choices = {choice.lower(): choice for choice in get_args(kind)}
+            if word not in choices:
                 raise self._error(path, f"{written!r} is not allowed; {_suggestion(word, get_args(kind))}")
-            return word
+            return choices[word]
         try:
             return msgspec.convert(int(word), Annotated[int, meta_of(annotated)])
         except msgspec.ValidationError as error:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import FieldInfo
 
-from gateway.settings.document import DURATION, Duration, is_struct, meta_of, unwrap
+from gateway.settings.document import DURATION, Duration, Pem, is_struct, meta_of, unwrap
 from gateway.settings.model import Settings
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
@@ -55,7 +55,7 @@ def _schema(annotated: Any) -> dict[str, Any]:
     elif kind is Duration:
         text = {"type": "string", "pattern": f"^{DURATION}$"}
         forms = [text, {"type": "number", "exclusiveMinimum": 0}, _VARIABLE]
-    elif kind in (str, Path):
+    elif kind in (str, Path, Pem):
         forms = [{"type": ["string", "number", "boolean"]}]  # any scalar is read as its text
     else:
         bounds = {key: n for key, n in (("minimum", meta.ge), ("maximum", meta.le)) if n is not None}

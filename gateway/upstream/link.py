@@ -14,12 +14,13 @@ from msgspec import Raw, Struct
 
 from gateway.background import Background
 from gateway.clock import Clock
-from gateway.protocol.call import Call, Notify, Result
+from gateway.principal import Principal
+from gateway.protocol.call import GATEWAY, Call, Notify, Result
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.fields import Fields, fields_of, raw
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
-from gateway.settings.model import Upstream
+from gateway.settings.upstream import Upstream
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, Unavailable, UpstreamError
 from gateway.upstream.flights import Flight, Flights, request_ids
 from gateway.upstream.seats import Seat
@@ -86,6 +87,7 @@ class Link(ABC):
         self._flights = Flights(context.clock, shared=context.settings.isolation == "shared")
         self._watchers: dict[str, list[Notify]] = {}
         self._calls = 0
+        self._principal = Principal(seat.principal or "")  # in full, once it has called
         self._transport: Transport | None = None
         self._opening: asyncio.Task[Transport] | None = None
         self._feed: asyncio.Task[None] | None = None
@@ -130,6 +132,8 @@ class Link(ABC):
 
     async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
         self._calls += 1
+        if call.caller.principal.id == self.seat.principal:
+            self._principal = call.caller.principal
         try:
             try:
                 return await self._serve(self._transport or await self.open(), call, tool)
@@ -181,7 +185,7 @@ class Link(ABC):
             if transport is None and self.retry_in:
                 await self._context.clock.sleep(self.retry_in)
             async with asyncio.timeout(dialer.patience):
-                transport = transport or await dialer.dial(self.seat.era)
+                transport = transport or await dialer.dial(self.seat.era, lambda: self._principal)
                 transport.peer = self
                 self.offer = await self._handshake(transport)
             await self._context.events.opened(self)
@@ -286,6 +290,8 @@ class Link(ABC):
         request = Request(
             request_id, call.method, {**call.params, "_meta": raw(meta)} if meta else call.params
         )
+        if self._context.settings.forward_identity and call.caller is not GATEWAY:
+            headers = {**headers, **self._context.dialer.identity(call.caller.principal)}
         timeout = self._context.settings.timeout
         flight = Flight(call, asyncio.timeout(timeout if timed else None), self._context.clock.now())
         self._flights.by_id[request_id] = flight

@@ -19,7 +19,7 @@ from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
 from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.link import LinkContext
-from gateway.upstream.listing import EMPTY, Listing, ListKind, build_listing
+from gateway.upstream.listing import EMPTY, KINDS, Listing, ListKind, build_listing
 from gateway.upstream.placement import Placement
 from gateway.upstream.seats import Seat, Seating
 
@@ -81,7 +81,8 @@ class Lists:
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
         self._built: WeakValueDictionary[bytes, Listing] = WeakValueDictionary()  # equal lists are one object
-        self._private: set[ListKind] = set()  # as the server says
+        self._personal = context.settings.forward_identity
+        self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
 
     async def get(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
@@ -136,7 +137,8 @@ class Lists:
         spare_process = (
             self._spawns and seat.principal is not None and seat.profile not in (b"", NO_CAPABILITIES.profile)
         )
-        if not (own := spare_process or self._placement.has_diverged(seat)):
+        personal = self._personal and caller is not GATEWAY
+        if not (own := spare_process or personal or self._placement.has_diverged(seat)):
             seat = self._seating.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
         return View(kind, seat, profile, caller.principal.id if private else None, own)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gateway.protocol.call import Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES
 from gateway.protocol.versions import Era
-from gateway.settings.model import Upstream
+from gateway.settings.upstream import Upstream
 
 # A shared legacy process is initialized once for all callers, so it is told of every kind of
 # question. One that a caller did not declare is refused when it comes.
@@ -24,13 +24,14 @@ class Seat(NamedTuple):
 class Seating:
     def __init__(self, settings: Upstream) -> None:
         self._http = settings.url is not None
+        self._personal = settings.forward_identity
         self._per_session = self._http or settings.isolation == "session"
         self.shared = settings.isolation == "shared"
         self._shared_profile = _ANY_QUESTION % (b"" if settings.roots == "never" else b'"roots":{},')
 
     def for_calls(self, caller: Caller, era: Era) -> Seat:
         if self.shared or (self._http and era == "modern"):
-            return self.for_lists(era)
+            return Seat(era, b"", caller.principal.id) if self._personal else self.for_lists(era)
         profile = caller.capabilities.profile if era == "legacy" else b""
         return Seat(era, profile, caller.principal.id, caller.session if self._per_session else None)
 

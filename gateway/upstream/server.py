@@ -15,9 +15,10 @@ from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, Refusal
 from gateway.protocol.fields import read
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
-from gateway.settings import model
+from gateway.settings import upstream as model
 from gateway.store.contract import Store, StoreError
 from gateway.upstream.announcer import Announcer, Notice
+from gateway.upstream.credentials import IdentitySigner
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.legacy import LegacyLink
@@ -43,6 +44,7 @@ class Shared(Struct, frozen=True):
     list_ttl: float
     session_timeout: float
     announce: Callable[[Notice], None]
+    signer: IdentitySigner
     store: Store
     relay: Relay
     clock: Clock
@@ -55,7 +57,9 @@ class Upstream:
         self.prefix = name if settings.prefix is None else settings.prefix
         self._relay = shared.relay
         self._background, self._supervisor = Background(), Background()
-        self.dialer = Dialer(name, settings, shared.response_bytes, self._background)
+        self.dialer = Dialer(
+            name, settings, shared.response_bytes, shared.signer, shared.clock, self._background
+        )
         events = Announcer(name, shared.announce, shared.relay, self._background)
         context = LinkContext(
             name, settings, self.dialer, events, shared.gateway_info, shared.clock, self._background

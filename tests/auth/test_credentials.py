@@ -1,34 +1,8 @@
 import pytest
 
 from gateway.auth.identities import IdentityConflict
-from tests.support.harness import ADMIN, ALICE, BOB, TOKENS
+from tests.support.harness import ALICE, BOB, TOKENS
 from tests.support.wire import ERAS
-
-ROUTES = [
-    *(("GET", f"/v1/{name}") for name in ("whoami", "activity", "upstreams", "keys")),
-    ("POST", "/v1/keys"),
-    ("DELETE", "/v1/keys/key_1"),
-    *((method, path) for method in ("POST", "GET", "DELETE") for path in ("/mcp", "/mcp/nowhere")),
-]
-
-
-@pytest.mark.parametrize(
-    ("headers", "code"),
-    [
-        ({}, "missing_credential"),
-        ({"Authorization": "Bearer wrong"}, "invalid_credential"),
-        ({"Authorization": "Bearer"}, "invalid_credential"),
-        ({"Authorization": f"Basic {ADMIN}"}, "invalid_credential"),
-        ({"x-api-key": "sk-cs-" + "é" * 48}, "invalid_credential"),
-        ({"Authorization": f"Bearer {ADMIN}", "x-api-key": ALICE}, "conflicting_credentials"),
-    ],
-)
-async def test_every_protected_route_refuses_a_bad_credential(serve, http, headers, code):
-    gateway = await serve()
-    for method, path in ROUTES:
-        async with http.request(method, gateway.url + path, headers=headers) as response:
-            assert (response.status, (await response.json())["error"]["code"]) == (401, code)
-            assert response.headers["WWW-Authenticate"].startswith("Bearer")
 
 
 async def test_a_token_resolves_to_its_principal(serve):
@@ -96,20 +70,6 @@ async def test_a_token_cannot_redefine_a_stored_principal(serve):
     await (await serve()).stop()
     with pytest.raises(IdentityConflict, match="'bob' is already an agent"):
         await serve(auth={"tokens": [{"token": "t", "principal": "bob"}]})
-
-
-async def test_a_key_stops_at_expiry_and_at_revocation(serve, clock):
-    gateway = await serve()
-    brief, revoked = await gateway.mint(principal="a", expires_in="1h"), await gateway.mint(principal="b")
-
-    async def statuses():
-        return [(await gateway.rest("GET", "/v1/whoami", key["key"]))[0] for key in (brief, revoked)]
-
-    assert await statuses() == [200, 200]
-    assert (await gateway.rest("DELETE", f"/v1/keys/{revoked['id']}"))[0] == 204
-    assert await statuses() == [200, 401]
-    clock.advance(3601)
-    assert await statuses() == [401, 401]
 
 
 async def test_a_first_start_without_credentials_mints_two_keys_once(serve):

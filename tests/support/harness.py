@@ -7,6 +7,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from yarl import URL
 
+from tests.support.processes import cli
 from tests.support.wire import MODERN, Wire
 
 ADMIN, ALICE, BOB = "admin-token-for-tests", "alice-token-for-tests", "bob-token-for-tests"
@@ -38,10 +39,13 @@ class Harness:
                 assert (client.protocol_version == MODERN) == (era == "modern")
                 yield client
 
-    async def rest(self, method, path, token=ADMIN, **options):
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+    async def rest(self, method, path, token=ADMIN, headers=None, **options):
+        headers = ({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {})
         async with self.http.request(method, self.url + path, headers=headers, **options) as response:
             return response.status, await response.json() if response.status != 204 else None
+
+    async def cli(self, *arguments, token=ADMIN, **options):
+        return await cli(*arguments, MCP_GATEWAY_URL=self.url, MCP_GATEWAY_KEY=token, **options)
 
     async def get(self, path, token=ADMIN, **query):
         status, body = await self.rest("GET", path, token, params=query)

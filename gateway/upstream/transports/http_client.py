@@ -7,8 +7,10 @@ than all of the gateway's own work. It also makes certain whether a failed reque
 
 import asyncio
 import base64
+import copy
 import os
 import ssl
+from collections.abc import Callable
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -18,6 +20,7 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.protocol import sse
+from gateway.upstream.credentials import AccessTokens
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.transports.channel import TOO_LARGE
 from gateway.upstream.transports.contract import Headers
@@ -100,20 +103,45 @@ class HttpResponse:
 
 
 class HttpClient:
-    def __init__(self, url: str, headers: Headers, limit: int) -> None:
+    def __init__(
+        self, url: str, headers: Headers, limit: int, tls: ssl.SSLContext | None, tokens: AccessTokens | None
+    ) -> None:
         self.url = URL(url)
+        self._tokens = tokens
+        self._added: Callable[[], Headers] | None = None
         self.limit = limit
         own = {"Host": self.url.host_port_subcomponent or "", "User-Agent": f"mcp-gateway/{__version__}"}
         if self.url.user or self.url.password:
             login = f"{self.url.user or ''}:{self.url.password or ''}"
             own["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
         self._headers = _lines(own | {name.title(): value for name, value in headers.items()})
-        self._pool = aiohttp.TCPConnector(limit=MAX_CONNECTIONS, keepalive_timeout=KEEP_ALIVE_SECONDS)
+        self._pool = aiohttp.TCPConnector(
+            limit=MAX_CONNECTIONS, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls or True
+        )
         self._origin = aiohttp.ClientRequest("GET", self.url.origin(), loop=asyncio.get_running_loop())
+
+    def adding(self, headers: Callable[[], Headers]) -> "HttpClient":
+        """A client on the same connections, whose requests also have these headers."""
+        twin = copy.copy(self)
+        twin._added = headers
+        return twin
 
     async def open(
         self, method: str, headers: Headers, body: bytes = b"", url: URL | None = None
     ) -> HttpResponse:
+        if self._added is not None:
+            headers = {**self._added(), **headers}
+        if self._tokens is None:
+            return await self._open(method, headers, body, url)
+        token = await self._tokens.header()
+        try:
+            return await self._open(method, {**headers, "Authorization": token}, body, url)
+        except Unavailable as error:
+            if error.status != 401 or not self._tokens.rejected(token):
+                raise
+        return await self._open(method, {**headers, "Authorization": await self._tokens.header()}, body, url)
+
+    async def _open(self, method: str, headers: Headers, body: bytes, url: URL | None) -> HttpResponse:
         response = await self._send(method, url or self.url, headers, body)
         if response.status < 300:
             return response
@@ -140,6 +168,8 @@ class HttpClient:
 
     async def close(self) -> None:
         await self._pool.close()
+        if self._tokens is not None:
+            await self._tokens.close()
 
     async def _send(self, method: str, url: URL, headers: Headers, body: bytes) -> HttpResponse:
         length = f"Content-Length: {len(body)}\r\n" if body else ""

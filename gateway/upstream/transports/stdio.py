@@ -13,7 +13,7 @@ import structlog
 from gateway.background import Background
 from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, one_line
-from gateway.settings.model import Upstream
+from gateway.settings.upstream import Upstream
 from gateway.upstream.errors import SessionLost, Unavailable
 from gateway.upstream.transports.channel import Channel
 

@@ -1,0 +1,83 @@
+"""From a token's verified claims to a grant, in the shapes that identity providers give them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gateway.auth.grant import BadCredential, Grant
+from gateway.principal import Principal
+from gateway.settings.auth import Issuer
+
+# For a provider whose clock is ahead. An expiry gets no such slack.
+CLOCK_SKEW_SECONDS = 30
+MAX_GROUPS = 1000
+
+Claims = Mapping[str, Any]
+
+
+def grant_for(claims: Claims, issuer: Issuer, credential: str, now: float) -> Grant:
+    expires = _moment(claims, "exp", math.inf)
+    if expires <= now:
+        raise BadCredential("it has expired")
+    if _moment(claims, "nbf", 0) > now + CLOCK_SKEW_SECONDS:
+        raise BadCredential("it is not valid yet")
+    scopes = {word for name in ("scope", "scp") for text in _texts(claims.get(name)) for word in text.split()}
+    # Entra's clients ask for api://<application>/<scope>, and its tokens carry the last part alone.
+    needed = {
+        s.rpartition("/")[2] if s.startswith("api://") else s for s in set(issuer.required_scopes) - scopes
+    }
+    return Grant(
+        principal_for(claims, issuer, credential),
+        expires,
+        _endpoints(claims, issuer.audience),
+        () if needed <= scopes else issuer.required_scopes,
+    )
+
+
+def principal_for(claims: Claims, issuer: Issuer, credential: str) -> Principal:
+    subject = claim_at(claims, issuer.principal_claim)
+    if type(subject) not in (str, int) or subject == "":
+        raise BadCredential(f"it has no '{issuer.principal_claim}' claim (principal_claim)")
+    if issuer.principal_claim == "email" and claims.get("email_verified") in (False, "false"):
+        raise BadCredential("its email address is not verified")
+    groups = tuple(dict.fromkeys(_texts(claim_at(claims, issuer.groups_claim))))[:MAX_GROUPS]
+    principal = Principal(
+        f"{issuer.name}:{subject}", issuer.kind, None, groups, issuer.roles.held_by(groups), credential
+    )
+    if flaw := principal.flaw():
+        raise BadCredential(f"its principal {flaw[1]}")
+    return principal
+
+
+def claim_at(claims: Any, path: str) -> Any:
+    """A dot steps into an object, unless it is part of a name, as in Auth0's `https://example.com/groups`."""
+    if not isinstance(claims, Mapping):
+        return None
+    if path in claims:
+        return claims[path]
+    for name, inner in claims.items():
+        if path.startswith(f"{name}.") and (found := claim_at(inner, path[len(name) + 1 :])) is not None:
+            return found
+    return None
+
+
+def _endpoints(claims: Claims, audience: str) -> frozenset[str] | None:
+    """A client of /mcp/shop asks for a token for that URL (RFC 8707), which must then open no other."""
+    own, stated = audience.rstrip("/"), {text.rstrip("/") for text in _texts(claims.get("aud"))}
+    if own in stated:
+        return None
+    if upstreams := frozenset(text.removeprefix(f"{own}/") for text in stated if text.startswith(f"{own}/")):
+        return upstreams
+    raise BadCredential(f"its audience is not {audience}")
+
+
+def _moment(claims: Claims, name: str, absent: float) -> float:
+    if name not in claims:
+        return absent
+    if type(value := claims[name]) not in (int, float) or not abs(value) < 1e12:
+        raise BadCredential(f"its '{name}' is not a time")
+    return float(value)
+
+
+def _texts(value: Any) -> list[str]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]

@@ -1,0 +1,18 @@
+"""What a verified credential gives its bearer, and the ways in which one is turned down."""
+
+import math
+
+from msgspec import Struct
+
+from gateway.principal import Principal
+
+
+class Grant(Struct, frozen=True):
+    principal: Principal
+    expires: float = math.inf  # from then on, it has to be verified again
+    only_for: frozenset[str] | None = None  # upstreams, if its audience is just their own endpoints
+    missing_scopes: tuple[str, ...] = ()  # all that its issuer requires, if it lacks any
+
+
+class BadCredential(Exception):
+    """The reason is for the operator's log. The caller learns only that it is not valid."""

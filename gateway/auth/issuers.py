@@ -1,0 +1,103 @@
+"""Verifies a token with whichever configured issuer it is from."""
+
+import asyncio
+from collections.abc import Sequence
+
+import jwt
+from cachetools import LRUCache, TTLCache
+from msgspec.structs import replace
+
+from gateway.auth.claims import grant_for
+from gateway.auth.grant import BadCredential, Grant
+from gateway.auth.identities import IdentityConflict, enrol
+from gateway.auth.provider import Provider
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.oauth import ProviderError
+from gateway.principal import Principal
+from gateway.settings.auth import Issuer
+from gateway.store.contract import Store
+
+# How long an introspection's answer holds, and so how long an opaque token outlives its revocation.
+INTROSPECTED_SECONDS = 30.0
+INACTIVE_SECONDS = 5.0
+MAX_INTROSPECTING = 256
+MAX_REMEMBERED = 10_000
+
+
+class Issuers:
+    def __init__(self, settings: Sequence[Issuer], store: Store, clock: Clock) -> None:
+        self.providers = [Provider(issuer, clock) for issuer in settings]
+        self._store = store
+        self._clock = clock
+        self._background = Background()
+        self._introspecting: dict[str, asyncio.Task[Grant]] = {}
+        self._inactive: TTLCache[str, str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
+        self._enrolled: LRUCache[str, bool] = LRUCache(MAX_REMEMBERED)
+
+    async def close(self) -> None:
+        await self._background.close()
+        for provider in self.providers:
+            await provider.close()
+
+    async def verify(self, token: str, hashed: str) -> Grant:
+        """Raises BadCredential, or ProviderError if there is no telling."""
+        if not token.isascii() or not token:
+            raise BadCredential("it is malformed")
+        try:
+            stated = jwt.decode(token, options={"verify_signature": False}).get("iss")
+        except (jwt.PyJWTError, RecursionError):
+            return await self._introspected(token, hashed)
+        grant = await self._signed(token, stated, f"jwt_{hashed[:16]}")
+        await self.admit(grant.principal)
+        return grant
+
+    async def admit(self, principal: Principal) -> None:
+        if principal.id not in self._enrolled:
+            try:
+                await enrol(self._store, principal)
+            except IdentityConflict as error:
+                raise BadCredential(str(error)) from None
+            self._enrolled[principal.id] = True
+
+    async def _signed(self, token: str, stated: object, credential: str) -> Grant:
+        fault = BadCredential("its issuer is not in auth.jwt")
+        for provider in self.providers:
+            if provider.settings.issuer == stated:
+                try:
+                    claims = await provider.verify(token)
+                    return grant_for(claims, provider.settings, credential, self._clock.now())
+                except BadCredential as error:
+                    fault = BadCredential(f"{error} (issuer '{provider.settings.name}')")
+        raise fault
+
+    async def _introspected(self, token: str, hashed: str) -> Grant:
+        if reason := self._inactive.get(hashed):
+            raise BadCredential(reason)
+        if (asking := self._introspecting.get(hashed)) is None:
+            if len(self._introspecting) >= MAX_INTROSPECTING:
+                raise ProviderError(f"is already being asked about {MAX_INTROSPECTING} tokens")
+            asking = self._introspecting[hashed] = self._background.spawn(
+                self._ask(token, hashed), expected=(BadCredential, ProviderError)
+            )
+        return await asyncio.shield(asking)
+
+    async def _ask(self, token: str, hashed: str) -> Grant:
+        try:
+            outage = None
+            for provider in self.providers:
+                try:
+                    claims = await provider.introspect(token)
+                except ProviderError as error:
+                    claims, outage = None, error
+                if claims is not None:
+                    now = self._clock.now()
+                    grant = grant_for(claims, provider.settings, f"opaque_{hashed[:16]}", now)
+                    await self.admit(grant.principal)
+                    return replace(grant, expires=min(grant.expires, now + INTROSPECTED_SECONDS))
+            raise outage or BadCredential("no issuer knows it")
+        except BadCredential as error:
+            self._inactive[hashed] = str(error)
+            raise
+        finally:
+            del self._introspecting[hashed]

@@ -1,0 +1,58 @@
+"""What commands print: JSON, a table on a terminal, or tab-separated lines in a pipe."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gateway.visible import visible, visible_json
+
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(\.\d+)?Z")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], as_json: bool, empty: str) -> None:
+    if as_json:
+        print_json({"items": rows})
+    elif not rows:
+        print(empty, file=sys.stderr)
+    elif sys.stdout.isatty():
+        table = Table(box=None, pad_edge=False)
+        for column in columns:
+            table.add_column(column.replace("_", " "), overflow="fold", no_wrap=column == "id")
+        for row in rows:
+            table.add_row(*(Text(cell(row.get(column))) for column in columns))
+        Console().print(table)
+    else:
+        for line in [columns, *([cell(row.get(column)) for column in columns] for row in rows)]:
+            print("\t".join(line))
+
+
+def print_record(record: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(record)
+        return
+    width = max(map(len, record)) + 2
+    for name, value in record.items():
+        if value not in (None, [], ""):
+            nested = isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict))
+            shown = visible_json(json.dumps(value).encode()) if nested else cell(value)
+            print(name.ljust(width) + shown.replace("\n", "\n" + " " * width))
+
+
+def cell(value: Any) -> str:
+    if value is None or value == []:
+        return "-"
+    if isinstance(value, list):
+        return ", ".join(map(cell, value))
+    if not isinstance(value, str):
+        return visible(json.dumps(value, ensure_ascii=False))
+    return f"{time[1]} {time[2]}Z" if (time := _TIME.fullmatch(value)) else visible(value)

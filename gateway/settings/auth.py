@@ -1,0 +1,166 @@
+"""The `auth` section."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from msgspec import field
+
+from gateway.principal import Kind, Principal, Role
+from gateway.settings.document import Invalid, Pem
+from gateway.settings.section import Section, about, protected_url
+
+MIN_HMAC_BYTES = 32  # RFC 7518, 3.2
+Algorithm = Literal[
+    "RS256",
+    "RS384",
+    "RS512",
+    "PS256",
+    "PS384",
+    "PS512",
+    "ES256",
+    "ES384",
+    "ES512",
+    "EdDSA",
+    "HS256",
+    "HS384",
+    "HS512",
+]
+
+
+class Token(Section, frozen=True, kw_only=True):
+    token: Annotated[str, about("The bearer token; take it from a variable.")]
+    principal: Annotated[str, about("Who presents it.")]
+    kind: Annotated[Kind, about("A person or an agent.")] = "user"
+    owner: Annotated[str | None, about("An agent's user.")] = None
+    groups: Annotated[tuple[str, ...], about("The principal's groups.")] = ()
+    roles: Annotated[tuple[Role, ...], about("Roles, which only users can hold.")] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[!-~]+", self.token):
+            raise Invalid("token", because="must be visible ASCII, not empty and without spaces")
+        if flaw := self.as_principal(None).flaw():
+            raise Invalid(flaw[0], because=flaw[1])
+
+    def as_principal(self, credential: str | None) -> Principal:
+        return Principal(self.principal, self.kind, self.owner, self.groups, self.roles, credential)
+
+
+class OAuthClient(Section, frozen=True, kw_only=True):
+    client_id: Annotated[str, about("The gateway's client id there.")]
+    client_secret: Annotated[str | None, about("Its secret.")] = None
+    auth_method: Annotated[
+        Literal["client_secret_basic", "client_secret_post"], about("How the secret is sent.")
+    ] = "client_secret_basic"
+
+
+class Introspection(OAuthClient, frozen=True, kw_only=True):
+    url: Annotated[str | None, about("The endpoint; discovered from the issuer if unset.")] = None
+
+    def __post_init__(self) -> None:
+        protected_url(self.url, "url")
+
+
+class Roles(Section, frozen=True, kw_only=True):
+    admin: Annotated[tuple[str, ...], about("The groups whose members are admins.")] = ()
+    approver: Annotated[tuple[str, ...], about("The groups whose members are approvers.")] = ()
+
+    def held_by(self, groups: Iterable[str]) -> tuple[Role, ...]:
+        return tuple(role for role in get_args(Role) if not set(getattr(self, role)).isdisjoint(groups))
+
+
+class Issuer(Section, frozen=True, kw_only=True):
+    name: Annotated[str, about("Its principals are `<name>:<principal_claim>`.")] = "jwt"
+    issuer: Annotated[str, about("The exact `iss` of its tokens.")]
+    audience: Annotated[str, about("What `aud` must hold; usually the MCP endpoint's URL.")]
+    jwks_url: Annotated[str | None, about("Its signing keys; discovered from the issuer if unset.")] = None
+    secret: Annotated[str | None, about("Instead: the shared secret of HS256 tokens.")] = None
+    public_key: Annotated[Pem | None, about("Instead: a PEM public key or certificate, or its file.")] = None
+    algorithms: Annotated[
+        tuple[Algorithm, ...], about("If empty, HS256 with `secret`, and otherwise all but HS*.")
+    ] = ()
+    ca: Annotated[Path | None, about("PEM file of a private authority for its HTTPS.")] = None
+    principal_claim: Annotated[str, about("The claim that names the caller.")] = "sub"
+    kind: Annotated[Kind, about("What its callers are.")] = "user"
+    groups_claim: Annotated[str, about("The claim with their groups; dots reach nested ones.")] = "groups"
+    roles: Roles = field(default_factory=Roles)
+    required_scopes: Annotated[tuple[str, ...], about("A token that lacks one of these gets 403.")] = ()
+    introspection: Annotated[Introspection | None, about("Accept opaque tokens (RFC 7662).")] = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,40}", self.name):
+            raise Invalid("name", because="use up to 40 letters, digits, dots, - and _")
+        for key in ("issuer", "audience", "principal_claim"):
+            if not getattr(self, key).strip("/ "):
+                raise Invalid(key, because="is empty")
+        sources = [key for key in ("jwks_url", "secret", "public_key") if getattr(self, key) is not None]
+        if len(sources) > 1:
+            raise Invalid(sources[1], because=f"'{sources[0]}' already says how to verify; keep one of them")
+        protected_url(self.jwks_url, "jwks_url")
+        if (not sources and not self.introspection) or (self.introspection and not self.introspection.url):
+            protected_url(self.issuer, "issuer")
+        if self.secret is not None and (
+            len(self.secret.encode()) < MIN_HMAC_BYTES or "-----BEGIN" in self.secret
+        ):
+            raise Invalid(
+                "secret", because=f"must have at least {MIN_HMAC_BYTES} bytes, and not be a PEM key"
+            )
+        if any(name.startswith("HS") != bool(self.secret) for name in self.algorithms):
+            raise Invalid("algorithms", because="HS256, HS384 and HS512 go with 'secret', and only they do")
+        if self.public_key is not None:
+            self.verifying_key()
+        if self.kind == "agent" and self.roles != Roles():
+            raise Invalid("roles", because="an agent cannot hold roles")
+        check_scopes(self.required_scopes, "required_scopes")
+
+    @property
+    def allowed_algorithms(self) -> tuple[str, ...]:
+        asymmetric = tuple(name for name in get_args(Algorithm) if not name.startswith("HS"))
+        return self.algorithms or (("HS256",) if self.secret else asymmetric)
+
+    def verifying_key(self) -> Any:
+        pem = (self.public_key or "").encode()
+        try:
+            if b"BEGIN CERTIFICATE" in pem:
+                return x509.load_pem_x509_certificate(pem).public_key()
+            return load_pem_public_key(pem)
+        except (ValueError, UnsupportedAlgorithm):
+            raise Invalid("public_key", because="is not a PEM public key or certificate") from None
+
+
+class Auth(Section, frozen=True, kw_only=True):
+    anonymous: Annotated[
+        bool, about("Admit MCP callers without a credential, all as the principal `anonymous`.")
+    ] = False
+    tokens: Annotated[tuple[Token, ...], about("Static bearer tokens.")] = ()
+    jwt: Annotated[tuple[Issuer, ...], about("Issuers of session JWTs and OAuth access tokens.")] = ()
+
+    def __post_init__(self) -> None:
+        for index, token in enumerate(self.tokens):
+            for earlier in self.tokens[:index]:
+                if token.token == earlier.token:
+                    raise Invalid("tokens", index, "token", because="is the same as an earlier token")
+                same_id = token.principal == earlier.principal
+                if same_id and (token.kind, token.owner) != (earlier.kind, earlier.owner):
+                    raise Invalid(
+                        "tokens", index, because=f"gives '{token.principal}' a second kind or owner"
+                    )
+        for index, issuer in enumerate(self.jwt):
+            if issuer.name in (earlier.name for earlier in self.jwt[:index]):
+                raise Invalid("jwt", index, "name", because="each issuer needs a name of its own")
+
+    def secrets(self) -> Iterator[str]:
+        yield from (token.token for token in self.tokens)
+        for issuer in self.jwt:
+            yield issuer.secret or ""
+            yield from (client.client_secret or "" for client in (issuer.introspection,) if client)
+
+
+def check_scopes(scopes: tuple[str, ...], key: str) -> None:
+    for index, scope in enumerate(scopes):
+        if not re.fullmatch(r"[!#-\[\]-~]+", scope):  # RFC 6749, 3.3
+            raise Invalid(key, index, because="a scope has no spaces or quotes; list each by itself")

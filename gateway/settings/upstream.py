@@ -1,0 +1,130 @@
+"""One entry of the `upstreams` section."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from yarl import URL
+
+from gateway.redaction import is_secret_key
+from gateway.settings.auth import OAuthClient, check_scopes
+from gateway.settings.document import Duration, Invalid
+from gateway.settings.section import Section, about, protected_url, web_url
+
+_PREFIX = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_OWN_HEADERS = (
+    "content-type",
+    "content-length",
+    "accept",
+    "mcp-session-id",
+    "mcp-protocol-version",
+    "x-gateway-identity",
+)
+_HTTP_ONLY = ("headers", "oauth", "forward_identity", "tls")
+
+
+class UpstreamOAuth(OAuthClient, frozen=True, kw_only=True):
+    token_url: Annotated[str, about("The token endpoint.")]
+    scopes: Annotated[tuple[str, ...], about("The scopes to ask for.")] = ()
+    resource: Annotated[str | None, about('RFC 8707 `resource`; `url` if unset, none if `""`.')] = None
+    audience: Annotated[str | None, about("The `audience` parameter that Auth0 wants.")] = None
+
+    def __post_init__(self) -> None:
+        protected_url(self.token_url, "token_url")
+        check_scopes(self.scopes, "scopes")
+
+
+class UpstreamTls(Section, frozen=True, kw_only=True):
+    ca: Annotated[Path | None, about("PEM file of the authorities to trust instead of the system's.")] = None
+    cert: Annotated[Path | None, about("PEM client certificate chain.")] = None
+    key: Annotated[Path | None, about("Its private key, unless `cert` holds it too.")] = None
+
+    def __post_init__(self) -> None:
+        if self.key and not self.cert:
+            raise Invalid("key", because="needs 'cert' beside it")
+
+
+class Upstream(Section, frozen=True, kw_only=True):
+    url: Annotated[str | None, about("Address of an HTTP server. Give this or `command`.")] = None
+    headers: Annotated[dict[str, str], about("Sent with every request to `url`.")] = {}
+    oauth: Annotated[UpstreamOAuth | None, about("Get an access token by client credentials.")] = None
+    forward_identity: Annotated[
+        bool, about("Name the caller in a short-lived signed JWT, in `X-Gateway-Identity`.")
+    ] = False
+    tls: Annotated[UpstreamTls | None, about("For `url` and `oauth.token_url`.")] = None
+    command: Annotated[str | None, about("Program of a stdio server.")] = None
+    args: Annotated[tuple[str, ...], about("Its arguments.")] = ()
+    env: Annotated[dict[str, str], about("Its environment, on top of `PATH`, `HOME` and the locale.")] = {}
+    cwd: Annotated[Path | None, about("Its working directory; the config file's if unset.")] = None
+    isolation: Annotated[
+        Literal["principal", "shared", "session"] | None,
+        about("Who shares a process; `principal` if unset. Under `session`, sessionless callers get that."),
+    ] = None
+    roots: Annotated[
+        Literal["always", "in_call", "never"] | None,
+        about("When it may have a client's roots; if unset, `always` for `url` and `in_call` for `command`."),
+    ] = None
+    protocol: Annotated[
+        Literal["auto", "modern", "legacy", "sse"],
+        about("`auto` detects it, and uses the caller's era if the server speaks both."),
+    ] = "auto"
+    prefix: Annotated[
+        str | None, about('Put before tool and prompt names; the upstream\'s name if unset, none if `""`.')
+    ] = None
+    timeout: Annotated[Duration, about("Longest call, not counting the time a person takes to answer.")] = (
+        Duration(300)
+    )
+    unlisted_tools: Annotated[
+        Literal["refuse", "forward"], about("What happens to a call to a tool that it does not list.")
+    ] = "refuse"
+    max_sessions: Annotated[
+        int | None,
+        about("Most sessions or processes at once; if unset, 2,000 for `url` and 64 for `command`.", ge=4),
+    ] = None
+    idle_timeout: Annotated[Duration, about("When a principal's unused session or process is ended.")] = (
+        Duration(3600)
+    )
+
+    def __post_init__(self) -> None:
+        if (self.url is None) == (self.command is None):
+            raise Invalid(because="needs either 'url' (an HTTP server) or 'command' (a stdio server)")
+        kind, others = ("url", ("args", "env", "cwd", "isolation")) if self.url else ("command", _HTTP_ONLY)
+        for key in others:
+            if getattr(self, key):
+                raise Invalid(key, because=f"has no effect on an upstream with '{kind}'; remove it")
+        if self.prefix and not _PREFIX.fullmatch(self.prefix):
+            raise Invalid("prefix", because="use letters, digits, - and single _ between them")
+        if self.url is not None:
+            self._check_http(web_url(self.url, "url"))
+        elif self.protocol == "sse":
+            raise Invalid("protocol", because="'sse' is an HTTP transport; use 'legacy' for a stdio server")
+        elif not self.command or "\0" in "".join((self.command, *self.args, *self.env, *self.env.values())):
+            raise Invalid("command", because="must name a program, with no NUL in it, its args or its env")
+
+    @property
+    def relays_roots(self) -> bool:
+        """A server on the gateway's own machine may take the roots it asks for at start-up as
+        permission, and a client could then widen what the operator allowed."""
+        return self.roots == "always" or (self.roots is None and self.url is not None)
+
+    def _check_http(self, url: URL) -> None:
+        if self.oauth and (url.user or "authorization" in map(str.lower, self.headers)):
+            raise Invalid("oauth", because="the URL or `headers` has a credential too; remove one of them")
+        for name, value in self.headers.items():
+            if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
+                raise Invalid("headers", name, because="is not a legal HTTP header; look for a line break")
+            if name.lower() in _OWN_HEADERS:
+                raise Invalid("headers", name, because="is set by the gateway; remove it")
+            if name.lower() == "authorization" and (url.user or url.password):
+                raise Invalid("headers", name, because="the URL has a user name too; remove one of them")
+
+    def secrets(self) -> Iterator[str]:
+        if self.oauth is not None:
+            yield self.oauth.client_secret or ""
+        for value in self.headers.values():
+            yield from (value, value.rpartition(" ")[2])
+        yield from (value for name, value in self.env.items() if is_secret_key(name) or "KEY" in name)
+        if self.url is not None:
+            yield from (URL(self.url).password or "", *URL(self.url).query.values())

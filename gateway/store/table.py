@@ -1,0 +1,40 @@
+"""One of the store's tables, with typed values."""
+
+from collections.abc import AsyncIterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+from gateway.store.contract import ABSENT, Store
+
+T = TypeVar("T")
+SLICE = 200
+
+
+class Table(Generic[T]):
+    def __init__(self, store: Store, name: str, kind: type[T]) -> None:
+        self.name = name
+        self._store = store
+        self._decode = msgspec.json.Decoder(kind).decode
+
+    async def get(self, key: str) -> tuple[T | None, str]:
+        """The value, and the version to expect when writing it back. `key` may be anyone's text."""
+        record = await self._store.get(self.name, key) if key.isprintable() else None
+        return (self._decode(record.value), record.version) if record else (None, ABSENT)
+
+    async def newest(self, index: str, limit: int, after: str | None = None) -> tuple[list[T], str | None]:
+        page = await self._store.scan(self.name, index, limit=limit, after=after, descending=True)
+        return [self._decode(record.value) for record in page.records], page.cursor
+
+    async def every(self, index: str) -> AsyncIterator[T]:
+        """Oldest first."""
+        after = None
+        while True:
+            page = await self._store.scan(self.name, index, limit=SLICE, after=after)
+            for record in page.records:
+                yield self._decode(record.value)
+            if (after := page.cursor) is None:
+                return
+
+    async def count(self, index: str) -> int:
+        return await self._store.count(self.name, index)
