@@ -34,5 +34,9 @@ upstreams:
   #   url: https://billing.example.com/mcp
   #   headers: {Authorization: "Bearer ${BILLING_TOKEN}"}
 
+# Refunds over 100 wait for a person. policies/ has more to start from.
+policy:
+  files: [policies/demo-shop.yaml]
+
 # Given to every model that connects, before the servers' own instructions.
 instructions: These are demo servers; nothing you do here is real.

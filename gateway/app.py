@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import structlog
 from aiohttp import web
@@ -14,6 +15,14 @@ from gateway.activity.journal import Journal
 from gateway.activity.recorder import Recorder
 from gateway.activity.routes import activity_routes
 from gateway.api import Route
+from gateway.approvals.desk import Desk
+from gateway.approvals.feed import Feed
+from gateway.approvals.ledger import QUEUE, RUN_CHECK_SECONDS, Ledger
+from gateway.approvals.receipts import GUIDANCE
+from gateway.approvals.routes import approval_routes
+from gateway.approvals.runner import Runner
+from gateway.approvals.tools import approval_tools, decision_task
+from gateway.approvals.trust import TrustBook
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.keys import Keys
 from gateway.auth.open_requests import OpenRequests
@@ -42,12 +51,15 @@ from gateway.pipeline.router import Router
 from gateway.pipeline.routes import upstream_routes
 from gateway.pipeline.tasks import Tasks
 from gateway.pipeline.tool_calls import ToolCalls
+from gateway.policy.rate_limits import RateLimits
+from gateway.policy.rulebook import InForce, load_rulebook
 from gateway.protocol.fields import raw
 from gateway.redaction import Redactor
 from gateway.sealing import Sealer, stored_secret
 from gateway.settings.model import Settings
 from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
+from gateway.store.due import DueJobs
 from gateway.store.engines import open_store
 from gateway.upstream.credentials import IdentitySigner
 from gateway.upstream.server import Shared, Upstream
@@ -68,6 +80,7 @@ class Gateway(Struct, frozen=True):
 @asynccontextmanager
 async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
     """Parts are closed in the reverse of this order: calls, the relay, upstreams, the journal, the store."""
+    policy = InForce(load_rulebook(settings.policy.files, settings.policy.default), settings.auth.anonymous)
     async with AsyncExitStack() as stack:
         store = await open_store(settings.store, clock)
         stack.push_async_callback(store.close)
@@ -105,15 +118,30 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         stack.push_async_callback(background.close)
         stack.push_async_callback(calls.close)
 
-        catalog = Catalog(upstreams, settings.list_cache)
-        resources = ResourceRoutes(catalog, store, clock)
-        tasks = Tasks(catalog, resources, store, clock)
-        invoker = Invoker(sealer, tasks, resources)
-        tool_calls = ToolCalls(catalog, invoker, Recorder(settings.activity, journal, redactor, clock))
-        instructions = Instructions(guidance=(), operator=settings.instructions)
-        router = Router(catalog, tool_calls, invoker, resources, tasks, instructions)
+        recorder = Recorder(settings.activity, journal, redactor, clock)
+        feed, trust = Feed(store), TrustBook(store, clock)
+        stack.callback(await feed.open())
+        ledger = Ledger(settings.approvals, settings.activity.retention, store, feed, clock)
+        ledger.observers.append(trust.observe)
+        runner = Runner(ledger, recorder, relay, clock, calls)
+        desk = Desk(ledger, runner, trust, feed, keys, settings.server.base_url, clock)
+        due_decisions = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
+        stack.push_async_callback(due_decisions.close)
 
-        subscriptions = Subscriptions(router, changes, clock)
+        catalog = Catalog(settings.list_cache, policy)
+        catalog.use(upstreams)
+        catalog.add_builtins(approval_tools(desk, ledger, policy))
+        resources = ResourceRoutes(catalog, store, clock)
+        tasks = Tasks(catalog, resources, store, clock, partial(decision_task, desk, ledger))
+        invoker = Invoker(sealer, tasks, resources)
+        tool_calls = ToolCalls(catalog, policy, RateLimits(store, clock), desk, invoker, recorder)
+        runner.prepare = tool_calls.prepare_approved
+        instructions = Instructions(
+            [lambda caller: GUIDANCE if policy.can_hold(caller) else None], operator=settings.instructions
+        )
+        router = Router(catalog, policy, tool_calls, invoker, resources, tasks, instructions)
+
+        subscriptions = Subscriptions(router, changes, feed, clock)
         watches = SessionWatches(router)
         sessions = Sessions(
             settings.sessions, store, changes, watches, router.end_session, relay, clock, background
@@ -125,12 +153,13 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             catalog.upstreams,
             throttle,
             ModernFrontend(router, subscriptions, info, clock),
-            LegacyFrontend(settings, sessions, methods, throttle, clock, calls),
+            LegacyFrontend(settings, sessions, methods, throttle, feed, clock, calls),
             tool_calls,
         )
         routes = [
             *auth_routes(keys),
-            *activity_routes(store),
+            *activity_routes(store, clock),
+            *approval_routes(ledger, trust, clock),
             *upstream_routes(catalog, redactor),
         ]
 
@@ -140,6 +169,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
                 raise StoreError("activity cannot be written")
 
         async def end_streams(_site: web.Application) -> None:
+            feed.stop()
             subscriptions.stop()
             sessions.hang_up()
 
@@ -161,9 +191,17 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         await relay.join()
         for upstream in upstreams:
             upstream.start()
+        due_decisions.start()
+        background.spawn(_warn_of_idle_globs(catalog, policy))
         background.spawn(sessions.sweep_forever())
         background.spawn(_keep_house(store, settings.activity.retention, clock))
         yield Gateway(site, routes, keys, finish_calls, cut_off_calls)
+
+
+async def _warn_of_idle_globs(catalog: Catalog, policy: InForce) -> None:
+    if policy.rulebook.rules or policy.rulebook.limits:
+        for rule, glob in await catalog.idle_globs(policy.rulebook):
+            log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
 
 
 async def _keep_house(store: Store, retention: float, clock: Clock) -> None:

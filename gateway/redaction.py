@@ -36,11 +36,17 @@ _SECRET_TEXT = re.compile(
 )
 # Part of every match of the above, and far quicker to rule out.
 _SECRET_HINT = re.compile(r"[-_:=]|eyJ|A[KS]IA|AIza|earer|EARER|Basic")
+_ALTERED = re.compile(r"\[(redacted|\d+ (more|bytes|characters))\]")
 
 
 @lru_cache(maxsize=4096)
 def is_secret_key(key: str) -> bool:
     return _SECRET_KEY.search(key) is not None
+
+
+def is_altered(value: Any) -> bool:
+    """Whether a value that a Redactor has given shows signs of masking or cutting."""
+    return _ALTERED.search(msgspec.json.encode(value).decode()) is not None
 
 
 class Redactor:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 from contextlib import AsyncExitStack, ExitStack
@@ -16,8 +17,8 @@ from gateway.store.sqlite import SqliteStore
 from tests.servers.identity_provider import IdentityProvider
 from tests.servers.puppet import Puppet
 from tests.support.clock import MovableClock
-from tests.support.harness import TOKENS, Harness
-from tests.support.processes import RedisServer, sdk_http, sdk_stdio
+from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
+from tests.support.processes import GatewayProcess, RedisServer, sdk_http, sdk_stdio
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -89,7 +90,9 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
     """Starts a gateway in this process. An upstream is a Puppet, or its settings."""
     async with AsyncExitStack() as running:
 
-        async def start(upstreams=None, **config):
+        async def start(upstreams=None, rules=None, **config):
+            if rules is not None:
+                config["policy"] = policy_with(tmp_path, rules) | config.get("policy", {})
             upstreams = {
                 n: {"url": u.url} if isinstance(u, Puppet) else u for n, u in (upstreams or {}).items()
             }
@@ -122,3 +125,28 @@ def sdk_server():
 @pytest.fixture
 def store_class(store_url):
     return SqliteStore if store_url.startswith("sqlite") else RedisStore
+
+
+@pytest.fixture
+def replicas(tmp_path, http, store_url):
+    with ExitStack() as stack:
+
+        async def start(upstreams, count=2, rules=None, **config):
+            """Real gateway processes, with each request going to the next."""
+            if rules is not None:
+                config["policy"] = policy_with(tmp_path, rules)
+            config = {"store": store_url, "auth": {"tokens": TOKENS}, "upstreams": upstreams, **config}
+            config["server"] = {"drain": "2s", **config.get("server", {})}
+            processes = [GatewayProcess(tmp_path, config) for _ in range(count)]
+            for process in processes:
+                await asyncio.to_thread(stack.enter_context, process.running())
+                stack.callback(lambda process=process: print(process.log))
+            cluster = Harness(RoundRobin(http, [process.port for process in processes]), processes[0].url)
+            cluster.processes, cluster.nodes = (
+                processes,
+                [Harness(http, process.url) for process in processes],
+            )
+            cluster.restart = lambda process: asyncio.to_thread(stack.enter_context, process.running())
+            return cluster
+
+        yield start

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from gateway.principal import Kind, Role
+
 LOG = "activity"
 
 Outcome = Literal[
@@ -21,9 +23,22 @@ Outcome = Literal[
 ]
 
 
+class Facts(Struct, omit_defaults=True):
+    """What else policy knew of the call, so that another policy can be tried on it."""
+
+    kind: Kind = "user"
+    owner: str | None = None
+    groups: tuple[str, ...] = ()
+    roles: tuple[Role, ...] = ()
+    read_only: bool = False
+    destructive: bool = True
+    idempotent: bool = False
+    open_world: bool = True
+
+
 class Event(Struct, kw_only=True):
     id: str
-    type: Literal["call"] = "call"
+    type: Literal["call", "execution"] = "call"
     time: datetime  # when the call ended
     principal: str
     credential: str | None
@@ -32,12 +47,14 @@ class Event(Struct, kw_only=True):
     outcome: Outcome
     rule: str | None = None
     decision_id: str | None = None
+    decided_by: str | None = None
     duration_ms: float
     protocol_version: str
     request_bytes: int
     response_bytes: int
     trace_id: str | None
     arguments: Raw
+    facts: Facts | None = None
 
 
 def tags(*, principal: str | None, tool: str | None, outcome: str | None) -> tuple[str, ...]:

@@ -8,20 +8,29 @@ from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
-from gateway.activity.events import LOG, Event, Outcome, tags
+from gateway.activity.events import LOG, Event, Facts, Outcome, tags
 from gateway.activity.journal import Journal
 from gateway.clock import Clock
 from gateway.protocol.call import Call, Result
-from gateway.protocol.errors import Denied, NoAnswer, PeerError, RpcError
-from gateway.protocol.fields import encode, raw, read
-from gateway.redaction import Redactor
+from gateway.protocol.errors import Denied, NoAnswer, PeerError, Refusal, RpcError
+from gateway.protocol.fields import encode, opened, raw, read
+from gateway.protocol.tools import Hints
+from gateway.redaction import MASK, Redactor
 from gateway.settings.model import Activity
-from gateway.store.contract import Append
+from gateway.store.contract import Append, Write
 
 MAX_TOOL_NAME = 256
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-_TRUE = raw(True)
+_TRUE, _MASK = raw(True), raw(MASK)
+_REFUSED: dict[str, Outcome] = {
+    "denied": "denied",
+    "expired": "denied",
+    "pending_approval": "pending_approval",
+    "cancelled": "cancelled",
+    "rate_limited": "rate_limited",
+}
 
 
 class Trail(Struct):
@@ -30,6 +39,12 @@ class Trail(Struct):
     call: Call
     upstream: str | None = None
     tool: str | None = None
+    rule: str | None = None
+    decision_id: str | None = None
+    decided_by: str | None = None
+    trust_id: str | None = None  # the earned trust that let it pass
+    hints: Hints | None = None
+    private: tuple[str, ...] = ()  # arguments to leave out
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -40,6 +55,8 @@ def outcome_of(ending: Result | BaseException) -> Outcome:
         return "task" if ending.kind == "task" else "input_required"
     if isinstance(ending, asyncio.CancelledError):
         return "cancelled"
+    if isinstance(ending, Refusal):
+        return _REFUSED.get(ending.code, "upstream_error")
     if isinstance(ending, Denied):
         return "denied"
     if isinstance(ending, RpcError) and not isinstance(ending, PeerError | NoAnswer):
@@ -65,13 +82,23 @@ class Recorder:
 
     def record(self, trail: Trail, outcome: Outcome, result: Result | None = None) -> asyncio.Future[None]:
         """Await the future before replying. The event is written even if nobody does."""
+        return self._journal.add(_entry(self._event(trail, outcome, result)))
+
+    async def execution(self, trail: Trail, outcome: Outcome, result: Result | None) -> list[Write]:
+        """The event of an approved call that ran outside its own request, to commit with its decision."""
+        event = self._event(trail, outcome, result)
+        event.type = "execution"
+        return [_entry(event)]
+
+    def _event(self, trail: Trail, outcome: Outcome, result: Result | None) -> Event:
         call, now = trail.call, self._clock.now()
         principal = call.caller.principal
         tool = trail.tool or read(call.params.get("name"), str)
         if tool is not None and (trail.tool is None or len(tool) > MAX_TOOL_NAME):
             tool = self._redactor.text(tool, MAX_TOOL_NAME)
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
-        event = Event(
+        who = (principal.kind, principal.owner, principal.groups, principal.roles)
+        return Event(
             id=f"evt_{random.getrandbits(96):024x}",
             time=datetime.fromtimestamp(now, UTC),
             principal=principal.id,
@@ -79,21 +106,32 @@ class Recorder:
             upstream=trail.upstream,
             tool=tool,
             outcome=outcome,
+            rule=trail.rule,
+            decision_id=trail.decision_id,
+            decided_by=trail.decided_by,
             duration_ms=round((time.perf_counter() - trail.started) * 1000, 3),
             protocol_version=call.caller.version,
             request_bytes=call.size,
             response_bytes=_encoded_size(result) if result else 0,
             trace_id=trace[1] if trace else None,
-            arguments=raw(self._arguments(call)),
+            arguments=raw(self._arguments(trail)),
+            facts=Facts(*who, *astuple(trail.hints)) if trail.hints else None,
         )
-        labels = tags(principal=principal.id, tool=tool, outcome=outcome)
-        return self._journal.add(Append(LOG, now, encode(event), labels))
 
-    def _arguments(self, call: Call) -> Any:
-        arguments = call.params.get("arguments")
-        if arguments is None or self._keep == "none":
-            return None
-        return arguments if self._keep == "full" else self._redactor.document(arguments)
+    def _arguments(self, trail: Trail) -> Any:
+        arguments = trail.call.arguments
+        if self._keep != "redacted":
+            return arguments if self._keep == "full" else None
+        if trail.private:
+            arguments = raw(
+                {key: _MASK if key in trail.private else v for key, v in opened(arguments).items()}
+            )
+        return self._redactor.document(arguments)
+
+
+def _entry(event: Event) -> Append:
+    labels = tags(principal=event.principal, tool=event.tool, outcome=event.outcome)
+    return Append(LOG, event.time.timestamp(), encode(event), labels)
 
 
 def _encoded_size(result: Result) -> int:

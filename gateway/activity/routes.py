@@ -7,7 +7,9 @@ import msgspec
 
 from gateway.activity.events import LOG, Event, Outcome, tags
 from gateway.api import Listed, PageQuery, Route, bad_cursor, invalid, listed
+from gateway.clock import Clock
 from gateway.principal import Principal
+from gateway.settings.document import parse_duration
 from gateway.store.contract import Store
 
 _decode = msgspec.json.Decoder(Event).decode
@@ -20,7 +22,7 @@ class ActivityQuery(PageQuery):
     since: str | None = None
 
 
-def activity_routes(store: Store) -> list[Route]:
+def activity_routes(store: Store, clock: Clock) -> list[Route]:
     async def list_activity(caller: Principal, query: ActivityQuery) -> Listed[Event]:
         """Events. An admin sees everyone's, and others their own."""
         position = query.position()
@@ -33,7 +35,7 @@ def activity_routes(store: Store) -> list[Route]:
             LOG,
             limit=query.limit + 1,
             tags=tags(principal=principal, tool=query.tool, outcome=query.outcome),
-            since=None if query.since is None else _moment(query.since),
+            since=None if query.since is None else _moment(query.since, clock.now()),
             after=None if position is None else int(position),
             descending=True,
         )
@@ -44,13 +46,17 @@ def activity_routes(store: Store) -> list[Route]:
     return [Route("GET", "/v1/activity", list_activity)]
 
 
-def _moment(text: str) -> float:
+def _moment(text: str, now: float) -> float:
     if re.fullmatch(r"[0-9]{1,11}(\.[0-9]+)?", text):
         return float(text)
+    if (ago := parse_duration(text)) is not None:
+        return now - ago
     try:
         # An unescaped "+" before the offset arrives as a space.
         moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d)(\.\d+)? (?=\d\d:?\d\d$)", r"\1+", text))
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except ValueError:
-        message = "since: expected a time such as 2026-01-31T09:00:00Z, or Unix seconds"
+        message = (
+            "since: expected a time such as 2026-01-31T09:00:00Z, Unix seconds, or a duration such as 24h"
+        )
         raise invalid(message) from None

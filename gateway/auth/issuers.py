@@ -32,7 +32,7 @@ class Issuers:
         self._clock = clock
         self._background = Background()
         self._introspecting: dict[str, asyncio.Task[Grant]] = {}
-        self._inactive: TTLCache[str, str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
+        self._answers: TTLCache[str, Grant | str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
         self._enrolled: LRUCache[str, bool] = LRUCache(MAX_REMEMBERED)
 
     async def close(self) -> None:
@@ -72,8 +72,10 @@ class Issuers:
         raise fault
 
     async def _introspected(self, token: str, hashed: str) -> Grant:
-        if reason := self._inactive.get(hashed):
-            raise BadCredential(reason)
+        if isinstance(answer := self._answers.get(hashed), str):
+            raise BadCredential(answer)
+        if answer is not None and self._clock.now() < answer.expires:
+            return answer
         if (asking := self._introspecting.get(hashed)) is None:
             if len(self._introspecting) >= MAX_INTROSPECTING:
                 raise ProviderError(f"is already being asked about {MAX_INTROSPECTING} tokens")
@@ -94,10 +96,12 @@ class Issuers:
                     now = self._clock.now()
                     grant = grant_for(claims, provider.settings, f"opaque_{hashed[:16]}", now)
                     await self.admit(grant.principal)
-                    return replace(grant, expires=min(grant.expires, now + INTROSPECTED_SECONDS))
+                    expires = min(grant.expires, now + INTROSPECTED_SECONDS)
+                    grant = self._answers[hashed] = replace(grant, expires=expires)
+                    return grant
             raise outage or BadCredential("no issuer knows it")
         except BadCredential as error:
-            self._inactive[hashed] = str(error)
+            self._answers[hashed] = str(error)
             raise
         finally:
             del self._introspecting[hashed]

@@ -9,13 +9,14 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
-from gateway.cli import keys
+from gateway.cli import approvals, keys, policy
 from gateway.cli.options import DEFAULT_CONFIG, Config
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
 app.add_typer(store, name="store")
-app.add_typer(keys.app, name="keys")
+for group in (approvals, keys, policy):
+    app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 
 class Demo(StrEnum):

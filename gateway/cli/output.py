@@ -3,10 +3,12 @@
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -46,6 +48,21 @@ def print_record(record: Mapping[str, Any], as_json: bool) -> None:
             nested = isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict))
             shown = visible_json(json.dumps(value).encode()) if nested else cell(value)
             print(name.ljust(width) + shown.replace("\n", "\n" + " " * width))
+
+
+@contextmanager
+def counting(things: str) -> Iterator[Callable[[], None]]:
+    """Shows the progress of long work on a terminal. Call what it gives once for each thing."""
+    columns = SpinnerColumn(), TextColumn(f"{{task.completed}} {things}")
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=False,
+    ) as bars:
+        bar = bars.add_task("", total=None)
+        yield lambda: bars.advance(bar)
 
 
 def cell(value: Any) -> str:

@@ -8,11 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from rich.console import Console
-from rich.progress import Progress as Bars
-from rich.progress import SpinnerColumn, TextColumn
-
 from gateway.cli.failures import one_line_errors
+from gateway.cli.output import counting
 from gateway.clock import Clock
 from gateway.settings.loader import load_settings
 from gateway.store.backup import BadBackup, Progress, export_store, import_store
@@ -59,9 +56,5 @@ def _transfer(move: Callable[[Store, BinaryIO, Progress], Awaitable[int]], url: 
         finally:
             await store.close()
 
-    columns = SpinnerColumn(), TextColumn("{task.completed} items")
-    with Bars(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bars:
-        bar = bars.add_task("", total=None)
-        return asyncio.run(run(lambda count: bars.update(bar, completed=count)))
+    with counting("items") as progress:
+        return asyncio.run(run(lambda _count: progress()))

@@ -11,6 +11,7 @@ from gateway.protocol import versions
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, method_not_found, quoted
 from gateway.protocol.fields import fields_of, raw, read, require
 from gateway.protocol.messages import Request, Response, one_line, parse_one
+from gateway.protocol.tools import schema_of
 
 Tool = TypeVar("Tool", bound=Callable[[Any], msgspec.Struct])
 
@@ -33,8 +34,8 @@ class DemoServer:
                 {
                     "name": function.__name__,
                     "description": function.__doc__,
-                    "inputSchema": _schema(takes),
-                    "outputSchema": _schema(gives),
+                    "inputSchema": schema_of(takes),
+                    "outputSchema": schema_of(gives),
                     "annotations": {"readOnlyHint": read_only, "destructiveHint": not read_only},
                 }
             )
@@ -86,9 +87,3 @@ class DemoServer:
             return {"content": [{"type": "text", "text": str(error)}], "isError": True}
         text = msgspec.json.encode(output).decode()
         return {"content": [{"type": "text", "text": text}], "structuredContent": output}
-
-
-def _schema(kind: type) -> dict[str, Any]:
-    definitions = msgspec.json.schema(kind)["$defs"]
-    root: dict[str, Any] = definitions.pop(kind.__name__)
-    return {**root, "$defs": definitions} if definitions else root

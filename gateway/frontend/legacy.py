@@ -8,6 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 from yarl import URL
 
+from gateway.approvals.feed import Feed
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.frontend.exchange import Exchange
@@ -35,6 +36,7 @@ class LegacyFrontend:
         sessions: Sessions,
         methods: LegacyMethods,
         throttle: Throttle,
+        decisions: Feed,
         clock: Clock,
         calls: Background,
     ) -> None:
@@ -44,6 +46,7 @@ class LegacyFrontend:
         self._sessions = sessions
         self._methods = methods
         self._throttle = throttle
+        self._decisions = decisions
         self._clock = clock
         self._calls = calls
 
@@ -92,7 +95,7 @@ class LegacyFrontend:
             await self._sessions.take_stream(session)
             reply.write(sse.KEEP_ALIVE)
             try:
-                await session.stream(reply)
+                await self._stream(exchange, session, reply, carries_answers=False)
             finally:
                 self._sessions.stream_closed(session)
             return await reply.finish(as_stream=True)
@@ -112,10 +115,19 @@ class LegacyFrontend:
                 # Only a path: clients refuse an endpoint on another origin than the one they called.
                 path = f"{self._base_path}{exchange.http.rel_url.raw_path}?{SESSION_PARAMETER}={session.id}"
                 reply.write(sse.event(b"endpoint", path.encode()))
-                await session.stream(reply, carries_answers=True)
+                await self._stream(exchange, session, reply, carries_answers=True)
                 return await reply.finish(as_stream=True)
         finally:
             self._calls.spawn(self._sessions.end(session), expected=(StoreError,))
+
+    async def _stream(
+        self, exchange: Exchange, session: Session, reply: Reply, *, carries_answers: bool
+    ) -> None:
+        # Who may hear of a decision depends on the stream's credential, which the session does not have.
+        with self._decisions.notifying(
+            session.caller(exchange.principal), partial(session.notify_if_newest, reply)
+        ):
+            await session.stream(reply, carries_answers=carries_answers)
 
     async def _initialize(self, exchange: Exchange, request: Request) -> web.StreamResponse:
         finish = partial(

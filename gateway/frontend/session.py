@@ -118,6 +118,11 @@ class Session:
     def send_here(self, message: Message) -> bool:
         return any(reply.send(message) for reply in reversed(self._streams))
 
+    def notify_if_newest(self, reply: Reply, notification: Notification) -> None:
+        """For what every stream hears by itself."""
+        if reply is next(reversed(self._streams), None) and not self.streams_elsewhere:
+            reply.send(notification)
+
     def notify(self, notification: Notification) -> None:
         """Every process hears these, so only one passes them on. With no stream, they wait for the next."""
         if self.streams_elsewhere or not self._wants(notification):

@@ -5,8 +5,9 @@ from collections import deque
 from contextlib import AsyncExitStack, suppress
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
+from gateway.approvals.feed import Feed
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.pipeline.changes import Changes
@@ -28,6 +29,7 @@ class _Filter(Struct, rename="camel", omit_defaults=True):
     resources_list_changed: bool = False
     resource_subscriptions: Annotated[list[str], Meta(max_length=MAX_SUBSCRIPTIONS)] = []
     task_ids: Annotated[list[str], Meta(max_length=MAX_SUBSCRIPTIONS)] = []
+    decisions: bool = field(default=False, name="mcp-gateway/decisions")
 
     def lists(self) -> set[str]:
         flags = (self.tools_list_changed, self.prompts_list_changed, self.resources_list_changed)
@@ -35,9 +37,10 @@ class _Filter(Struct, rename="camel", omit_defaults=True):
 
 
 class Subscriptions:
-    def __init__(self, router: Router, changes: Changes, clock: Clock) -> None:
+    def __init__(self, router: Router, changes: Changes, decisions: Feed, clock: Clock) -> None:
         self._router = router
         self._changes = changes
+        self._decisions = decisions
         self._clock = clock
         self._stopping = asyncio.Event()
 
@@ -50,7 +53,7 @@ class Subscriptions:
         if wanted.task_ids and not caller.capabilities.tasks:
             raise missing_capability({"extensions": {TASKS_EXTENSION: {}}})
         lists = wanted.lists() & (await self._router.offer(caller)).announces
-        agreed = _Filter("tools" in lists, "prompts" in lists, "resources" in lists, [], [])
+        agreed = _Filter("tools" in lists, "prompts" in lists, "resources" in lists, [], [], wanted.decisions)
         methods = {f"notifications/{name}/list_changed" for name in lists}
         early: deque[Notification] | None = deque(maxlen=2 * MAX_SUBSCRIPTIONS)  # nothing may precede the ack
 
@@ -64,6 +67,8 @@ class Subscriptions:
 
         async with AsyncExitStack() as undo:
             undo.callback(self._changes.listen(caller, lambda n: send(n) if n.method in methods else None))
+            if wanted.decisions:
+                undo.enter_context(self._decisions.notifying(caller, send))
             for uri in dict.fromkeys(wanted.resource_subscriptions):
                 with suppress(RpcError):  # the acknowledgement leaves it out
                     undo.callback(await self._router.watch(caller, uri, send))

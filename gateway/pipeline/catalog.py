@@ -1,18 +1,23 @@
 """The upstreams' lists as one, and the way from an exposed name back to its upstream."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, cast
 
 import structlog
 from cachetools import LRUCache
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from gateway.protocol.call import Caller, Result
+from gateway.builtin import BuiltinTool
+from gateway.policy.model import Category
+from gateway.policy.rulebook import InForce, Rulebook, Subject
+from gateway.principal import ANONYMOUS, Principal
+from gateway.protocol.call import GATEWAY, Call, Caller, Result
 from gateway.protocol.capabilities import CacheHints
-from gateway.protocol.errors import INVALID_PARAMS, Denied, RpcError, quoted
-from gateway.protocol.fields import raw
-from gateway.protocol.tools import ToolTraits
+from gateway.protocol.errors import INVALID_PARAMS, Denied, RpcError
+from gateway.protocol.fields import raw, read
+from gateway.protocol.tools import Hints, ToolTraits
 from gateway.settings.model import ListCache
 from gateway.upstream.listing import EMPTY, TOOLS, Entry, Listing, ListKind
 from gateway.upstream.lists import Freshness
@@ -21,65 +26,109 @@ from gateway.upstream.server import Upstream
 
 log = structlog.get_logger()
 
-MAX_MERGED_LISTS = 64
+MAX_MERGED_BYTES = 64 << 20
+# Policy is applied to this many items at a time, so that a long list does not hold up calls.
+FILTER_SLICE = 100
 # A name that is not in the lists as last seen may have been added since.
 _LOOKS: tuple[Freshness, ...] = ("known", "recent")
 
 
 class Target(Struct, frozen=True):
+    kind: ListKind
     upstream: Upstream
-    name: str  # the upstream's own
-    traits: ToolTraits | None = None
+    name: str  # the upstream's own, or a URI
+    entry: Entry | None = None  # if it is listed
     # unknown: the name points to an upstream that could not say what it has.
     standing: Literal["callable", "withheld", "unknown"] = "callable"
+    governed: bool = True
 
     @property
-    def canonical(self) -> str:
-        """What policy and activity call it, so that a change of prefix dodges nothing."""
-        return self.upstream.name + SEPARATOR + self.name
+    def traits(self) -> ToolTraits | None:
+        return self.entry.traits if self.entry else None
 
-    def require_callable(self, kind: ListKind, asked_for: str) -> None:
+    @property
+    def definition(self) -> Raw | None:
+        return self.entry.definitions["modern"] if self.entry else None
+
+    @property
+    def subject(self) -> Subject:
+        """What policy and activity call it, so that a change of prefix dodges nothing."""
+        category, upstream, traits = cast(Category, self.kind.feature), self.upstream.name, self.traits
+        if category == "resources":
+            return Subject(category, self.name, upstream, listed=False)
+        name, hints = upstream + SEPARATOR + self.name, traits.hints if traits else Hints()
+        return Subject(category, name, upstream, hints, self.entry is not None)
+
+    def require_callable(self, asked_for: str) -> None:
         if self.standing == "withheld":
-            raise Denied(INVALID_PARAMS, _unknown(kind, asked_for))
+            raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
         if self.standing == "unknown":
             raise self.upstream.refusal(
-                self.upstream.health.unavailable(f"has not listed its {kind.field} yet")
+                self.upstream.health.unavailable(f"has not listed its {self.kind.field} yet")
             )
 
 
 class Catalog:
-    def __init__(self, upstreams: Sequence[Upstream], settings: ListCache) -> None:
-        self.upstreams = {upstream.name: upstream for upstream in upstreams}
-        self._all = tuple(upstreams)
+    def __init__(self, settings: ListCache, policy: InForce) -> None:
+        self.upstreams: dict[str, Upstream] = {}
         self._hints = CacheHints(settings.ttl_ms, settings.scope == "private")
+        self._policy = policy
+        self._builtins: list[BuiltinTool] = []
+        self._builtin_names: dict[str, BuiltinTool] = {}
+        self._merged: LRUCache[object, Raw] = LRUCache(MAX_MERGED_BYTES, lambda items: len(items) + 4096)
+        self.use([])
+
+    def use(self, upstreams: Sequence[Upstream]) -> None:
+        self.upstreams.clear()
+        self.upstreams.update({upstream.name: upstream for upstream in upstreams})
+        self._all = tuple(upstreams)
         self._unprefixed = tuple(upstream for upstream in upstreams if not upstream.prefix)
         self._by_prefix = {
             prefix: tuple(upstream for upstream in upstreams if upstream.prefix in (prefix, ""))
             for prefix in {upstream.prefix for upstream in upstreams}
         }
-        self._merged: LRUCache[object, Raw] = LRUCache(MAX_MERGED_LISTS)
+        self._merged.clear()
+
+    def add_builtins(self, tools: Sequence[BuiltinTool]) -> None:
+        self._builtins += tools
+        self._builtin_names |= {name: tool for tool in tools for name in (tool.name, tool.alias) if name}
 
     def visible(self, caller: Caller) -> Sequence[Upstream]:
-        return self._all if caller.scope is None else (self.upstreams[caller.scope],)
+        if caller.scope is None:
+            return self._all
+        return (self.upstreams[caller.scope],) if caller.scope in self.upstreams else ()
 
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
         return CacheHints.strictest([self._hints, *upstreams])
 
     async def merged(self, kind: ListKind, caller: Caller) -> Result:
-        upstreams = self.visible(caller)
+        upstreams, rulebook, principal = self.visible(caller), self._policy.rulebook, caller.principal
         found = await asyncio.gather(*(upstream.listing(kind, caller, "current") for upstream in upstreams))
         listings = tuple(cached.listing or EMPTY for cached in found)
-        key = (kind, caller.era, caller.scope, listings)
+        own = tuple([tool for tool in self._own(kind, caller) if await self.offers(tool, caller)])
+        judged_as = (
+            replace(principal, credential=None) if rulebook.reads_principal else principal.id == ANONYMOUS.id
+        )
+        key = (kind, caller.era, caller.scope, listings, own, rulebook, judged_as)
         if (items := self._merged.get(key)) is None:
-            renamed = caller.scope is None
-            entries, clashes = merge(upstreams, listings)
-            for (upstream, name), winner in clashes.items():
-                log.warning("name clash", of=kind.field, name=name, upstream=upstream, kept=winner)
-            items = self._merged[key] = raw(
-                [entry.definition(caller.era, renamed=renamed) for entry in entries]
-            )
-        varies = CacheHints(private=any(upstream.lists.differs_by_caller(kind) for upstream in upstreams))
-        return Result({kind.field: items, **self.hints([varies, *(c.hints for c in found)]).as_fields()})
+            items = await self._merge(kind, caller, upstreams, listings, own)
+            if len(items) < MAX_MERGED_BYTES / 2:
+                self._merged[key] = items
+        varies = self._policy.differs_by_caller or any(tool.personal for tool in self._own(kind, caller))
+        private = CacheHints(private=varies or any(up.lists.differs_by_caller(kind) for up in upstreams))
+        return Result({kind.field: items, **self.hints([private, *(c.hints for c in found)]).as_fields()})
+
+    async def offers(self, tool: BuiltinTool, caller: Caller) -> bool:
+        usable = not tool.governed or self._policy.rulebook.plan(tool.subject, caller.principal).usable
+        return usable and tool.open_to(caller) and (tool.listed is None or await tool.listed(caller))
+
+    def builtin(self, caller: Caller, name: str) -> BuiltinTool | None:
+        tool = self._builtin_names.get(name)
+        return tool if tool is not None and tool.open_to(caller) else None
+
+    def private_arguments(self, call: Call) -> tuple[str, ...]:
+        tool = self._builtin_names.get(read(call.params.get("name"), str) or "")
+        return tool.private if tool else ()
 
     async def find(self, kind: ListKind, caller: Caller, name: str) -> Target:
         """Only upstreams whose prefix fits are consulted, so the cost does not grow with the catalog."""
@@ -92,17 +141,62 @@ class Catalog:
             for upstream in candidates:
                 listing = listings[upstream] = (await upstream.listing(kind, caller, freshness)).listing
                 if listing and (entry := (listing.by_name if scoped else listing.by_exposed).get(name)):
-                    return Target(upstream, entry.name, entry.traits)
+                    return Target(kind, upstream, entry.name, entry)
         # One that the name points to by its prefix goes before one that takes any name.
         for upstream in sorted(candidates, key=lambda upstream: not upstream.prefix):
             own = name if scoped or not upstream.prefix else name.partition(SEPARATOR)[2]
             if target := _unlisted(kind, upstream, listings[upstream], own, None if scoped else name):
                 return target
-        raise RpcError(INVALID_PARAMS, _unknown(kind, name))
+        raise RpcError(INVALID_PARAMS, kind.unknown(name))
+
+    async def find_tool(self, caller: Caller, upstream: str, canonical: str) -> Target:
+        target = await self.find(
+            TOOLS, replace(caller, scope=upstream), canonical.removeprefix(upstream + SEPARATOR)
+        )
+        target.require_callable(canonical)
+        return target
+
+    async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
+        """Each rule and glob that matches no tool. An upstream that is down may have any."""
+        names, silent = [tool.name for tool in self._builtins], []
+        for upstream in self._all:
+            listing = (await upstream.listing(TOOLS, GATEWAY, "known")).listing
+            names += [upstream.name + SEPARATOR + name for name in (listing or EMPTY).by_name]
+            silent += [upstream.name] * (listing is None)
+        return list(rulebook.idle_globs(names, silent))
+
+    def _own(self, kind: ListKind, caller: Caller) -> Iterator[BuiltinTool]:
+        return (
+            tool for tool in self._builtins if kind is TOOLS and (caller.scope is None or not tool.governed)
+        )
+
+    async def _merge(
+        self,
+        kind: ListKind,
+        caller: Caller,
+        upstreams: Sequence[Upstream],
+        listings: Sequence[Listing],
+        own: Sequence[BuiltinTool],
+    ) -> Raw:
+        rulebook, renamed = self._policy.rulebook, caller.scope is None
+        entries, clashes = merge(upstreams, listings)
+        items = []
+        for number, (upstream, entry) in enumerate(entries, start=1):
+            if kind is TOOLS and self.builtin(caller, entry.exposed if renamed else entry.name):
+                clashes[upstream.name, entry.name] = "the gateway"
+            elif not rulebook.restricts or _is_usable(
+                rulebook, Target(kind, upstream, entry.name, entry), caller.principal
+            ):
+                items.append(entry.definition(caller.era, renamed=renamed))
+            if rulebook.restricts and number % FILTER_SLICE == 0:
+                await asyncio.sleep(0)
+        for (loser, name), winner in clashes.items():
+            log.warning("name clash", of=kind.field, name=name, upstream=loser, kept=winner)
+        return raw(items + [tool.definition for tool in own])
 
 
-def _unknown(kind: ListKind, name: str) -> str:
-    return f"Unknown {kind.field.removesuffix('s')}: {quoted(name)}"
+def _is_usable(rulebook: Rulebook, target: Target, principal: Principal) -> bool:
+    return rulebook.fresh_plan(target.subject, principal).usable
 
 
 def _unlisted(
@@ -111,16 +205,17 @@ def _unlisted(
     if listing is not None:
         own = listing.withheld_exposed.get(exposed or "", own)
         if own in listing.withheld:
-            return Target(upstream, own, standing="withheld")
+            return Target(kind, upstream, own, standing="withheld")
     if kind is TOOLS and upstream.settings.unlisted_tools == "forward":
-        entry = (listing or EMPTY).by_name.get(own)  # listed, under a name that had to be changed
-        return Target(upstream, own, entry.traits if entry else None)
-    return Target(upstream, own, standing="unknown") if listing is None else None
+        return Target(
+            kind, upstream, own, (listing or EMPTY).by_name.get(own)
+        )  # its name may have had to change
+    return Target(kind, upstream, own, standing="unknown") if listing is None else None
 
 
 def merge(
     upstreams: Sequence[Upstream], listings: Sequence[Listing]
-) -> tuple[list[Entry], dict[tuple[str, str], str]]:
+) -> tuple[list[tuple[Upstream, Entry]], dict[tuple[str, str], str]]:
     """The entries in a stable order, and those that lost their name to an earlier upstream:
     (upstream, name) to the winner."""
     owners: dict[str, str] = {}
@@ -128,7 +223,7 @@ def merge(
     for upstream, listing in zip(upstreams, listings, strict=True):
         for exposed, entry in listing.by_exposed.items():
             if (owner := owners.setdefault(exposed, upstream.name)) == upstream.name:
-                entries.append(entry)
+                entries.append((upstream, entry))
             else:
                 clashes[upstream.name, entry.name] = owner
     return entries, clashes

@@ -15,10 +15,6 @@ class Instructions:
         self._guidance = guidance
         self._operator = operator.strip()
 
-    @property
-    def differ_by_caller(self) -> bool:
-        return bool(self._guidance)
-
     def compose(self, caller: Caller, upstreams: dict[str, str]) -> str:
         parts = [*(advise(caller) for advise in self._guidance), self._operator]
         for name, text in upstreams.items():

@@ -1,9 +1,5 @@
 """The last step: send a call to its upstream, and make safe the handles that come back."""
 
-import hashlib
-from typing import Any
-
-import msgspec
 from msgspec.structs import replace
 
 from gateway.pipeline.catalog import Target
@@ -67,9 +63,5 @@ class Invoker:
 
 
 def _purpose(call: Call, target: Target) -> tuple[str, ...]:
-    # Canonical, because a client may encode the same arguments differently on its retry.
-    given = call.params.get("arguments", raw({}))
-    arguments = read(given, dict[str, Any])
-    canonical = msgspec.json.encode(given if arguments is None else arguments, order="sorted")
-    digest = hashlib.sha256(canonical).hexdigest()
+    digest = call.arguments_digest()
     return "requestState", call.caller.principal.id, call.method, target.upstream.name, target.name, digest

@@ -79,8 +79,7 @@ class ResourceRoutes:
         serving = [upstream for upstream in upstreams if "resources" in upstream.offer(caller).features]
         if len(serving) == 1:
             return serving[0]
-        code = INVALID_PARAMS if caller.era == "modern" else RESOURCE_NOT_FOUND
-        raise RpcError(code, f"Resource not found: {quoted(uri)}", {"uri": uri})
+        raise resource_not_found(caller, uri)
 
     async def note(self, caller: Caller, upstream: Upstream, result: Result) -> None:
         """Remember who handed out the URIs in a result, for this principal alone."""
@@ -123,6 +122,11 @@ class ResourceRoutes:
         return best or next(
             (up for up, tools in await listings(TOOLS) if uri in _named_by_tools(tools)), None
         )
+
+
+def resource_not_found(caller: Caller, uri: str) -> RpcError:
+    code = INVALID_PARAMS if caller.era == "modern" else RESOURCE_NOT_FOUND
+    return RpcError(code, f"Resource not found: {quoted(uri)}", {"uri": uri})
 
 
 def _key(caller: Caller, uri: str) -> str:

@@ -9,14 +9,17 @@ from gateway.pipeline import tasks
 from gateway.pipeline.catalog import Catalog, Target
 from gateway.pipeline.instructions import Instructions
 from gateway.pipeline.invoke import Invoker
-from gateway.pipeline.resources import ResourceRoutes
+from gateway.pipeline.resources import ResourceRoutes, resource_not_found
 from gateway.pipeline.tool_calls import ToolCalls
-from gateway.protocol.call import Call, Caller, Handler, Notify, Result, refusal_error
+from gateway.policy.arguments import parse_arguments
+from gateway.policy.rulebook import InForce, denial
+from gateway.protocol.call import Call, Caller, Handler, Notify, Result, refusal_error, require_plain_keys
 from gateway.protocol.capabilities import CacheHints, Offer
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
     STORE_UNAVAILABLE,
+    Denied,
     NoAnswer,
     Refusal,
     RpcError,
@@ -24,7 +27,7 @@ from gateway.protocol.errors import (
 )
 from gateway.protocol.fields import Fields, fields_of, read, require
 from gateway.store.contract import StoreError
-from gateway.upstream.listing import KINDS, PROMPTS
+from gateway.upstream.listing import KINDS, PROMPTS, RESOURCES
 
 log = structlog.get_logger()
 
@@ -54,6 +57,7 @@ class Router:
     def __init__(
         self,
         catalog: Catalog,
+        policy: InForce,
         tool_calls: ToolCalls,
         invoker: Invoker,
         resources: ResourceRoutes,
@@ -61,6 +65,7 @@ class Router:
         instructions: Instructions,
     ) -> None:
         self._catalog = catalog
+        self._policy = policy
         self._invoker = invoker
         self._resources = resources
         self._instructions = instructions
@@ -88,12 +93,13 @@ class Router:
         offers = {upstream.name: upstream.offer(caller) for upstream in upstreams}
         every = list(offers.values())
         features = frozenset({"tools"}).union(*(offer.features for offer in every))
-        personal = CacheHints(private=self._instructions.differ_by_caller)
+        personal = CacheHints(private=self._policy.differs_by_caller)
         return Offer(
             features=features,
             announces=features & {kind.feature for kind in KINDS},  # an upstream can always come or go
             subscribe=any(offer.subscribe for offer in every),
-            tasks=any(offer.tasks for offer in every),
+            tasks=any(offer.tasks for offer in every)
+            or (caller.era == "modern" and self._policy.can_hold(caller)),
             extensions={name: value for offer in reversed(every) for name, value in offer.extensions.items()},
             experimental={
                 name: value for offer in reversed(every) for name, value in offer.experimental.items()
@@ -110,7 +116,7 @@ class Router:
     async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         """Subscribe to a resource. Returns, once its upstream has agreed, the function that undoes it."""
         try:
-            upstream = await self._resources.find(caller, uri)
+            upstream = (await self._resource(caller, uri)).upstream
             if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
                 raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
             return await upstream.watch(caller, uri, notify)
@@ -143,18 +149,30 @@ class Router:
 
     async def _prompt(self, caller: Caller, name: str) -> Target:
         target = await self._catalog.find(PROMPTS, caller, name)
-        target.require_callable(PROMPTS, name)
+        target.require_callable(name)
+        if not self._policy.rulebook.plan(target.subject, caller.principal).usable:
+            raise Denied(INVALID_PARAMS, PROMPTS.unknown(name))
+        return target
+
+    async def _resource(self, caller: Caller, uri: str) -> Target:
+        target = Target(RESOURCES, await self._resources.find(caller, uri), uri)
+        if self._policy.rulebook.plan(target.subject, caller.principal).verdict({}).effect != "allow":
+            raise resource_not_found(caller, uri)
         return target
 
     async def _get_prompt(self, call: Call) -> Result:
         await self._require(call, "prompts")
-        return await self._invoker.invoke(
-            call, await self._prompt(call.caller, require(call.params, "name", str))
-        )
+        require_plain_keys(call.params)
+        target = await self._prompt(call.caller, require(call.params, "name", str))
+        plan = self._policy.rulebook.plan(target.subject, call.caller.principal)
+        if (verdict := plan.fixed or plan.verdict(parse_arguments(call.arguments))).effect != "allow":
+            raise denial(verdict)
+        return await self._invoker.invoke(call, target)
 
     async def _read(self, call: Call) -> Result:
-        uri = require(call.params, "uri", str)
-        result = await self._invoker.invoke(call, Target(await self._resources.find(call.caller, uri), uri))
+        require_plain_keys(call.params)
+        target = await self._resource(call.caller, require(call.params, "uri", str))
+        result = await self._invoker.invoke(call, target)
         if result.kind != "complete":
             return result
         return Result(CacheHints(private=True).as_fields() | result.fields)
@@ -162,13 +180,15 @@ class Router:
     async def _complete(self, call: Call) -> Result:
         await self._require(call, "completions")
         reference = require(call.params, "ref", Fields)
+        require_plain_keys(call.params | reference)
+        call = replace(call, params=call.params | fields_of(ref=reference))  # without any repeated key
         kind = read(reference.get("type"), str)
         if kind == "ref/prompt":
             target = await self._prompt(call.caller, require(reference, "name", str))
             upstream = target.upstream
             call = replace(call, params=call.params | fields_of(ref=reference | fields_of(name=target.name)))
         elif kind == "ref/resource":
-            upstream = await self._resources.find(call.caller, require(reference, "uri", str))
+            upstream = (await self._resource(call.caller, require(reference, "uri", str))).upstream
         else:
             raise RpcError(INVALID_PARAMS, "The type of 'ref' must be ref/prompt or ref/resource")
         if "completions" not in upstream.offer(call.caller).features:
@@ -176,9 +196,15 @@ class Router:
         return await upstream.call(call)
 
     async def _extension(self, call: Call) -> Result:
-        """An extension's own method can only be routed where a single upstream declares extensions."""
-        method = call.method
-        if method.isascii() and method.isprintable() and method.strip().lower().split("/")[0] not in _CORE:
+        """An extension's own method can only be routed where a single upstream declares extensions.
+        No rule can name it, so it is left to `policy.default`."""
+        method, allowed = call.method, self._policy.rulebook.default == "allow"
+        if (
+            allowed
+            and method.isascii()
+            and method.isprintable()
+            and method.strip().lower().split("/")[0] not in _CORE
+        ):
             upstreams = self._catalog.visible(call.caller)
             for upstream in upstreams:
                 await upstream.health.settled()

@@ -1,12 +1,14 @@
 """Gives each task an id of the gateway's own, which only its principal can use."""
 
 import secrets
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from gateway.approvals.decision import ID_PREFIX
 from gateway.clock import Clock
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.resources import ResourceRoutes
@@ -40,7 +42,15 @@ class _Task(Struct, frozen=True):
 
 
 class Tasks:
-    def __init__(self, catalog: Catalog, resources: ResourceRoutes, store: Store, clock: Clock) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        resources: ResourceRoutes,
+        store: Store,
+        clock: Clock,
+        of_decision: Callable[[Call], Awaitable[Result | None]],
+    ) -> None:
+        self._of_decision = of_decision
         self._catalog = catalog
         self._resources = resources
         self._store = store
@@ -72,6 +82,8 @@ class Tasks:
         if not call.caller.capabilities.tasks:
             raise missing_capability({"extensions": {TASKS_EXTENSION: {}}})
         task_id = require(call.params, "taskId", str)
+        if task_id.startswith(ID_PREFIX) and (result := await self._of_decision(call)):
+            return result
         task = await self._load(call.caller, task_id)
         named = fields_of(taskId=task_id)
         if task.final is not None:
@@ -90,6 +102,8 @@ class Tasks:
 
     async def settle(self, caller: Caller, task_id: str, state: Fields) -> None:
         """Fix a task's state, whatever its server says later."""
+        if task_id.startswith(ID_PREFIX):  # a decision keeps its own
+            return
         task = await self._load(caller, task_id)
         await self._save(replace(task, final=state), FINISHED_LIFE_SECONDS, task_id)
 

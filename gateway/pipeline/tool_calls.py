@@ -1,21 +1,48 @@
 """The path of every `tools/call`: its steps, in order, inside its activity record."""
 
+import asyncio
+from functools import partial
+
+from msgspec.structs import replace
+
 from gateway.activity.events import Outcome
 from gateway.activity.recorder import Recorder, Trail, outcome_of
+from gateway.api import ApiError
+from gateway.approvals.decision import Case
+from gateway.approvals.desk import Desk, Request, resumes_decision
+from gateway.approvals.runner import Stale
+from gateway.builtin import BuiltinTool, error_result
 from gateway.pipeline.catalog import Catalog, Target
 from gateway.pipeline.invoke import Invoker
-from gateway.protocol.call import Call, Result, refusal_result
-from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
-from gateway.protocol.fields import is_object, raw, require
+from gateway.policy.arguments import Arguments, parse_arguments
+from gateway.policy.rate_limits import RateLimits
+from gateway.policy.rulebook import InForce, Plan, Verdict, denial
+from gateway.protocol.call import Call, Caller, Handler, Result, refusal_result, require_plain_keys
+from gateway.protocol.errors import INVALID_PARAMS, Denied, Refusal, RpcError
+from gateway.protocol.fields import is_object, require
 from gateway.protocol.headers import check_param_headers
 from gateway.upstream.listing import TOOLS
 
-_NULL = raw(None)
+# Longer arguments are read on a thread.
+INLINE_BYTES = 64 * 1024
+
+Tool = Target | BuiltinTool
 
 
 class ToolCalls:
-    def __init__(self, catalog: Catalog, invoker: Invoker, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        policy: InForce,
+        limits: RateLimits,
+        desk: Desk,
+        invoker: Invoker,
+        recorder: Recorder,
+    ) -> None:
         self._catalog = catalog
+        self._policy = policy
+        self._limits = limits
+        self._desk = desk
         self._invoker = invoker
         self._recorder = recorder
 
@@ -31,6 +58,8 @@ class ToolCalls:
             outcome = outcome_of(result)
         except Refusal as refusal:
             result, outcome = refusal_result(refusal), outcome_of(refusal)
+        except ApiError as error:
+            result, outcome = error_result(error), "tool_error"
         except BaseException as error:
             stored = self._recorder.record(trail, outcome_of(error))
             if isinstance(error, Exception):  # a cancelled call has nobody left to answer
@@ -40,28 +69,102 @@ class ToolCalls:
         return result
 
     async def _steps(self, call: Call, trail: Trail) -> Result:
-        """A step that raises refuses the call."""
-        target = await self._resolve(call, trail)
-        _check_arguments(call, target)
-        return await self._invoker.invoke(call, target)
+        """Resolve, limit, policy, approval, invoke. A step that raises refuses the call."""
+        tool, plan = await self._resolve(call, trail)
+        if plan is None:
+            return await self._invoke(tool, trail, call)
+        if resumes_decision(call):  # which is judged again before it goes on
+            return await self._desk.resume(call, tool.subject.name, trail)
+        if plan.limits:
+            await self._limits.charge(plan.limits, call.caller.principal)
+        verdict, arguments = await _judge(plan, call)
+        trail.rule = verdict.rule.name if verdict.rule else None
+        if verdict.effect == "deny":
+            raise denial(verdict)
+        if verdict.effect == "approve":
+            request = await _request(call, tool, plan, verdict, arguments)
+            if (result := await self._desk.submit(call, request, trail)) is not None:
+                return result
+        return await self._invoke(tool, trail, call)
 
-    async def _resolve(self, call: Call, trail: Trail) -> Target:
-        name = require(call.params, "name", str)
-        target = await self._catalog.find(TOOLS, call.caller, name)
-        trail.upstream, trail.tool = target.upstream.name, target.canonical
-        target.require_callable(TOOLS, name)
-        return target
+    async def _resolve(self, call: Call, trail: Trail) -> tuple[Tool, Plan | None]:
+        """The plan is None for a tool outside the rules."""
+        name, caller = require(call.params, "name", str), call.caller
+        tool = self._catalog.builtin(caller, name) or await self._catalog.find(TOOLS, caller, name)
+        subject = tool.subject
+        trail.upstream, trail.tool, trail.hints = subject.upstream, subject.name, subject.hints
+        if isinstance(tool, BuiltinTool):
+            trail.private = tool.private
+        elif tool.standing != "callable":
+            tool.require_callable(name)
+        plan = self._policy.rulebook.plan(subject, caller.principal) if tool.governed else None
+        if plan is not None and not plan.usable:
+            trail.rule = plan.barred_by
+            raise Denied(INVALID_PARAMS, TOOLS.unknown(name))
+        require_plain_keys(call.params)
+        if not is_object(call.arguments):
+            raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")
+        if call.mirrored is not None and isinstance(tool, Target) and tool.traits is not None:
+            check_param_headers(tool.traits.mirrored, call.params, call.mirrored)
+        return tool, plan
+
+    async def _invoke(self, tool: Tool, trail: Trail, call: Call) -> Result:
+        return await (self._invoker.invoke(call, tool) if isinstance(tool, Target) else tool.run(call, trail))
+
+    async def prepare_approved(self, caller: Caller, case: Case) -> Handler:
+        """An approved call takes the same steps again, with its decision in place of the hold."""
+        held = case.decision
+        call = Call(caller, "tools/call", {"arguments": held.arguments})
+        try:
+            tool = self._catalog.builtin(caller, held.tool) or await self._catalog.find_tool(
+                caller, held.upstream, held.tool
+            )
+        except RpcError:
+            raise Stale("The tool is no longer offered") from None
+        verdict, _ = await _judge(self._policy.rulebook.plan(tool.subject, caller.principal), call)
+        if verdict.effect == "deny":
+            raise Stale("Policy now denies this call")
+        if verdict.effect == "approve" and verdict.rule is not None:
+            terms = ("approvers", "quorum", "owner_may_approve")
+            if any(getattr(verdict.rule, term) != getattr(held, term) for term in terms):
+                raise Stale("Policy now wants this call approved on other terms, so it has to be made again")
+        if isinstance(tool, Target) and tool.upstream.health.state == "down":
+            wait = f'The approval stands. Call action__wait with {{"decision_id": "{held.id}"}} shortly.'
+            cause = tool.upstream.refusal(tool.upstream.health.unavailable()).cause
+            raise Refusal("upstream_unavailable", cause, wait, decision_id=held.id)
+        return partial(self._invoke, tool, Trail(call, decision_id=held.id))
 
     async def turned_away(self, calls: list[Call], outcome: Outcome) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
         if self._recorder.keeps_up:
-            for stored in [self._recorder.record(Trail(call), outcome) for call in calls]:
+            trails = [Trail(call, private=self._catalog.private_arguments(call)) for call in calls]
+            for stored in [self._recorder.record(trail, outcome) for trail in trails]:
                 await stored
 
 
-def _check_arguments(call: Call, target: Target) -> None:
-    arguments = call.params.get("arguments", _NULL)
-    if not is_object(arguments) and arguments != _NULL:
-        raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")
-    if call.mirrored is not None and target.traits is not None:
-        check_param_headers(target.traits.mirrored, call.params, call.mirrored)
+async def _judge(plan: Plan, call: Call) -> tuple[Verdict, Arguments]:
+    if plan.fixed is not None and plan.fixed.effect != "approve":
+        return plan.fixed, {}
+
+    def judge() -> tuple[Verdict, Arguments]:
+        return plan.verdict(arguments := parse_arguments(call.arguments)), arguments
+
+    return judge() if len(call.arguments) <= INLINE_BYTES else await asyncio.to_thread(judge)
+
+
+async def _request(call: Call, tool: Tool, plan: Plan, verdict: Verdict, arguments: Arguments) -> Request:
+    assert verdict.rule is not None
+    subject = tool.subject
+    request = Request(
+        subject.upstream,
+        subject.name,
+        tool.definition,
+        verdict.rule,
+        verdict.unevaluated,
+        plan.facts,
+        arguments,
+    )
+    if isinstance(tool, Target):
+        return request
+    action, handler_id = await tool.vet(call)
+    return replace(request, action=action, handler_id=handler_id)

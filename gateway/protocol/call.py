@@ -1,13 +1,15 @@
 """The one shape a request has inside the gateway, whichever era sent it or will serve it."""
 
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import msgspec
 from msgspec import Raw, Struct
 
 from gateway.principal import Principal
 from gateway.protocol.capabilities import NO_CAPABILITIES, ClientCapabilities
-from gateway.protocol.errors import INTERNAL_ERROR, NoAnswer, Refusal, RpcError
+from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NoAnswer, Refusal, RpcError, quoted
 from gateway.protocol.fields import Fields, fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.versions import MODERN, Era
@@ -20,6 +22,9 @@ INTERACTIVE_METHODS = frozenset({"tools/call", "prompts/get", "resources/read"})
 # How long a person has to answer a server's question.
 ANSWER_SECONDS = 600.0
 OUTCOME_KEY = "mcp-gateway/outcome"
+_NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
+_JUDGED_KEYS = frozenset({"name", "arguments", "uri", "ref", "type", "requestState", "inputResponses"})
+_FOLDED_KEYS = {key.casefold(): key for key in _JUDGED_KEYS}
 
 
 class Caller(Struct, frozen=True):
@@ -72,6 +77,26 @@ class Call(Struct, frozen=True):
     mirrored: Mapping[str, str] | None = None  # `Mcp-Param-*` headers, if the caller's era has them
     size: int = 0  # of the request, in bytes
 
+    @property
+    def arguments(self) -> Raw:
+        given = self.params.get("arguments", _NULL)
+        return _NO_ARGUMENTS if given == _NULL else given
+
+    def arguments_digest(self) -> str:
+        """The same for equal arguments, since a client may encode them differently on a retry."""
+        arguments = read(self.arguments, dict[str, Any])
+        canonical = msgspec.json.encode(self.arguments if arguments is None else arguments, order="sorted")
+        return hashlib.sha256(canonical).hexdigest()
+
+
+def require_plain_keys(params: Fields) -> None:
+    """A server that ignores the case of keys would take `Name` for the `name` that was judged."""
+    for key in params.keys() - _JUDGED_KEYS:
+        if (folded := key.casefold()) in _FOLDED_KEYS:
+            raise RpcError(
+                INVALID_PARAMS, f"The parameter {quoted(key)} must be spelled '{_FOLDED_KEYS[folded]}'"
+            )
+
 
 class Result(Struct, frozen=True):
     fields: Fields  # without `resultType`
@@ -87,9 +112,9 @@ def refusal_result(refusal: Refusal) -> Result:
     """A tool result a model can read. It has no `structuredContent`, which the TypeScript SDK
     would check against the tool's `outputSchema` even on an error."""
     content = [{"type": "text", "text": refusal.text}]
-    return Result(fields_of(content=content, isError=True, _meta={OUTCOME_KEY: {"code": refusal.code}}))
+    return Result(fields_of(content=content, isError=True, _meta={OUTCOME_KEY: refusal.details}))
 
 
 def refusal_error(refusal: Refusal) -> RpcError:
     """The same for a method that has no way to report failure in its result."""
-    return NoAnswer(INTERNAL_ERROR, refusal.text, {OUTCOME_KEY: {"code": refusal.code}})
+    return NoAnswer(INTERNAL_ERROR, refusal.text, {OUTCOME_KEY: refusal.details})

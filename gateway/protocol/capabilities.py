@@ -49,6 +49,9 @@ class ClientCapabilities(Struct, frozen=True):
         declared["extensions"] = raw({**opened(declared.get("extensions")), TASKS_EXTENSION: {}})
         return msgspec.structs.replace(self, declared=raw(declared), tasks=True)
 
+    def without_tasks(self) -> "ClientCapabilities":
+        return client_capabilities(Raw(self.profile), "modern") if self.tasks else self
+
     def without_roots(self) -> "ClientCapabilities":
         return client_capabilities(raw(without(opened(self.declared), "roots")), "modern")
 

@@ -26,8 +26,18 @@ MODERN_STATUS = {
     STORE_UNAVAILABLE: 503,
 }
 
-RefusalCode = Literal["upstream_unavailable", "outcome_unknown"]
+RefusalCode = Literal[
+    "denied",
+    "pending_approval",
+    "expired",
+    "cancelled",
+    "rate_limited",
+    "upstream_unavailable",
+    "outcome_unknown",
+]
 _ADVICE: dict[RefusalCode, str] = {
+    "denied": "It did not run. Tell the user, and do not try to get the same effect another way.",
+    "rate_limited": "It did not run. Wait that long before you try again.",
     "upstream_unavailable": "The request did not run, so it is safe to try again shortly.",
     "outcome_unknown": "The request may have run. Check whether it took effect before you repeat it.",
 }
@@ -66,11 +76,12 @@ class Denied(RpcError):
 class Refusal(Exception):
     """The gateway stopped a call. The text says why, and tells a model what to do next."""
 
-    def __init__(self, code: RefusalCode, cause: str) -> None:
+    def __init__(self, code: RefusalCode, cause: str, advice: str | None = None, **details: Any) -> None:
         super().__init__(cause)
         self.code = code
         self.cause = cause
-        self.text = f"{cause}. {_ADVICE[code]}"
+        self.text = f"{cause}. {advice or _ADVICE[code]}"
+        self.details = {"code": code, **details}
 
 
 def quoted(text: str) -> str:

@@ -11,6 +11,7 @@ from gateway.protocol.headers import MirroredParam
 
 JsonType = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, 5.6.2
+_HINT_KEYS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
 
 class _Schema(Struct, rename="camel"):
@@ -53,10 +54,33 @@ class _Tool(Struct, rename="camel"):
     execution: _Execution | None = None
 
 
+class Hints(Struct, frozen=True, array_like=True):
+    """A tool's annotations, with the specification's defaults for those that it leaves out."""
+
+    read_only: bool = False
+    destructive: bool = True
+    idempotent: bool = False
+    open_world: bool = True
+
+    @classmethod
+    def of(cls, read_only: object, destructive: object, idempotent: object, open_world: object) -> "Hints":
+        reads = read_only is True
+        return cls(
+            reads,
+            not reads and destructive is not False,
+            reads or idempotent is True,
+            open_world is not False,
+        )
+
+    def as_annotations(self) -> dict[str, bool]:
+        return dict(zip(_HINT_KEYS, msgspec.structs.astuple(self), strict=True))
+
+
 class ToolTraits(Struct, frozen=True):
     mirrored: tuple[MirroredParam, ...] = ()
     task_support: str = "forbidden"  # as a legacy server declares it
     boxed: bool = False  # see Result.boxed
+    hints: Hints = Hints()
 
 
 _decode = msgspec.json.Decoder(_Tool).decode
@@ -74,7 +98,23 @@ def tool_traits(definition: Raw) -> ToolTraits:
         mirrored,
         (tool.execution or _Execution()).task_support,
         boxed=tool.output_schema is not None and tool.output_schema.type != "object",
+        hints=Hints.of(*map((tool.annotations or {}).get, _HINT_KEYS)),
     )
+
+
+def schema_of(kind: type) -> Any:
+    """The JSON Schema of a type, without the references that some clients cannot follow."""
+    (root,), named = msgspec.json.schema_components([kind], ref_template="{name}")
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inlined(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = {**named[node["$ref"]], **node} if "$ref" in node else node
+        return {key: inlined(value) for key, value in node.items() if key not in ("$ref", "title")}
+
+    return inlined(root)
 
 
 def _mirrored(schema: _Schema, path: tuple[str, ...] | None) -> Iterator[MirroredParam]:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 KeyPath = tuple[str | int, ...]
 
 MAX_FILE_BYTES = 4 << 20
+MAX_FREE_VALUES, MAX_DEPTH = 100_000, 64
 DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)"
 _UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_SECONDS = 100 * 365 * 86400
@@ -96,9 +97,12 @@ class _Reader:
         self._file = file
         self._environment = environment
         self._lines: dict[KeyPath, int] = {(): 1}
+        self._budget = MAX_FREE_VALUES
 
     def value(self, node: Node, annotated: Any, path: KeyPath) -> Any:
         kind, _ = unwrap(annotated)
+        if kind is Any:
+            return self._json(node, path)
         if is_struct(kind):
             return self._struct(node, kind, path)
         if get_origin(kind) is dict:
@@ -117,8 +121,27 @@ class _Reader:
             raise self._error(path, 'has no value; write "" for empty text')
         return self._scalar(node.value, annotated, path)
 
+    def _json(self, node: Node, path: KeyPath) -> Any:
+        """A value of no declared type has the one that YAML gives it, or is text."""
+        self._budget -= 1
+        if self._budget < 0 or len(path) > MAX_DEPTH:  # aliases can multiply a small file without end
+            raise self._error(path[:4], "holds too many values")
+        if not isinstance(node, ScalarNode):
+            return self.value(
+                node, dict[str, Any] if isinstance(node, MappingNode) else tuple[Any, ...], path
+            )
+        if str(node.tag).rpartition(":")[2] in ("null", "bool", "int", "float"):
+            return YAML(typ="safe", pure=True).load(node.value)
+        return self._scalar(node.value, str, path)
+
     def _struct(self, node: Node, kind: type[msgspec.Struct], path: KeyPath) -> Any:
         fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+        if (
+            isinstance(node, ScalarNode)
+            and node.tag != _NULL_TAG
+            and (main := getattr(kind, "SHORTHAND", None))
+        ):
+            return kind(**{main: self.value(node, fields[main].type, path)})
         values = {}
         for key, child in self._entries(node, path).items():
             if key not in fields:

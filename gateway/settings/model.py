@@ -90,6 +90,24 @@ class Server(Section, frozen=True, kw_only=True):
         return str(URL(self.public_url or default)).rstrip("/")
 
 
+class Policy(Section, frozen=True, kw_only=True):
+    files: Annotated[tuple[Path, ...], about("Policy files. The first matching rule in them decides.")] = ()
+    default: Annotated[
+        Literal["allow", "deny"], about("For the tools, resources and prompts that no rule matches.")
+    ] = "allow"
+
+
+class Approvals(Section, frozen=True, kw_only=True):
+    hold: Annotated[Duration, about("How long a call waits for a verdict before it gets a receipt.")] = (
+        Duration(20)
+    )
+    expire: Annotated[Duration, about("Life of a decision; it starts again on approval.")] = Duration(3600)
+    dedupe: Annotated[
+        Duration, about("How long after its result or denial an identical call gets the same again.")
+    ] = Duration(60)
+    max_pending: Annotated[int, about("Undecided calls per principal.", ge=1)] = 100
+
+
 class Sessions(Section, frozen=True, kw_only=True):
     timeout: Annotated[
         Duration,
@@ -137,6 +155,8 @@ class Settings(Section, frozen=True, kw_only=True):
     upstreams: Annotated[
         dict[str, Upstream], about("The MCP servers, by name: lower case, digits, `-` and single `_`.")
     ]
+    policy: Policy = field(default_factory=Policy)
+    approvals: Approvals = field(default_factory=Approvals)
     instructions: Annotated[str, about("Your own guidance for models, given before the upstreams'.")] = ""
     sessions: Sessions = field(default_factory=Sessions)
     list_cache: ListCache = field(default_factory=ListCache)

@@ -1,6 +1,6 @@
 """One of the store's tables, with typed values."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar
 
 import msgspec
@@ -9,6 +9,7 @@ from gateway.store.contract import ABSENT, Store
 
 T = TypeVar("T")
 SLICE = 200
+MAX_SCANS = 50
 
 
 class Table(Generic[T]):
@@ -22,9 +23,19 @@ class Table(Generic[T]):
         record = await self._store.get(self.name, key) if key.isprintable() else None
         return (self._decode(record.value), record.version) if record else (None, ABSENT)
 
-    async def newest(self, index: str, limit: int, after: str | None = None) -> tuple[list[T], str | None]:
-        page = await self._store.scan(self.name, index, limit=limit, after=after, descending=True)
-        return [self._decode(record.value) for record in page.records], page.cursor
+    async def newest(
+        self, index: str, limit: int, after: str | None = None, keep: Callable[[T], bool] = lambda _: True
+    ) -> tuple[list[T], str | None]:
+        """A page, and where the next starts. It may be short if `keep` passes over many."""
+        found: list[T] = []
+        for _ in range(MAX_SCANS):
+            page = await self._store.scan(
+                self.name, index, limit=limit - len(found), after=after, descending=True
+            )
+            found += filter(keep, (self._decode(record.value) for record in page.records))
+            if (after := page.cursor) is None or len(found) == limit:
+                break
+        return found, after
 
     async def every(self, index: str) -> AsyncIterator[T]:
         """Oldest first."""

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from gateway.protocol.errors import quoted
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read
 from gateway.protocol.shapes import boxed_schema
 from gateway.protocol.tools import ToolTraits, tool_traits
@@ -18,6 +19,9 @@ class ListKind(Struct, frozen=True, eq=False):
     field: str  # of the result
     key: str  # of an item
     feature: str  # the capability, and the name in `list_changed`
+
+    def unknown(self, name: str) -> str:
+        return f"Unknown {self.field.removesuffix('s')}: {quoted(name)}"
 
 
 TOOLS = ListKind("tools/list", "tools", "name", "tools")

@@ -31,6 +31,8 @@ async def through_all_rounds(call: Call, send: Handler) -> Result:
         try:
             result = await send(replace(call, params=params))
         except Refusal as refusal:  # this round may not have run, but an earlier one did
+            if refusal.code != "upstream_unavailable" or "decision_id" in refusal.details:
+                raise
             raise Refusal("outcome_unknown", refusal.cause) from None
     if result.kind == "input_required":
         raise PeerError(INTERNAL_ERROR, f"The server still wanted input after {MAX_ROUNDS} rounds")

@@ -38,8 +38,8 @@ class StatelessView:
         """`link` is not taken for a retry, which needs none."""
         if call.method.startswith("tasks/"):
             return Result(await self._task(link(), call))
-        if call.caller.era == "legacy":
-            return await link().call(call, tool)
+        if call.caller.era == "legacy":  # which lacks a way to be asked only in an approved call
+            return await (link().call(call, tool) if call.ask else self._interactive(link, call, tool))
         try:
             return await self._interactive(link, call, tool)
         except PeerError as error:

@@ -6,14 +6,14 @@ import os
 import secrets
 import signal
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import aiohttp
 import pytest
 
 from tests.servers.puppet import text
-from tests.support.harness import ALICE, BOB, TOKENS, Harness, RoundRobin
-from tests.support.processes import GatewayProcess, RedisServer, is_running, unruly
+from tests.support.harness import ALICE, BOB, Harness
+from tests.support.processes import RedisServer, is_running, unruly
 from tests.support.waiting import eventually
 from tests.support.wire import ASKABLE, ERAS, outcome_of, text_of, value_of
 
@@ -27,27 +27,6 @@ ANSWERS = {
 
 def answer(question):
     return ANSWERS[question["method"]]
-
-
-@pytest.fixture
-def replicas(tmp_path, http, store_url):
-    with ExitStack() as stack:
-
-        async def start(upstreams, count=2, **config):
-            config = {"store": store_url, "auth": {"tokens": TOKENS}, "upstreams": upstreams, **config}
-            config["server"] = {"drain": "2s", **config.get("server", {})}
-            processes = [GatewayProcess(tmp_path, config) for _ in range(count)]
-            for process in processes:
-                await asyncio.to_thread(stack.enter_context, process.running())
-                stack.callback(lambda process=process: print(process.log))
-            cluster = Harness(RoundRobin(http, [process.port for process in processes]), processes[0].url)
-            cluster.processes, cluster.nodes = (
-                processes,
-                [Harness(http, process.url) for process in processes],
-            )
-            return cluster
-
-        yield start
 
 
 def at(node, client):

@@ -1,5 +1,6 @@
 """A running gateway, as a test uses it."""
 
+import json
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -11,11 +12,20 @@ from tests.support.processes import cli
 from tests.support.wire import MODERN, Wire
 
 ADMIN, ALICE, BOB = "admin-token-for-tests", "alice-token-for-tests", "bob-token-for-tests"
+FAY, GUS = "fay-token-for-tests", "gus-token-for-tests"
 TOKENS = [
     {"token": ADMIN, "principal": "root", "roles": ["admin"]},
     {"token": ALICE, "principal": "alice"},
     {"token": BOB, "principal": "bob", "kind": "agent", "owner": "alice"},
+    {"token": FAY, "principal": "fay", "roles": ["approver"], "groups": ["finance"]},
+    {"token": GUS, "principal": "gus", "roles": ["approver"]},
 ]
+
+
+def policy_with(folder, rules):
+    """The `policy` section for these rules, or for a whole policy file."""
+    (folder / "policy.yaml").write_text(json.dumps({"rules": rules} if isinstance(rules, list) else rules))
+    return {"files": [str(folder / "policy.yaml")]}
 
 
 class Harness:
@@ -61,6 +71,15 @@ class Harness:
 
     async def upstream(self, name):
         return next(item for item in (await self.get("/v1/upstreams"))["items"] if item["name"] == name)
+
+    async def decide(self, decision_id, verdict="approve", token=FAY, **body):
+        return (await self.rest("POST", f"/v1/decisions/{decision_id}/{verdict}", token, json=body))[0]
+
+    async def status(self, decision_id):
+        return (await self.get(f"/v1/decisions/{decision_id}"))["status"]
+
+    async def pending(self):
+        return [item["id"] for item in (await self.get("/v1/decisions", status="pending_approval"))["items"]]
 
     async def mint(self, **fields):
         status, body = await self.rest("POST", "/v1/keys", json=fields)

@@ -28,6 +28,11 @@ def outcome_of(result):
     return result["_meta"]["mcp-gateway/outcome"]["code"]
 
 
+def receipt_of(result):
+    assert outcome_of(result) == "pending_approval", result
+    return result["_meta"]["mcp-gateway/outcome"]["decision_id"]
+
+
 class Answer:
     """An HTTP response, read one message at a time."""
 
@@ -139,6 +144,9 @@ class Wire:
 
     async def tool_names(self):
         return [tool["name"] for tool in (await self.result("tools/list"))["tools"]]
+
+    async def collect(self, decision_id):
+        return await self.call("action__wait", decision_id=decision_id)
 
     async def connect(self):
         if self.era == "legacy":

@@ -1,0 +1,156 @@
+"""A held call, every way in which its status can change, and who may decide it. There is no I/O here."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from gateway.principal import Principal
+from gateway.protocol.call import Result
+from gateway.protocol.fields import Fields
+from gateway.protocol.messages import ErrorBody
+
+Status = Literal[
+    "pending_approval",
+    "approved",
+    "running",
+    "awaiting_input",
+    "completed",
+    "failed",
+    "outcome_unknown",
+    "denied",
+    "expired",
+    "cancelled",
+]
+Step = Literal["approve", "deny", "start", "ask", "resume", "complete", "fail", "lose", "expire", "cancel"]
+
+# Only "start" sends the call, and nothing leads back to "approved".
+TRANSITIONS: dict[Status, dict[Step, Status]] = {
+    "pending_approval": {"approve": "approved", "deny": "denied", "expire": "expired", "cancel": "cancelled"},
+    "approved": {"start": "running", "expire": "expired", "cancel": "cancelled"},
+    "running": {
+        "ask": "awaiting_input",
+        "complete": "completed",
+        "fail": "failed",
+        "lose": "outcome_unknown",
+    },
+    "awaiting_input": {"resume": "running", "expire": "expired", "cancel": "cancelled"},
+}
+ID_PREFIX = "dec_"
+
+
+class IllegalStep(Exception):
+    def __init__(self, status: Status) -> None:
+        super().__init__(f"The decision is already {status.replace('_', ' ')}")
+
+
+class Vote(Struct, frozen=True):
+    by: str
+    verdict: Literal["approve", "deny"]
+    reason: str | None
+    time: datetime
+
+
+class Decision(Struct, frozen=True, kw_only=True):
+    id: str
+    status: Status = "pending_approval"
+    principal: str
+    owner: str | None
+    upstream: str
+    tool: str  # `<upstream>__<original name>`
+    description: str | None = None  # the tool's own
+    arguments: Raw
+    handler_id: str | None = None  # who would carry out a proposed action
+    rule: str
+    reason: str | None = None  # the rule's
+    unevaluated: str | None = None
+    approvers: tuple[str, ...] = ()
+    quorum: int = 1
+    owner_may_approve: bool = True
+    votes: tuple[Vote, ...] = ()
+    decided_by: str | None = None
+    note: str | None = None  # why it ended as it did
+    trust_id: str | None = None  # the count towards earned trust that it bears on
+    review_url: str
+    created_at: datetime
+    expires_at: datetime
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in TRANSITIONS
+
+    def objection_to(self, decider: Principal) -> str | None:
+        if decider.kind != "user" or "approver" not in decider.roles:
+            return "Deciding needs the approver role"
+        if decider.id == self.principal:
+            return "Nobody decides their own request"
+        if decider.id == self.owner and not self.owner_may_approve:
+            return "Under this rule, an agent's own user does not decide"
+        if self.approvers and set(self.approvers).isdisjoint(decider.groups):
+            return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
+        return None
+
+    def is_visible_to(self, viewer: Principal) -> bool:
+        return viewer.is_admin or viewer.id == self.principal or self.objection_to(viewer) is None
+
+
+class TrustTerms(Struct, frozen=True):
+    id: str
+    basis: str  # changes with the rule and with the tool's definition
+    action: str | None
+    after: int
+    life: float
+
+
+class Run(Struct, frozen=True):
+    """Where the call runs, and the caller that it started as. Every later round goes as that one
+    too: another might reach another session, which would take the answers for a new call."""
+
+    node: str
+    version: str
+    capabilities: Raw
+    session: str | None
+    round: int = 0
+    # While it awaits input:
+    ticket: str | None = None  # the single-use requestState that the requester has
+    state: str | None = None  # the upstream's, which the requester never sees
+    questions: Fields = {}
+    answers: Fields = {}
+
+
+class Case(Struct, frozen=True):
+    """A decision with what only the gateway needs to know of it."""
+
+    decision: Decision
+    requester: Principal
+    binding: str  # a digest of principal, tool and arguments
+    trust: TrustTerms | None = None
+    run: Run | None = None
+    sent_at: float | None = None  # when its ending first went to the requester
+
+    def after(self, step: Step, **changes: Any) -> "Case":
+        status = TRANSITIONS.get(self.decision.status, {}).get(step)
+        if status is None:
+            raise IllegalStep(self.decision.status)
+        return replace(self, decision=replace(self.decision, status=status, **changes))
+
+    def after_vote(self, vote: Vote, expires_at: datetime) -> "Case":
+        """One denial settles it. `expires_at` is its new end, if this vote approves it."""
+        votes = (*self.decision.votes, vote)
+        if vote.verdict == "deny":
+            return self.after("deny", votes=votes, decided_by=vote.by, note=vote.reason)
+        people = list(dict.fromkeys(each.by for each in votes))
+        approved = self.after("approve", votes=votes, decided_by=", ".join(people), expires_at=expires_at)
+        return (
+            approved
+            if len(people) >= self.decision.quorum
+            else replace(self, decision=replace(self.decision, votes=votes))
+        )
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """What the upstream answered. With neither, the call did not reach it."""
+
+    result: Result | None = None
+    error: ErrorBody | None = None

@@ -1,0 +1,90 @@
+"""Tells every process of each change to a decision, so that nobody who waits for one has to poll."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from gateway.approvals.decision import Decision
+from gateway.protocol.call import Caller, Notify
+from gateway.protocol.fields import fields_of
+from gateway.protocol.messages import Notification
+from gateway.store.contract import Store, StoreError
+
+CREATED = "notifications/decisions/created"
+_CHANNEL = "decisions"
+
+
+class Change(Struct, frozen=True):
+    decision: Decision  # without its arguments
+    created: bool
+
+
+class Feed:
+    def __init__(self, store: Store) -> None:
+        self.stopping = False
+        self._store = store
+        self._waiting: dict[str, set[asyncio.Event]] = {}
+        self._listeners: set[Callable[[Change], None]] = set()
+
+    async def open(self) -> Callable[[], None]:
+        return await self._store.subscribe(_CHANNEL, self._receive)
+
+    def stop(self) -> None:
+        """Send those who wait away with a receipt."""
+        self.stopping = True
+        for events in self._waiting.values():
+            for event in events:
+                event.set()
+
+    async def publish(self, decision: Decision, *, created: bool) -> None:
+        brief = replace(decision, arguments=Raw(b"null"), description=None)
+        with suppress(StoreError):  # a waiter looks once more before it gives up
+            await self._store.publish(_CHANNEL, msgspec.json.encode(Change(brief, created)))
+
+    @contextmanager
+    def watching(self, decision_id: str) -> Iterator[asyncio.Event]:
+        events, event = self._waiting.setdefault(decision_id, set()), asyncio.Event()
+        events.add(event)
+        try:
+            yield event
+        finally:
+            events.remove(event)
+            if not events:
+                del self._waiting[decision_id]
+
+    @contextmanager
+    def listening(self, listener: Callable[[Change], None]) -> Iterator[None]:
+        self._listeners.add(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    @contextmanager
+    def notifying(self, caller: Caller, notify: Notify) -> Iterator[None]:
+        """Tell a client of each new decision that it asked for or may decide."""
+
+        def listener(change: Change) -> None:
+            held, principal = change.decision, caller.principal
+            concerned = held.principal == principal.id or held.objection_to(principal) is None
+            if change.created and concerned and caller.scope in (None, held.upstream):
+                shown = ("status", "principal", "tool", "rule", "reason", "review_url", "expires_at")
+                notify(
+                    Notification(
+                        CREATED, fields_of(decision_id=held.id, **{k: getattr(held, k) for k in shown})
+                    )
+                )
+
+        with self.listening(listener):
+            yield
+
+    def _receive(self, message: bytes) -> None:
+        change = msgspec.json.decode(message, type=Change)
+        for event in self._waiting.get(change.decision.id, ()):
+            event.set()
+        for listener in tuple(self._listeners):
+            listener(change)

@@ -1,0 +1,67 @@
+"""What a model is told about a decision."""
+
+from msgspec import Raw
+
+from gateway.approvals.decision import Case, Ending
+from gateway.protocol.call import Result
+from gateway.protocol.errors import Refusal
+from gateway.protocol.fields import fields_of, raw, read, with_meta
+
+DECISION_KEY = "mcp-gateway/decision"
+GUIDANCE = (
+    "Some tool calls wait for a person's approval. Such a call returns a receipt with a decision_id, and has "
+    "not run. Give the user its review link, then call action__wait with that decision_id until it returns "
+    "the result or a denial. Do not rephrase or split the call, or seek another route to the same effect."
+)
+_REPLAY = "This is the stored result of an identical call. The tool did not run again."
+
+
+def refusal_for(case: Case) -> Refusal:
+    """For a decision that has no result to give, or none yet."""
+    held = case.decision
+    details = {"decision_id": held.id, "status": held.status, "rule": held.rule}
+    said = f": {held.note.rstrip('. ')}" if held.note else ""
+    wait = f'Call action__wait with {{"decision_id": "{held.id}"}} to get its result.'
+    undone = "It did not finish; check what it had done." if case.run else "It did not run."
+    match held.status:
+        case "pending_approval":
+            because = f" ({held.reason.rstrip('. ')})" if held.reason else ""
+            cause = f"This call has not run: it is waiting for a person's approval{because}"
+            advice = f"It can be reviewed at {held.review_url} . {wait} Do not try another way."
+            return Refusal("pending_approval", cause, advice, review_url=held.review_url, **details)
+        case "approved" | "running" | "awaiting_input":
+            return Refusal("pending_approval", "This call is approved, and has not finished", wait, **details)
+        case "denied":
+            return Refusal(
+                "denied", f"{held.decided_by} denied this call ({held.id}){said}", reason=held.note, **details
+            )
+        case "expired" | "cancelled":
+            advice = f"{undone} If it is still needed, make the call again to ask anew."
+            verb = "has expired" if held.status == "expired" else "was cancelled"
+            return Refusal(held.status, f"The request {held.id} {verb}{said}", advice, **details)
+        case "outcome_unknown":
+            return Refusal("outcome_unknown", f"The approved call {held.id} was interrupted{said}", **details)
+        case "failed" if held.note:
+            advice = "It did not run. Make the call again to ask anew."
+            return Refusal("upstream_unavailable", held.note, advice, **details)
+    advice = "It did run, so do not repeat it without checking."
+    return Refusal("expired", f"The result of {held.id} is no longer kept", advice, **details)
+
+
+def result_of(case: Case, ending: Ending | None, *, repeated_call: bool = False) -> Result:
+    """Raises the upstream's own error, or a Refusal."""
+    if ending is not None and ending.error is not None:
+        raise ending.error.as_error()
+    if ending is None or ending.result is None:
+        raise _marked(refusal_for(case), case)
+    fields, replay = ending.result.fields, case.sent_at is not None
+    if replay and repeated_call and (content := read(fields.get("content"), list[Raw])) is not None:
+        fields = fields | fields_of(content=[*content, {"type": "text", "text": _REPLAY}])
+    about = raw({"decision_id": case.decision.id, "replay": replay})
+    return Result(with_meta(fields, DECISION_KEY, about), boxed=ending.result.boxed)
+
+
+def _marked(refusal: Refusal, case: Case) -> Refusal:
+    if case.sent_at is not None:
+        refusal.details["replay"] = True
+    return refusal

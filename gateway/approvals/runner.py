@@ -1,0 +1,203 @@
+"""Runs an approved call, one round at a time, in a task that outlives the request that set it off."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.activity.events import Outcome
+from gateway.activity.recorder import Recorder, Trail, outcome_of
+from gateway.approvals.decision import Case, Ending, IllegalStep, Run, Step
+from gateway.approvals.ledger import Ledger, Revised
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.cluster.relay import Relay
+from gateway.protocol.call import Call, Caller, Handler
+from gateway.protocol.capabilities import client_capabilities
+from gateway.protocol.errors import PeerError, Refusal, RpcError
+from gateway.protocol.fields import Fields, fields_of, opened, read
+from gateway.protocol.messages import ErrorBody
+from gateway.store.contract import StoreError, Write
+
+log = structlog.get_logger()
+
+# The approver saw the arguments and nothing else, so of `_meta` only these go along.
+_HARMLESS_META = ("progressToken", "traceparent", "tracestate")
+STORE_RETRIES, STORE_RETRY_SECONDS = 600, 1.0
+_LOST = "The gateway process that was running it stopped"
+
+# Checks a decision against today's catalog and policy, and gives the function that sends its call.
+# Raises Stale if the approval no longer holds, and Refusal if the call cannot be sent just now.
+Prepare = Callable[[Caller, Case], Awaitable[Handler]]
+
+
+class Stale(Exception):
+    pass
+
+
+class Standing(Struct, frozen=True):
+    case: Case
+    ending: Ending | None = None  # if it is at hand
+
+
+class Attendance(Struct):
+    """Whether the request that opened the decision is still there, so that its own event will tell."""
+
+    own: bool
+
+
+class Runner:
+    prepare: Prepare
+
+    def __init__(
+        self, ledger: Ledger, recorder: Recorder, relay: Relay, clock: Clock, calls: Background
+    ) -> None:
+        self._ledger = ledger
+        self._recorder = recorder
+        self._relay = relay
+        self._clock = clock
+        self._calls = calls
+        self._running: Counter[str] = Counter()
+
+    async def advance(
+        self, call: Call, case: Case, attendance: Attendance, answers: Fields | None = None
+    ) -> asyncio.Future[Standing | None]:
+        """Start the call, or resume it with `answers`. The future gives None if another request did."""
+        caller = replace(call.caller, capabilities=call.caller.capabilities.without_tasks())
+        if (run := case.run) is not None:
+            capabilities = client_capabilities(run.capabilities, "modern")
+            caller = replace(caller, version=run.version, capabilities=capabilities, session=run.session)
+        params = {"arguments": case.decision.arguments}
+        if run is not None:
+            params |= fields_of(inputResponses=answers or None, requestState=run.state)
+        meta = {key: call.meta[key] for key in _HARMLESS_META if key in call.meta}
+        approved = Call(caller, "tools/call", params, meta, call.notify, size=len(case.decision.arguments))
+        ended: asyncio.Future[Standing | None] = asyncio.get_running_loop().create_future()
+        try:
+            send = await self.prepare(caller, case)
+        except Stale as stale:
+            note = str(stale)
+            with suppress(IllegalStep):
+                await self._ledger.change(case.decision.id, lambda now: (now.after("cancel", note=note), ()))
+            raise Refusal("denied", note, decision_id=case.decision.id) from None
+        self._calls.spawn(self._round(approved, case, send, attendance, ended))
+        return ended
+
+    async def check(self, decision_id: str) -> None:
+        """The due job of a decision: reading it expires it, and a run whose process has gone is lost."""
+        case = await self._ledger.get(decision_id)
+        if case is None or case.decision.status != "running" or (run := case.run) is None:
+            return
+        here = run.node == self._relay.node
+        if not (decision_id in self._running if here else await self._relay.is_alive(run.node)):
+            call = Call(
+                Caller(case.requester, run.version, client_capabilities(run.capabilities, "modern")),
+                "tools/call",
+                {"arguments": case.decision.arguments},
+            )
+            event = await self._recorder.execution(_trail(call, case), "upstream_error", None)
+            await self._ledger.change(
+                decision_id,
+                lambda now: (now.after("lose", note=_LOST), event) if now == case else (now, ()),
+            )
+
+    async def _round(
+        self,
+        call: Call,
+        seen: Case,
+        send: Handler,
+        attendance: Attendance,
+        ended: asyncio.Future[Standing | None],
+    ) -> None:
+        decision_id = seen.decision.id
+        self._running[decision_id] += 1
+        try:
+            if (case := await self._begin(call.caller, seen)) is not None:
+                trail = _trail(call, case)
+                revised, ending, outcome = await self._perform(call, case, send)
+                writes = [self._ledger.keep(decision_id, ending)] if ending.result or ending.error else []
+                event: Sequence[Write] = ()
+                if not revised.decision.is_open and not attendance.own:
+                    event = await self._recorder.execution(trail, outcome, ending.result)
+                await self._store(
+                    case, (revised, [*writes, *event]), lambda: _give(ended, Standing(revised, ending))
+                )
+        except StoreError as error:
+            if not ended.done():
+                ended.set_exception(error)
+        finally:
+            self._running -= Counter([decision_id])
+            _give(ended, None)
+
+    async def _begin(self, caller: Caller, seen: Case) -> Case | None:
+        """Of all who try with the same approval or the same ticket, one wins."""
+        run = Run(
+            self._relay.node,
+            caller.version,
+            caller.capabilities.declared,
+            caller.session,
+            seen.run.round + 1 if seen.run else 0,
+        )
+
+        def begin(case: Case) -> Revised:
+            if (case.run and case.run.ticket) != (seen.run and seen.run.ticket):
+                raise IllegalStep(case.decision.status)
+            return replace(case.after("resume" if seen.run else "start"), run=run), ()
+
+        try:
+            return await self._ledger.change(seen.decision.id, begin)
+        except IllegalStep:
+            return None
+
+    async def _perform(self, call: Call, case: Case, send: Handler) -> tuple[Case, Ending, Outcome]:
+        assert case.run is not None
+        try:
+            result = await send(call)
+        except PeerError as error:
+            return case.after("fail"), Ending(error=ErrorBody.of(error)), "upstream_error"
+        except Refusal as refusal:
+            step: Step = "fail" if refusal.code == "upstream_unavailable" and not case.run.round else "lose"
+            return case.after(step, note=refusal.cause), Ending(), "upstream_error"
+        except (RpcError, StoreError) as error:
+            note = str(error) if isinstance(error, RpcError) else "The gateway's store failed while it ran"
+            return case.after("lose", note=note), Ending(), "upstream_error"
+        if result.kind != "input_required":
+            return case.after("complete"), Ending(result), outcome_of(result)
+        run = replace(
+            case.run,
+            ticket=f"{case.decision.id}.{secrets.token_hex(16)}",
+            state=read(result.fields.get("requestState"), str),
+            questions=opened(result.fields.get("inputRequests")),
+        )
+        asking = case.after("ask", expires_at=self._clock.moment(self._ledger.settings.expire))
+        return replace(asking, run=run), Ending(), "input_required"
+
+    async def _store(self, running: Case, revised: Revised, tell: Callable[[], None]) -> None:
+        """The call has run, so its requester is told even while the store is down."""
+        for _ in range(STORE_RETRIES):
+            try:
+                await self._ledger.change(
+                    running.decision.id, lambda now: revised if now == running else (now, ())
+                )
+                return
+            except StoreError:
+                pass
+            finally:
+                tell()
+            await self._clock.sleep(STORE_RETRY_SECONDS)
+        log.error("cannot store the result of an approved call", decision_id=running.decision.id)
+
+
+def _trail(call: Call, case: Case) -> Trail:
+    held = case.decision
+    return Trail(call, held.upstream, held.tool, held.rule, held.id, held.decided_by)
+
+
+def _give(ended: asyncio.Future[Standing | None], standing: Standing | None) -> None:
+    if not ended.done():
+        ended.set_result(standing)

@@ -1,0 +1,39 @@
+"""A decision in the shape of a task, for a client that takes them. Its id is the decision's."""
+
+from gateway.approvals.receipts import refusal_for, result_of
+from gateway.approvals.runner import Standing
+from gateway.protocol.call import refusal_result
+from gateway.protocol.errors import PeerError, Refusal
+from gateway.protocol.fields import Fields, fields_of, raw
+from gateway.protocol.messages import ErrorBody
+
+POLL_MS = 1000
+
+
+def as_task(standing: Standing) -> Fields:
+    case, held = standing.case, standing.case.decision
+    task = {"ttlMs": raw(None)} | fields_of(
+        taskId=held.id,
+        status="working",
+        createdAt=held.created_at,
+        lastUpdatedAt=held.votes[-1].time if held.votes else held.created_at,
+        pollIntervalMs=POLL_MS,
+    )
+    if held.status == "awaiting_input" and case.run is not None and case.run.questions:
+        unanswered = {key: asked for key, asked in case.run.questions.items() if key not in case.run.answers}
+        # A task never uses a key twice, and a server may in each round.
+        keyed = {f"{case.run.round}.{key}": asked for key, asked in unanswered.items()}
+        return task | fields_of(status="input_required", inputRequests=keyed)
+    if held.status == "pending_approval":
+        return task | fields_of(statusMessage=f"{refusal_for(case).cause}. Review it at {held.review_url}")
+    if held.is_open:
+        return task | fields_of(statusMessage=refusal_for(case).cause)
+    if held.status == "cancelled":
+        return task | fields_of(status="cancelled", statusMessage=held.note)
+    try:
+        result = result_of(case, standing.ending)
+    except Refusal as refusal:
+        result = refusal_result(refusal)
+    except PeerError as error:
+        return task | fields_of(status="failed", error=ErrorBody.of(error))
+    return task | fields_of(status="completed", result=result.fields | fields_of(resultType="complete"))

@@ -1,0 +1,90 @@
+"""Earned trust: after enough approvals in a row, a principal's like calls pass unheld."""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from gateway.approvals.decision import Case, TrustTerms
+from gateway.approvals.ledger import Revised
+from gateway.clock import Clock
+from gateway.policy.model import Rule
+from gateway.protocol.fields import encode
+from gateway.store.contract import Delete, Put, Store, Write, time_rank
+from gateway.store.table import Table
+
+DECIDER = "trust"
+
+
+class Trust(Struct, frozen=True):
+    id: str
+    principal: str
+    rule: str
+    tool: str
+    action: str | None
+    approvals: int  # in a row
+    after: int
+    earned: bool
+    approvers: tuple[str, ...]
+    basis: str
+    updated_at: datetime
+    expires_at: datetime
+
+
+def terms_of(
+    rule: Rule, principal: str, tool: str, action: str | None, definition: bytes
+) -> TrustTerms | None:
+    if rule.earn_trust is None:
+        return None
+    name = hashlib.sha256(encode((principal, rule.name, tool, action))).hexdigest()[:32]
+    basis = hashlib.sha256(rule.fingerprint.encode() + definition).hexdigest()[:32]
+    return TrustTerms(f"trust_{name}", basis, action, rule.earn_trust.after, float(rule.earn_trust.expire))
+
+
+class TrustBook:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self.records = Table(store, "trust", Trust)
+        self._store = store
+        self._clock = clock
+
+    async def is_earned(self, terms: TrustTerms) -> bool:
+        trust, _ = await self.records.get(terms.id)
+        if trust is not None and trust.basis != terms.basis:  # and undoing that change must not revive it
+            await self.reset(terms.id)
+            return False
+        return trust is not None and trust.earned
+
+    async def reset(self, trust_id: str) -> None:
+        await self._store.commit([self.resetting(trust_id)])
+
+    def resetting(self, trust_id: str) -> Write:
+        return Delete(self.records.name, trust_id)
+
+    async def observe(self, before: Case | None, case: Case) -> Revised:
+        if case.trust is None or before is None or before.decision.status != "pending_approval":
+            return case, ()
+        if case.decision.status in ("denied", "expired"):
+            return case, [self.resetting(case.trust.id)]
+        return case, await self._counted(case, case.trust) if case.decision.status == "approved" else ()
+
+    async def _counted(self, case: Case, terms: TrustTerms) -> Sequence[Write]:
+        earlier, version = await self.records.get(terms.id)
+        count = 1 + (earlier.approvals if earlier and earlier.basis == terms.basis else 0)
+        decision, now = case.decision, self._clock.now()
+        trust = Trust(
+            id=terms.id,
+            principal=decision.principal,
+            rule=decision.rule,
+            tool=decision.tool,
+            action=terms.action,
+            approvals=count,
+            after=terms.after,
+            earned=count >= terms.after,
+            approvers=decision.approvers,
+            basis=terms.basis,
+            updated_at=self._clock.moment(),
+            expires_at=self._clock.moment(terms.life),
+        )
+        indexes = dict.fromkeys(("all", f"principal:{trust.principal}"), time_rank(now))
+        return [Put(self.records.name, trust.id, encode(trust), version, now + terms.life, indexes)]

@@ -1,0 +1,1 @@
+"""Judges calls by the rules in policy files."""

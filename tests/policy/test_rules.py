@@ -1,0 +1,143 @@
+"""What the rules make of a call, with no gateway running."""
+
+import json
+
+import pytest
+
+from gateway.policy.arguments import parse_arguments
+from gateway.policy.conditions import Unknown, compiled
+from gateway.policy.rulebook import Subject, load_rulebook
+from gateway.principal import ANONYMOUS, Principal
+from gateway.settings.document import ConfigError
+
+ADA, BOT = Principal("ada", groups=("finance",)), Principal("bot", "agent", "ada")
+REFUND = Subject("tools", "shop__refund", "shop")
+
+
+@pytest.fixture
+def book(tmp_path):
+    def load(*rules, default="allow"):
+        text = (
+            rules[0]
+            if isinstance(rules[0], str)
+            else json.dumps({"rules": [{"tools": ["*"]} | r for r in rules]})
+        )
+        (tmp_path / "p.yaml").write_text(text)
+        return load_rulebook([tmp_path / "p.yaml"], default)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("when", "arguments", "expected"),
+    [
+        ("args.amount > 100", '{"amount": 100.5}', True),
+        (
+            "args.amount > 100",
+            '{"amount": 100, "note": "a\\u0000", "Note": 1, "id": 1234567890123456789012345}',
+            False,
+        ),
+        ("args.amount > 100", '{"amount": 1234567890123456789012345}', True),
+        ("args.amount > 100", '{"amount": 1e999}', True),
+        ("args.amount > 100", '{"amount": "500"}', None),
+        ("args.amount > 100", '{"amount": true}', None),
+        ("args.amount > 100", '{"amount": [500]}', None),
+        ("args.amount > 100", "{}", None),
+        ("args.amount > 100", '{"amount": 1, "Amount": 500}', None),
+        ("has(args.amount) && args.amount > 100", '{"AMOUNT": 500}', None),
+        ("has(args.amount) && args.amount > 100", "{}", False),
+        ("'kind' in args", '{"\\u212aind": 1}', None),
+        ("args.items.exists(i, i.price > 9)", '{"items": [{"price": 1, "Price": 10}]}', None),
+        ("args['dry-run'] == false", '{"dry-run": false}', True),
+        ("args['dry-run'] == false", '{"dry-run": 0}', None),
+        ("args.force == true", '{"force": "true"}', None),
+        ("true == args.a.force", '{"a": {"force": 1}}', None),
+        ("args.env != 'prod'", '{"env": ["prod"]}', None),
+        ("args.id in [1, 2]", '{"id": "1"}', None),
+        ("args.id == 1 || args.id == 'one'", '{"id": "two"}', False),
+        ("args.path.endsWith('.txt')", '{"path": "a.txt\\u0000.sh"}', None),
+        ("args.path.lowerAscii().contains('args.x')", '{"path": "ARGS.X"}', True),
+        ("args.exists(k, k == 'x')", '{"x": 1}', True),
+        ("args.size() == 2 && args.a == 1", '{"a": 1, "b": 2}', True),
+        ("args.flag", '{"flag": "false"}', None),
+        ("args.list.all(n, n > 0)", json.dumps({"list": [1] * 15_000}), None),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_condition_is_true_false_or_unknown(when, arguments, expected):
+    outcome = compiled(when).evaluate(REFUND.facts(ADA), parse_arguments(arguments.encode()))
+    assert (None if isinstance(outcome, Unknown) else outcome) is expected
+
+
+@pytest.mark.parametrize(
+    ("effects", "expected"),
+    [
+        (["deny?", "allow"], "deny"),
+        (["allow?", "approve"], "approve"),
+        (["approve?", "allow"], "approve"),
+        (["approve?", "allow", "deny"], "deny"),
+        (["approve?", "deny?"], "deny"),
+        (["approve", "deny"], "approve"),
+        (["allow", "deny"], "allow"),
+        (["allow?"], "deny"),
+    ],
+)
+def test_the_first_match_wins_and_doubt_fails_closed(book, effects, expected):
+    rules = [
+        {"effect": e.rstrip("?"), "when": "args.absent > 1" if "?" in e else "args.n > 1"} for e in effects
+    ]
+    assert book(*rules, default="deny").plan(REFUND, ADA).verdict({"n": 2}).effect == expected
+
+
+def test_a_tool_is_usable_if_any_arguments_could_pass(book):
+    rulebook = book(
+        {"effect": "deny", "when": "args.n > 9"},
+        {"effect": "approve", "when": "'finance' in principal.groups && args.n > 0"},
+        {"effect": "approve", "when": "principal.id == 'anonymous' && upstream == 'shop'"},
+        default="deny",
+    )
+    assert [rulebook.plan(REFUND, who).usable for who in (ADA, BOT, ANONYMOUS)] == [True, False, False]
+    assert [rulebook.can_hold(who, None) for who in (ADA, BOT, ANONYMOUS)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "file:///secret/a",
+        "FILE:///secret/a",
+        "file:///public/../secret/a",
+        "file:///public/%2e%2e/%73ecret/a",
+        "file:////secret/a",
+        "file://localhost/secret/a",
+        "file:/secret/a",
+        " file:///sec\tret\\a",
+    ],
+)
+def test_another_spelling_of_a_uri_dodges_nothing(book, uri):
+    subject = Subject("resources", uri, "files", listed=False)
+    denying = book({"effect": "deny", "resources": ["file:///secret/*"]})
+    allowing = book({"effect": "allow", "resources": ["file:///public/*"]}, default="deny")
+    assert not denying.plan(subject, ADA).usable and not allowing.plan(subject, ADA).usable
+    assert allowing.plan(subject._replace(name="file:///public/a%20b?v=1"), ADA).usable
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("effect: allow\n    when: args.n >", r":4: rules\[0\].when: Syntax error.* column 9"),
+        ("effect: allow\n    when: arg.n > 1", ":4: .*undeclared reference to 'arg.n'"),
+        (
+            "effect: allow\n    when: tool.readonly",
+            ":4: .*'tool' has no 'readonly'; use one of: name, read_only",
+        ),
+        ("effect: allow\n    when: upstream", ":4: .*must be true or false"),
+        ("effect: aprove", ":3: .*did you mean 'approve'"),
+        ("effect: allow\n    quorum: 2", ":4: .*applies only with 'effect: approve'"),
+        ("effect: approve\n    prompts: [a]", ":3: .*only tools can be held"),
+        ("effect: approve\n    earn_trust: {after: 0}", ":4: .*earn_trust.after"),
+        ("effect: allow\ntests:\n  - {tool: a, expect: allow, args: &a {b: *a}}", "holds too many values"),
+    ],
+)
+def test_a_bad_file_is_refused_with_line_and_cause(book, rule, expected):
+    with pytest.raises(ConfigError, match=f"p.yaml.*{expected}"):
+        book(f"rules:\n  - tools: [a]\n    {rule}\n")
