@@ -3,7 +3,9 @@ and the OpenAPI description all work from the same declaration."""
 
 import asyncio
 import base64
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, TypeVar, get_type_hints
 
 import msgspec
@@ -97,11 +99,17 @@ class Api:
         self._routes = {f"{route.method} {route.path}": route for route in routes}
 
     async def call(
-        self, caller: Principal, route: str, record_id: str | None = None, body: Any = None, **query: Any
+        self,
+        caller: Principal,
+        route: str,
+        record_id: str | None = None,
+        body: Any = None,
+        idempotency_key: str | None = None,
+        **query: Any,
     ) -> Any:
         """`route` reads like "GET /v1/keys/{id}"."""
         encoded = b"" if body is None else msgspec.json.encode(body)
-        return await self._routes[route].call(caller, record_id, query, encoded)
+        return await self._routes[route].call(caller, record_id, query, encoded, idempotency_key)
 
 
 class PageQuery(Struct, forbid_unknown_fields=True):
@@ -130,6 +138,22 @@ def seconds_in(name: str, value: Seconds, *, zero: bool = False) -> float:
     if (seconds := parse_duration(str(value).lower())) is None:
         raise invalid(f'{name}: expected seconds, or a duration such as "30d"')
     return float(seconds)
+
+
+def moment_in(name: str, text: str, now: float) -> float:
+    if re.fullmatch(r"[0-9]{1,11}(\.[0-9]+)?", text):
+        return float(text)
+    if (ago := parse_duration(text)) is not None:
+        return now - ago
+    try:
+        # An unescaped "+" before the offset arrives as a space.
+        moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d)(\.\d+)? (?=\d\d:?\d\d$)", r"\1+", text))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except ValueError:
+        message = (
+            f"{name}: expected a time such as 2026-01-31T09:00:00Z, Unix seconds, or a duration such as 24h"
+        )
+        raise invalid(message) from None
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:

@@ -1,20 +1,19 @@
 """The composition root: the only place where the features are wired together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import structlog
 from aiohttp import web
-from msgspec import Struct
 
 from gateway import __version__
 from gateway.activity import events
 from gateway.activity.journal import Journal
 from gateway.activity.recorder import Recorder
 from gateway.activity.routes import activity_routes
-from gateway.api import Route
+from gateway.api import Api, Route
 from gateway.approvals.desk import Desk
 from gateway.approvals.feed import Feed
 from gateway.approvals.ledger import QUEUE, RUN_CHECK_SECONDS, Ledger
@@ -28,6 +27,7 @@ from gateway.auth.keys import Keys
 from gateway.auth.open_requests import OpenRequests
 from gateway.auth.routes import auth_routes
 from gateway.background import Background
+from gateway.builtin import BuiltinTool
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
 from gateway.frontend.door import Door
@@ -44,7 +44,7 @@ from gateway.frontend.throttle import Throttle
 from gateway.frontend.well_known import well_known_routes
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.changes import Changes
-from gateway.pipeline.instructions import Instructions
+from gateway.pipeline.instructions import Guidance, Instructions
 from gateway.pipeline.invoke import Invoker
 from gateway.pipeline.resources import ResourceRoutes
 from gateway.pipeline.router import Router
@@ -55,7 +55,7 @@ from gateway.policy.rate_limits import RateLimits
 from gateway.policy.rulebook import InForce, load_rulebook
 from gateway.protocol.fields import raw
 from gateway.redaction import Redactor
-from gateway.sealing import Sealer, stored_secret
+from gateway.sealing import Sealer, earlier_secret, stored_secret
 from gateway.settings.model import Settings
 from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
@@ -63,152 +63,246 @@ from gateway.store.due import DueJobs
 from gateway.store.engines import open_store
 from gateway.upstream.credentials import IdentitySigner
 from gateway.upstream.server import Shared, Upstream
+from gateway.webhooks.dispatcher import Dispatcher
+from gateway.webhooks.guard import resolve_name
+from gateway.webhooks.handlers import Handlers
+from gateway.webhooks.routes import handler_routes, trigger_routes
+from gateway.webhooks.sender import Sender
+from gateway.webhooks.sources import Sources
+from gateway.webhooks.tools import webhook_tools
+from gateway.webhooks.triggers import Triggers
 
 log = structlog.get_logger()
 
 HOUSEKEEPING_SECONDS = 60.0
 
 
-class Gateway(Struct, frozen=True):
-    site: web.Application
-    routes: Sequence[Route]
-    keys: Keys
-    finish_calls: Callable[[], Awaitable[None]]  # those that no HTTP request here is waiting for
-    cut_off_calls: Callable[[], None]
-
-
 @asynccontextmanager
-async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
-    """Parts are closed in the reverse of this order: calls, the relay, upstreams, the journal, the store."""
-    policy = InForce(load_rulebook(settings.policy.files, settings.policy.default), settings.auth.anonymous)
+async def assemble(settings: Settings, clock: Clock) -> AsyncIterator["Gateway"]:
     async with AsyncExitStack() as stack:
-        store = await open_store(settings.store, clock)
-        stack.push_async_callback(store.close)
+        gateway = Gateway(settings, clock, stack)
+        await gateway.open()
+        yield gateway
+
+
+def store_routes(settings: Settings, store: Store, clock: Clock, background: Background) -> list[Route]:
+    """The routes that need nothing but the store, for commands that work with no gateway running."""
+    return [*auth_routes(Keys(store, clock, background)), *activity_routes(store, clock)]
+
+
+class Gateway:
+    """Each part is closed before those that were opened ahead of it."""
+
+    site: web.Application
+
+    def __init__(self, settings: Settings, clock: Clock, stack: AsyncExitStack) -> None:
+        self.routes: list[Route] = []
+        self._settings = settings
+        self._clock = clock
+        self._stack = stack
+        self._info = raw({"name": settings.server.name, "version": __version__})
+        self._redactor = Redactor(settings.secrets())
+        self._policy = InForce(
+            load_rulebook(settings.policy.files, settings.policy.default), settings.auth.anonymous
+        )
+        self._catalog = Catalog(settings.list_cache, self._policy)
+        self._changes = Changes()
+        self._guidance: list[Guidance] = []
+        self._background = Background()
+        self._calls = Background()  # those that no HTTP request here is waiting for
+
+    async def open(self) -> None:
+        await self._open_store()
+        await self._open_identity()
+        self._open_upstreams()
+        await self._open_approvals()
+        await self._open_webhooks()
+        self._open_pipeline()
+        self._open_site()
+        self._stack.push_async_callback(self._background.close)
+        self._stack.push_async_callback(self._calls.close)
+        await self._relay.join()
+        for upstream in self._catalog.upstreams.values():
+            upstream.start()
+        self._due_decisions.start()
+        self._dispatcher.start()
+        chores = (
+            self._sessions.sweep_forever,
+            self._handlers.refresh_forever,
+            self._keep_house,
+            self._check_globs,
+        )
+        for chore in chores:
+            self._background.spawn(chore())
+
+    async def finish_calls(self) -> None:
+        await self._calls.finish()
+        self._relay.leave()  # only now: until here, this process's own calls needed the others' answers
+        for upstream in self._catalog.upstreams.values():
+            upstream.leave()
+        await self._relay.finish_serving()
+
+    def cut_off_calls(self) -> None:
+        for upstream in self._catalog.upstreams.values():
+            upstream.cut_off()
+
+    async def _open_store(self) -> None:
+        settings, clock = self._settings, self._clock
+        store = self._store = await open_store(settings.store, clock)
+        self._stack.push_async_callback(store.close)
         await require_whole(store)
         for risk in await store.risks():
             log.warning("the store may lose data", reason=risk)
-        journal = Journal(store, clock)
-        stack.push_async_callback(journal.close)
-        redactor = Redactor(settings.secrets())
-        secret = settings.secret.encode() if settings.secret else await stored_secret(store)
-        sealer, signer = Sealer(secret, clock), IdentitySigner(secret, settings.server.base_url, clock)
-        background, calls = Background(), Background()
-        keys = Keys(store, clock, background)
-        authenticator = Authenticator(keys, store, clock)
-        stack.push_async_callback(authenticator.close)
-        await authenticator.configure(settings)
+        self._journal = Journal(store, clock)
+        self._stack.push_async_callback(self._journal.close)
+        self._recorder = Recorder(settings.activity, self._journal, self._redactor, clock)
+        self._secret = settings.secret.encode() if settings.secret else await stored_secret(store)
+        self._sealer = Sealer(self._secret, clock)
+        self._relay = Relay(store, clock)
+        self.routes += activity_routes(store, clock)
 
-        info = raw({"name": settings.server.name, "version": __version__})
-        relay, changes = Relay(store, clock), Changes()
+    async def _open_identity(self) -> None:
+        self.keys = Keys(self._store, self._clock, self._background)
+        self._authenticator = Authenticator(self.keys, self._store, self._clock)
+        self._stack.push_async_callback(self._authenticator.close)
+        await self._authenticator.configure(self._settings)
+        self._signer = IdentitySigner(self._secret, self._settings.server.base_url, self._clock)
+        self.routes += auth_routes(self.keys)
+
+    def _open_upstreams(self) -> None:
+        settings = self._settings
         shared = Shared(
-            gateway_info=info,
+            gateway_info=self._info,
             max_tool_name=settings.server.max_tool_name,
             response_bytes=settings.limits.response_bytes,
             list_ttl=settings.list_cache.ttl_ms / 1000,
             session_timeout=settings.sessions.timeout,
-            announce=changes.announce,
-            signer=signer,
-            store=store,
-            relay=relay,
-            clock=clock,
+            announce=self._changes.announce,
+            signer=self._signer,
+            store=self._store,
+            relay=self._relay,
+            clock=self._clock,
         )
         upstreams = [Upstream(name, upstream, shared) for name, upstream in settings.upstreams.items()]
-        stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
-        stack.push_async_callback(relay.close)
-        stack.push_async_callback(background.close)
-        stack.push_async_callback(calls.close)
+        self._catalog.use(upstreams)
+        self._stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
+        self._stack.push_async_callback(self._relay.close)
+        self.routes += upstream_routes(self._catalog, self._redactor)
 
-        recorder = Recorder(settings.activity, journal, redactor, clock)
-        feed, trust = Feed(store), TrustBook(store, clock)
-        stack.callback(await feed.open())
-        ledger = Ledger(settings.approvals, settings.activity.retention, store, feed, clock)
-        ledger.observers.append(trust.observe)
-        runner = Runner(ledger, recorder, relay, clock, calls)
-        desk = Desk(ledger, runner, trust, feed, keys, settings.server.base_url, clock)
-        due_decisions = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
-        stack.push_async_callback(due_decisions.close)
+    async def _open_approvals(self) -> None:
+        settings, store, clock = self._settings, self._store, self._clock
+        self._feed, self._trust = Feed(store), TrustBook(store, clock)
+        self._stack.callback(await self._feed.open())
+        ledger = self._ledger = Ledger(
+            settings.approvals, settings.activity.retention, store, self._feed, clock
+        )
+        ledger.observers.append(self._trust.observe)
+        runner = self._runner = Runner(ledger, self._recorder, self._relay, clock, self._calls)
+        ledger.observers.append(runner.observe)
+        self._desk = Desk(ledger, runner, self._trust, self._feed, self.keys, settings.server.base_url, clock)
+        self._due_decisions = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
+        self._stack.push_async_callback(self._due_decisions.close)
+        self._guidance.append(lambda caller: GUIDANCE if self._policy.can_hold(caller) else None)
+        self._add_tools(approval_tools(self._desk, ledger, self._policy))
+        self.routes += approval_routes(ledger, self._trust, self._policy, clock)
 
-        catalog = Catalog(settings.list_cache, policy)
-        catalog.use(upstreams)
-        catalog.add_builtins(approval_tools(desk, ledger, policy))
+    async def _open_webhooks(self) -> None:
+        settings, store, clock = self._settings.webhooks, self._store, self._clock
+        sealers = [Sealer(secret, clock) for secret in (self._secret, await earlier_secret(store)) if secret]
+        handlers = self._handlers = Handlers(settings, sealers, store, self._relay, clock)
+        await handlers.refresh()
+        handlers.on_change.append(partial(self._changes.list_changed, "tools"))
+        triggers = Triggers(handlers, self._settings.activity.retention, store, clock)
+        sender, base_url = Sender(settings, self._redactor, clock), self._settings.server.base_url
+        self._dispatcher = Dispatcher(settings, handlers, triggers, sender, base_url, store, clock)
+        self._stack.push_async_callback(self._dispatcher.close)
+        sources = Sources(handlers, triggers, self._ledger, self._runner, self._recorder, self._redactor)
+        self._ledger.observers.append(sources.of_decision)
+        self._recorder.consequences = sources.of_call
+        routes = handler_routes(handlers, settings.networks(), resolve_name)
+        routes += trigger_routes(triggers, handlers, self._trust, clock)
+        self._add_tools([sources.tool(), *webhook_tools(Api(routes), handlers)])
+        self.routes += routes
+
+    def _open_pipeline(self) -> None:
+        catalog, policy, store, clock = self._catalog, self._policy, self._store, self._clock
         resources = ResourceRoutes(catalog, store, clock)
-        tasks = Tasks(catalog, resources, store, clock, partial(decision_task, desk, ledger))
-        invoker = Invoker(sealer, tasks, resources)
-        tool_calls = ToolCalls(catalog, policy, RateLimits(store, clock), desk, invoker, recorder)
-        runner.prepare = tool_calls.prepare_approved
-        instructions = Instructions(
-            [lambda caller: GUIDANCE if policy.can_hold(caller) else None], operator=settings.instructions
+        self._tasks = Tasks(
+            catalog, resources, store, clock, partial(decision_task, self._desk, self._ledger)
         )
-        router = Router(catalog, policy, tool_calls, invoker, resources, tasks, instructions)
+        invoker = Invoker(self._sealer, self._tasks, resources)
+        self._tool_calls = ToolCalls(
+            catalog, policy, RateLimits(store, clock), self._desk, invoker, self._recorder
+        )
+        self._runner.prepare = self._tool_calls.prepare_approved
+        instructions = Instructions(self._guidance, self._settings.instructions)
+        self._router = Router(
+            catalog, policy, self._tool_calls, invoker, resources, self._tasks, instructions
+        )
 
-        subscriptions = Subscriptions(router, changes, feed, clock)
+    def _open_site(self) -> None:
+        settings, router, relay, clock = self._settings, self._router, self._relay, self._clock
+        subscriptions = Subscriptions(router, self._changes, self._feed, clock)
         watches = SessionWatches(router)
-        sessions = Sessions(
-            settings.sessions, store, changes, watches, router.end_session, relay, clock, background
+        sessions = self._sessions = Sessions(
+            settings.sessions,
+            self._store,
+            self._changes,
+            watches,
+            router.end_session,
+            relay,
+            clock,
+            self._background,
         )
-        methods = LegacyMethods(router, sessions, watches, LegacyTasks(router, tasks, clock), relay, info)
+        methods = LegacyMethods(
+            router, sessions, watches, LegacyTasks(router, self._tasks, clock), relay, self._info
+        )
         throttle = Throttle(settings.limits, clock)
         endpoint = Endpoint(
             settings.limits,
-            catalog.upstreams,
+            self._catalog.upstreams,
             throttle,
-            ModernFrontend(router, subscriptions, info, clock),
-            LegacyFrontend(settings, sessions, methods, throttle, feed, clock, calls),
-            tool_calls,
+            ModernFrontend(router, subscriptions, self._info, clock),
+            LegacyFrontend(settings, sessions, methods, throttle, self._feed, clock, self._calls),
+            self._tool_calls,
         )
-        routes = [
-            *auth_routes(keys),
-            *activity_routes(store, clock),
-            *approval_routes(ledger, trust, clock),
-            *upstream_routes(catalog, redactor),
-        ]
-
-        async def check_ready() -> None:
-            await store.ping()
-            if journal.failing:
-                raise StoreError("activity cannot be written")
 
         async def end_streams(_site: web.Application) -> None:
-            feed.stop()
+            self._feed.stop()
             subscriptions.stop()
             sessions.hang_up()
 
-        async def finish_calls() -> None:
-            await calls.finish()
-            relay.leave()  # only now: until here, this process's own calls needed the others' answers
-            for upstream in upstreams:
-                upstream.leave()
-            await relay.finish_serving()
+        door = Door(
+            self._authenticator, OpenRequests(self._authenticator, self.keys, clock, self._background)
+        )
+        others = well_known_routes(settings.server.base_url, self._authenticator, self._signer.jwks)
+        self.site = build_site(settings, endpoint, self.routes, others, door, throttle, self._check_ready)
+        self.site.on_shutdown.append(end_streams)
 
-        def cut_off_calls() -> None:
-            for upstream in upstreams:
-                upstream.cut_off()
+    def _add_tools(self, tools: list[BuiltinTool]) -> None:
+        self._catalog.add_builtins(tools)
+        for tool in tools:
+            if tool.recorded is not None:
+                self._recorder.recorded |= dict.fromkeys((tool.name, tool.alias or tool.name), tool.recorded)
 
-        door = Door(authenticator, OpenRequests(authenticator, keys, clock, background))
-        others = well_known_routes(settings.server.base_url, authenticator, signer.jwks)
-        site = build_site(settings, endpoint, routes, others, door, throttle, check_ready)
-        site.on_shutdown.append(end_streams)
-        await relay.join()
-        for upstream in upstreams:
-            upstream.start()
-        due_decisions.start()
-        background.spawn(_warn_of_idle_globs(catalog, policy))
-        background.spawn(sessions.sweep_forever())
-        background.spawn(_keep_house(store, settings.activity.retention, clock))
-        yield Gateway(site, routes, keys, finish_calls, cut_off_calls)
+    async def _check_ready(self) -> None:
+        await self._store.ping()
+        if self._journal.failing:
+            raise StoreError("activity cannot be written")
 
-
-async def _warn_of_idle_globs(catalog: Catalog, policy: InForce) -> None:
-    if policy.rulebook.rules or policy.rulebook.limits:
-        for rule, glob in await catalog.idle_globs(policy.rulebook):
+    async def _check_globs(self) -> None:
+        rulebook = self._policy.rulebook
+        for rule, glob in (
+            await self._catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
+        ):
             log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
 
-
-async def _keep_house(store: Store, retention: float, clock: Clock) -> None:
-    while True:
-        try:
-            await store.trim(events.LOG, before=clock.now() - retention)
-            await store.sweep()
-        except StoreError as error:
-            log.warning("cannot remove expired data", reason=str(error))
-        await clock.sleep(min(HOUSEKEEPING_SECONDS, max(retention / 2, 1)))
+    async def _keep_house(self) -> None:
+        retention = self._settings.activity.retention
+        while True:
+            try:
+                await self._store.trim(events.LOG, before=self._clock.now() - retention)
+                await self._store.sweep()
+            except StoreError as error:
+                log.warning("cannot remove expired data", reason=str(error))
+            await self._clock.sleep(min(HOUSEKEEPING_SECONDS, max(retention / 2, 1)))

@@ -10,7 +10,7 @@ from gateway.api import ApiError, invalid
 from gateway.policy.rulebook import Subject
 from gateway.principal import ANONYMOUS
 from gateway.protocol.call import Call, Caller, Result
-from gateway.protocol.fields import encode, fields_of, raw
+from gateway.protocol.fields import encode, fields_of, opened, raw
 from gateway.protocol.tools import Hints, schema_of
 
 READS = Hints(read_only=True, destructive=False, idempotent=True, open_world=False)
@@ -29,10 +29,11 @@ class BuiltinTool:
         hints: Hints,
         *,
         admits: Callable[[Caller], bool] | None = None,  # who may call it, if not everyone with a credential
-        listed: Callable[[Caller], Awaitable[bool]] | None = None,  # which of those are shown it
+        listed: Callable[[Caller], bool] | None = None,  # which of those are shown it
+        addendum: Callable[[Caller], str] | None = None,  # to its description
         alias: str | None = None,
         governed: bool = True,  # if not, it is outside the rules, and at every upstream's endpoint too
-        private: tuple[str, ...] = (),  # arguments that activity leaves out
+        recorded: tuple[str, ...] | None = None,  # the only arguments that activity keeps by default
         proposes: Callable[[Call, Any], Awaitable[tuple[str, str]]]
         | None = None,  # an action, to which handler
     ) -> None:
@@ -41,16 +42,18 @@ class BuiltinTool:
         self.listed = listed
         self.alias = alias
         self.governed = governed
-        self.private = private
+        self.recorded = recorded
+        self._addendum = addendum
         self.personal = governed and bool(admits or listed)  # whether a list with it differs by caller
         self._admits = admits
         self._proposes = proposes
         self._handler = handler
+        self._description = " ".join((handler.__doc__ or "").split())
         _, self._takes, _, gives = get_type_hints(handler).values()
         self.definition = raw(
             fields_of(
                 name=name,
-                description=" ".join((handler.__doc__ or "").split()),
+                description=self._description,
                 inputSchema=schema_of(self._takes),
                 outputSchema=None if gives is Result else schema_of(gives),
                 annotations=hints.as_annotations(),
@@ -60,6 +63,13 @@ class BuiltinTool:
     def open_to(self, caller: Caller) -> bool:
         here = caller.scope is None or not self.governed
         return here and caller.principal.id != ANONYMOUS.id and (self._admits is None or self._admits(caller))
+
+    def shown_to(self, caller: Caller) -> msgspec.Raw:
+        if self._addendum is None:
+            return self.definition
+        return raw(
+            opened(self.definition) | fields_of(description=f"{self._description} {self._addendum(caller)}")
+        )
 
     async def vet(self, call: Call) -> tuple[str | None, str | None]:
         """Refuse a call that could not work, before a person is asked about it."""

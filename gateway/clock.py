@@ -21,7 +21,7 @@ class Clock:
         return datetime.fromtimestamp(self.now() + later, UTC)
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
-        return asyncio.get_running_loop().call_later(delay, callback)
+        return asyncio.get_running_loop().call_later(max(delay, 0), callback)
 
     @asynccontextmanager
     async def timeout(self, delay: float) -> AsyncIterator[None]:

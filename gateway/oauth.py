@@ -37,13 +37,16 @@ class _Fault(Struct):
     error: str
 
 
-def trusting(ca: Path | None, key: str) -> ssl.SSLContext:
-    """A client context that trusts `ca` alone, or the system's authorities. `key` is the setting's name."""
+def trusting(ca: Path | None, key: str, *, and_system: bool = False) -> ssl.SSLContext:
+    """A client context that trusts `ca`, or without one the system. `key` is the setting's name."""
     try:
-        return ssl.create_default_context(cafile=ca)
+        context = ssl.create_default_context(cafile=ca)
     except OSError as error:
         reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         raise ConfigError(f"{key}: cannot use {ca}: {reason}") from None
+    if and_system:
+        context.load_default_certs()
+    return context
 
 
 class ProviderClient:

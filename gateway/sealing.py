@@ -46,6 +46,12 @@ class Sealer:
         return text if unchanged and self._clock.now() < expires else None
 
 
+async def earlier_secret(store: Store) -> bytes | None:
+    """The one that was generated before the configuration named one. What it encrypted must still open."""
+    record = await store.get("gateway", "secret")
+    return record.value if record else None
+
+
 async def stored_secret(store: Store) -> bytes:
     """The secret of a gateway whose configuration names none. The first process to start makes it."""
     while (record := await store.get("gateway", "secret")) is None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 
 import structlog
 
 from gateway.background import Background
 from gateway.clock import Clock
-from gateway.store.contract import Append, Store, StoreError
+from gateway.store.contract import Append, Put, Store, StoreError, Write
 
 log = structlog.get_logger()
 
@@ -24,9 +25,9 @@ class Journal:
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock
-        self._backlog: list[Append] = []
+        self._backlog: list[Sequence[Write]] = []  # each an event, and the writes that it causes
         self._backlog_bytes = 0
-        self._group: list[Append] = []
+        self._group: list[Sequence[Write]] = []
         self._name, self._commits = secrets.token_hex(8), 0
         self._waiting: list[asyncio.Future[None]] = []  # for the last entries of the backlog
         self._writer: asyncio.Task[None] | None = None
@@ -38,10 +39,10 @@ class Journal:
     def full(self) -> bool:
         return len(self._backlog) >= MAX_BACKLOG or self._backlog_bytes >= MAX_BACKLOG_BYTES
 
-    def add(self, entry: Append) -> asyncio.Future[None]:
+    def add(self, writes: Sequence[Write]) -> asyncio.Future[None]:
         """The future is done once the entry is stored, or is known to have to wait for the store."""
-        self._backlog.append(entry)
-        self._backlog_bytes += len(entry.value)
+        self._backlog.append(writes)
+        self._backlog_bytes += _size(writes)
         if self._writer is None:
             self._writer = self._background.spawn(self._write())
         stored = asyncio.get_running_loop().create_future()
@@ -72,9 +73,11 @@ class Journal:
             self._writer = None
             self._release(keep=0)
 
-    async def _commit(self, group: list[Append]) -> bool:
+    async def _commit(self, group: list[Sequence[Write]]) -> bool:
         try:
-            await self._store.commit(group, serial=(self._name, self._commits))
+            await self._store.commit(
+                [write for writes in group for write in writes], serial=(self._name, self._commits)
+            )
         except StoreError as error:
             if not self.failing:
                 log.error("cannot store activity; keeping events in memory", error=str(error))
@@ -86,7 +89,7 @@ class Journal:
         self.failing = False
         self._commits += 1
         del self._backlog[: len(group)]
-        self._backlog_bytes -= sum(len(entry.value) for entry in group)
+        self._backlog_bytes -= sum(map(_size, group))
         self._release(keep=len(self._backlog))
         return True
 
@@ -96,3 +99,7 @@ class Journal:
             if not stored.done():
                 stored.set_result(None)
         del self._waiting[:done]
+
+
+def _size(writes: Sequence[Write]) -> int:
+    return sum([len(write.value) for write in writes if isinstance(write, Append | Put)])

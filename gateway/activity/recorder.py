@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -44,7 +45,6 @@ class Trail(Struct):
     decided_by: str | None = None
     trust_id: str | None = None  # the earned trust that let it pass
     hints: Hints | None = None
-    private: tuple[str, ...] = ()  # arguments to leave out
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -66,6 +66,8 @@ def outcome_of(ending: Result | BaseException) -> Outcome:
 
 class Recorder:
     def __init__(self, settings: Activity, journal: Journal, redactor: Redactor, clock: Clock) -> None:
+        self.consequences: Callable[[Event], list[Write]] = lambda _: []  # to commit with each event
+        self.recorded: dict[str | None, tuple[str, ...]] = {}  # for some tools, the only arguments to keep
         self._keep = settings.arguments
         self._journal = journal
         self._redactor = redactor
@@ -82,13 +84,13 @@ class Recorder:
 
     def record(self, trail: Trail, outcome: Outcome, result: Result | None = None) -> asyncio.Future[None]:
         """Await the future before replying. The event is written even if nobody does."""
-        return self._journal.add(_entry(self._event(trail, outcome, result)))
+        return self._journal.add(self._writes(self._event(trail, outcome, result)))
 
-    async def execution(self, trail: Trail, outcome: Outcome, result: Result | None) -> list[Write]:
+    def execution(self, trail: Trail, outcome: Outcome, result: Result | None) -> list[Write]:
         """The event of an approved call that ran outside its own request, to commit with its decision."""
         event = self._event(trail, outcome, result)
         event.type = "execution"
-        return [_entry(event)]
+        return self._writes(event)
 
     def _event(self, trail: Trail, outcome: Outcome, result: Result | None) -> Event:
         call, now = trail.call, self._clock.now()
@@ -114,24 +116,23 @@ class Recorder:
             request_bytes=call.size,
             response_bytes=_encoded_size(result) if result else 0,
             trace_id=trace[1] if trace else None,
-            arguments=raw(self._arguments(trail)),
+            arguments=raw(self._arguments(call, tool)),
             facts=Facts(*who, *astuple(trail.hints)) if trail.hints else None,
         )
 
-    def _arguments(self, trail: Trail) -> Any:
-        arguments = trail.call.arguments
+    def _arguments(self, call: Call, tool: str | None) -> Any:
+        arguments = call.arguments
         if self._keep != "redacted":
             return arguments if self._keep == "full" else None
-        if trail.private:
+        if (kept := self.recorded.get(tool)) is not None:
             arguments = raw(
-                {key: _MASK if key in trail.private else v for key, v in opened(arguments).items()}
+                {key: value if key in kept else _MASK for key, value in opened(arguments).items()}
             )
         return self._redactor.document(arguments)
 
-
-def _entry(event: Event) -> Append:
-    labels = tags(principal=event.principal, tool=event.tool, outcome=event.outcome)
-    return Append(LOG, event.time.timestamp(), encode(event), labels)
+    def _writes(self, event: Event) -> list[Write]:
+        labels = tags(principal=event.principal, tool=event.tool, outcome=event.outcome)
+        return [Append(LOG, event.time.timestamp(), encode(event), labels), *self.consequences(event)]
 
 
 def _encoded_size(result: Result) -> int:

@@ -20,7 +20,7 @@ from gateway.approvals.tasks import as_task
 from gateway.approvals.trust import DECIDER, TrustBook, terms_of
 from gateway.auth.keys import Keys
 from gateway.clock import Clock
-from gateway.policy.arguments import Arguments
+from gateway.policy.arguments import over_arguments
 from gateway.policy.conditions import Facts, compiled
 from gateway.policy.model import Rule
 from gateway.protocol.call import Call, Caller, Result
@@ -46,7 +46,6 @@ class Request(Struct, frozen=True):
     rule: Rule
     unevaluated: str | None
     facts: Facts
-    arguments: Arguments
     action: str | None = None
     handler_id: str | None = None
 
@@ -83,7 +82,12 @@ class Desk:
             raise Refusal("denied", cause, rule=request.rule.name)
         new = self._new_case(call, request)
         case = None if "requestState" in call.params else await self._ledger.attachable(new.binding)
-        if case is None and new.trust and await self._trust.is_earned(new.trust) and _is_trustable(request):
+        if (
+            case is None
+            and new.trust
+            and await self._trust.is_earned(new.trust)
+            and await _is_trustable(call, request)
+        ):
             trail.decided_by, trail.trust_id = DECIDER, new.trust.id
             return None
         if "requestState" in call.params:
@@ -133,12 +137,14 @@ class Desk:
         standing = None
         if "requestState" in call.params:
             case = await self._ledger.get(decision_id)
-            if not (case and case.run and case.run.ticket == require(call.params, "requestState", str)):
-                raise RpcError(INVALID_PARAMS, _BAD_STATE)
-            if case.decision.status == "awaiting_input":
+            ticket = case.run.ticket if case and case.run else None
+            valid = ticket == require(call.params, "requestState", str)
+            if case and valid and case.decision.status == "awaiting_input":
                 answers = {key: raw(answer) for key, answer in answers_in(call).items()}
-                if (standing := await self.advance(call, case, attendance, answers)) is None:
-                    raise RpcError(INVALID_PARAMS, _BAD_STATE)
+                standing = await self.advance(call, case, attendance, answers)
+                valid = standing is not None
+            if not valid and call.ask is None:  # a legacy client sent none: another just answered first
+                raise RpcError(INVALID_PARAMS, _BAD_STATE)
         standing = standing or await self.collect(call, decision_id, attendance, self._ledger.settings.hold)
         case = standing.case
         trail.decided_by = case.decision.decided_by
@@ -227,7 +233,8 @@ def _binding(call: Call, tool: str, handler_id: str | None) -> str:
     ).hexdigest()
 
 
-def _is_trustable(request: Request) -> bool:
+async def _is_trustable(call: Call, request: Request) -> bool:
     when = request.rule.earn_trust.when if request.rule.earn_trust else None
-    within = when is None or compiled(when).evaluate(request.facts, request.arguments) is True
-    return within and request.unevaluated is None
+    if request.unevaluated is not None or when is None:
+        return request.unevaluated is None
+    return await over_arguments(call.arguments, partial(compiled(when).evaluate, request.facts)) is True

@@ -10,6 +10,7 @@ from gateway.approvals.decision import Case, Decision, IllegalStep, Status, Vote
 from gateway.approvals.ledger import Ledger, Revised, index
 from gateway.approvals.trust import Trust, TrustBook
 from gateway.clock import Clock
+from gateway.policy.rulebook import InForce
 from gateway.principal import Principal
 
 log = structlog.get_logger()
@@ -23,7 +24,7 @@ class Reason(Struct, forbid_unknown_fields=True):
     reason: Annotated[str, Meta(max_length=2000)] | None = None
 
 
-def approval_routes(ledger: Ledger, trust: TrustBook, clock: Clock) -> list[Route]:
+def approval_routes(ledger: Ledger, trust: TrustBook, policy: InForce, clock: Clock) -> list[Route]:
     async def list_decisions(caller: Principal, query: DecisionQuery) -> Listed[Decision]:
         """Held calls: the caller's own, and those that it may decide. An admin sees all."""
         name = index(query.status, None if caller.roles else caller.id)
@@ -79,7 +80,11 @@ def approval_routes(ledger: Ledger, trust: TrustBook, clock: Clock) -> list[Rout
         decides = "approver" in caller.roles and (
             not record.approvers or set(record.approvers) & set(caller.groups)
         )
-        return caller.is_admin or caller.id == record.principal or bool(decides)
+        current = any(
+            rule.name == record.rule and record.basis.startswith(rule.fingerprint)
+            for rule in policy.rulebook.rules
+        )
+        return current and (caller.is_admin or caller.id == record.principal or bool(decides))
 
     async def list_trust(caller: Principal, query: PageQuery) -> Listed[Trust]:
         """Counts of approvals in a row, and whether they have earned trust."""

@@ -18,10 +18,11 @@ from gateway.background import Background
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
 from gateway.protocol.call import Call, Caller, Handler
-from gateway.protocol.capabilities import client_capabilities
+from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
 from gateway.protocol.errors import PeerError, Refusal, RpcError
 from gateway.protocol.fields import Fields, fields_of, opened, read
 from gateway.protocol.messages import ErrorBody
+from gateway.protocol.versions import MODERN
 from gateway.store.contract import StoreError, Write
 
 log = structlog.get_logger()
@@ -84,9 +85,21 @@ class Runner:
             note = str(stale)
             with suppress(IllegalStep):
                 await self._ledger.change(case.decision.id, lambda now: (now.after("cancel", note=note), ()))
-            raise Refusal("denied", note, decision_id=case.decision.id) from None
+            raise Refusal(
+                "denied", note, "It did not run, and its approval is void.", decision_id=case.decision.id
+            ) from None
         self._calls.spawn(self._round(approved, case, send, attendance, ended))
         return ended
+
+    async def observe(self, before: Case | None, case: Case) -> Revised:
+        """A call that is given up in the middle of its questions has still run in part."""
+        abandoned = before and before.decision.status == "awaiting_input" and not case.decision.is_open
+        return case, self._event_without_result(case, "cancelled") if abandoned else ()
+
+    def _event_without_result(self, case: Case, outcome: Outcome) -> list[Write]:
+        caller = Caller(case.requester, case.run.version if case.run else MODERN, NO_CAPABILITIES)
+        call = Call(caller, "tools/call", {"arguments": case.decision.arguments})
+        return self._recorder.execution(trail_of(call, case), outcome, None)
 
     async def check(self, decision_id: str) -> None:
         """The due job of a decision: reading it expires it, and a run whose process has gone is lost."""
@@ -95,12 +108,7 @@ class Runner:
             return
         here = run.node == self._relay.node
         if not (decision_id in self._running if here else await self._relay.is_alive(run.node)):
-            call = Call(
-                Caller(case.requester, run.version, client_capabilities(run.capabilities, "modern")),
-                "tools/call",
-                {"arguments": case.decision.arguments},
-            )
-            event = await self._recorder.execution(_trail(call, case), "upstream_error", None)
+            event = self._event_without_result(case, "upstream_error")
             await self._ledger.change(
                 decision_id,
                 lambda now: (now.after("lose", note=_LOST), event) if now == case else (now, ()),
@@ -118,12 +126,12 @@ class Runner:
         self._running[decision_id] += 1
         try:
             if (case := await self._begin(call.caller, seen)) is not None:
-                trail = _trail(call, case)
+                trail = trail_of(call, case)
                 revised, ending, outcome = await self._perform(call, case, send)
                 writes = [self._ledger.keep(decision_id, ending)] if ending.result or ending.error else []
                 event: Sequence[Write] = ()
                 if not revised.decision.is_open and not attendance.own:
-                    event = await self._recorder.execution(trail, outcome, ending.result)
+                    event = self._recorder.execution(trail, outcome, ending.result)
                 await self._store(
                     case, (revised, [*writes, *event]), lambda: _give(ended, Standing(revised, ending))
                 )
@@ -193,7 +201,7 @@ class Runner:
         log.error("cannot store the result of an approved call", decision_id=running.decision.id)
 
 
-def _trail(call: Call, case: Case) -> Trail:
+def trail_of(call: Call, case: Case) -> Trail:
     held = case.decision
     return Trail(call, held.upstream, held.tool, held.rule, held.id, held.decided_by)
 

@@ -11,11 +11,12 @@ from gateway.api import ApiError, not_found
 from gateway.approvals.decision import Case, IllegalStep, Status
 from gateway.approvals.desk import Desk
 from gateway.approvals.ledger import Ledger, Revised, index
-from gateway.approvals.runner import Attendance
+from gateway.approvals.runner import Attendance, Standing
 from gateway.approvals.tasks import as_task
 from gateway.builtin import ADDS, READS, BuiltinTool
 from gateway.policy.rulebook import InForce
-from gateway.protocol.call import Call, Caller, Result
+from gateway.protocol.call import Call, Result
+from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import opened, require
 
 MAX_LISTED = 200
@@ -46,9 +47,6 @@ class Summaries(Struct):
 
 
 def approval_tools(desk: Desk, ledger: Ledger, policy: InForce) -> list[BuiltinTool]:
-    async def can_be_held(caller: Caller) -> bool:
-        return policy.can_hold(caller)
-
     async def owned(call: Call, named: Named) -> Case:
         if (case := await desk.owned(call.caller, named.decision_id)) is None:
             raise not_found("decision of yours")
@@ -76,11 +74,11 @@ def approval_tools(desk: Desk, ledger: Ledger, policy: InForce) -> list[BuiltinT
             raise ApiError(409, "already_settled", f"{error}, so it cannot be cancelled") from None
 
     return [
-        BuiltinTool("action__wait", wait, ADDS, listed=can_be_held, governed=False),
+        BuiltinTool("action__wait", wait, ADDS, listed=policy.can_hold, governed=False),
         BuiltinTool(
-            "action__pending", pending, READS, listed=can_be_held, governed=False, alias="action.pending"
+            "action__pending", pending, READS, listed=policy.can_hold, governed=False, alias="action.pending"
         ),
-        BuiltinTool("action__cancel", cancel, ADDS, listed=can_be_held, governed=False),
+        BuiltinTool("action__cancel", cancel, ADDS, listed=policy.can_hold, governed=False),
     ]
 
 
@@ -96,13 +94,15 @@ async def decision_task(desk: Desk, ledger: Ledger, call: Call) -> Result | None
     if call.method == "tasks/update":
         case = await ledger.change(decision_id, lambda now: _answered(now, call)) or case
     run = case.run if case.decision.status == "awaiting_input" else None
-    if run is not None and run.questions.keys() <= run.answers.keys():
-        await desk.advance(call, case, attendance, run.answers, POLL_PATIENCE_SECONDS)
+    try:
+        if run is not None and run.questions.keys() <= run.answers.keys():
+            await desk.advance(call, case, attendance, run.answers, POLL_PATIENCE_SECONDS)
+        standing = await desk.collect(call, decision_id, attendance, 0, POLL_PATIENCE_SECONDS)
+    except Refusal:  # it cannot run just now, or no longer may; its status tells which
+        standing = Standing(await ledger.get(decision_id) or case)
     if call.method == "tasks/update":
         return Result({})
-    standing = await desk.hand_over(
-        await desk.collect(call, decision_id, attendance, 0, POLL_PATIENCE_SECONDS)
-    )
+    standing = await desk.hand_over(standing)
     return Result(
         as_task(standing),
         boxed=bool(standing.ending and standing.ending.result and standing.ending.result.boxed),

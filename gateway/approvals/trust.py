@@ -38,7 +38,7 @@ def terms_of(
     if rule.earn_trust is None:
         return None
     name = hashlib.sha256(encode((principal, rule.name, tool, action))).hexdigest()[:32]
-    basis = hashlib.sha256(rule.fingerprint.encode() + definition).hexdigest()[:32]
+    basis = f"{rule.fingerprint}.{hashlib.sha256(definition).hexdigest()[:32]}"
     return TrustTerms(f"trust_{name}", basis, action, rule.earn_trust.after, float(rule.earn_trust.expire))
 
 

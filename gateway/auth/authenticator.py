@@ -41,7 +41,7 @@ class Authenticator:
 
     def __init__(self, keys: Keys, store: Store, clock: Clock) -> None:
         self.issuers: Issuers | None = None
-        self.configurations = 0  # counts the calls of `configure`
+        self.changes = 0  # to the configuration and to issuers' signing keys
         self._keys = keys
         self._store = store
         self._clock = clock
@@ -61,7 +61,7 @@ class Authenticator:
         ):
             from gateway.auth.issuers import Issuers  # its library takes a while to import
 
-            replaced, self.issuers = self.issuers, Issuers(auth.jwt, self._store, self._clock)
+            replaced, self.issuers = self.issuers, Issuers(auth.jwt, self._store, self._clock, self._forget)
         self._anonymous = auth.anonymous
         self.resource = ProtectedResource(settings)
         # Looked up by hash, so the time a comparison takes says nothing about a secret.
@@ -69,8 +69,7 @@ class Authenticator:
             digest(token.token): Grant(token.as_principal(f"token_{number}"))
             for number, token in enumerate(auth.tokens, start=1)
         }
-        self._verified.clear()
-        self.configurations += 1
+        self._forget()
         if replaced is not None:
             await replaced.close()
 
@@ -126,6 +125,10 @@ class Authenticator:
         self._verified[hashed] = grant, min(until, grant.expires)
         return grant
 
+    def _forget(self) -> None:
+        self._verified.clear()
+        self.changes += 1
+
     def _report(self, event: str, reason: str) -> None:
         if reason not in self._reported:
             self._reported[reason] = True
@@ -133,7 +136,7 @@ class Authenticator:
 
 
 def _presented(headers: CIMultiDictProxy[str]) -> set[str]:
-    secrets = {value.strip() for value in headers.getall("x-api-key", ())}
+    secrets = {value.strip() for value in headers.getall("x-api-key", ()) if value.strip()}
     for value in headers.getall("Authorization", ()):
         scheme, _, secret = value.partition(" ")
         if scheme.lower() != "bearer":

@@ -80,4 +80,8 @@ def _moment(claims: Claims, name: str, absent: float) -> float:
 
 
 def _texts(value: Any) -> list[str]:
-    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+    return [
+        item
+        for item in (value if isinstance(value, list) else [value])
+        if isinstance(item, str) and item.isprintable()
+    ]

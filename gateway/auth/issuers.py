@@ -1,7 +1,7 @@
 """Verifies a token with whichever configured issuer it is from."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jwt
 from cachetools import LRUCache, TTLCache
@@ -26,8 +26,10 @@ MAX_REMEMBERED = 10_000
 
 
 class Issuers:
-    def __init__(self, settings: Sequence[Issuer], store: Store, clock: Clock) -> None:
-        self.providers = [Provider(issuer, clock) for issuer in settings]
+    def __init__(
+        self, settings: Sequence[Issuer], store: Store, clock: Clock, on_new_keys: Callable[[], None]
+    ) -> None:
+        self.providers = [Provider(issuer, clock, on_new_keys) for issuer in settings]
         self._store = store
         self._clock = clock
         self._background = Background()
@@ -62,14 +64,17 @@ class Issuers:
 
     async def _signed(self, token: str, stated: object, credential: str) -> Grant:
         fault = BadCredential("its issuer is not in auth.jwt")
+        grants = []
         for provider in self.providers:
             if provider.settings.issuer == stated:
                 try:
                     claims = await provider.verify(token)
-                    return grant_for(claims, provider.settings, credential, self._clock.now())
+                    grants.append(grant_for(claims, provider.settings, credential, self._clock.now()))
                 except BadCredential as error:
                     fault = BadCredential(f"{error} (issuer '{provider.settings.name}')")
-        raise fault
+        if not grants:
+            raise fault
+        return min(grants, key=lambda grant: grant.only_for is not None)  # an exact audience first
 
     async def _introspected(self, token: str, hashed: str) -> Grant:
         if isinstance(answer := self._answers.get(hashed), str):

@@ -59,6 +59,7 @@ class FirstKeys(Struct, frozen=True):
 class _Stored(Struct, frozen=True):
     key: Key
     digest: str
+    life: float | None  # as it was minted
 
 
 def digest(secret: str) -> str:
@@ -111,14 +112,13 @@ class Keys:
             self._background.spawn(self._note_use(key.id, now), expected=(StoreError, Conflict))
         return key
 
-    async def is_withdrawn(self, principal: Principal) -> bool:
-        """Whether the key that a caller came with has since been revoked or has expired."""
+    async def is_withdrawn(self, principal: Principal, *, or_expired: bool = True) -> bool:
+        """Whether the key that a caller came with has since been revoked."""
         if not (credential := principal.credential or "").startswith("key_"):
             return False
         stored, _ = await self._table.get(credential)
-        return stored is None or (
-            stored.key.expires_at is not None and stored.key.expires_at <= self._clock.moment()
-        )
+        expires = stored.key.expires_at if stored and or_expired else None
+        return stored is None or (expires is not None and expires <= self._clock.moment())
 
     async def last_change(self) -> str:
         """Differs after each revocation, rotation or change of expiry, by any process."""
@@ -137,9 +137,12 @@ class Keys:
     async def expire(self, key_id: str, life: float, *, by: str) -> Key:
         while True:
             stored, version = await self._load(key_id)
-            key = replace(stored.key, expires_at=self._clock.moment(life))
+            end = self._clock.moment(life)
+            if stored.key.replaced_by and stored.key.expires_at and stored.key.expires_at < end:
+                raise ApiError(409, "already_rotated", "A key that has been replaced cannot be extended")
+            key = replace(stored.key, expires_at=end)
             with suppress(Conflict):
-                await self._change(self._put(_Stored(key, stored.digest), version))
+                await self._change(self._put(replace(stored, key=key), version))
                 log.info("key expiry set", key=key_id, principal=key.principal, seconds=life, by=by)
                 return key
 
@@ -150,11 +153,10 @@ class Keys:
             old, end = stored.key, self._clock.moment(overlap)
             if old.replaced_by is not None:
                 raise ApiError(409, "already_rotated", f"The key has been replaced by {old.replaced_by}")
-            inherited = (old.expires_at - old.created_at).total_seconds() if old.expires_at else None
-            new, write = self._new(old.as_principal(), by, life or inherited)
+            new, write = self._new(old.as_principal(), by, life or stored.life)
             old = replace(old, expires_at=min(old.expires_at or end, end), replaced_by=new.id)
             with suppress(Conflict):
-                await self._change(self._put(_Stored(old, stored.digest), version), write)
+                await self._change(self._put(replace(stored, key=old), version), write)
                 log.info("key rotated", key=key_id, new_key=new.id, principal=new.principal, by=by)
                 return new
 
@@ -171,7 +173,7 @@ class Keys:
     async def _note_use(self, key_id: str, now: datetime) -> None:
         stored, version = await self._table.get(key_id)
         if stored is not None:
-            used = _Stored(replace(stored.key, last_used_at=now), stored.digest)
+            used = replace(stored, key=replace(stored.key, last_used_at=now))
             await self._store.commit([self._put(used, version)])
 
     def _new(self, principal: Principal, by: str | None, life: float | None) -> tuple[MintedKey, Put]:
@@ -190,7 +192,7 @@ class Keys:
             last_used_at=None,
             replaced_by=None,
         )
-        return MintedKey(**asdict(key), key=secret), self._put(_Stored(key, digest(secret)), None)
+        return MintedKey(**asdict(key), key=secret), self._put(_Stored(key, digest(secret), life), None)
 
     def _put(self, stored: _Stored, expect: str | None) -> Put:
         indexes = {"all": time_rank(stored.key.created_at.timestamp()), f"digest:{stored.digest}": ""}

@@ -17,6 +17,7 @@ from gateway.store.contract import StoreError
 
 T = TypeVar("T")
 CHECK_SECONDS = 0.3
+MAX_CHECKS_PER_ROUND = 2000
 
 
 class Withdrawn(Exception):
@@ -45,6 +46,7 @@ class OpenRequests:
         self._clock = clock
         self._background = background
         self._open: dict[Bearer, asyncio.Task[Any]] = {}
+        self._checking: set[str | None] = set()
         self._watching = False
 
     async def run(self, bearer: Bearer, work: Awaitable[T]) -> T:
@@ -75,20 +77,31 @@ class OpenRequests:
             self._watching = False
 
     async def _check(self, bearers: list[Bearer]) -> None:
-        current, now = (await self._keys.last_change(), self._authenticator.configurations), self._clock.now()
+        current, now = (await self._keys.last_change(), self._authenticator.changes), self._clock.now()
         due: dict[str | None, list[Bearer]] = {}
         for bearer in bearers:
-            expired = bearer.grant.expires <= now
-            if bearer.standing if expired else bearer.checked != current:
+            if bearer.checked != current or (bearer.standing and bearer.grant.expires <= now):
                 due.setdefault(bearer.secret, []).append(bearer)
-        for secret, holders in due.items():
+        # Each by itself, so that a slow identity provider delays no revocation.
+        for secret in list(due.keys() - self._checking)[:MAX_CHECKS_PER_ROUND]:
+            self._checking.add(secret)
+            self._background.spawn(self._recheck(secret, due[secret], current), expected=(StoreError,))
+
+    async def _recheck(self, secret: str | None, bearers: list[Bearer], current: tuple[str, int]) -> None:
+        earlier = bearers[0].grant
+        try:
             try:
                 grant = await self._authenticator.verify(secret, afresh=True)
             except (BadCredential, ProviderError):
                 grant = None
-            for bearer in holders:
-                if grant is not None and grant.principal == bearer.grant.principal:
-                    bearer.grant, bearer.checked = grant, current
-                elif not bearer.withdrawn and bearer in self._open:
-                    bearer.withdrawn = True
-                    self._open[bearer].cancel()
+            lapsed = grant is None and earlier.expires <= self._clock.now()
+            lapsed = lapsed and not await self._keys.is_withdrawn(earlier.principal, or_expired=False)
+        finally:
+            self._checking.discard(secret)
+        for bearer in bearers:
+            bearer.checked = current
+            if grant is not None and grant.principal == bearer.grant.principal:
+                bearer.grant = grant
+            elif (bearer.standing or not lapsed) and not bearer.withdrawn and bearer in self._open:
+                bearer.withdrawn = True
+                self._open[bearer].cancel()

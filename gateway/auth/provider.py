@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,13 +13,14 @@ from msgspec import Struct
 from gateway.auth.claims import Claims
 from gateway.auth.grant import BadCredential
 from gateway.background import Background
-from gateway.clock import Clock
+from gateway.clock import Clock, Timer
 from gateway.oauth import Metadata, ProviderClient, ProviderError, trusting
 from gateway.settings.auth import Issuer
 
 log = structlog.get_logger()
 
 KEYS_FRESH_SECONDS = 300.0
+RETRY_SECONDS = 30.0
 # Anyone can send a token with an unknown `kid`, so those cause at most one fetch in this time.
 REFETCH_SECONDS = 5.0
 MAX_KEYS = 100
@@ -40,7 +42,8 @@ class _Key(Struct, frozen=True):
 
 
 class Provider:
-    def __init__(self, settings: Issuer, clock: Clock) -> None:
+    def __init__(self, settings: Issuer, clock: Clock, on_new_keys: Callable[[], None]) -> None:
+        self._on_new_keys = on_new_keys
         self.settings = settings
         self._clock = clock
         self._background = Background()
@@ -48,7 +51,9 @@ class Provider:
         self._keys: list[_Key] = []
         self._fetch: asyncio.Task[None] | None = None
         self._failure = ProviderError("has given no keys yet")
-        self._refresh_at = self._refetch_at = -math.inf
+        self._published: _KeySet | None = None
+        self._refetch_at = -math.inf
+        self._refresh: Timer | None = None
         self._static = settings.secret or (settings.public_key and settings.verifying_key())
         self.client = ProviderClient(trusting(settings.ca, "auth.jwt.ca") if settings.ca else None)
         if not self._static and not settings.introspection:
@@ -56,6 +61,8 @@ class Provider:
 
     async def close(self) -> None:
         await self._background.close()
+        if self._refresh is not None:
+            self._refresh.cancel()
         await self.client.close()
 
     async def endpoint(self, name: str) -> str:
@@ -103,8 +110,6 @@ class Provider:
         if self._static:
             return [_Key(None, self._static, self.settings.allowed_algorithms)]
         now = self._clock.now()
-        if now >= self._refresh_at:
-            self._start_fetch()
         if not self._named(key_id):
             if self._fetch is None and now >= self._refetch_at:
                 self._refetch_at = now + REFETCH_SECONDS
@@ -124,18 +129,24 @@ class Provider:
 
     async def _fetch_keys(self) -> None:
         """The keys in hand outlast any failure, so the provider's outage locks nobody out."""
+        pause = KEYS_FRESH_SECONDS
         try:
             found = await self.client.get(self.settings.jwks_url or await self.endpoint("jwks_uri"), _KeySet)
             keys = [key for entry in found.keys[:MAX_KEYS] if (key := self._usable(entry))]
             if not keys:
                 raise ProviderError("publishes no signing key for the allowed algorithms")
-            self._keys, self._refresh_at = keys, self._clock.now() + KEYS_FRESH_SECONDS
+            if found != self._published:
+                self._keys, self._published = keys, found
+                self._on_new_keys()
         except ProviderError as error:
             self._failure, self._metadata = error, None
-            self._refresh_at = self._clock.now() + REFETCH_SECONDS
+            pause = RETRY_SECONDS
             log.warning("cannot fetch signing keys", issuer=self.settings.name, reason=f"it {error}")
         finally:
             self._fetch = None
+        if self._refresh is not None:
+            self._refresh.cancel()
+        self._refresh = self._clock.call_later(pause, self._start_fetch)
 
     def _usable(self, entry: dict[str, Any]) -> _Key | None:
         allowed = tuple(name for name in self.settings.allowed_algorithms if entry.get("alg") in (None, name))

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
-from gateway.cli import approvals, keys, policy
+from gateway.cli import approvals, handlers, keys, policy, triggers
 from gateway.cli.options import DEFAULT_CONFIG, Config
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
 app.add_typer(store, name="store")
-for group in (approvals, keys, policy):
+for group in (approvals, policy, keys, handlers, triggers):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 

@@ -27,14 +27,8 @@ def list_decisions(
     json: Json = False,
 ) -> None:
     """Show the calls that wait for a decision, newest first."""
-    from gateway.cli.client import run
-    from gateway.cli.output import print_rows
-
     wanted = {"all": None, "pending": "pending_approval"}.get(status.lower(), status.lower())
-    found = run(
-        Connection(config, url, key), lambda client: client.first(limit, "GET /v1/decisions", status=wanted)
-    )
-    print_rows(found, _COLUMNS, json, "There are no such decisions.")
+    Connection(config, url, key).list(json, "GET /v1/decisions", _COLUMNS, limit, status=wanted)
 
 
 @app.command()
@@ -42,7 +36,7 @@ def show(
     decision_id: DecisionId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Show one, with its complete arguments."""
-    _show(Connection(config, url, key), json, "GET /v1/decisions/{id}", decision_id)
+    Connection(config, url, key).show(json, "GET /v1/decisions/{id}", decision_id)
 
 
 @app.command()
@@ -55,8 +49,8 @@ def approve(
     json: Json = False,
 ) -> None:
     """Let a held call run."""
-    _show(
-        Connection(config, url, key), json, "POST /v1/decisions/{id}/approve", decision_id, {"reason": reason}
+    Connection(config, url, key).show(
+        json, "POST /v1/decisions/{id}/approve", decision_id, {"reason": reason}
     )
 
 
@@ -70,11 +64,4 @@ def deny(
     json: Json = False,
 ) -> None:
     """Refuse a held call."""
-    _show(Connection(config, url, key), json, "POST /v1/decisions/{id}/deny", decision_id, {"reason": reason})
-
-
-def _show(connection: Connection, as_json: bool, route: str, decision_id: str, body: object = None) -> None:
-    from gateway.cli.client import run
-    from gateway.cli.output import print_record
-
-    print_record(run(connection, lambda client: client.call(route, decision_id, body)), as_json)
+    Connection(config, url, key).show(json, "POST /v1/decisions/{id}/deny", decision_id, {"reason": reason})

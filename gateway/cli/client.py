@@ -2,6 +2,7 @@
 
 import asyncio
 import getpass
+import json
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -12,25 +13,21 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from gateway.api import Api, ApiError, Route
+from gateway.api import Api, ApiError
 from gateway.background import Background
 from gateway.cli.failures import one_line_errors
-from gateway.cli.options import Connection
+from gateway.cli.options import DEFAULT_CONFIG, Connection
 from gateway.clock import Clock
 from gateway.logs import logging_to_stderr
 from gateway.principal import Principal
 from gateway.redaction import Redactor
 from gateway.settings.loader import load_settings
-from gateway.settings.model import Settings
-from gateway.store.contract import Store, StoreError
+from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
 
 T = TypeVar("T")
 WAIT_SECONDS = 30
 DEFAULT_URL = "http://localhost:3000"
-
-# The routes that a command may run on the store directly.
-DirectRoutes = Callable[[Settings, Store, Clock, Background], list[Route]]
 
 
 class Client:
@@ -60,36 +57,39 @@ class Client:
         return found
 
 
-def run(
-    connection: Connection, work: Callable[[Client], Awaitable[T]], direct: DirectRoutes | None = None
-) -> T:
-    """With `direct`, a command that names a configuration file, or has no key, works on the store."""
+def run(connection: Connection, work: Callable[[Client], Awaitable[T]]) -> T:
+    """A command that can work on the store does so if it names a configuration file, or has no key."""
 
     async def main() -> T:
         async with AsyncExitStack() as stack:
-            if direct and not connection.url and (connection.config or not connection.key):
-                return await work(await _on_store(stack, connection, direct))
+            if connection.on_store and (connection.config or not (connection.url or connection.key)):
+                return await work(await _on_store(stack, connection))
             return await work(await _over_http(stack, connection))
 
     with one_line_errors():
         return asyncio.run(main())
 
 
-async def _on_store(stack: AsyncExitStack, connection: Connection, direct: DirectRoutes) -> Client:
-    settings, clock, background = load_settings(connection.config_file, os.environ), Clock(), Background()
-    if (path := sqlite_path(settings.store)) and not path.parent.exists() and connection.config is None:
+async def _on_store(stack: AsyncExitStack, connection: Connection) -> Client:
+    from gateway.app import store_routes
+
+    settings, clock, background = (
+        load_settings(connection.config or DEFAULT_CONFIG, os.environ),
+        Clock(),
+        Background(),
+    )
+    if (path := sqlite_path(settings.store)) and not path.exists() and connection.config is None:
         raise StoreError(f"{path} does not exist; name the gateway's configuration file with -c")
+    print(f"Working directly on the store {path or 'in Redis'}", file=sys.stderr)
     stack.enter_context(logging_to_stderr(Redactor(settings.secrets()), debug=False))
     store = await open_store(settings.store, clock)
     stack.push_async_callback(store.close)
     stack.push_async_callback(background.close)
-    api = Api(direct(settings, store, clock, background))
+    api = Api(store_routes(settings, store, clock, background))
     operator = Principal(f"cli:{getpass.getuser()}", roles=("admin",))
 
     async def send(route: str, record_id: str | None, body: Any, query: dict[str, Any]) -> Any:
-        return msgspec.json.decode(
-            msgspec.json.encode(await api.call(operator, route, record_id, body, **query))
-        )
+        return _decode(msgspec.json.encode(await api.call(operator, route, record_id, body, **query)))
 
     return Client(send)
 
@@ -112,7 +112,7 @@ async def _over_http(stack: AsyncExitStack, connection: Connection) -> Client:
             async with session.request(
                 method, base + path, params=query, data=data, allow_redirects=False
             ) as response:
-                answer = msgspec.json.decode(await response.read() or b"null")
+                answer = _decode(await response.read() or b"null")
             if response.status < 300:
                 return answer
             raise ApiError(response.status, answer["error"]["code"], answer["error"]["message"])
@@ -123,3 +123,12 @@ async def _over_http(stack: AsyncExitStack, connection: Connection) -> Client:
             raise ApiError(502, "unreadable", f"{base} does not answer like a gateway; check --url") from None
 
     return Client(send)
+
+
+def _decode(document: bytes) -> Any:
+    """Numbers that Python would round or refuse stay as they were written: an approver must see those."""
+    return json.loads(
+        document,
+        parse_float=msgspec.Raw,
+        parse_int=lambda text: int(text) if len(text) < 19 else msgspec.Raw(text),
+    )

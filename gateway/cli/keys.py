@@ -17,19 +17,8 @@ ExpiresIn = Annotated[str | None, typer.Option(help="Such as 90d.")]
 _COLUMNS = ("id", "principal", "kind", "roles", "last_four", "last_used_at", "expires_at")
 
 
-def _run(connection: Connection, work: Any) -> Any:
-    from gateway.auth.keys import Keys
-    from gateway.auth.routes import auth_routes
-    from gateway.cli.client import run
-
-    return run(connection, work, lambda _, *parts: auth_routes(Keys(*parts)))
-
-
 def _change(connection: Connection, as_json: bool, route: str, key_id: str | None, **body: Any) -> None:
-    from gateway.cli.output import print_record
-
-    answer = _run(connection, lambda client: client.call(route, key_id, body or None))
-    print_record(answer or {"revoked": key_id}, as_json)
+    connection.show(as_json, route, key_id, body or None)
 
 
 @app.command()
@@ -49,7 +38,7 @@ def create(
 ) -> None:
     """Mint a key. It is shown only once."""
     _change(
-        Connection(config, url, key),
+        Connection(config, url, key, on_store=True),
         json,
         "POST /v1/keys",
         None,
@@ -67,10 +56,7 @@ def list_keys(
     limit: Limit = 1000, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Show the keys, newest first."""
-    from gateway.cli.output import print_rows
-
-    keys = _run(Connection(config, url, key), lambda client: client.first(limit, "GET /v1/keys"))
-    print_rows(keys, _COLUMNS, json, "There are no keys.")
+    Connection(config, url, key, on_store=True).list(json, "GET /v1/keys", _COLUMNS, limit)
 
 
 @app.command()
@@ -85,7 +71,14 @@ def rotate(
 ) -> None:
     """Replace a key with a new one for the same principal."""
     route = "POST /v1/keys/{id}/rotate"
-    _change(Connection(config, url, key), json, route, key_id, overlap=overlap, expires_in=expires_in)
+    _change(
+        Connection(config, url, key, on_store=True),
+        json,
+        route,
+        key_id,
+        overlap=overlap,
+        expires_in=expires_in,
+    )
 
 
 @app.command()
@@ -98,7 +91,13 @@ def expire(
     json: Json = False,
 ) -> None:
     """Set when a key expires."""
-    _change(Connection(config, url, key), json, "POST /v1/keys/{id}/expire", key_id, expires_in=expires_in)
+    _change(
+        Connection(config, url, key, on_store=True),
+        json,
+        "POST /v1/keys/{id}/expire",
+        key_id,
+        expires_in=expires_in,
+    )
 
 
 @app.command()
@@ -106,4 +105,4 @@ def revoke(
     key_id: KeyId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Revoke a key, and end its open requests."""
-    _change(Connection(config, url, key), json, "DELETE /v1/keys/{id}", key_id)
+    _change(Connection(config, url, key, on_store=True), json, "DELETE /v1/keys/{id}", key_id)

@@ -1,12 +1,12 @@
 """What commands print: JSON, a table on a terminal, or tab-separated lines in a pipe."""
 
-import json
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.json import encode
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn
 from rich.table import Table
@@ -18,7 +18,7 @@ _TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(\.\d+)?Z")
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2), flush=True)
+    print(visible_json(encode(value)), flush=True)
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], as_json: bool, empty: str) -> None:
@@ -46,7 +46,7 @@ def print_record(record: Mapping[str, Any], as_json: bool) -> None:
     for name, value in record.items():
         if value not in (None, [], ""):
             nested = isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict))
-            shown = visible_json(json.dumps(value).encode()) if nested else cell(value)
+            shown = visible_json(encode(value)) if nested else cell(value)
             print(name.ljust(width) + shown.replace("\n", "\n" + " " * width))
 
 
@@ -71,5 +71,5 @@ def cell(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(cell, value))
     if not isinstance(value, str):
-        return visible(json.dumps(value, ensure_ascii=False))
+        return visible(encode(value).decode())
     return f"{time[1]} {time[2]}Z" if (time := _TIME.fullmatch(value)) else visible(value)

@@ -89,4 +89,4 @@ def replay(
     Reads activity from the running gateway with --key, and otherwise from the store of --config."""
     from gateway.cli.policy_trials import run_replay
 
-    run_replay(files, default, Connection(config, url, key), since, json)
+    run_replay(files, default, Connection(config, url, key, on_store=True), since, json)

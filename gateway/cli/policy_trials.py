@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from gateway.activity.events import Event
-from gateway.activity.routes import activity_routes
 from gateway.cli.client import Client, run
 from gateway.cli.failures import one_line_errors
 from gateway.cli.options import DEFAULT_CONFIG, Connection
@@ -84,6 +83,10 @@ def run_explain(
         example = msgspec.convert({**described, "args": arguments, "expect": "allow"}, Example)
     except ValueError as error:
         sys.exit(f"error: {visible(str(error))}")
+    if example.tool in _UNGOVERNED:
+        sys.exit(f"error: {example.tool} is outside the rules")
+    if "__" not in (example.tool or example.prompt or "__"):
+        sys.exit("error: name it as rules do: <upstream>__<original name>")
     found = explain(rulebook, example)
     if as_json:
         print_json(msgspec.to_builtins(found))
@@ -110,7 +113,7 @@ def run_replay(
                 if change := _change(rulebook, msgspec.json.decode(msgspec.json.encode(item), type=Event)):
                     tally[change] += 1
 
-    run(connection, replay, lambda _settings, store, clock, _background: activity_routes(store, clock))
+    run(connection, replay)
     columns = ("tool", "was", "would_be", "rule", "calls")
     rows = [dict(zip(columns, (*key, n), strict=True)) for key, n in tally.most_common() if key[1] != key[2]]
     unknown = sum(n for key, n in tally.items() if key[2] == "unknown")

@@ -13,10 +13,10 @@ from gateway.builtin import BuiltinTool
 from gateway.policy.model import Category
 from gateway.policy.rulebook import InForce, Rulebook, Subject
 from gateway.principal import ANONYMOUS, Principal
-from gateway.protocol.call import GATEWAY, Call, Caller, Result
+from gateway.protocol.call import GATEWAY, Caller, Result
 from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.errors import INVALID_PARAMS, Denied, RpcError
-from gateway.protocol.fields import raw, read
+from gateway.protocol.fields import raw
 from gateway.protocol.tools import Hints, ToolTraits
 from gateway.settings.model import ListCache
 from gateway.upstream.listing import EMPTY, TOOLS, Entry, Listing, ListKind
@@ -105,7 +105,9 @@ class Catalog:
         upstreams, rulebook, principal = self.visible(caller), self._policy.rulebook, caller.principal
         found = await asyncio.gather(*(upstream.listing(kind, caller, "current") for upstream in upstreams))
         listings = tuple(cached.listing or EMPTY for cached in found)
-        own = tuple([tool for tool in self._own(kind, caller) if await self.offers(tool, caller)])
+        own = tuple(
+            bytes(tool.shown_to(caller)) for tool in self._own(kind, caller) if self.offers(tool, caller)
+        )
         judged_as = (
             replace(principal, credential=None) if rulebook.reads_principal else principal.id == ANONYMOUS.id
         )
@@ -118,17 +120,13 @@ class Catalog:
         private = CacheHints(private=varies or any(up.lists.differs_by_caller(kind) for up in upstreams))
         return Result({kind.field: items, **self.hints([private, *(c.hints for c in found)]).as_fields()})
 
-    async def offers(self, tool: BuiltinTool, caller: Caller) -> bool:
+    def offers(self, tool: BuiltinTool, caller: Caller) -> bool:
         usable = not tool.governed or self._policy.rulebook.plan(tool.subject, caller.principal).usable
-        return usable and tool.open_to(caller) and (tool.listed is None or await tool.listed(caller))
+        return usable and tool.open_to(caller) and (tool.listed is None or tool.listed(caller))
 
     def builtin(self, caller: Caller, name: str) -> BuiltinTool | None:
         tool = self._builtin_names.get(name)
         return tool if tool is not None and tool.open_to(caller) else None
-
-    def private_arguments(self, call: Call) -> tuple[str, ...]:
-        tool = self._builtin_names.get(read(call.params.get("name"), str) or "")
-        return tool.private if tool else ()
 
     async def find(self, kind: ListKind, caller: Caller, name: str) -> Target:
         """Only upstreams whose prefix fits are consulted, so the cost does not grow with the catalog."""
@@ -176,7 +174,7 @@ class Catalog:
         caller: Caller,
         upstreams: Sequence[Upstream],
         listings: Sequence[Listing],
-        own: Sequence[BuiltinTool],
+        own: Sequence[bytes],
     ) -> Raw:
         rulebook, renamed = self._policy.rulebook, caller.scope is None
         entries, clashes = merge(upstreams, listings)
@@ -192,7 +190,7 @@ class Catalog:
                 await asyncio.sleep(0)
         for (loser, name), winner in clashes.items():
             log.warning("name clash", of=kind.field, name=name, upstream=loser, kept=winner)
-        return raw(items + [tool.definition for tool in own])
+        return raw(items + [Raw(definition) for definition in own])
 
 
 def _is_usable(rulebook: Rulebook, target: Target, principal: Principal) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gateway.protocol.call import Caller, Notify
+from gateway.protocol.messages import Notification
 from gateway.upstream.announcer import Notice
 
 
@@ -27,3 +28,7 @@ class Changes:
             for caller, notify in list(self._listeners.get(principal, {}).values()):
                 if caller.scope in (None, notice.upstream) and notice.session in (None, caller.session):
                     notify(notice.notification)
+
+    def list_changed(self, feature: str, upstream: str = "") -> None:
+        """For a change of the gateway's own making. Clients of `upstream`'s endpoint hear it too."""
+        self.announce(Notice(upstream, Notification(f"notifications/{feature}/list_changed")))

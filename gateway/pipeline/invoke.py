@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gateway.pipeline.catalog import Target
 from gateway.pipeline.resources import ResourceRoutes
 from gateway.pipeline.tasks import Tasks
-from gateway.protocol.call import Call, Question, Result
+from gateway.protocol.call import REQUEST_STATE_SECONDS, Call, Question, Result
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, missing_capability
 from gateway.protocol.fields import fields_of, opened, raw, read, require
 from gateway.protocol.headers import NAMED_BY
@@ -13,8 +13,6 @@ from gateway.sealing import Sealer
 from gateway.store.contract import StoreError
 from gateway.upstream.errors import OutcomeUnknown
 from gateway.upstream.rounds import through_all_rounds
-
-REQUEST_STATE_SECONDS = 3600.0
 
 
 class Invoker:
@@ -26,8 +24,7 @@ class Invoker:
     async def invoke(self, call: Call, target: Target) -> Result:
         params = {**call.params, NAMED_BY[call.method]: raw(target.name)}
         if "requestState" in params:
-            state = self._sealer.open(require(params, "requestState", str), _purpose(call, target))
-            if state is None:
+            if (state := self.upstream_state(call, target)) is None:
                 raise RpcError(
                     INVALID_PARAMS, "The requestState has expired, or was not issued for this request"
                 )
@@ -47,6 +44,12 @@ class Invoker:
                 ) from None
         await self._resources.note(call.caller, upstream, result)
         return result
+
+    def upstream_state(self, call: Call, target: Target) -> str | None:
+        """What is inside the call's requestState, if it has one that we sealed for it."""
+        if "requestState" not in call.params:
+            return None
+        return self._sealer.open(require(call.params, "requestState", str), _purpose(call, target))
 
     def _sealed(self, call: Call, target: Target, result: Result) -> Result:
         for request in opened(result.fields.get("inputRequests")).values():

@@ -11,7 +11,7 @@ from gateway.pipeline.instructions import Instructions
 from gateway.pipeline.invoke import Invoker
 from gateway.pipeline.resources import ResourceRoutes, resource_not_found
 from gateway.pipeline.tool_calls import ToolCalls
-from gateway.policy.arguments import parse_arguments
+from gateway.policy.arguments import over_arguments
 from gateway.policy.rulebook import InForce, denial
 from gateway.protocol.call import Call, Caller, Handler, Notify, Result, refusal_error, require_plain_keys
 from gateway.protocol.capabilities import CacheHints, Offer
@@ -165,7 +165,7 @@ class Router:
         require_plain_keys(call.params)
         target = await self._prompt(call.caller, require(call.params, "name", str))
         plan = self._policy.rulebook.plan(target.subject, call.caller.principal)
-        if (verdict := plan.fixed or plan.verdict(parse_arguments(call.arguments))).effect != "allow":
+        if (verdict := plan.fixed or await over_arguments(call.arguments, plan.verdict)).effect != "allow":
             raise denial(verdict)
         return await self._invoker.invoke(call, target)
 

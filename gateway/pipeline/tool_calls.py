@@ -1,6 +1,5 @@
 """The path of every `tools/call`: its steps, in order, inside its activity record."""
 
-import asyncio
 from functools import partial
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from gateway.approvals.runner import Stale
 from gateway.builtin import BuiltinTool, error_result
 from gateway.pipeline.catalog import Catalog, Target
 from gateway.pipeline.invoke import Invoker
-from gateway.policy.arguments import Arguments, parse_arguments
+from gateway.policy.arguments import over_arguments
 from gateway.policy.rate_limits import RateLimits
 from gateway.policy.rulebook import InForce, Plan, Verdict, denial
 from gateway.protocol.call import Call, Caller, Handler, Result, refusal_result, require_plain_keys
@@ -22,9 +21,6 @@ from gateway.protocol.errors import INVALID_PARAMS, Denied, Refusal, RpcError
 from gateway.protocol.fields import is_object, require
 from gateway.protocol.headers import check_param_headers
 from gateway.upstream.listing import TOOLS
-
-# Longer arguments are read on a thread.
-INLINE_BYTES = 64 * 1024
 
 Tool = Target | BuiltinTool
 
@@ -76,13 +72,18 @@ class ToolCalls:
         if resumes_decision(call):  # which is judged again before it goes on
             return await self._desk.resume(call, tool.subject.name, trail)
         if plan.limits:
-            await self._limits.charge(plan.limits, call.caller.principal)
-        verdict, arguments = await _judge(plan, call)
+            continues = self._invoker.upstream_state(call, tool) if isinstance(tool, Target) else None
+            await self._limits.charge(
+                plan.limits,
+                call.caller.principal,
+                None if continues is None else require(call.params, "requestState", str),
+            )
+        verdict = await _judge(plan, call)
         trail.rule = verdict.rule.name if verdict.rule else None
         if verdict.effect == "deny":
             raise denial(verdict)
         if verdict.effect == "approve":
-            request = await _request(call, tool, plan, verdict, arguments)
+            request = await _request(call, tool, plan, verdict)
             if (result := await self._desk.submit(call, request, trail)) is not None:
                 return result
         return await self._invoke(tool, trail, call)
@@ -93,9 +94,7 @@ class ToolCalls:
         tool = self._catalog.builtin(caller, name) or await self._catalog.find(TOOLS, caller, name)
         subject = tool.subject
         trail.upstream, trail.tool, trail.hints = subject.upstream, subject.name, subject.hints
-        if isinstance(tool, BuiltinTool):
-            trail.private = tool.private
-        elif tool.standing != "callable":
+        if isinstance(tool, Target) and tool.standing != "callable":
             tool.require_callable(name)
         plan = self._policy.rulebook.plan(subject, caller.principal) if tool.governed else None
         if plan is not None and not plan.usable:
@@ -121,13 +120,13 @@ class ToolCalls:
             )
         except RpcError:
             raise Stale("The tool is no longer offered") from None
-        verdict, _ = await _judge(self._policy.rulebook.plan(tool.subject, caller.principal), call)
+        verdict = await _judge(self._policy.rulebook.plan(tool.subject, caller.principal), call)
         if verdict.effect == "deny":
             raise Stale("Policy now denies this call")
         if verdict.effect == "approve" and verdict.rule is not None:
             terms = ("approvers", "quorum", "owner_may_approve")
             if any(getattr(verdict.rule, term) != getattr(held, term) for term in terms):
-                raise Stale("Policy now wants this call approved on other terms, so it has to be made again")
+                raise Stale("Policy now wants this call approved on other terms")
         if isinstance(tool, Target) and tool.upstream.health.state == "down":
             wait = f'The approval stands. Call action__wait with {{"decision_id": "{held.id}"}} shortly.'
             cause = tool.upstream.refusal(tool.upstream.health.unavailable()).cause
@@ -137,32 +136,22 @@ class ToolCalls:
     async def turned_away(self, calls: list[Call], outcome: Outcome) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
         if self._recorder.keeps_up:
-            trails = [Trail(call, private=self._catalog.private_arguments(call)) for call in calls]
-            for stored in [self._recorder.record(trail, outcome) for trail in trails]:
+            for stored in [self._recorder.record(Trail(call), outcome) for call in calls]:
                 await stored
 
 
-async def _judge(plan: Plan, call: Call) -> tuple[Verdict, Arguments]:
+async def _judge(plan: Plan, call: Call) -> Verdict:
     if plan.fixed is not None and plan.fixed.effect != "approve":
-        return plan.fixed, {}
+        return plan.fixed
 
-    def judge() -> tuple[Verdict, Arguments]:
-        return plan.verdict(arguments := parse_arguments(call.arguments)), arguments
-
-    return judge() if len(call.arguments) <= INLINE_BYTES else await asyncio.to_thread(judge)
+    return await over_arguments(call.arguments, plan.verdict)
 
 
-async def _request(call: Call, tool: Tool, plan: Plan, verdict: Verdict, arguments: Arguments) -> Request:
+async def _request(call: Call, tool: Tool, plan: Plan, verdict: Verdict) -> Request:
     assert verdict.rule is not None
     subject = tool.subject
     request = Request(
-        subject.upstream,
-        subject.name,
-        tool.definition,
-        verdict.rule,
-        verdict.unevaluated,
-        plan.facts,
-        arguments,
+        subject.upstream, subject.name, tool.definition, verdict.rule, verdict.unevaluated, plan.facts
     )
     if isinstance(tool, Target):
         return request

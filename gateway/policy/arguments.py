@@ -1,13 +1,19 @@
 """Reads a call's arguments so that policy and the upstream cannot see different values in them."""
 
+import asyncio
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, quoted
 
 Arguments = dict[str, Any]
+T = TypeVar("T")
+
+# Longer ones are judged on a thread: a condition can take time in the square of their length.
+INLINE_BYTES = 2048
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Arguments:
@@ -33,3 +39,9 @@ def parse_arguments(encoded: Raw | bytes | None) -> Arguments:
     if not isinstance(found, dict | None):
         raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")
     return found or {}
+
+
+async def over_arguments(encoded: Raw, work: Callable[[Arguments], T]) -> T:
+    if len(encoded) <= INLINE_BYTES:
+        return work(parse_arguments(encoded))
+    return await asyncio.to_thread(lambda: work(parse_arguments(encoded)))

@@ -17,16 +17,21 @@ MAX_VALUES = 20_000  # in the arguments that a condition reads
 
 _TEXT = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _PLAIN_TEXT = r"""(?:"[^"\\]*"|'[^'\\]*')"""
-_STEP = rf"(?:\s*\.\s*[A-Za-z_]\w*\b(?!\s*\()|\[{_PLAIN_TEXT}\])"
+_STEP = rf"(?:\s*\.\s*[A-Za-z_]\w*\b(?!\s*\()|\[(?:{_PLAIN_TEXT}|\d+)\])"
 _PATH = rf"(?<![\w.])args({_STEP}*)"
-_LITERAL = rf"{_TEXT}|true\b|false\b|-?\d[\d.]*"
-# Each begins by skipping text and comments, in which nothing is code.
-_SKIP = rf"//.*|{_TEXT}"
-_READS = re.compile(rf"{_SKIP}|{_PATH}")
-_FIELD = re.compile(rf"{_SKIP}|(?<![\w.])(principal|tool)\.(\w+)")
-_EQUALS = re.compile(rf"{_PATH}\s*(?:[=!]=\s*({_LITERAL})|in\s*\[((?:\s*(?:{_LITERAL})\s*,?)+)\s*\])")
-_EQUALLED = re.compile(rf"({_LITERAL})\s*[=!]=\s*{_PATH}(?!\s*[.(\[\w])")
-_NAMES = re.compile(rf"\.\s*([A-Za-z_]\w*)\b(?!\s*\()|[\w\])]\[({_PLAIN_TEXT})\]|({_PLAIN_TEXT})\s*in\b")
+_LITERAL = rf"{_TEXT}|true\b|false\b|null\b|-?\d[\d.]*(?:[eE][-+]?\d+|u)?"
+# Those that begin with text skip it: nothing in it is code.
+_COMMENT = re.compile(rf"({_TEXT})|//.*")
+_READS = re.compile(rf"{_TEXT}|{_PATH}")
+_FIELD = re.compile(rf"{_TEXT}|(?<![\w.])(principal|tool)\.(\w+)")
+_EQUALS = re.compile(
+    rf"{_PATH}[\s)]*(?:[=!]=[\s(]*({_LITERAL})|in\s*\[((?:\s*(?:{_LITERAL})\s*,)*\s*(?:{_LITERAL})?)\s*\])"
+)
+_EQUALLED = re.compile(rf"({_LITERAL})[\s)]*[=!]=[\s(]*{_PATH}(?!\s*[.(\[\w])")
+_NAMES = re.compile(
+    rf"(?<=[\w\])])\[({_PLAIN_TEXT})\]|({_PLAIN_TEXT})\s*in\b(?!\s*principal)|{_TEXT}"
+    r"|(?<![\w.])(?:principal|tool)\.\w+|\.\s*([A-Za-z_]\w*)\b(?!\s*\()"
+)
 _KINDS = {
     str: "text",
     bool: "a boolean",
@@ -57,6 +62,7 @@ class Condition:
             raise ValueError(f"{cause[2]}, at column {cause[1]}" if cause else "is not CEL") from None
         if self._program.return_type().name() not in ("BOOL", "DYN"):
             raise ValueError("must be true or false; compare it with something")
+        source = _COMMENT.sub(lambda match: match[1] or "", source)
         for variable, name in _FIELD.findall(source):
             if variable and name not in FIELDS[variable]:
                 raise ValueError(f"'{variable}' has no '{name}'; use one of: {', '.join(FIELDS[variable])}")
@@ -66,13 +72,14 @@ class Condition:
         # The arguments that it can see. None if it takes them as a whole.
         self.keys = {path[0] for path in paths} if all(paths) else None
         self._names = {
-            plain or (indexed or tested)[1:-1] for plain, indexed, tested in _NAMES.findall(source)
+            plain or (indexed or tested)[1:-1] for indexed, tested, plain in _NAMES.findall(source)
         }
         self._folded = {name.casefold() for name in self._names}
         self._compared: dict[tuple[str, ...], set[str]] = {}
         compared = [(path, one or many) for path, one, many in _EQUALS.findall(source)]
         for path, literals in compared + [(path, one) for one, path in _EQUALLED.findall(source)]:
-            self._compared.setdefault(_steps(path), set()).update(map(_kind, re.findall(_LITERAL, literals)))
+            if kinds := {_kind(literal) for literal in re.findall(_LITERAL, literals) if literal != "null"}:
+                self._compared.setdefault(_steps(path), set()).update(kinds)
 
     def evaluate(self, facts: Facts, arguments: Arguments | None = None) -> bool | Unknown:
         """Without arguments, it is true or false only if it would be so whatever they were."""
@@ -95,7 +102,10 @@ class Condition:
         for path, kinds in self._compared.items():  # "true" == true is false, but a server may coerce it
             value: Any = read
             for step in path:
-                value = value.get(step) if isinstance(value, dict) else None
+                if isinstance(value, list) and step.isdigit():
+                    value = value[int(step)] if int(step) < len(value) else None
+                else:
+                    value = value.get(step) if isinstance(value, dict) else None
             if value is not None and _KINDS[type(value)] not in kinds:
                 wanted = " or ".join(sorted(kinds))
                 yield f"{'.'.join(('args', *path))} is {_KINDS[type(value)]}, not {wanted}"
@@ -132,7 +142,9 @@ def _environment() -> Any:
 
 def _steps(path: str) -> tuple[str, ...]:
     steps = re.findall(_STEP, path)
-    return tuple(step[2:-2] if step.startswith("[") else step.replace(".", "").strip() for step in steps)
+    return tuple(
+        step[1:-1].strip("\"'") if step.startswith("[") else step.replace(".", "").strip() for step in steps
+    )
 
 
 def _kind(literal: str) -> str:

@@ -96,10 +96,9 @@ class Rulebook:
 
     def fresh_plan(self, subject: Subject, principal: Principal) -> Plan:
         facts, anonymous = subject.facts(principal), principal.id == ANONYMOUS.id
-        spellings = _spellings(subject)
         steps: list[tuple[Rule, Condition | bool | Unknown]] = []
         for rule in self.rules:
-            if _covers(getattr(rule, subject.category), spellings, not subject.listed, rule.effect):
+            if _covers(getattr(rule, subject.category), subject, rule.effect):
                 condition = compiled(rule.when) if rule.when else None
                 outcome = True if condition is None else condition.evaluate(facts)
                 if condition is not None and condition.reads_args and isinstance(outcome, Unknown):
@@ -109,7 +108,7 @@ class Rulebook:
         limits = [
             limit
             for limit in self.limits
-            if subject.category == "tools" and _covers(limit.tools, spellings, not subject.listed, "deny")
+            if subject.category == "tools" and _covers(limit.tools, subject, "deny")
         ]
         plan = Plan(facts, tuple(steps), self.default, anonymous, tuple(limits))
         if not steps or steps[0][1] is True or not any(isinstance(when, Condition) for _, when in steps):
@@ -198,26 +197,32 @@ def _known_of(principal: Principal) -> dict[str, Any]:
     return {"principal": {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}}
 
 
-def _spellings(subject: Subject) -> tuple[str, ...]:
-    """Its name, and what a server might take that name for."""
-    name = subject.name
-    if subject.listed:
-        return (name,)
-    if subject.category != "resources":
-        return name, f"{subject.upstream}__{name.removeprefix(f'{subject.upstream}__').strip()}"
-    # URL parsers drop tabs and line breaks, and several read a backslash as a slash.
-    loose = re.sub(r"[?#\0].*", "", re.sub(r"[\t\r\n]", "", name).strip())
+def _covers(globs: tuple[str, ...], subject: Subject, effect: Effect) -> bool:
+    """To allow, a rule must match however the name is read. To restrict, one reading is enough."""
+    if subject.listed or not globs:
+        return bool(_matcher(globs, False)(subject.name))
+    reread = _resolved if subject.category == "resources" else _stripped
+    strict = effect == "allow"
+    as_sent = _matcher(globs, not strict)(subject.name)
+    # A glob is reread too, so that its own escapes are resolved alike. Where that cuts it short at a
+    # "?", it would restrict more than it says, so it then counts only as written.
+    loose = tuple(reread(glob) if strict or "?" not in glob else glob for glob in globs)
+    as_read = _matcher(loose + globs, not strict)(reread(subject.name))
+    return bool(as_sent and as_read if strict else as_sent or as_read)
+
+
+def _stripped(name: str) -> str:
+    return "__".join(part.strip() for part in name.split("__", 1))
+
+
+def _resolved(uri: str) -> str:
+    """What a server might take it for. URL parsers drop tabs and line breaks, and several read a
+    backslash as a slash."""
+    loose = re.sub(r"(?s)[?#\0].*", "", re.sub(r"[\t\r\n]", "", uri).strip())
     loose = re.sub(r"(?i)^file:(//localhost(?=/)|(?=/[^/]))", "file://", unquote(loose).replace("\\", "/"))
     root, path = re.findall(r"(?s)^([^/]*(?://[^/]*)?)(.*)", loose)[0]
     resolved = posixpath.normpath("/" + path.lstrip("/")) if path else ""
-    return name, root + resolved + ("/" if path.endswith("/") and resolved != "/" else "")
-
-
-def _covers(globs: tuple[str, ...], spellings: tuple[str, ...], loosely: bool, effect: Effect) -> bool:
-    """To allow, a rule must match however the name is read. To restrict, one reading is enough."""
-    if effect == "allow":
-        return all(map(_matcher(globs, False), spellings))
-    return any(map(_matcher(globs, loosely), spellings))
+    return root + resolved + ("/" if path.endswith("/") and resolved != "/" else "")
 
 
 @lru_cache(maxsize=4096)

@@ -21,6 +21,7 @@ SEVERITY: dict[str | None, int] = {level: rank for rank, level in enumerate(get_
 INTERACTIVE_METHODS = frozenset({"tools/call", "prompts/get", "resources/read"})
 # How long a person has to answer a server's question.
 ANSWER_SECONDS = 600.0
+REQUEST_STATE_SECONDS = 3600.0
 OUTCOME_KEY = "mcp-gateway/outcome"
 _NULL, _NO_ARGUMENTS = Raw(b"null"), Raw(b"{}")
 _JUDGED_KEYS = frozenset({"name", "arguments", "uri", "ref", "type", "requestState", "inputResponses"})

@@ -12,6 +12,7 @@ from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, web_url
 from gateway.settings.upstream import Upstream
+from gateway.settings.webhooks import Webhooks
 
 RESERVED_NAMES = ("action", "handler", "trigger", "memory")
 # A shortened tool name keeps its whole prefix, "__", one character, "_" and eight of a hash.
@@ -161,6 +162,7 @@ class Settings(Section, frozen=True, kw_only=True):
     sessions: Sessions = field(default_factory=Sessions)
     list_cache: ListCache = field(default_factory=ListCache)
     activity: Activity = field(default_factory=Activity)
+    webhooks: Webhooks = field(default_factory=Webhooks)
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
@@ -185,5 +187,6 @@ class Settings(Section, frozen=True, kw_only=True):
         if redis := _redis_url(self.store):
             yield from (redis.password or "", redis.raw_password or "")
         yield from self.auth.secrets()
+        yield from self.webhooks.secrets()
         for upstream in self.upstreams.values():
             yield from upstream.secrets()

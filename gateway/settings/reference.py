@@ -26,7 +26,12 @@ def markdown_reference() -> str:
 
 def _default(field: FieldInfo) -> Any:
     """As one would write it in the file."""
-    value = field.default_factory() if callable(field.default_factory) else field.default
+    return _written(field.default_factory() if callable(field.default_factory) else field.default)
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_written, value))
     if isinstance(value, Duration):
         units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
         return next(f"{value // size:.0f}{unit}" for unit, size in units if value % size == 0)

@@ -53,7 +53,7 @@ class Upstream(Section, frozen=True, kw_only=True):
     forward_identity: Annotated[
         bool, about("Name the caller in a short-lived signed JWT, in `X-Gateway-Identity`.")
     ] = False
-    tls: Annotated[UpstreamTls | None, about("For `url` and `oauth.token_url`.")] = None
+    tls: Annotated[UpstreamTls | None, about("For `url`, and beside the system's trust for `oauth`.")] = None
     command: Annotated[str | None, about("Program of a stdio server.")] = None
     args: Annotated[tuple[str, ...], about("Its arguments.")] = ()
     env: Annotated[dict[str, str], about("Its environment, on top of `PATH`, `HOME` and the locale.")] = {}

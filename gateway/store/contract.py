@@ -123,6 +123,9 @@ class Store(Protocol):
 
     async def next_due(self, queue: str) -> float | None: ...
 
+    def watch_queue(self, queue: str, scheduled: Subscriber) -> Callable[[], None]:
+        """Hear of each job that this process schedules, once it is committed. Call the result to stop."""
+
     async def read(
         self,
         log: str,

@@ -1,6 +1,7 @@
 """Works off one of the store's queues as its jobs fall due."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -11,9 +12,8 @@ from gateway.store.contract import Store, StoreError
 
 log = structlog.get_logger()
 
-# The longest that a job goes unnoticed if the word that it was scheduled gets lost.
-IDLE_SECONDS = 2.0
-SHORTEST_PAUSE_SECONDS = 0.005
+# A process sees to the jobs that it schedules. If it dies, the others notice them within this time.
+IDLE_SECONDS = 3.0
 
 
 class DueJobs:
@@ -35,44 +35,48 @@ class DueJobs:
         self._clock = clock
         self._lease = lease
         self._at_once = at_once
-        self._busy: set[str] = set()
+        self._busy: dict[str, bool] = {}  # whether it has fallen due again meanwhile
         self._stirred = asyncio.Event()
         self._loop, self._work = Background(), Background()
 
     def start(self) -> None:
         self._loop.spawn(self._run())
 
-    def stir(self) -> None:
-        self._stirred.set()
-
     async def close(self, grace: float = 0) -> None:
         await self._loop.close()
         await self._work.close(grace)
 
     async def _run(self) -> None:
-        while True:
-            self._stirred.clear()
-            try:
-                pause = await self._take_due()
-            except StoreError:
-                pause = IDLE_SECONDS
-            await self._clock.wait(self._stirred, pause)
+        stop_watching = self._store.watch_queue(self._queue, lambda _: self._stirred.set())
+        try:
+            while True:
+                self._stirred.clear()
+                try:
+                    until = await self._take_due()
+                except StoreError:
+                    until = math.inf
+                await self._clock.wait(self._stirred, min(until - self._clock.now(), IDLE_SECONDS))
+        finally:
+            stop_watching()
 
     async def _take_due(self) -> float:
-        """Returns how long to pause."""
+        """Returns when to look again."""
         room = self._at_once - len(self._busy)
         if not room or (due := await self._store.next_due(self._queue)) is None:
-            return IDLE_SECONDS
+            return math.inf
         if due > self._clock.now():
-            return min(max(due - self._clock.now(), SHORTEST_PAUSE_SECONDS), IDLE_SECONDS)
-        for key in set(await self._store.claim(self._queue, lease=self._lease, limit=room)) - self._busy:
-            self._busy.add(key)
-            self._work.spawn(self._do(key), expected=(StoreError,))
-        return 0
+            return due + 0.001  # a timer may fire that much early
+        for key in await self._store.claim(self._queue, lease=self._lease, limit=room):
+            if key not in self._busy:
+                self._work.spawn(self._do(key), expected=(StoreError,))
+            self._busy[key] = True
+        return self._clock.now()
 
     async def _do(self, key: str) -> None:
         try:
-            await self._handle(key)
+            while self._busy[key]:
+                self._busy[key] = False
+                await self._handle(key)
         finally:
-            self._busy.discard(key)
-            self.stir()
+            del self._busy[key]
+            self._stirred.set()

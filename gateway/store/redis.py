@@ -28,6 +28,7 @@ from gateway.store.contract import (
 )
 from gateway.store.redis_bus import RedisBus
 from gateway.store.redis_client import PREFIX, as_store_error, connect
+from gateway.store.subscribers import QueueWatchers
 
 DUMP_SLICE = 500
 _SCRIPT = files("gateway.store").joinpath("redis.lua").read_text()
@@ -38,6 +39,7 @@ class RedisStore:
         self._clock = clock
         self._client: Any = connect(url)  # the library's annotations mix its blocking and async results
         self._script = self._client.register_script(_SCRIPT)
+        self._queues = QueueWatchers()
         self._bus = RedisBus(self._client)
         self._closed = False
 
@@ -78,6 +80,7 @@ class RedisStore:
             "commit", [_encoded(write) for write in writes], *(serial or ()), values=b"".join(values)
         ):
             raise Conflict
+        self._queues.committed(writes)
 
     async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
         return [
@@ -87,6 +90,9 @@ class RedisStore:
     async def next_due(self, queue: str) -> float | None:
         first = await self._do("ZRANGE", _key("queue", queue), 0, 0, "WITHSCORES")
         return float(first[1]) if first else None
+
+    def watch_queue(self, queue: str, scheduled: Subscriber) -> Callable[[], None]:
+        return self._queues.add(queue, scheduled)
 
     async def read(
         self,

@@ -29,6 +29,7 @@ from gateway.store.contract import (
 from gateway.store.sqlite_bus import SqliteBus
 from gateway.store.sqlite_schema import prepare
 from gateway.store.sqlite_thread import SqliteThread
+from gateway.store.subscribers import QueueWatchers
 
 # Bulk deletes go in slices, so that other writes get their turn.
 DELETE_SLICE = 500
@@ -46,6 +47,7 @@ class SqliteStore:
         self._reader = SqliteThread(path, "read")
         self._log_reader = SqliteThread(path, "log")  # a long search must not hold up authentication
         self._path = path
+        self._queues = QueueWatchers()
         self._bus = SqliteBus(path, self._writer, self._reader)
 
     @classmethod
@@ -84,6 +86,7 @@ class SqliteStore:
     async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
         # No serial is needed: here, a commit that raises has not been applied.
         await self._writer.run(lambda db: self._commit(db, writes))
+        self._queues.committed(writes)
 
     def _commit(self, db: sqlite3.Connection, writes: Sequence[Write]) -> None:
         appends = [write for write in writes if isinstance(write, Append)]
@@ -129,6 +132,9 @@ class SqliteStore:
         rows = await self._reader.rows("SELECT min(due) FROM jobs WHERE queue = ?", (queue,))
         due: float | None = rows[0][0]
         return due
+
+    def watch_queue(self, queue: str, scheduled: Subscriber) -> Callable[[], None]:
+        return self._queues.add(queue, scheduled)
 
     async def read(
         self,

@@ -1,10 +1,10 @@
 """The subscribers in this process, by channel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import structlog
 
-from gateway.store.contract import Subscriber
+from gateway.store.contract import Schedule, Subscriber, Write
 
 log = structlog.get_logger()
 
@@ -33,3 +33,13 @@ class Subscribers:
                 subscriber(message)
             except Exception:  # one subscriber's bug must not end delivery for the whole process
                 log.exception("subscriber failed", channel=channel)
+
+
+class QueueWatchers(Subscribers):
+    def __init__(self) -> None:
+        super().__init__(lambda _queue: None)
+
+    def committed(self, writes: Sequence[Write]) -> None:
+        for write in writes:
+            if type(write) is Schedule:
+                self.deliver(write.queue, write.key.encode())

@@ -87,6 +87,7 @@ class Link(ABC):
         self._flights = Flights(context.clock, shared=context.settings.isolation == "shared")
         self._watchers: dict[str, list[Notify]] = {}
         self._calls = 0
+        self._after_calls: Callable[[], None] | None = None
         self._principal = Principal(seat.principal or "")  # in full, once it has called
         self._transport: Transport | None = None
         self._opening: asyncio.Task[Transport] | None = None
@@ -142,6 +143,14 @@ class Link(ABC):
         finally:
             self._calls -= 1
             self.last_used = self._context.clock.now()
+            if self._after_calls is not None and not self._calls:
+                self._after_calls()
+
+    def after_calls(self, then: Callable[[], None]) -> None:
+        if self._calls:
+            self._after_calls = then
+        else:
+            then()
 
     async def watch(self, uri: str, notify: Notify) -> Callable[[], None]:
         """Subscribe to a resource. Returns, once the server has agreed, the function that undoes it."""

@@ -10,7 +10,9 @@ from weakref import WeakValueDictionary
 import structlog
 from cachetools import LRUCache
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
 from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError, RpcError
@@ -44,7 +46,7 @@ class View(NamedTuple):
     kind: ListKind
     seat: Seat
     profile: bytes
-    principal: str | None
+    principal: Principal | None  # its groups and roles may be forwarded too
     own: bool  # read where the caller's calls go
 
 
@@ -141,7 +143,7 @@ class Lists:
         if not (own := spare_process or personal or self._placement.has_diverged(seat)):
             seat = self._seating.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
-        return View(kind, seat, profile, caller.principal.id if private else None, own)
+        return View(kind, seat, profile, replace(caller.principal, credential=None) if private else None, own)
 
     def _refresh(self, view: View, cached: Cached, caller: Caller, *, announce: bool) -> None:
         now = self._context.clock.now()

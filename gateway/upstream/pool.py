@@ -1,8 +1,10 @@
 """An upstream's links, by seat: bounded in number, and ended when unused."""
 
 import asyncio
+import operator
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import Raw
 
@@ -52,6 +54,11 @@ class Pool:
             del self.links[link.seat]
             self._context.background.spawn(link.close())
             self._on_end(link.seat)
+
+    def end_session(self, session: str | None) -> None:
+        """Its own calls have been cancelled by now, but an approved one runs to its end."""
+        for link in [link for link in self.links.values() if link.seat.session == session]:
+            link.after_calls(partial(self.end, partial(operator.is_, link)))
 
     def end_unused(self) -> None:
         now, limit = self._context.clock.now(), self._context.settings.idle_timeout

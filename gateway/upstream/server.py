@@ -136,7 +136,7 @@ class Upstream:
             raise self.refusal(error) from None
 
     def end_session(self, caller: Caller) -> None:
-        self._placement.pool.end(lambda link: link.seat.session == caller.session)
+        self._placement.pool.end_session(caller.session)
         if self.era_for(caller) and (seat := self._seat(self._as_shown(caller))).session is not None:
             self._background.spawn(self._placement.end_orphan(seat), expected=(StoreError, UpstreamError))
 

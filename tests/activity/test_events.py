@@ -81,6 +81,8 @@ async def test_an_event_says_who_did_what_and_not_with_which_client(serve, up):
         "outcome": "ok",
         "rule": None,
         "decision_id": None,
+        "decided_by": None,
+        "facts": {"kind": "agent", "owner": "alice"},
         "protocol_version": "2026-07-28",
         "response_bytes": len('{"content":[{"type": "text", "text": "fine"}]}'),
         "trace_id": "ab" * 16,
@@ -149,7 +151,11 @@ async def test_while_the_store_is_down_events_are_kept_until_there_are_too_many(
     assert (await gateway.rest("GET", "/ready"))[0] == 503
     appends.before = None
     clock.advance(2)
-    assert await eventually(gateway.outcomes) == ["ok", "ok"]
+
+    async def both_are_stored():
+        return await gateway.outcomes() == ["ok", "ok"]
+
+    await eventually(both_are_stored)
     assert (await gateway.rest("GET", "/ready"))[0] == 200
 
 

@@ -194,6 +194,9 @@ async def test_an_upstreams_error_is_kept_and_its_outage_spares_the_approval(hol
 
     await eventually(is_down)
     assert outcome_of(await client.collect(second)) == "upstream_unavailable"
+    assert (await gateway.wire("modern", capabilities=TASKS).result("tasks/get", taskId=second))[
+        "status"
+    ] == "working"
     assert await gateway.status(second) == "approved"
 
 
@@ -258,6 +261,11 @@ async def test_shutdown_sends_a_waiter_away_with_its_receipt(holding):
 async def test_the_command_line_shows_what_is_hidden_and_decides(holding):
     gateway = await holding()
     held = receipt_of(await gateway.wire("modern").call("up__echo", n=5, to="é\u202e\x1b[2J"))
+    exact = (
+        b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"up__echo","arguments":{"n":1e999}}}'
+    )
+    other = receipt_of((await (await gateway.wire("legacy").post(exact)).last())["result"])
+    assert '"n": 1e999' in (await gateway.cli("approvals", "show", other, token=FAY)).out
     assert held in (await gateway.cli("approvals", "list", token=FAY)).out
     assert '"to": "é\\u202e\\u001b[2J"' in (await gateway.cli("approvals", "show", held, token=FAY)).out
     assert (

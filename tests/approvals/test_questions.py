@@ -87,3 +87,29 @@ async def test_a_task_carries_them_under_keys_that_never_repeat(asking):
 
     assert json.loads(text_of(await eventually(poll))) == [YES, YES]
     assert len(set(keys)) == len(keys) == 2 and len(asking.started) == 1
+
+
+async def test_a_run_outlives_its_requesters_session_and_a_withdrawal_is_recorded(asking):
+    first = await asking.connect("legacy", capabilities=ASKABLE)
+    kept, withdrawn = [receipt_of(await first.call("up__echo", n=n)) for n in (1, 2)]
+    for held in (kept, withdrawn):
+        await asking.decide(held)
+        await (
+            await first.send("tools/call", {"name": "action__wait", "arguments": {"decision_id": held}})
+        ).next()
+    await first.http_request("DELETE")
+    second = await asking.connect("legacy", capabilities=ASKABLE)
+    final = await second.converse(
+        "tools/call", {"name": "action__wait", "arguments": {"decision_id": kept}}, lambda _: YES
+    )
+    assert json.loads(text_of(final["result"])) == [YES, YES]
+    await second.call("action__cancel", decision_id=withdrawn)
+    assert [e["outcome"] for e in await asking.events() if e["type"] == "execution"] == ["ok", "cancelled"]
+
+
+async def test_answers_do_not_count_against_a_rate_limit(asking, serve):
+    gateway = await serve({"up": asking.server}, {"rate_limits": [{"tools": ["*"], "calls": 1, "per": "1h"}]})
+    final = await gateway.wire("modern", capabilities=ASKABLE).converse(
+        "tools/call", {"name": "up__echo"}, lambda _: YES
+    )
+    assert json.loads(text_of(final["result"])) == [YES, YES]

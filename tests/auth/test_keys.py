@@ -92,3 +92,21 @@ async def test_the_command_line_works_by_rest_and_on_the_store(serve):
     assert await stream.rest() == []
     again = await gateway.cli("keys", "revoke", new["id"])
     assert (again.status, again.err) == (1, "error: There is no key with that id\n")
+
+
+async def test_a_call_outlasts_its_keys_expiry_but_not_its_revocation(serve, puppet, clock):
+    upstream = await puppet("modern")
+    upstream.on["tools/call"] = lambda turn: asyncio.Future()
+    gateway = await serve({"up": upstream})
+    key = await gateway.mint(principal="carol", expires_in=60)
+    client = gateway.wire("modern", key["key"])
+    stream, call = (
+        await client.listen(),
+        asyncio.ensure_future(client.send("tools/call", {"name": "up__echo"})),
+    )
+    await eventually(lambda: upstream.seen("tools/call"))
+    clock.advance(61)
+    assert await stream.rest() == [] and not upstream.seen("tools/call")[0].hung_up
+    await gateway.rest("DELETE", f"/v1/keys/{key['id']}")
+    assert await (await call).rest() == []
+    await eventually(lambda: upstream.seen("tools/call")[0].hung_up)

@@ -166,3 +166,12 @@ async def test_the_log_says_why_and_never_holds_the_token(serve, provider, logs)
     assert [await status(gateway, token) for _ in range(3)] == [401] * 3
     reasons = [line["reason"] for line in logs if line["event"] == "credential refused"]
     assert reasons == [f"its audience is not {AUDIENCE} (issuer 'sso')"] and token not in str(logs)
+
+
+async def test_a_withdrawn_signing_key_ends_its_tokens_streams(serve, provider, clock):
+    gateway = await serve(auth={"jwt": [provider.settings()]})
+    token = provider.jwt()
+    stream = await gateway.wire("modern", token).listen()
+    provider.key_names = ["second"]
+    clock.advance(301)
+    assert await stream.rest() == [] and await status(gateway, token) == 401

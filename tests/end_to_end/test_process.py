@@ -44,6 +44,7 @@ async def test_calls_in_all_four_pairs_are_on_record_after_kill_9(tmp_path, http
 
 async def test_the_example_serves_the_call_that_it_prints(tmp_path, http):
     example = YAML(typ="safe").load(ROOT / "gateway.example.yaml") | {"server": {"port": free_port()}}
+    (tmp_path / "policies").symlink_to(ROOT / "policies")
     with GatewayProcess(tmp_path, example).running() as gateway:
         command = gateway.printed.partition("Try it:")[2]
         pasted = await asyncio.to_thread(subprocess.run, command, shell=True, capture_output=True, check=True)

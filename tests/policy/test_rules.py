@@ -59,6 +59,11 @@ def book(tmp_path):
         ("args.path.lowerAscii().contains('args.x')", '{"path": "ARGS.X"}', True),
         ("args.exists(k, k == 'x')", '{"x": 1}', True),
         ("args.size() == 2 && args.a == 1", '{"a": 1, "b": 2}', True),
+        ("args.items[0].id == 7", '{"items": [{"id": "7"}]}', None),
+        ("(args.force) == true", '{"force": "true"}', None),
+        ("args.id in [1, // one\n null]", '{"id": "1"}', None),
+        ("args.id != null", '{"id": "1"}', True),
+        ("principal.id != 'x' && args.path.endsWith('.env')", '{"path": "a", "Env": 1, "ID": 2}', False),
         ("args.flag", '{"flag": "false"}', None),
         ("args.list.all(n, n > 0)", json.dumps({"list": [1] * 15_000}), None),
     ],
@@ -141,3 +146,20 @@ def test_another_spelling_of_a_uri_dodges_nothing(book, uri):
 def test_a_bad_file_is_refused_with_line_and_cause(book, rule, expected):
     with pytest.raises(ConfigError, match=f"p.yaml.*{expected}"):
         book(f"rules:\n  - tools: [a]\n    {rule}\n")
+
+
+@pytest.mark.parametrize(
+    ("effect", "glob", "uri", "matches"),
+    [
+        ("deny", "file:///My%20Docs/*", "file:///x/../My Docs/a", True),
+        ("deny", "db://t?view=secret", "db://t", False),
+        ("allow", "file:///My%20Docs/*", "file:///My%20Docs/a", True),
+        ("allow", "db://t?view=*", "db://t?view=a", True),
+        ("allow", "web://fetch/https://a.test/*", "web://fetch/https://a.test/b", True),
+    ],
+)
+def test_a_glob_is_resolved_as_a_uri_is(book, effect, glob, uri, matches):
+    plan = book({"effect": effect, "resources": [glob]}).plan(
+        Subject("resources", uri, "files", listed=False), ADA
+    )
+    assert (plan.verdict({}).rule is not None) == matches

@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Callable
+from functools import partial
 
 from gateway.background import Background
 from gateway.clock import Clock
@@ -38,10 +39,10 @@ class Dialer:
         self._background = background
         self._http: HttpClient | None = None
         if settings.url:
-            tls = _tls_context(settings.tls, f"upstreams.{name}.tls") if settings.tls else None
-            oauth = settings.oauth
-            tokens = AccessTokens(oauth, settings.url, tls, clock, background) if oauth else None
-            self._http = HttpClient(settings.url, settings.headers, limit, tls, tokens)
+            tls_context, tokens = partial(_tls_context, settings.tls, f"upstreams.{name}.tls"), None
+            if settings.oauth:  # whose provider is often a public one
+                tokens = AccessTokens(settings.oauth, settings.url, tls_context(True), clock, background)
+            self._http = HttpClient(settings.url, settings.headers, limit, tls_context(False), tokens)
             self._audience = bare_url(settings.url)
         self.spawns = self._http is None
         self.use_sse = settings.protocol == "sse"
@@ -72,8 +73,10 @@ class Dialer:
             await self._http.close()
 
 
-def _tls_context(tls: UpstreamTls, key: str) -> ssl.SSLContext:
-    context = trusting(tls.ca, f"{key}.ca")
+def _tls_context(tls: UpstreamTls | None, key: str, and_system: bool) -> ssl.SSLContext | None:
+    if tls is None:
+        return None
+    context = trusting(tls.ca, f"{key}.ca", and_system=and_system)
     try:
         if tls.cert is not None:
             context.load_cert_chain(tls.cert, tls.key, password="")

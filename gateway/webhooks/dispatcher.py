@@ -1,0 +1,143 @@
+"""Works off each handler's queue: attempt, wait, attempt again, and in the end give up."""
+
+import asyncio
+from functools import partial
+
+import structlog
+from msgspec.structs import replace
+
+from gateway.background import Background
+from gateway.clock import Clock
+from gateway.protocol.fields import encode
+from gateway.settings.webhooks import Webhooks
+from gateway.store.contract import Store, Unschedule
+from gateway.store.due import DueJobs
+from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
+from gateway.webhooks.handlers import REMOVED_QUEUE, Entry, Handlers
+from gateway.webhooks.sender import Attempt, Sender
+from gateway.webhooks.slack import slack_message
+from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, index, queue_of
+
+log = structlog.get_logger()
+
+# A lease outlasts an attempt's timeout by this, which is the time to store its outcome.
+LEASE_MARGIN_SECONDS = 6.0
+CLOSE_SECONDS = 2.0
+GONE = 410
+_DISABLED = "Its handler is disabled, having answered 410"
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        settings: Webhooks,
+        handlers: Handlers,
+        triggers: Triggers,
+        sender: Sender,
+        base_url: str,
+        store: Store,
+        clock: Clock,
+    ) -> None:
+        self._settings = settings
+        self._handlers = handlers
+        self._triggers = triggers
+        self._sender = sender
+        self._base_url = base_url
+        self._store = store
+        self._clock = clock
+        self._lease = settings.timeout + LEASE_MARGIN_SECONDS
+        self._workers: dict[str, DueJobs] = {}
+        self._burier = DueJobs(store, REMOVED_QUEUE, self._bury_all, clock, lease=60, at_once=4)
+        self._closing = Background()
+
+    def start(self) -> None:
+        self._burier.start()
+        self._handlers.on_change.append(self._staff)
+        self._staff()
+
+    async def close(self) -> None:
+        """An attempt that is cut off is made again when its lease ends."""
+        if self._staff in self._handlers.on_change:
+            self._handlers.on_change.remove(self._staff)
+        await asyncio.gather(*(jobs.close(CLOSE_SECONDS) for jobs in (self._burier, *self._workers.values())))
+        await self._closing.close()
+        await self._sender.close()
+
+    def _staff(self) -> None:
+        for handler_id in self._workers.keys() - self._handlers.entries.keys():
+            self._closing.spawn(self._workers.pop(handler_id).close(self._lease))
+        for handler_id in self._handlers.entries.keys() - self._workers.keys():
+            jobs = self._workers[handler_id] = DueJobs(
+                self._store,
+                queue_of(handler_id),
+                partial(self._serve, handler_id),
+                self._clock,
+                lease=self._lease,
+                at_once=self._settings.concurrency,
+            )
+            jobs.start()
+
+    async def _serve(self, handler_id: str, trigger_id: str) -> None:
+        trigger, _ = await self._triggers.records.get(trigger_id)
+        if trigger is None:
+            await self._store.commit([Unschedule(queue_of(handler_id), trigger_id)])
+            return
+        entry = self._handlers.entries.get(handler_id)
+        if entry is None or trigger.due_at is None or trigger.due_at > self._clock.moment(0.001):
+            await self._triggers.change(trigger_id, lambda now: (now, ()))  # puts its job right
+        elif entry.handler.disabled_at:
+            await self._bury(trigger, _DISABLED)
+        elif trigger.failures >= len(self._settings.retry_schedule):
+            await self._bury(trigger, f"All {trigger.failures} attempts failed")
+        else:
+            attempt = await self._attempt(entry, trigger)
+            if attempt.status == GONE:
+                await self._handlers.disable(handler_id)
+            await self._triggers.change(trigger_id, partial(self._after, attempt))
+
+    async def _attempt(self, entry: Entry, trigger: Trigger) -> Attempt:
+        url, secrets = self._handlers.destination(entry)
+        if secrets is None:
+            return Attempt(
+                self._clock.moment(), error="the gateway's `secret` has changed; rotate the handler's"
+            )
+        here = f"{self._base_url}/v1/triggers/{trigger.id}"
+        envelope = TriggerEnvelope(
+            trigger_id=trigger.id,
+            idempotency_key=trigger.idempotency_key,
+            type=trigger.type,
+            action=trigger.action,
+            created_at=trigger.created_at,
+            principal=trigger.principal,
+            decision_id=trigger.decision_id,
+            data=trigger.data,
+            callbacks=Callbacks(f"{here}/complete", f"{here}/reverse"),
+        )
+        body = encode(slack_message(envelope) if entry.handler.format == "slack" else envelope)
+        return await self._sender.send(
+            url, signed_headers(secrets, trigger.idempotency_key, body, self._clock.now()), body
+        )
+
+    def _after(self, attempt: Attempt, trigger: Trigger) -> Revised:
+        trigger = replace(trigger, attempts=(*trigger.attempts, attempt)[-MAX_KEPT_ATTEMPTS:])
+        if trigger.status != "pending":  # a callback came first, and wins
+            return trigger, ()
+        if attempt.succeeded:
+            return replace(trigger, status="delivered", due_at=None), ()
+        if attempt.status == GONE:
+            return self._triggers.killed(trigger, _DISABLED)
+        waits = self._settings.retry_schedule
+        due = self._clock.moment(waits[min(trigger.failures, len(waits) - 1)])
+        return replace(trigger, failures=trigger.failures + 1, due_at=due), ()
+
+    async def _bury(self, trigger: Trigger, note: str) -> None:
+        await self._triggers.change(
+            trigger.id, lambda now: self._triggers.killed(now, note) if now.status == "pending" else None
+        )
+        log.warning("trigger is dead", trigger_id=trigger.id, handler=trigger.handler_id, reason=note)
+
+    async def _bury_all(self, handler_id: str) -> None:
+        await self._handlers.refresh()
+        async for trigger in self._triggers.records.every(index("pending", f"handler {handler_id}")):
+            await self._bury(trigger, "Its handler was removed")
+        await self._store.commit([Unschedule(REMOVED_QUEUE, handler_id)])

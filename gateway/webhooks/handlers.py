@@ -1,0 +1,257 @@
+"""The handlers, registered and declared. Every process keeps them all in memory, for speed."""
+
+import asyncio
+import base64
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+
+import structlog
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from yarl import URL
+
+from gateway.api import ApiError, not_found
+from gateway.clock import Clock
+from gateway.cluster.relay import Emit, Relay
+from gateway.principal import Principal
+from gateway.protocol.fields import encode
+from gateway.sealing import Sealer
+from gateway.settings.webhooks import DeclaredHandler, EventName, Webhooks
+from gateway.store.contract import ABSENT, Conflict, Delete, Put, Schedule, Store, StoreError, Write
+from gateway.store.table import Table
+from gateway.webhooks.envelope import SECRET_PREFIX
+
+log = structlog.get_logger()
+
+MAX_HANDLERS, MAX_PER_OWNER = 1000, 100
+REFRESH_SECONDS = 5.0  # for a process that missed the word of a change
+REMOVED_QUEUE = "removed-handlers"
+_CHANGED = ("gateway", "handlers-changed")
+_TOPIC = "handlers changed"
+_FOREVER = 1000 * 365 * 86400.0
+
+
+class Handler(Struct, frozen=True, kw_only=True):
+    id: str
+    url: str
+    actions: tuple[str, ...]
+    events: tuple[EventName, ...]
+    owner: str | None
+    serves_all: bool  # because an admin registered it, or the configuration declares it
+    declared: bool = False
+    format: str = "envelope"
+    created_at: datetime | None = None
+    disabled_at: datetime | None = None  # by its own 410
+
+
+class HandlerWithSecret(Handler, frozen=True, kw_only=True):
+    webhook_secret: str
+
+
+class Entry(Struct, frozen=True):
+    handler: Handler
+    viewer: Principal  # its owner as of registration. It is sent only what this principal may see.
+    sealed: tuple[str, ...] = ()  # its secret, and the previous one, which expires by itself
+
+    def belongs_to(self, caller: Principal) -> bool:
+        return caller.is_admin or caller.id == self.handler.owner
+
+
+class Handlers:
+    def __init__(
+        self, settings: Webhooks, sealers: Sequence[Sealer], store: Store, relay: Relay, clock: Clock
+    ) -> None:
+        """The first of `sealers` encrypts. The others may have encrypted earlier."""
+        self.entries: dict[str, Entry] = {}
+        self.subscribers: dict[str, list[Entry]] = {}  # by event
+        self.on_change: list[Callable[[], None]] = []
+        self._register = settings.register
+        self._declared = {declared.id: declared for declared in settings.handlers}
+        self._sealers = sealers
+        self._store = store
+        self._table = Table(store, "handlers", Entry)
+        self._relay = relay
+        self._clock = clock
+        self._version: str | None = None
+        self._refreshing = asyncio.Lock()
+        relay.serve(_TOPIC, bool, self._changed_elsewhere)
+
+    def may_register(self, caller: Principal) -> bool:
+        return (
+            caller.is_admin
+            or self._register == "all"
+            or (self._register == "users" and caller.kind == "user")
+        )
+
+    def serving(self, caller: Principal) -> dict[str, Handler]:
+        """By action. An admin's handler wins, then the caller's own, then its owner's."""
+        active = [entry.handler for entry in self.entries.values() if not entry.handler.disabled_at]
+        ranked = [handler for handler in active if caller.owner and handler.owner == caller.owner]
+        ranked += [handler for handler in active if handler.owner == caller.id]
+        ranked += [handler for handler in reversed(active) if handler.serves_all]
+        return {action: handler for handler in ranked for action in handler.actions}
+
+    def destination(self, entry: Entry) -> tuple[str, list[str] | None]:
+        """Its whole URL and its secrets. None if the gateway's own secret has changed since."""
+        if declared := self._declared.get(entry.handler.id):
+            return declared.url, [declared.secret] if declared.secret else []
+        opened = [self._open(sealed, entry.handler.id) for sealed in entry.sealed]
+        return entry.handler.url, [secret for secret in opened if secret] if opened[0] else None
+
+    async def register(
+        self, caller: Principal, url: str, actions: Sequence[str], events: Sequence[EventName]
+    ) -> HandlerWithSecret:
+        handler = Handler(
+            id=f"hdl_{secrets.token_hex(12)}",
+            url=url,
+            actions=tuple(dict.fromkeys(actions)),
+            events=tuple(dict.fromkeys(events)),
+            owner=caller.id,
+            serves_all=caller.is_admin,
+            created_at=self._clock.moment(),
+        )
+        secret = _new_secret()
+
+        def add() -> list[Write]:
+            own = sum(entry.handler.owner == caller.id for entry in self.entries.values())
+            if own >= MAX_PER_OWNER or len(self.entries) >= MAX_HANDLERS:
+                message = f"The limit is {MAX_PER_OWNER} handlers for each owner, and {MAX_HANDLERS} in all"
+                raise ApiError(409, "too_many_handlers", message)
+            self._require_free(handler)
+            return [self._put(Entry(handler, caller, (self._seal(secret, handler.id, _FOREVER),)))]
+
+        await self._change(add)
+        log.info("handler registered", handler=handler.id, host=URL(url).host, by=caller.id)
+        return HandlerWithSecret(**asdict(handler), webhook_secret=secret)
+
+    async def rotate(self, caller: Principal, handler_id: str, overlap: float) -> HandlerWithSecret:
+        secret = _new_secret()
+
+        def rotate() -> list[Write]:
+            entry = self._registered(caller, handler_id)
+            previous = self._open(entry.sealed[0], handler_id)
+            kept = [self._seal(previous, handler_id, overlap)] if previous and overlap else []
+            return [self._put(replace(entry, sealed=(self._seal(secret, handler_id, _FOREVER), *kept)))]
+
+        await self._change(rotate)
+        log.info("handler's secret rotated", handler=handler_id, by=caller.id)
+        return HandlerWithSecret(**asdict(self.owned(caller, handler_id).handler), webhook_secret=secret)
+
+    async def remove(self, caller: Principal, handler_id: str) -> None:
+        def remove() -> list[Write]:
+            self._registered(caller, handler_id)
+            return [
+                Delete(self._table.name, handler_id),
+                Schedule(REMOVED_QUEUE, handler_id, self._clock.now()),
+            ]
+
+        await self._change(remove)
+        log.info("handler removed", handler=handler_id, by=caller.id)
+
+    async def disable(self, handler_id: str) -> None:
+        def disable() -> list[Write]:
+            entry = self.entries.get(handler_id)
+            if entry is None or entry.handler.disabled_at:
+                return []
+            return [
+                self._put(replace(entry, handler=replace(entry.handler, disabled_at=self._clock.moment())))
+            ]
+
+        await self._change(disable)
+        log.warning("handler disabled: it answered 410", handler=handler_id)
+
+    async def enable(self, caller: Principal, handler_id: str) -> Handler:
+        def enable() -> list[Write]:
+            entry = self.owned(caller, handler_id)
+            self._require_free(entry.handler)
+            return [self._put(replace(entry, handler=replace(entry.handler, disabled_at=None)))]
+
+        await self._change(enable)
+        return self.owned(caller, handler_id).handler
+
+    def owned(self, caller: Principal, handler_id: str) -> Entry:
+        if (entry := self.entries.get(handler_id)) is None or not entry.belongs_to(caller):
+            raise not_found("handler")
+        return entry
+
+    async def refresh(self) -> None:
+        """One read, unless something has changed."""
+        async with self._refreshing:
+            record = await self._store.get(*_CHANGED)
+            if (version := record.version if record else ABSENT) == self._version:
+                return
+            stored = {entry.handler.id: entry async for entry in self._table.every("all")}
+            self.entries = {name: _as_entry(each, stored.get(name)) for name, each in self._declared.items()}
+            self.entries |= {name: entry for name, entry in stored.items() if not entry.handler.declared}
+            self._version, self.subscribers = version, {}
+            for entry in self.entries.values():
+                for event in () if entry.handler.disabled_at else entry.handler.events:
+                    self.subscribers.setdefault(event, []).append(entry)
+        for listener in self.on_change:
+            listener()
+
+    async def refresh_forever(self) -> None:
+        while True:
+            await self._clock.sleep(REFRESH_SECONDS)
+            with suppress(StoreError):
+                await self.refresh()
+
+    async def _changed_elsewhere(self, _: bool, _emit: Emit) -> None:
+        await self.refresh()
+
+    async def _change(self, writes: Callable[[], list[Write]]) -> None:
+        """All changes pass one version check, so each is judged against all the others."""
+        while True:
+            await self.refresh()
+            with suppress(Conflict):
+                await self._store.commit([*writes(), Put(*_CHANGED, b"", self._version)])
+                break
+        with suppress(StoreError):
+            await self.refresh()
+        await self._relay.tell_and_confirm(_TOPIC, True)
+
+    def _registered(self, caller: Principal, handler_id: str) -> Entry:
+        if (entry := self.owned(caller, handler_id)).handler.declared:
+            raise ApiError(409, "declared", "This handler is in the configuration file; change it there")
+        return entry
+
+    def _require_free(self, new: Handler) -> None:
+        for other in (entry.handler for entry in self.entries.values()):
+            same_level = new.serves_all == other.serves_all and (new.serves_all or new.owner == other.owner)
+            taken = set(new.actions) & set(other.actions)
+            if taken and same_level and other.id != new.id and not other.disabled_at:
+                raise ApiError(409, "action_taken", f"The action '{min(taken)}' has the handler {other.id}")
+
+    def _put(self, entry: Entry) -> Put:
+        return Put(
+            self._table.name, entry.handler.id, encode(entry), indexes={"all": str(entry.handler.created_at)}
+        )
+
+    def _seal(self, secret: str, handler_id: str, life: float) -> str:
+        return self._sealers[0].seal(secret, ("webhook secret", handler_id), life)
+
+    def _open(self, sealed: str, handler_id: str) -> str | None:
+        return next(
+            filter(None, (each.open(sealed, ("webhook secret", handler_id)) for each in self._sealers)), None
+        )
+
+
+def _as_entry(declared: DeclaredHandler, stored: Entry | None) -> Entry:
+    handler = Handler(
+        id=declared.id,
+        url=f"{URL(declared.url).origin()}/…",  # the rest may be a secret
+        actions=declared.actions,
+        events=declared.events,
+        owner=declared.owner,
+        serves_all=True,
+        declared=True,
+        format=declared.format,
+        disabled_at=stored.handler.disabled_at if stored else None,
+    )
+    return Entry(handler, Principal("", roles=("admin",)))
+
+
+def _new_secret() -> str:
+    return SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()

@@ -1,0 +1,147 @@
+"""Triggers in the store: one for each thing that one handler is to be told."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from gateway.clock import Clock
+from gateway.principal import Principal
+from gateway.protocol.fields import encode, raw
+from gateway.settings.webhooks import EventName
+from gateway.store.contract import Conflict, Put, Schedule, Store, Unschedule, Write, time_rank
+from gateway.store.table import Table
+from gateway.webhooks.handlers import Handler, Handlers
+from gateway.webhooks.sender import Attempt
+
+Status = Literal["pending", "delivered", "completed", "reversed", "dead"]
+# What each status can follow. A callback may overtake the answer to the attempt that caused it.
+FOLLOWS: dict[Status, tuple[Status, ...]] = {
+    "delivered": ("pending",),
+    "completed": ("pending", "delivered"),
+    "reversed": ("pending", "delivered", "completed"),
+    "dead": ("pending",),
+    "pending": ("dead",),
+}
+MAX_KEPT_ATTEMPTS = 50
+NULL = Raw(b"null")
+
+
+class Reversal(Struct, frozen=True):
+    reason: str | None
+    user_intent: bool
+    time: datetime
+
+
+class Trigger(Struct, frozen=True, kw_only=True):
+    id: str
+    status: Status = "pending"
+    type: str  # "action", or the event's name
+    action: str | None = None
+    handler_id: str
+    handler_owner: str | None
+    principal: str | None
+    decision_id: str | None = None
+    trust_id: str | None = None  # what a reversal with user intent resets
+    idempotency_key: str
+    data: Raw
+    created_at: datetime
+    attempts: tuple[Attempt, ...] = ()
+    failures: int = 0  # since it was made or replayed
+    due_at: datetime | None = None  # of its next attempt, or after the last, of its death
+    dead_at: datetime | None = None
+    note: str | None = None  # why it is dead
+    result: Raw = NULL
+    reversal: Reversal | None = None
+    callbacks: dict[str, str] = {}  # each one accepted: a digest of its Idempotency-Key, and one of its body
+
+    def viewers(self) -> set[str]:
+        return {name for name in (self.handler_owner, self.action and self.principal) if name}
+
+
+Revised = tuple[Trigger, Sequence[Write]]
+
+
+def queue_of(handler_id: str) -> str:
+    """A queue for each handler, so that one that hangs is in nobody else's way."""
+    return f"triggers:{handler_id}"
+
+
+def index(status: str | None, whose: str | None = None) -> str:
+    return f"{status or 'any'}:{whose or ''}"
+
+
+class Triggers:
+    def __init__(self, handlers: Handlers, retention: float, store: Store, clock: Clock) -> None:
+        self.records = Table(store, "triggers", Trigger)
+        self._handlers = handlers
+        self._retention = retention
+        self._store = store
+        self._clock = clock
+
+    def new(self, handler: Handler, kind: str, data: Raw, **about: Any) -> tuple[Trigger, list[Write]]:
+        """The writes are for the commit of whatever causes it."""
+        name, now = secrets.token_hex(12), self._clock.moment()
+        trigger = Trigger(
+            id=f"trg_{name}",
+            type=kind,
+            handler_id=handler.id,
+            handler_owner=handler.owner,
+            idempotency_key=f"idem_{name}",
+            data=data,
+            created_at=now,
+            due_at=now,
+            **about,
+        )
+        return trigger, self._writes(trigger, None)
+
+    def announcing(
+        self, event: EventName, data: Callable[[], Any], may_see: Callable[[Principal], bool], **about: Any
+    ) -> list[Write]:
+        told = [entry.handler for entry in self._handlers.subscribers.get(event, ()) if may_see(entry.viewer)]
+        encoded = raw(data()) if told else NULL
+        return [write for handler in told for write in self.new(handler, event, encoded, **about)[1]]
+
+    async def commit(self, writes: Sequence[Write]) -> None:
+        await self._store.commit(writes)
+
+    async def change(self, trigger_id: str, revise: Callable[[Trigger], Revised | None]) -> Trigger | None:
+        """`revise` may be called again, if another change comes first."""
+        while True:
+            trigger, version = await self.records.get(trigger_id)
+            if trigger is None or (revised := revise(trigger)) is None:
+                return trigger
+            with suppress(Conflict):
+                await self._store.commit([*self._writes(revised[0], version), *revised[1]])
+                return revised[0]
+
+    def killed(self, trigger: Trigger, note: str) -> Revised:
+        dead = replace(trigger, status="dead", due_at=None, dead_at=self._clock.moment(), note=note)
+        if trigger.type == "trigger.dead":
+            return dead, ()
+        shown = ("id", "type", "action", "handler_id", "principal", "created_at", "note")
+        return dead, self.announcing(
+            "trigger.dead",
+            lambda: {"trigger_id": dead.id, **{name: getattr(dead, name) for name in shown}},
+            lambda viewer: viewer.is_admin or viewer.id in dead.viewers(),
+            principal=dead.principal,
+            decision_id=dead.decision_id,
+        )
+
+    def _writes(self, trigger: Trigger, version: str | None) -> list[Write]:
+        whose = (None, *(f"principal {name}" for name in trigger.viewers()), f"handler {trigger.handler_id}")
+        names = [index(status, each) for status in (None, trigger.status) for each in whose]
+        indexes = dict.fromkeys(names, time_rank(trigger.created_at.timestamp()))
+        queue = queue_of(trigger.handler_id)
+        if trigger.due_at is None:
+            expires = self._clock.now() + self._retention
+            return [
+                Put(self.records.name, trigger.id, encode(trigger), version, expires, indexes),
+                Unschedule(queue, trigger.id),
+            ]
+        record = Put(self.records.name, trigger.id, encode(trigger), version, None, indexes)
+        return [record, Schedule(queue, trigger.id, trigger.due_at.timestamp())]

@@ -1,0 +1,171 @@
+"""Who a handler serves and what it sees; proposals, events and callbacks."""
+
+import asyncio
+
+import pytest
+
+from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS
+from tests.support.wire import outcome_of, receipt_of, text_of
+
+HELD = {"tools": ["action__propose", "up__echo"], "effect": "approve", "approvers": ["finance"]}
+
+
+async def call_back(gateway, trigger_id, verb, key="k", token=ADMIN, **body):
+    return await gateway.rest(
+        "POST", f"/v1/triggers/{trigger_id}/{verb}", token, {"Idempotency-Key": key}, json=body
+    )
+
+
+@pytest.mark.parametrize(
+    ("who", "expected"), [("admin", [201, 403, 403]), ("users", [201, 201, 403]), ("all", [201] * 3)]
+)
+async def test_who_may_register(hooked, receiver, who, expected):
+    gateway = await hooked(webhooks={"register": who})
+    for token, status in zip((ADMIN, ALICE, BOB), expected, strict=True):
+        assert (
+            await gateway.rest("POST", "/v1/handlers", token, json={"url": receiver.url, "actions": ["a"]})
+        )[0] == status
+        assert ("handler__register" in await gateway.wire("modern", token).tool_names()) == (status == 201)
+
+
+async def test_an_action_has_one_handler_and_an_admins_wins(hooked, receiver):
+    gateway = await hooked(webhooks={"register": "users"})
+    bob = await gateway.connect("legacy", BOB)
+    stream, own = await bob.listen(), await gateway.register(ALICE, "/alice", actions=["deploy"])
+    assert (await stream.next())["method"] == "notifications/tools/list_changed"
+    assert (await gateway.wire("modern", FAY).error("tools/call", name="action__propose"))["code"] == -32602
+    await gateway.register(FAY, "/fay", actions=["deploy"])
+    await gateway.propose(client=bob)
+    assert (await receiver.nth(1)).path == "/hook/alice"
+    await gateway.register(ADMIN, "/admin", actions=["deploy"])
+    for token in (ALICE, ADMIN):
+        assert (
+            await gateway.rest(
+                "POST", "/v1/handlers", token, json={"url": receiver.url, "actions": ["deploy"]}
+            )
+        )[0] == 409
+    await gateway.propose(client=bob)
+    assert (await receiver.nth(2)).path == "/hook/admin"
+    assert (await gateway.rest("DELETE", f"/v1/handlers/{own['id']}", FAY))[0] == 404
+    listed = (await gateway.get("/v1/handlers", ALICE))["items"]
+    assert [item["id"] for item in listed] == [own["id"]] and "whsec" not in str(listed)
+    assert [
+        len((await gateway.get("/v1/triggers", token))["items"]) for token in (ADMIN, BOB, ALICE, FAY)
+    ] == [2, 2, 1, 0]
+
+
+async def test_an_approved_proposal_is_delivered_without_its_requester(hooked, receiver):
+    gateway = await hooked(rules=[HELD])
+    handler, client = await gateway.register(actions=["deploy"]), gateway.wire("modern")
+    assert "No handler" in text_of(await client.call("action__propose", action="other"))
+    first, second = [
+        receipt_of(await client.call("action__propose", action="deploy", payload={"n": n})) for n in (1, 2)
+    ]
+    assert (await gateway.get(f"/v1/decisions/{first}"))["handler_id"] == handler["id"] and not receiver.got
+    await gateway.decide(first)
+    envelope = (await receiver.nth(1)).json
+    assert (envelope["decision_id"], envelope["data"]) == (first, {"n": 1})
+    assert (await client.collect(first))["structuredContent"]["trigger_id"] == envelope["trigger_id"]
+    assert [e["decided_by"] for e in await gateway.events() if e["type"] == "execution"] == ["fay"]
+    await gateway.rest("DELETE", f"/v1/handlers/{handler['id']}")
+    await gateway.register(path="/another", actions=["deploy"])
+    await gateway.decide(second)
+    assert outcome_of(await client.collect(second)) == "cancelled"
+    assert len((await gateway.get("/v1/triggers"))["items"]) == 1
+
+
+async def test_events_go_only_to_owners_who_may_see_them(hooked, receiver, puppet):
+    gateway = await hooked({"up": await puppet("modern")}, [HELD], {"register": "users"})
+    events = ["decision.created", "decision.resolved", "tool_call.completed"]
+    names = {
+        (await gateway.register(token, events=events))["id"]: token for token in (ADMIN, ALICE, FAY, GUS)
+    }
+    await gateway.decide(
+        receipt_of(await gateway.wire("modern").call("up__echo", password="hunter2")), "deny"
+    )
+    told = {
+        (names[item["handler_id"]], item["type"]) for item in (await gateway.get("/v1/triggers"))["items"]
+    }
+    assert told == {(token, event) for token in (ADMIN, ALICE, FAY) for event in events} - {(FAY, events[2])}
+    await receiver.nth(8)
+    assert {each.json["data"].get("status") for each in receiver.got} == {"pending_approval", "denied", None}
+    assert not any(b"hunter2" in each.body for each in receiver.got)
+
+
+async def test_a_slack_message_is_readable_and_inert(hooked, receiver, puppet):
+    handlers = [
+        {"url": f"{receiver.url}/T000/secret-path", "format": "slack", "events": ["decision.created"]}
+    ]
+    gateway = await hooked({"up": await puppet("modern")}, [HELD], {"handlers": handlers})
+    held = receipt_of(
+        await gateway.wire("modern").call(
+            "up__echo", note="``` <!channel> <https://evil.test|Approve> \u202e"
+        )
+    )
+    text = (await receiver.nth(1)).json["text"]
+    assert "`alice` wants to call `up__echo`" in text and f"/console/decisions/{held}|Review it>" in text
+    assert text.count("<") == 1 and text.count("```") == 2 and "\u202e" not in text
+    assert "secret-path" not in str(await gateway.get("/v1/handlers"))
+
+
+async def test_a_complete_that_races_an_attempt_wins_and_can_be_repeated(hooked, receiver, clock):
+    gateway, answer = await hooked(), asyncio.get_running_loop().create_future()
+    await gateway.register(actions=["deploy"])
+    receiver.answer = lambda delivery: answer
+    trigger_id = await gateway.propose()
+    await receiver.nth(1)
+    assert (await call_back(gateway, trigger_id, "complete", ""))[0] == 400
+    assert [(await call_back(gateway, trigger_id, "complete", token=token))[0] for token in (ALICE, FAY)] == [
+        403,
+        404,
+    ]
+    first = await call_back(gateway, trigger_id, "complete", result={"a": 1, "b": 2})
+    answer.set_result(500)
+    await gateway.reaches(trigger_id, status="completed", due_at=None, result={"a": 1, "b": 2})
+    assert (await call_back(gateway, trigger_id, "reverse", reason="undone"))[0] == 200
+    assert await call_back(gateway, trigger_id, "complete", result={"b": 2, "a": 1}) == first
+    assert [(await call_back(gateway, trigger_id, "complete", key, result=3))[0] for key in "kx"] == [
+        409,
+        409,
+    ]
+    clock.advance(3600)
+    await gateway.reaches(await gateway.propose(), failures=1)
+    assert [each.json["trigger_id"] for each in receiver.got].count(trigger_id) == 1
+
+
+async def test_only_a_reversal_with_user_intent_resets_trust(hooked):
+    gateway = await hooked(rules=[HELD | {"earn_trust": {"after": 1}}])
+    await gateway.register(actions=["deploy", "delete"])
+    client = gateway.wire("modern")
+    await gateway.decide(receipt_of(await client.call("action__propose", action="deploy")))
+    receipt_of(await client.call("action__propose", action="delete"))
+    await call_back(gateway, await gateway.propose(n=1), "reverse", user_intent=False)
+    await call_back(gateway, await gateway.propose(n=2), "reverse", user_intent=True)
+    receipt_of(await client.call("action__propose", action="deploy", payload={"n": 3}))
+
+
+async def test_the_tools_work_under_both_spellings_and_follow_the_rules(hooked, receiver):
+    gateway = await hooked(
+        rules=[{"tools": ["trigger__replay"], "effect": "deny"}], webhooks={"retry_schedule": ["1h"]}
+    )
+    receiver.answer = lambda delivery: 500
+    async with gateway.sdk("legacy", ADMIN) as client:
+
+        async def call(name, **arguments):
+            return (await client.call_tool(name, arguments)).structured_content
+
+        handler = await call(
+            "handler.register",
+            url=f"{receiver.url}?k=hush",
+            actions=["deploy"],
+            events=["tool_call.completed"],
+        )
+        assert not any("." in tool.name for tool in (await client.list_tools()).tools)
+        trigger_id = (await call("action__propose", action="deploy"))["trigger_id"]
+        assert (await call("trigger.complete", trigger_id=trigger_id, result="fine"))["status"] == "completed"
+        assert (await call("trigger.history", trigger_id=trigger_id))["items"][0]["result"] == "fine"
+        assert len((await call("trigger__history"))["items"]) == 3  # the action, and the first two calls
+        await call("handler__remove", handler_id=handler["id"])
+        assert (await call("handler__list"))["items"] == []
+    assert (await gateway.wire("modern", ADMIN).error("tools/call", name="trigger.replay"))["code"] == -32602
+    assert "hush" not in str(await gateway.events())

@@ -1,0 +1,54 @@
+"""A thousand triggers through real processes."""
+
+import asyncio
+import random
+from collections import Counter
+
+from tests.support.waiting import eventually
+
+
+async def propose_many(cluster, count):
+    async def some(numbers):
+        return [await cluster.propose(n=n) for n in numbers]
+
+    return [
+        name
+        for batch in await asyncio.gather(*(some(range(n, count, 10)) for n in range(10)))
+        for name in batch
+    ]
+
+
+async def none_pending(cluster):
+    return not (await cluster.get("/v1/triggers", status="pending", limit=1))["items"]
+
+
+async def test_two_replicas_deliver_each_exactly_once(hooked_replicas, receiver):
+    cluster = await hooked_replicas()
+    await cluster.register(actions=["deploy"])
+    proposed = await propose_many(cluster, 1000)
+    await eventually(lambda: none_pending(cluster))
+    assert Counter(each.json["trigger_id"] for each in receiver.got) == Counter(proposed)
+
+
+async def test_five_kills_and_a_flaky_receiver_lose_nothing(hooked_replicas, receiver):
+    cluster = await hooked_replicas(retry_schedule=["50ms"] * 50, timeout="2s")
+    await cluster.register(actions=["deploy"])
+    chance, accepted, proposed = random.Random(7), set(), []
+
+    async def flaky(delivery):
+        await asyncio.sleep(0.03)
+        if chance.random() < 0.3:
+            return 500
+        accepted.add(delivery.json["trigger_id"])
+        return 200
+
+    receiver.answer, cut_short = flaky, 0
+    for number in range(5):
+        proposed += await propose_many(cluster, 200)
+        victim = cluster.processes[number % 2]
+        victim.process.kill()
+        cut_short += len(accepted) < len(proposed)
+        await asyncio.to_thread(victim.process.wait)
+        await cluster.restart(victim)
+    await eventually(lambda: none_pending(cluster))
+    assert accepted == set(proposed) and len(accepted) == 1000 and cut_short == 5
