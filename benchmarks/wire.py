@@ -19,7 +19,7 @@ class Messages(asyncio.Protocol):
     """Splits a connection into HTTP messages that state their length."""
 
     def connection_made(self, transport):
-        self.transport, self.buffer = transport, b""
+        self.transport, self.buffer = transport, bytearray()
 
     def data_received(self, data):
         self.buffer += data
@@ -28,15 +28,16 @@ class Messages(asyncio.Protocol):
             end = split + 4 + (int(length[1]) if length else 0)
             if len(self.buffer) < end:
                 return
-            head, body, self.buffer = self.buffer[:split], self.buffer[split + 4 : end], self.buffer[end:]
+            head, body = self.buffer[:split], self.buffer[split + 4 : end]
+            del self.buffer[:end]
             self.message(head, body)
 
 
 class EchoServer(Messages):
-    """An MCP server of one era, with one tool."""
+    """An MCP server of one era, with the tool `echo` and as many more as are wanted."""
 
-    def __init__(self, era):
-        self.era = era
+    def __init__(self, era, tools):
+        self.era, self.names = era, ["echo", *(f"tool_{n}" for n in range(1, tools))]
 
     def message(self, head, body):
         request = msgspec.json.decode(body) if body else {}
@@ -52,10 +53,20 @@ class EchoServer(Messages):
 
     def answer(self, method, params):
         modern = {"resultType": "complete"} if self.era == "modern" else {}
+        modern |= {"ttlMs": 60_000, "cacheScope": "public"} if modern and method != "tools/call" else {}
         if method == "tools/call":
-            return {"content": [{"type": "text", "text": params["arguments"]["text"]}], **modern}
+            text = params["arguments"]["text"] * params["arguments"]["times"]
+            return {"content": [{"type": "text", "text": text}], **modern}
         if method == "tools/list":
-            return {"tools": [{"name": "echo", "inputSchema": {"type": "object"}}], **modern}
+            schema = {
+                "type": "object",
+                "properties": {"text": {"type": "string"}, "times": {"type": "integer"}},
+            }
+            tools = [
+                {"name": name, "description": "Says it back. " * 10, "inputSchema": schema}
+                for name in self.names
+            ]
+            return {"tools": tools, **modern}
         if method == "server/discover" and modern:
             return {"supportedVersions": [MODERN], "capabilities": {"tools": {}}, **modern}
         if method == "initialize" and not modern:
@@ -103,28 +114,38 @@ class Client(Messages):
             _SESSION.search(head)[1],
         )
 
+    @classmethod
+    async def connect(cls, port, era, tool, key):
+        _, client = await asyncio.get_running_loop().create_connection(
+            lambda: cls(era, tool, key), "127.0.0.1", port
+        )
+        await client.start()
+        return client
+
+    async def call(self, number, arguments):
+        _, reply = await self.request(
+            number, "tools/call", {"name": self.tool, "arguments": arguments, **self.meta}
+        )
+        if reply.get("id") != number or "result" not in reply:
+            raise AssertionError(f"wrong reply: {reply}")
+        return reply["result"]
+
+    async def echo(self, number, text, times=1):
+        result = await self.call(number, {"text": text, "times": times})
+        if result.get("content") != [{"type": "text", "text": text * times}]:
+            raise AssertionError(f"wrong result: {str(result)[:500]}")
+
     async def call_until(self, deadline, latencies):
         number = 0
         while (started := time.perf_counter()) < deadline:
             number += 1
-            text = f"hello {id(self)} {number}"
-            _, reply = await self.request(
-                number, "tools/call", {"name": self.tool, "arguments": {"text": text}, **self.meta}
-            )
-            if reply.get("id") != number or reply.get("result", {}).get("content") != [
-                {"type": "text", "text": text}
-            ]:
-                raise AssertionError(f"wrong reply: {reply}")
+            await self.echo(number, f"hello {id(self)} {number}")
             latencies.append(time.perf_counter() - started)
 
 
 async def measure(port, era, tool, key, connections, seconds):
     """Calls made, calls a second, and median latency in seconds. Every reply is checked."""
-    loop, clients, latencies = asyncio.get_running_loop(), [], []
-    for _ in range(connections):
-        _, client = await loop.create_connection(lambda: Client(era, tool, key), "127.0.0.1", port)
-        await client.start()
-        clients.append(client)
+    clients, latencies = [await Client.connect(port, era, tool, key) for _ in range(connections)], []
     started = time.perf_counter()
     async with asyncio.timeout(seconds + 30):
         await asyncio.gather(*(client.call_until(started + seconds, latencies) for client in clients))
@@ -134,10 +155,10 @@ async def measure(port, era, tool, key, connections, seconds):
     return len(latencies), len(latencies) / elapsed, statistics.median(latencies)
 
 
-async def serve_echo(port, era):
-    server = await asyncio.get_running_loop().create_server(lambda: EchoServer(era), "127.0.0.1", port)
+async def serve_echo(port, era, tools):
+    server = await asyncio.get_running_loop().create_server(lambda: EchoServer(era, tools), "127.0.0.1", port)
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve_echo(int(sys.argv[1]), sys.argv[2]))
+    uvloop.run(serve_echo(int(sys.argv[1]), sys.argv[2], int(sys.argv[3])))

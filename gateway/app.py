@@ -42,6 +42,10 @@ from gateway.frontend.site import build_site
 from gateway.frontend.subscriptions import Subscriptions
 from gateway.frontend.throttle import Throttle
 from gateway.frontend.well_known import well_known_routes
+from gateway.memory import entries, tools
+from gateway.memory.memories import Memories
+from gateway.memory.routes import memory_routes
+from gateway.memory.search import Search
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.changes import Changes
 from gateway.pipeline.instructions import Guidance, Instructions
@@ -56,6 +60,7 @@ from gateway.policy.rulebook import InForce, load_rulebook
 from gateway.protocol.fields import raw
 from gateway.redaction import Redactor
 from gateway.sealing import Sealer, earlier_secret, stored_secret
+from gateway.settings.document import ConfigError
 from gateway.settings.model import Settings
 from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
@@ -87,7 +92,10 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator["Gateway"]
 
 def store_routes(settings: Settings, store: Store, clock: Clock, background: Background) -> list[Route]:
     """The routes that need nothing but the store, for commands that work with no gateway running."""
-    return [*auth_routes(Keys(store, clock, background)), *activity_routes(store, clock)]
+    records = entries.Entries(store, clock)
+    memories = Memories(settings.memory, records, Search(records, None, store, clock), clock)
+    keys = Keys(store, clock, background)
+    return [*auth_routes(keys), *activity_routes(store, clock), *memory_routes(memories, clock)]
 
 
 class Gateway:
@@ -115,6 +123,7 @@ class Gateway:
         await self._open_store()
         await self._open_identity()
         self._open_upstreams()
+        await self._open_memory()
         await self._open_approvals()
         await self._open_webhooks()
         self._open_pipeline()
@@ -188,6 +197,25 @@ class Gateway:
         self._stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
         self._stack.push_async_callback(self._relay.close)
         self.routes += upstream_routes(self._catalog, self._redactor)
+
+    async def _open_memory(self) -> None:
+        settings, embedder = self._settings.memory, None
+        if not settings.enabled:
+            return
+        if settings.embeddings is not None:
+            try:
+                from gateway.memory.embeddings import Embedder
+            except ImportError:
+                raise ConfigError('memory.embeddings needs an extra: pip install ".[semantic]"') from None
+            embedder = await asyncio.to_thread(Embedder, settings.embeddings.model)
+        records = entries.Entries(self._store, self._clock)
+        search = Search(records, embedder, self._store, self._clock)
+        self._stack.push_async_callback(search.close)
+        self._stack.callback(await search.open())
+        memories = Memories(settings, records, search, self._clock)
+        self._add_tools(own := tools.memory_tools(memories))
+        self._guidance.append(lambda caller: tools.GUIDANCE if self._catalog.offers(own[0], caller) else None)
+        self.routes += memory_routes(memories, self._clock)
 
     async def _open_approvals(self) -> None:
         settings, store, clock = self._settings, self._store, self._clock
@@ -279,9 +307,9 @@ class Gateway:
         self.site = build_site(settings, endpoint, self.routes, others, door, throttle, self._check_ready)
         self.site.on_shutdown.append(end_streams)
 
-    def _add_tools(self, tools: list[BuiltinTool]) -> None:
-        self._catalog.add_builtins(tools)
-        for tool in tools:
+    def _add_tools(self, added: list[BuiltinTool]) -> None:
+        self._catalog.add_builtins(added)
+        for tool in added:
             if tool.recorded is not None:
                 self._recorder.recorded |= dict.fromkeys((tool.name, tool.alias or tool.name), tool.recorded)
 
@@ -302,6 +330,9 @@ class Gateway:
         while True:
             try:
                 await self._store.trim(events.LOG, before=self._clock.now() - retention)
+                await self._store.trim(
+                    entries.CHANGES, before=self._clock.now() - entries.CHANGES_KEPT_SECONDS
+                )
                 await self._store.sweep()
             except StoreError as error:
                 log.warning("cannot remove expired data", reason=str(error))

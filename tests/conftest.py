@@ -97,6 +97,7 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
                 n: {"url": u.url} if isinstance(u, Puppet) else u for n, u in (upstreams or {}).items()
             }
             config = {"store": store_url, "auth": {"tokens": TOKENS}, "upstreams": upstreams, **config}
+            config.setdefault("memory", {"enabled": False})
             config["server"] = {"port": 0, "drain": "200ms", **config.get("server", {})}
             (tmp_path / "gateway.yaml").write_text(json.dumps(config))
             loaded = load_settings(tmp_path / "gateway.yaml", os.environ)
@@ -136,6 +137,7 @@ def replicas(tmp_path, http, store_url):
             if rules is not None:
                 config["policy"] = policy_with(tmp_path, rules)
             config = {"store": store_url, "auth": {"tokens": TOKENS}, "upstreams": upstreams, **config}
+            config.setdefault("memory", {"enabled": False})
             config["server"] = {"drain": "2s", **config.get("server", {})}
             processes = [GatewayProcess(tmp_path, config) for _ in range(count)]
             for process in processes:

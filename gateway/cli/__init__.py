@@ -1,6 +1,5 @@
 """The `mcp-gateway` command. Commands import what they need when they run, so that each starts quickly."""
 
-import json
 import os
 from enum import StrEnum
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
-from gateway.cli import approvals, handlers, keys, policy, triggers
-from gateway.cli.options import DEFAULT_CONFIG, Config
+from gateway.cli import approvals, handlers, keys, memory, policy, triggers
+from gateway.cli.options import DEFAULT_CONFIG, Config, Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
 app.add_typer(store, name="store")
-for group in (approvals, policy, keys, handlers, triggers):
+for group in (approvals, policy, keys, handlers, triggers, memory):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 
@@ -54,30 +53,33 @@ def serve(config: Config = DEFAULT_CONFIG) -> None:
 def export_store(
     file: Annotated[Path, typer.Argument(help="A new file. It will hold secrets.")],
     config: Config = DEFAULT_CONFIG,
+    json: Json = False,
 ) -> None:
     """Write everything in the configured store to a file."""
     from gateway.cli.store import run_export
 
-    run_export(config, file)
+    run_export(config, file, json)
 
 
 @store.command("import")
 def import_store(
     file: Annotated[Path, typer.Argument(help="A file from `store export`.")],
     config: Config = DEFAULT_CONFIG,
+    json: Json = False,
 ) -> None:
     """Fill the configured store, which must be empty, from a file."""
     from gateway.cli.store import run_import
 
-    run_import(config, file)
+    run_import(config, file, json)
 
 
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of the configuration file, for an editor or a linter."""
+    from gateway.cli.output import print_json
     from gateway.settings.reference import json_schema
 
-    typer.echo(json.dumps(json_schema(), indent=2))
+    print_json(json_schema())
 
 
 @app.command()

@@ -222,7 +222,7 @@ def _resolved(uri: str) -> str:
     loose = re.sub(r"(?i)^file:(//localhost(?=/)|(?=/[^/]))", "file://", unquote(loose).replace("\\", "/"))
     root, path = re.findall(r"(?s)^([^/]*(?://[^/]*)?)(.*)", loose)[0]
     resolved = posixpath.normpath("/" + path.lstrip("/")) if path else ""
-    return root + resolved + ("/" if path.endswith("/") and resolved != "/" else "")
+    return str(root) + resolved + ("/" if path.endswith("/") and resolved != "/" else "")
 
 
 @lru_cache(maxsize=4096)

@@ -22,4 +22,9 @@ def load_settings(file: Path, environment: Mapping[str, str]) -> Settings:
     store = f"{scheme.lower()}://{place}"
     if store.startswith(_SQLITE):
         store = f"{_SQLITE}{home / Path(store.removeprefix(_SQLITE)).expanduser()}"
+    if embeddings := settings.memory.embeddings:
+        folder = home / Path(embeddings.model).expanduser()
+        if folder.is_dir() or embeddings.model.startswith((".", "/", "~")):
+            memory = replace(settings.memory, embeddings=replace(embeddings, model=str(folder)))
+            settings = replace(settings, memory=memory)
     return replace(settings, upstreams=upstreams, store=store)

@@ -14,7 +14,7 @@ from gateway.settings.section import Section, about, web_url
 from gateway.settings.upstream import Upstream
 from gateway.settings.webhooks import Webhooks
 
-RESERVED_NAMES = ("action", "handler", "trigger", "memory")
+RESERVED_NAMES = ("action", "handler", "trigger")
 # A shortened tool name keeps its whole prefix, "__", one character, "_" and eight of a hash.
 NAME_ROOM = 12
 MIN_SECRET_LENGTH = 16
@@ -109,6 +109,19 @@ class Approvals(Section, frozen=True, kw_only=True):
     max_pending: Annotated[int, about("Undecided calls per principal.", ge=1)] = 100
 
 
+class Embeddings(Section, frozen=True, kw_only=True):
+    model: Annotated[str, about("A folder, or a name on the Hugging Face hub. Needs the `semantic` extra.")]
+
+
+class Memory(Section, frozen=True, kw_only=True):
+    enabled: Annotated[bool, about("Offer the `memory__*` tools.")] = True
+    shared_writers: Annotated[Literal["users", "all", "admin"], about("Who may write shared memories.")] = (
+        "users"
+    )
+    max_entries: Annotated[int, about("Per owner.", ge=1)] = 100_000
+    embeddings: Annotated[Embeddings | None, about("Also search by meaning, with a local ONNX model.")] = None
+
+
 class Sessions(Section, frozen=True, kw_only=True):
     timeout: Annotated[
         Duration,
@@ -158,6 +171,7 @@ class Settings(Section, frozen=True, kw_only=True):
     ]
     policy: Policy = field(default_factory=Policy)
     approvals: Approvals = field(default_factory=Approvals)
+    memory: Memory = field(default_factory=Memory)
     instructions: Annotated[str, about("Your own guidance for models, given before the upstreams'.")] = ""
     sessions: Sessions = field(default_factory=Sessions)
     list_cache: ListCache = field(default_factory=ListCache)
@@ -174,7 +188,7 @@ class Settings(Section, frozen=True, kw_only=True):
         for name, upstream in self.upstreams.items():
             if not _UPSTREAM_NAME.fullmatch(name):
                 raise Invalid("upstreams", name, because="use lower case, digits, - and single _ in a name")
-            if name in RESERVED_NAMES:
+            if name in RESERVED_NAMES or (name == "memory" and self.memory.enabled):
                 raise Invalid("upstreams", name, because="is reserved for built-in tools; pick another name")
             if len(name if upstream.prefix is None else upstream.prefix) > longest:
                 raise Invalid(

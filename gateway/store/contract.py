@@ -107,7 +107,7 @@ class Store(Protocol):
     async def scan(
         self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
     ) -> Page:
-        """The records in an index, by rank and then by key."""
+        """The records in an index, by rank and then by key. A cursor is `position_of` the last one."""
 
     async def count(self, table: str, index: str) -> int: ...
 
@@ -170,3 +170,7 @@ class Store(Protocol):
 def time_rank(time: float) -> str:
     """A rank that orders records by time."""
     return f"{time:018.6f}"
+
+
+def position_of(rank: str, key: str) -> str:
+    return f"{rank}\0{key}"

@@ -41,7 +41,9 @@ _TABLES = (
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, cached_statements=256)
+    db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, cached_statements=256)
+    db.execute("PRAGMA secure_delete = ON")  # an erased memory must not linger in a free page
+    return db
 
 
 def prepare(path: Path) -> None:

@@ -32,7 +32,7 @@ async def test_good_credentials_pass_and_bad_ones_do_not(serve, provider, puppet
         provider.settings(name="app", issuer="app", secret=SECRET),
         provider.settings(name="fixed", issuer="fixed", public_key=PUBLIC_KEY.decode(), kind="agent"),
     ]
-    gateway = await serve({"up": await puppet("modern")}, auth={"tokens": TOKENS, "jwt": issuers})
+    gateway = await serve({"up": await puppet("modern")}, auth={"tokens": TOKENS, "jwt": issuers}, memory={})
     user, agent = await gateway.mint(principal="carol"), await gateway.mint(principal="bot", kind="agent")
     expired, revoked = await gateway.mint(principal="a", expires_in=1), await gateway.mint(principal="b")
     await gateway.mint(principal="sso:taken", kind="agent")

@@ -1,0 +1,1 @@
+"""Memory that follows a user across sessions and agents."""

@@ -1,0 +1,190 @@
+"""What a principal can do with memory, and to whose entries."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.api import ApiError, invalid, not_found
+from gateway.clock import Clock
+from gateway.memory.entries import SHARED, Entries, Memory, Scope, private_space, text_index
+from gateway.memory.search import Search
+from gateway.principal import Principal
+from gateway.protocol.errors import quoted
+from gateway.settings import model
+from gateway.store.contract import ABSENT, Conflict, Write
+
+MAX_CHARACTERS = 32_000
+MAX_TAGS = MAX_LINKS = 32
+
+
+def owner_of(caller: Principal) -> str:
+    """An agent shares its user's memory."""
+    return caller.owner or caller.id
+
+
+def spaces_of(caller: Principal, scope: Scope | None) -> list[str]:
+    spaces = {"private": private_space(owner_of(caller)), "shared": SHARED}
+    return [space for name, space in spaces.items() if scope in (None, name)]
+
+
+def check_text(text: str) -> None:
+    if not text.strip():
+        raise invalid("The memory is empty")
+    if len(text) > MAX_CHARACTERS:
+        raise invalid(
+            f"The memory has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}; split it"
+        )
+
+
+class Memories:
+    def __init__(self, settings: model.Memory, entries: Entries, search: Search, clock: Clock) -> None:
+        self.entries = entries
+        self._settings = settings
+        self._search = search
+        self._clock = clock
+
+    async def get(self, caller: Principal, memory_id: str, *, as_admin: bool = False) -> Memory:
+        """Another user's private entry looks like none at all."""
+        stored, _ = await self.entries.records.get(memory_id)
+        if stored is None or not (as_admin or stored.entry.space in spaces_of(caller, None)):
+            raise not_found("memory")
+        return stored.entry
+
+    async def search(
+        self, caller: Principal, query: str, scope: Scope | None, limit: int
+    ) -> list[tuple[Memory, float]]:
+        spaces = spaces_of(caller, scope)
+        hits = await self._search.ranked(spaces, query, limit)
+        found = await asyncio.gather(*(self.entries.records.get(name) for name, _ in hits))
+        return [
+            (stored.entry, score)
+            for (stored, _), (_, score) in zip(found, hits, strict=True)
+            if stored is not None and stored.entry.space in spaces
+        ]
+
+    async def remember(
+        self, caller: Principal, text: str, scope: Scope, tags: Sequence[str], links: Sequence[str]
+    ) -> Memory:
+        """The same text again gives the same entry, with any new tags and links added."""
+        check_text(text)
+        self._require_writer(caller, scope)
+        await self._check_links(caller, scope, links)
+        owner, now = owner_of(caller), self._clock.moment()
+        new = Memory(new_id(), text, scope, _joined(tags), _joined(links), owner, caller.id, 1, now, now)
+        (stored,) = await self._search.embedded([new])
+        while True:
+            async with self.entries.turn(owner) as turn:
+                if twin := await self._twin(new):
+                    break
+                await self._require_room(owner, 1)
+                with suppress(Conflict):
+                    await self.entries.commit(
+                        [turn, self.entries.put(stored, ABSENT), self.entries.noting(new)]
+                    )
+                    return new
+        return await self.update(
+            caller, twin.id, None, tags=_joined(twin.tags, tags), links=_joined(twin.links, links)
+        )
+
+    async def update(self, caller: Principal, memory_id: str, version: int | None, **changes: Any) -> Memory:
+        owner = (await self.get(caller, memory_id)).owner
+        while True:
+            async with self.entries.turn(owner) as turn:
+                stored, record_version = await self.entries.records.get(memory_id)
+                if stored is None:
+                    raise not_found("memory")
+                old, new = stored.entry, replace(stored.entry, **changes)
+                self._require_keeper(caller, old)
+                if version not in (None, old.version):
+                    message = f"The memory is now at version {old.version}; read it again, and then update it"
+                    raise ApiError(409, "stale_version", message)
+                if new == old:
+                    return old
+                await self._check_change(caller, old, new)
+                new = replace(new, author=caller.id, version=old.version + 1, updated_at=self._clock.moment())
+                (stored,) = await self._search.embedded([new])
+                with suppress(Conflict):
+                    await self.entries.commit(
+                        [turn, self.entries.put(stored, record_version), self.entries.noting(new)]
+                    )
+                    return new
+
+    async def delete(self, caller: Principal, memory_id: str, *, as_admin: bool = False) -> None:
+        entry = await self.get(caller, memory_id, as_admin=as_admin)
+        if caller.id != entry.owner:  # who can always take back what is theirs
+            self._require_keeper(caller, entry)
+        await self.entries.delete(entry)
+
+    async def restore(self, owner: str, given: Sequence[Memory]) -> int:
+        """Add one owner's entries as they are. Returns how many were new, by id and by text."""
+        while True:
+            async with self.entries.turn(owner) as turn:
+                unique = {text_index(owner, entry.scope, entry.memory): entry for entry in reversed(given)}
+                fresh = {
+                    entry.id: entry
+                    for entry in unique.values()
+                    if (await self.entries.records.get(entry.id))[0] is None and not await self._twin(entry)
+                }
+                await self._require_room(owner, len(fresh))
+                writes: list[Write] = [turn]
+                for stored in await self._search.embedded(list(fresh.values())):
+                    writes += [self.entries.put(stored, ABSENT), self.entries.noting(stored.entry)]
+                with suppress(Conflict):
+                    await self.entries.commit(writes)
+                    return len(fresh)
+
+    async def _twin(self, entry: Memory) -> Memory | None:
+        found, _ = await self.entries.records.newest(text_index(entry.owner, entry.scope, entry.memory), 1)
+        return found[0].entry if found else None
+
+    async def _check_change(self, caller: Principal, old: Memory, new: Memory) -> None:
+        check_text(new.memory)
+        if len(new.tags) > MAX_TAGS or len(new.links) > MAX_LINKS:
+            raise invalid(f"A memory takes {MAX_TAGS} tags and {MAX_LINKS} links")
+        await self._check_links(caller, new.scope, [link for link in new.links if link not in old.links])
+        if (twin := await self._twin(new)) and twin.id != new.id:
+            raise ApiError(
+                409, "duplicate", f"The memory {twin.id} says that already; delete this one instead"
+            )
+
+    async def _check_links(self, caller: Principal, scope: Scope, links: Sequence[str]) -> None:
+        for link in links:
+            try:
+                target = await self.get(caller, link)
+            except ApiError:
+                raise invalid(f"The link {quoted(link)} is not the id of a memory") from None
+            if scope == "shared" and target.scope == "private":
+                raise invalid(f"A shared memory cannot link to a private one, such as {link}")
+
+    async def _require_room(self, owner: str, more: int) -> None:
+        if more and await self.entries.records.count(f"owner:{owner}") + more > self._settings.max_entries:
+            message = (
+                f"An owner can have {self._settings.max_entries:,} memories (memory.max_entries); delete some"
+            )
+            raise ApiError(409, "too_many_memories", message)
+
+    def _require_writer(self, caller: Principal, scope: Scope) -> None:
+        who = self._settings.shared_writers
+        if scope == "shared" and not (
+            caller.is_admin or who == "all" or (who == "users" and caller.kind == "user")
+        ):
+            raise ApiError(
+                403, "forbidden", f"Only {who.removesuffix('s')}s may write shared memories; keep it private"
+            )
+
+    def _require_keeper(self, caller: Principal, entry: Memory) -> None:
+        if not caller.is_admin and entry.owner != owner_of(caller):
+            raise ApiError(403, "forbidden", "Only its owner or an admin can change a shared memory")
+        self._require_writer(caller, entry.scope)
+
+
+def new_id() -> str:
+    return f"mem_{secrets.token_hex(12)}"
+
+
+def _joined(*lists: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item for each in lists for item in each))

@@ -1,0 +1,132 @@
+"""`/v1/memories`. Here an admin sees everyone's, to export and erase them; through the tools nobody does."""
+
+from datetime import datetime
+from itertools import groupby
+from operator import attrgetter
+from typing import Annotated, Any
+
+import msgspec
+import structlog
+from msgspec import Meta, Struct
+
+from gateway.api import Listed, PageQuery, Route, invalid, listed
+from gateway.clock import Clock
+from gateway.memory.entries import Memory, Scope, Stored, rank_of
+from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, spaces_of
+from gateway.principal import Principal
+from gateway.store.contract import position_of
+
+log = structlog.get_logger()
+
+MAX_IMPORTED = 200  # by one request
+Tags = Annotated[tuple[Annotated[str, Meta(min_length=1, max_length=100)], ...], Meta(max_length=MAX_TAGS)]
+Links = Annotated[
+    tuple[Annotated[str, Meta(max_length=100)], ...],
+    Meta(max_length=MAX_LINKS, description="Ids of related memories."),
+]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+
+class MemoryQuery(PageQuery):
+    owner: str | None = None
+    scope: Scope | None = None
+    tag: str | None = None
+
+
+class Portable(Struct, forbid_unknown_fields=True):
+    """A line of an export. Only the text and its owner are needed."""
+
+    memory: str
+    owner: str
+    id: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,100}$")] | None = None
+    scope: Scope = "private"
+    tags: Tags = ()
+    links: Links = ()
+    author: Annotated[str, Meta(max_length=200)] | None = None
+    version: Annotated[int, Meta(ge=1, le=1 << 53)] = 1
+    created_at: Moment | None = None
+    updated_at: Moment | None = None
+
+    def check(self) -> None:
+        check_text(self.memory)
+        if flaw := Principal(self.owner).flaw():
+            raise invalid(f"owner: {flaw[1]}")
+        if (self.created_at and self.created_at.year < 1971) or not (self.id or "").isprintable():
+            raise invalid("created_at or id is out of range")
+
+
+class Import(Struct, forbid_unknown_fields=True):
+    items: Annotated[list[Portable], Meta(max_length=MAX_IMPORTED)]
+
+
+class Imported(Struct):
+    imported: int
+    skipped: int  # because the id or the text is there already
+
+
+async def page_of(
+    memories: Memories, caller: Principal, query: MemoryQuery, *, as_admin: bool
+) -> Listed[Memory]:
+    indexes = [f"space:{space}" for space in spaces_of(caller, query.scope)]
+    if as_admin:
+        indexes = [f"owner:{query.owner}" if query.owner and query.owner.isprintable() else "all"]
+
+    def wanted(stored: Stored) -> bool:
+        entry = stored.entry
+        return (
+            query.scope in (None, entry.scope)
+            and query.owner in (None, entry.owner)
+            and query.tag in (None, *entry.tags)
+        )
+
+    pages = [
+        await memories.entries.records.newest(name, query.limit, query.position(), wanted) for name in indexes
+    ]
+    # The merged page goes only as far back as every index has been read.
+    reached = max((cursor for _, cursor in pages if cursor), default="")
+    found = {
+        position_of(rank_of(each.entry), each.entry.id): each.entry for page, _ in pages for each in page
+    }
+    positions = sorted((position for position in found if position >= reached), reverse=True)
+    cursor = positions[query.limit - 1] if len(positions) > query.limit else reached or None
+    return listed([found[position] for position in positions[: query.limit]], cursor)
+
+
+def memory_routes(memories: Memories, clock: Clock) -> list[Route]:
+    async def list_memories(caller: Principal, query: MemoryQuery) -> Listed[Memory]:
+        """The caller's memories and the shared ones. An admin sees all."""
+        return await page_of(memories, caller, query, as_admin=caller.is_admin)
+
+    async def get_memory(caller: Principal, id: str) -> Memory:
+        """One memory."""
+        return await memories.get(caller, id, as_admin=caller.is_admin)
+
+    async def delete_memory(caller: Principal, id: str) -> None:
+        """Erase a memory."""
+        await memories.delete(caller, id, as_admin=caller.is_admin)
+        log.info("memory erased", id=id, by=caller.id)
+
+    async def import_memories(caller: Principal, body: Import) -> Imported:
+        """Add memories as they are, with their ids, owners and times."""
+        entries, added = [], 0
+        for item in body.items:
+            item.check()
+            created = item.created_at or clock.moment()
+            known: dict[str, Any] = {
+                "id": item.id or new_id(),
+                "author": item.author or item.owner,
+                "created_at": created,
+            }
+            entries.append(
+                Memory(**msgspec.structs.asdict(item) | known | {"updated_at": item.updated_at or created})
+            )
+        for owner, own in groupby(sorted(entries, key=attrgetter("owner")), attrgetter("owner")):
+            added += await memories.restore(owner, list(own))
+        return Imported(added, len(entries) - added)
+
+    return [
+        Route("GET", "/v1/memories", list_memories),
+        Route("POST", "/v1/memories/import", import_memories, admin_only=True),
+        Route("GET", "/v1/memories/{id}", get_memory),
+        Route("DELETE", "/v1/memories/{id}", delete_memory),
+    ]

@@ -1,0 +1,190 @@
+import asyncio
+import json
+
+import pytest
+
+from tests.support.harness import ADMIN, ALICE, BOB, FAY, TOKENS
+from tests.support.processes import cli
+from tests.support.wire import ERAS, outcome_of
+
+FACT = "The billing service runs on PostgreSQL, its only database."
+
+
+async def test_a_users_other_agent_finds_it_on_another_replica_and_after_a_restart(minded):
+    first, second = await minded(), await minded()
+    sibling = (await first.mint(principal="carl", kind="agent", owner="alice"))["key"]
+    question = "what database does billing use?"
+    assert await second.mind(sibling, "legacy").recall(question) == []
+    entry = await first.mind(BOB).remember(memory=FACT, tags=["infra"])
+    assert (entry["owner"], entry["author"], entry["scope"], entry["version"]) == (
+        "alice",
+        "bob",
+        "private",
+        1,
+    )
+    assert await second.mind(sibling, "legacy").recall(question) == [FACT]
+    await first.stop(), await second.stop()
+    third = await minded()
+    assert [await third.mind(token).recall(question) for token in (ALICE, FAY, ADMIN)] == [[FACT], [], []]
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_every_result_fits_its_schema_for_the_official_client(minded, era):
+    gateway = await minded(rules=[{"tools": ["up__*"], "effect": "approve"}])
+    async with gateway.sdk(era) as client:
+        assert client.instructions.startswith(
+            "Persistent cross-session memory is connected (the memory__* tools)."
+        )
+        assert "action__wait" in client.instructions and len(client.instructions) < 1000
+        tools = [tool for tool in (await client.list_tools()).tools if tool.name.startswith("memory__")]
+        assert len(tools) == 6 and all(tool.output_schema and tool.annotations for tool in tools)
+        named = {
+            "id": (await client.call_tool("memory__remember", {"memory": FACT})).structured_content["id"]
+        }
+        calls = {
+            "search": {"query": "billing"},
+            "list": {},
+            "get": named,
+            "update": named | {"tags": ["a"]},
+            "delete": named,
+        }
+        for name, arguments in calls.items():
+            assert not (await client.call_tool(f"memory__{name}", arguments)).is_error
+
+
+async def test_anothers_private_entry_cannot_be_touched_or_detected(minded):
+    gateway = await minded()
+    alice, fay = gateway.mind(ALICE), gateway.mind(FAY)
+    own = [await fay.remember(memory=text) for text in ("merger plans", "lunch plans")]
+    before = await fay.search(query="merger lunch")
+    secret = (await alice.remember(memory="the merger with Initech"))["id"]
+    assert await fay.search(query="merger lunch") == before
+    for mind in (fay, gateway.mind(ADMIN)):
+        answers = [
+            [
+                await mind.get(id=name),
+                await mind.update(id=name, memory="x"),
+                await mind.delete(id=name),
+                await mind.remember(memory="x", links=[name]),
+            ]
+            for name in (secret, "mem_0")
+        ]
+        assert str(answers[0]).replace(secret, "mem_0") == str(answers[1]) and all(
+            isinstance(a, str) for a in answers[0]
+        )
+    assert (await fay.remember(memory="the merger with Initech"))["id"] != secret
+    assert (await gateway.rest("DELETE", f"/v1/memories/{secret}", FAY))[0] == 404
+    assert (await gateway.get("/v1/memories", FAY, owner="alice"))["items"] == []
+    assert "cannot link to a private" in await fay.remember(memory="y", scope="shared", links=[own[0]["id"]])
+
+
+@pytest.mark.parametrize(
+    ("writers", "allowed"), [("admin", [ADMIN]), ("users", [ADMIN, ALICE]), ("all", [ADMIN, ALICE, BOB])]
+)
+async def test_who_may_write_and_change_shared_entries(minded, writers, allowed):
+    gateway = await minded({"shared_writers": writers})
+    written = {
+        t: await gateway.mind(t).remember(memory=f"note {n}", scope="shared")
+        for n, t in enumerate((ADMIN, ALICE, BOB))
+    }
+    assert [token for token, entry in written.items() if isinstance(entry, dict)] == allowed
+    assert len(await gateway.mind(FAY).recall("note")) == len(allowed)
+    last = written[allowed[-1]]["id"]
+    assert "Only its owner" in await gateway.mind(FAY).delete(id=last)
+    assert isinstance(await gateway.mind(BOB).update(id=last, memory="new"), dict) == (writers == "all")
+    assert (await gateway.mind(ADMIN).delete(id=last))["deleted"]
+
+
+async def test_the_same_text_is_one_entry_and_a_stale_update_is_refused(minded):
+    minds = [(await minded()).mind(ALICE) for _ in range(2)]
+    made = await asyncio.gather(*(mind.remember(memory=FACT + " " * n) for n in range(3) for mind in minds))
+    ((name, version),) = {(entry["id"], entry["version"]) for entry in made}
+    updates = await asyncio.gather(
+        *(mind.update(id=name, memory=f"MySQL {n}", version=version) for n, mind in enumerate(minds))
+    )
+    (winner,), (refusal,) = ([u for u in updates if isinstance(u, kind)] for kind in (dict, str))
+    assert "now at version 2" in refusal
+    assert [await minds[0].recall(word) for word in ("postgresql", "mysql")] == [[], [winner["memory"]]]
+    assert (await minds[1].remember(memory=winner["memory"], tags=["db"]))["tags"] == ["db"]
+
+
+async def test_limits_are_refused_clearly(minded):
+    mind = (await minded({"max_entries": 2})).mind(ALICE)
+    assert "limit is 32,000" in await mind.remember(memory="é" * 32_001) and "empty" in await mind.remember(
+        memory=" "
+    )
+    results = await asyncio.gather(*(mind.remember(memory=letter * 32_000) for letter in "éabc"))
+    assert sum("max_entries" in result for result in results) == 2
+
+
+async def test_deleted_text_is_gone_and_was_never_in_activity(minded, tmp_path):
+    gateway = await minded()
+    mind = gateway.mind(ALICE)
+    entry = await mind.remember(memory="zanzibar " * 2000, tags=["zanzibar"])
+    await mind.remember(text="zanzibar")
+    assert len(await mind.recall("zanzibar")) == 1
+    assert (await gateway.rest("DELETE", f"/v1/memories/{entry['id']}"))[0] == 204
+    assert await mind.recall("zanzibar") == [] and len(await gateway.events()) == 4
+    await gateway.stop()
+    await cli("store", "export", tmp_path / "all.jsonl", "-c", gateway.file)
+    assert not any(
+        b"zanzibar" in file.read_bytes() for file in tmp_path.glob("gateway.db*") if file.is_file()
+    )
+    assert "zanzibar" not in str(await (await minded()).events())
+
+
+async def test_lists_merge_both_scopes_newest_first_across_pages(minded):
+    mind = (await minded()).mind(ALICE)
+    for n in range(11):
+        await mind.remember(
+            memory=str(n), scope="shared" if n in (0, 1, 2, 3, 7) else "private", tags=["odd"] * (n % 2)
+        )
+    for query, expected in (
+        ({}, range(11)),
+        ({"tag": "odd"}, range(1, 11, 2)),
+        ({"scope": "shared"}, (0, 1, 2, 3, 7)),
+    ):
+        seen, page = [], {"next_cursor": ""}
+        while page["next_cursor"] is not None:
+            page = await mind.list(limit=2, cursor=page["next_cursor"], **query)
+            seen += [int(item["memory"]) for item in page["items"]]
+        assert seen == list(expected)[::-1]
+
+
+async def test_memory_follows_policy_and_is_not_for_the_anonymous(minded):
+    rules = [
+        {"tools": ["memory__*"], "when": "principal.kind == 'agent'", "effect": "deny"},
+        {"tools": ["memory__delete"], "effect": "approve"},
+    ]
+    gateway = await minded(rules=rules, auth={"anonymous": True, "tokens": TOKENS}, approvals={"hold": "1ms"})
+    for token in (None, BOB):
+        client = gateway.wire("modern", token)
+        assert "memory" not in str(await client.describe()) and "memory" not in str(await client.tool_names())
+        assert (await client.error("tools/call", name="memory__list"))["code"] == -32602
+    client, name = gateway.wire("modern"), (await gateway.mind(ALICE).remember(memory=FACT))["id"]
+    assert outcome_of(await client.call("memory__delete", id=name)) == "pending_approval"
+    await gateway.decide(*await gateway.pending())
+    assert (await client.call("memory__delete", id=name))["structuredContent"]["deleted"]
+
+
+async def test_export_and_import_keep_everything(minded, tmp_path):
+    gateway, file = await minded(), tmp_path / "memories.jsonl"
+    first = await gateway.mind(BOB).remember(memory="naïve\u2028line", tags=["a"])
+    await gateway.mind(ALICE).remember(memory=FACT, links=[first["id"]])
+    before = await gateway.get("/v1/memories")
+    assert (await gateway.cli("memory", "export", file, "--json")).json == {"exported": 2}
+    await gateway.mind(BOB).delete(id=first["id"])
+    saved = b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n")
+    file.write_bytes(saved + b'{"memory": "no owner"}')
+    assert "memories.jsonl:3: it names no owner" in (await gateway.cli("memory", "import", file)).err
+    file.write_bytes(saved)
+    assert (await cli("memory", "import", file, "-c", gateway.file, "--json")).json == {
+        "imported": 1,
+        "skipped": 1,
+    }
+    assert await gateway.get("/v1/memories") == before and await gateway.mind(ALICE).recall("naive") == [
+        first["memory"]
+    ]
+    assert (
+        json.loads((await gateway.cli("memory", "export", token=ALICE)).out.split("\n")[0])["memory"] == FACT
+    )
