@@ -1,6 +1,5 @@
 """What a principal can do with memory, and to whose entries."""
 
-import asyncio
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -57,14 +56,7 @@ class Memories:
     async def search(
         self, caller: Principal, query: str, scope: Scope | None, limit: int
     ) -> list[tuple[Memory, float]]:
-        spaces = spaces_of(caller, scope)
-        hits = await self._search.ranked(spaces, query, limit)
-        found = await asyncio.gather(*(self.entries.records.get(name) for name, _ in hits))
-        return [
-            (stored.entry, score)
-            for (stored, _), (_, score) in zip(found, hits, strict=True)
-            if stored is not None and stored.entry.space in spaces
-        ]
+        return await self._search.ranked(spaces_of(caller, scope), query, limit)
 
     async def remember(
         self, caller: Principal, text: str, scope: Scope, tags: Sequence[str], links: Sequence[str]

@@ -19,7 +19,8 @@ MAX_QUERY_TERMS = 64
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE;
 CREATE TABLE docs (
-    doc INTEGER PRIMARY KEY, space INTEGER, id TEXT, length INTEGER, counts TEXT, UNIQUE (space, id));
+    doc INTEGER PRIMARY KEY, space INTEGER, id TEXT, length INTEGER, counts TEXT, entry TEXT,
+    UNIQUE (space, id));
 CREATE TABLE postings (
     space INTEGER, term TEXT, doc INTEGER, count INTEGER, length INTEGER,
     PRIMARY KEY (space, term, doc)) WITHOUT ROWID;
@@ -58,21 +59,29 @@ class Postings:
         self._db.close()
 
     def replace(self, space: int, removed: Sequence[str], added: Sequence[Memory]) -> None:
-        counted = [(entry.id, Counter(terms_of(entry.searchable))) for entry in added]
-        rows = [(name, counts.total(), counts) for name, counts in counted]
+        counted = [(entry, Counter(terms_of(entry.searchable))) for entry in added]
+        rows = [(entry.id, counts.total(), counts, entry) for entry, counts in counted]
         names = _json([*removed, *(entry.id for entry in added)])
         self._db.execute(
             "DELETE FROM docs WHERE space = ? AND id IN (SELECT value FROM json_each(?))", (space, names)
         )
         self._db.execute(
             "INSERT INTO docs SELECT NULL, ?, json_extract(value, '$[0]'), json_extract(value, '$[1]'),"
-            " json_extract(value, '$[2]') FROM json_each(?)",
+            " json_extract(value, '$[2]'), json_extract(value, '$[3]') FROM json_each(?)",
             (space, _json(rows)),
         )
 
     def drop(self, space: int) -> None:
         for table in ("postings", "docs", "spaces"):
             self._db.execute(f"DELETE FROM {table} WHERE space = ?", (space,))
+
+    def entries(self, spaces: Sequence[int], ids: Sequence[str]) -> dict[str, Memory]:
+        (found,) = self._db.execute(
+            "SELECT json_group_object(id, json(entry)) FROM docs"
+            f" WHERE space IN ({','.join(map(str, spaces))}) AND id IN (SELECT value FROM json_each(?))",
+            (_json(ids),),
+        ).fetchone()
+        return msgspec.json.decode(found, type=dict[str, Memory])
 
     def search(self, spaces: Sequence[int], query: str, limit: int) -> list[tuple[str, float]]:
         among = ",".join(map(str, spaces))

@@ -116,10 +116,9 @@ def memory_routes(memories: Memories, clock: Clock) -> list[Route]:
                 "id": item.id or new_id(),
                 "author": item.author or item.owner,
                 "created_at": created,
+                "updated_at": item.updated_at or created,
             }
-            entries.append(
-                Memory(**msgspec.structs.asdict(item) | known | {"updated_at": item.updated_at or created})
-            )
+            entries.append(Memory(**msgspec.structs.asdict(item) | known))
         for owner, own in groupby(sorted(entries, key=attrgetter("owner")), attrgetter("owner")):
             added += await memories.restore(owner, list(own))
         return Imported(added, len(entries) - added)

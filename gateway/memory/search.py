@@ -73,18 +73,24 @@ class Search:
             for entry in entries
         ]
 
-    async def ranked(self, names: Sequence[str], query: str, limit: int) -> list[tuple[str, float]]:
+    async def ranked(self, names: Sequence[str], query: str, limit: int) -> list[tuple[Memory, float]]:
         spaces = list(map(self._space, names))
         looks, late = await asyncio.wait(map(self._catch_up, spaces), timeout=WAIT_SECONDS)
         if late:
             raise ApiError(503, "indexing", "The search index is still being built; try again shortly")
         await asyncio.gather(*looks)
-        if self._embedder is None:
-            return await self._on(
-                "index", self._postings.search, [space.number for space in spaces], query, limit
-            )
-        vector = await self._on("embed", self._embedder.embed, query)
-        return await self._on("index", self._fused, spaces, query, vector, limit)
+        vector = await self._on("embed", self._embedder.embed, query) if self._embedder else None
+
+        def find() -> list[tuple[Memory, float]]:
+            numbers = [space.number for space in spaces]
+            if vector is None:
+                hits = self._postings.search(numbers, query, limit)
+            else:
+                hits = self._fused(spaces, query, vector, limit)
+            entries = self._postings.entries(numbers, [name for name, _ in hits])
+            return [(entries[name], score) for name, score in hits if name in entries]
+
+        return await self._on("index", find)
 
     def _fused(
         self, spaces: Sequence[_Space], query: str, vector: bytes, limit: int

@@ -30,7 +30,7 @@ async def test_questions_find_their_answers_in_any_script(minded):
     for text in (*FOUND_BY.values(), "Billing is what finance does on Fridays."):
         await mind.remember(memory=text)
     assert {query: (await mind.recall(query))[0] for query in FOUND_BY} == FOUND_BY
-    for odd in ("", '"', "NEAR(x y)", "x* OR ^y", "'); DROP TABLE docs; --", "\0", "x " * 16_000):
+    for odd in ("", '"', "x AND (y)", "x* OR ^y", "'); DROP TABLE docs; --", "\0", "x " * 16_000):
         assert await mind.recall(odd) == []
 
 
