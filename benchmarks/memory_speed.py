@@ -61,6 +61,7 @@ async def measure(port, key, texts, queries):
     searcher, caller = [
         await Client.connect(port, "modern", tool, key) for tool in ("memory__search", "modern__echo")
     ]
+    searcher.headers = searcher.headers.replace(b", text/event-stream", b"")  # so a long wait is no stream
     raw = fts5(texts)
 
     async def search(query):

@@ -9,11 +9,14 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, TypeVar, get_type_hints
 
 import msgspec
+import structlog
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from gateway.principal import Principal
 from gateway.settings.document import parse_duration
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 BODY_SECONDS = 60
@@ -43,6 +46,11 @@ def invalid(message: str) -> ApiError:
 def not_found(what: str) -> ApiError:
     """Also for what exists and is not the caller's to see."""
     return ApiError(404, "not_found", f"There is no {what} with that id")
+
+
+def store_unavailable(cause: Exception) -> ApiError:
+    log.warning("the store is unavailable", reason=str(cause))
+    return ApiError(503, "store_unavailable", "The gateway's store is unavailable", {"Retry-After": "1"})
 
 
 def bad_cursor() -> ApiError:
@@ -96,7 +104,7 @@ class Api:
     """The routes, for callers inside this process."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
-        self._routes = {f"{route.method} {route.path}": route for route in routes}
+        self.routes = {f"{route.method} {route.path}": route for route in routes}
 
     async def call(
         self,
@@ -109,7 +117,7 @@ class Api:
     ) -> Any:
         """`route` reads like "GET /v1/keys/{id}"."""
         encoded = b"" if body is None else msgspec.json.encode(body)
-        return await self._routes[route].call(caller, record_id, query, encoded, idempotency_key)
+        return await self.routes[route].call(caller, record_id, query, encoded, idempotency_key)
 
 
 class PageQuery(Struct, forbid_unknown_fields=True):

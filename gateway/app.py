@@ -30,12 +30,17 @@ from gateway.background import Background
 from gateway.builtin import BuiltinTool
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
+from gateway.console.browser import Browser
+from gateway.console.sessions import ConsoleSessions
+from gateway.console.sign_in import SignIn
+from gateway.console.site import Console
 from gateway.frontend.door import Door
 from gateway.frontend.endpoint import Endpoint
 from gateway.frontend.legacy import LegacyFrontend
 from gateway.frontend.legacy_methods import LegacyMethods
 from gateway.frontend.legacy_tasks import LegacyTasks
 from gateway.frontend.modern import ModernFrontend
+from gateway.frontend.openapi import openapi_route
 from gateway.frontend.session_watches import SessionWatches
 from gateway.frontend.sessions import Sessions
 from gateway.frontend.site import build_site
@@ -110,10 +115,10 @@ class Gateway:
         self._stack = stack
         self._info = raw({"name": settings.server.name, "version": __version__})
         self._redactor = Redactor(settings.secrets())
-        self._policy = InForce(
+        self.policy = InForce(
             load_rulebook(settings.policy.files, settings.policy.default), settings.auth.anonymous
         )
-        self._catalog = Catalog(settings.list_cache, self._policy)
+        self.catalog = Catalog(settings.list_cache, self.policy)
         self._changes = Changes()
         self._guidance: list[Guidance] = []
         self._background = Background()
@@ -131,7 +136,7 @@ class Gateway:
         self._stack.push_async_callback(self._background.close)
         self._stack.push_async_callback(self._calls.close)
         await self._relay.join()
-        for upstream in self._catalog.upstreams.values():
+        for upstream in self.catalog.upstreams.values():
             upstream.start()
         self._due_decisions.start()
         self._dispatcher.start()
@@ -147,12 +152,12 @@ class Gateway:
     async def finish_calls(self) -> None:
         await self._calls.finish()
         self._relay.leave()  # only now: until here, this process's own calls needed the others' answers
-        for upstream in self._catalog.upstreams.values():
+        for upstream in self.catalog.upstreams.values():
             upstream.leave()
         await self._relay.finish_serving()
 
     def cut_off_calls(self) -> None:
-        for upstream in self._catalog.upstreams.values():
+        for upstream in self.catalog.upstreams.values():
             upstream.cut_off()
 
     async def _open_store(self) -> None:
@@ -172,9 +177,9 @@ class Gateway:
 
     async def _open_identity(self) -> None:
         self.keys = Keys(self._store, self._clock, self._background)
-        self._authenticator = Authenticator(self.keys, self._store, self._clock)
-        self._stack.push_async_callback(self._authenticator.close)
-        await self._authenticator.configure(self._settings)
+        self.authenticator = Authenticator(self.keys, self._store, self._clock)
+        self._stack.push_async_callback(self.authenticator.close)
+        await self.authenticator.configure(self._settings)
         self._signer = IdentitySigner(self._secret, self._settings.server.base_url, self._clock)
         self.routes += auth_routes(self.keys)
 
@@ -193,10 +198,10 @@ class Gateway:
             clock=self._clock,
         )
         upstreams = [Upstream(name, upstream, shared) for name, upstream in settings.upstreams.items()]
-        self._catalog.use(upstreams)
+        self.catalog.use(upstreams)
         self._stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
         self._stack.push_async_callback(self._relay.close)
-        self.routes += upstream_routes(self._catalog, self._redactor)
+        self.routes += upstream_routes(self.catalog, self.policy, self._redactor)
 
     async def _open_memory(self) -> None:
         settings, embedder = self._settings.memory, None
@@ -214,7 +219,7 @@ class Gateway:
         self._stack.callback(await search.open())
         memories = Memories(settings, records, search, self._clock)
         self._add_tools(own := tools.memory_tools(memories))
-        self._guidance.append(lambda caller: tools.GUIDANCE if self._catalog.offers(own[0], caller) else None)
+        self._guidance.append(lambda caller: tools.GUIDANCE if self.catalog.offers(own[0], caller) else None)
         self.routes += memory_routes(memories, self._clock)
 
     async def _open_approvals(self) -> None:
@@ -230,9 +235,9 @@ class Gateway:
         self._desk = Desk(ledger, runner, self._trust, self._feed, self.keys, settings.server.base_url, clock)
         self._due_decisions = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
         self._stack.push_async_callback(self._due_decisions.close)
-        self._guidance.append(lambda caller: GUIDANCE if self._policy.can_hold(caller) else None)
-        self._add_tools(approval_tools(self._desk, ledger, self._policy))
-        self.routes += approval_routes(ledger, self._trust, self._policy, clock)
+        self._guidance.append(lambda caller: GUIDANCE if self.policy.can_hold(caller) else None)
+        self._add_tools(approval_tools(self._desk, ledger, self.policy))
+        self.routes += approval_routes(ledger, self._trust, self.policy, clock)
 
     async def _open_webhooks(self) -> None:
         settings, store, clock = self._settings.webhooks, self._store, self._clock
@@ -253,7 +258,7 @@ class Gateway:
         self.routes += routes
 
     def _open_pipeline(self) -> None:
-        catalog, policy, store, clock = self._catalog, self._policy, self._store, self._clock
+        catalog, policy, store, clock = self.catalog, self.policy, self._store, self._clock
         resources = ResourceRoutes(catalog, store, clock)
         self._tasks = Tasks(
             catalog, resources, store, clock, partial(decision_task, self._desk, self._ledger)
@@ -288,7 +293,7 @@ class Gateway:
         throttle = Throttle(settings.limits, clock)
         endpoint = Endpoint(
             settings.limits,
-            self._catalog.upstreams,
+            self.catalog.upstreams,
             throttle,
             ModernFrontend(router, subscriptions, self._info, clock),
             LegacyFrontend(settings, sessions, methods, throttle, self._feed, clock, self._calls),
@@ -300,15 +305,23 @@ class Gateway:
             subscriptions.stop()
             sessions.hang_up()
 
-        door = Door(
-            self._authenticator, OpenRequests(self._authenticator, self.keys, clock, self._background)
-        )
-        others = well_known_routes(settings.server.base_url, self._authenticator, self._signer.jwks)
+        door = Door(self.authenticator, OpenRequests(self.authenticator, self.keys, clock, self._background))
+        others = [
+            *well_known_routes(settings.server.base_url, self.authenticator, self._signer.jwks),
+            openapi_route(self.routes, settings.server.base_url),
+            *self._console_routes(throttle),
+        ]
         self.site = build_site(settings, endpoint, self.routes, others, door, throttle, self._check_ready)
         self.site.on_shutdown.append(end_streams)
 
+    def _console_routes(self, throttle: Throttle) -> list[web.RouteDef]:
+        browser, clock = Browser(self._settings.server.base_url), self._clock
+        sessions = ConsoleSessions(self.authenticator, self._store, clock)
+        console = Console(browser, sessions, Api(self.routes), self._feed, throttle, clock)
+        return console.routes(SignIn(browser, sessions, self.authenticator, self._sealer, clock))
+
     def _add_tools(self, added: list[BuiltinTool]) -> None:
-        self._catalog.add_builtins(added)
+        self.catalog.add_builtins(added)
         for tool in added:
             if tool.recorded is not None:
                 self._recorder.recorded |= dict.fromkeys((tool.name, tool.alias or tool.name), tool.recorded)
@@ -319,9 +332,9 @@ class Gateway:
             raise StoreError("activity cannot be written")
 
     async def _check_globs(self) -> None:
-        rulebook = self._policy.rulebook
+        rulebook = self.policy.rulebook
         for rule, glob in (
-            await self._catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
+            await self.catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
         ):
             log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
 

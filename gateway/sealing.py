@@ -52,9 +52,9 @@ async def earlier_secret(store: Store) -> bytes | None:
     return record.value if record else None
 
 
-async def stored_secret(store: Store) -> bytes:
+async def stored_secret(store: Store, proposed: bytes | None = None) -> bytes:
     """The secret of a gateway whose configuration names none. The first process to start makes it."""
     while (record := await store.get("gateway", "secret")) is None:
         with suppress(Conflict):
-            await store.commit([Put("gateway", "secret", secrets.token_bytes(32), expect=ABSENT)])
+            await store.commit([Put("gateway", "secret", proposed or secrets.token_bytes(32), expect=ABSENT)])
     return record.value

@@ -41,7 +41,7 @@ async def serving(
     """Takes over `listener`. Setting `hurry` cuts the drain short."""
     with listener:
         server = replace(settings.server, port=listener.getsockname()[1])
-        tls = _tls_context(server)
+        tls = tls_context(server)
         async with assemble(replace(settings, server=server), clock) as gateway:
             runner = web.AppRunner(
                 gateway.site,
@@ -97,7 +97,7 @@ def bind(server: Server) -> socket.socket:
     return listener
 
 
-def _tls_context(server: Server) -> ssl.SSLContext | None:
+def tls_context(server: Server) -> ssl.SSLContext | None:
     if server.tls is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -27,7 +27,7 @@ class Feed:
     def __init__(self, store: Store) -> None:
         self.stopping = False
         self._store = store
-        self._waiting: dict[str, set[asyncio.Event]] = {}
+        self._waiting: dict[str | None, set[asyncio.Event]] = {}
         self._listeners: set[Callable[[Change], None]] = set()
 
     async def open(self) -> Callable[[], None]:
@@ -46,7 +46,8 @@ class Feed:
             await self._store.publish(_CHANNEL, msgspec.json.encode(Change(brief, created)))
 
     @contextmanager
-    def watching(self, decision_id: str) -> Iterator[asyncio.Event]:
+    def watching(self, decision_id: str | None) -> Iterator[asyncio.Event]:
+        """The event is set when that decision changes, and when the gateway stops."""
         events, event = self._waiting.setdefault(decision_id, set()), asyncio.Event()
         events.add(event)
         try:

@@ -73,6 +73,16 @@ class Provider:
             raise ProviderError(f"has no {name} in its metadata")
         return url
 
+    async def check(self) -> None:
+        """Raises ProviderError if it cannot give what its settings rely on."""
+        introspection, login = self.settings.introspection, self.settings.login
+        if login:
+            await self.endpoint("authorization_endpoint")
+        if introspection and not introspection.url:
+            await self.endpoint("introspection_endpoint")
+        if login or not introspection:
+            await self._keys_for(None)
+
     async def verify(self, token: str) -> Claims:
         """The claims of a JWT that this issuer has signed."""
         reason = "no key of its issuer fits its `kid` and algorithm"

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
-from gateway.cli import approvals, handlers, keys, memory, policy, triggers
+from gateway.cli import activity, approvals, handlers, keys, memory, policy, setup, triggers
 from gateway.cli.options import DEFAULT_CONFIG, Config, Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.registered_commands += [*setup.app.registered_commands, *activity.app.registered_commands]
 store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
 app.add_typer(store, name="store")
 for group in (approvals, policy, keys, handlers, triggers, memory):
@@ -35,7 +36,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """One authenticated, recorded URL in front of your MCP servers."""
+    """One authenticated, recorded URL in front of your MCP servers. Start with `init`."""
 
 
 @app.command()

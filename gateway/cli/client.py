@@ -16,18 +16,17 @@ import msgspec
 from gateway.api import Api, ApiError
 from gateway.background import Background
 from gateway.cli.failures import one_line_errors
-from gateway.cli.options import DEFAULT_CONFIG, Connection
+from gateway.cli.options import DEFAULT_CONFIG, DEFAULT_URL, Connection
 from gateway.clock import Clock
 from gateway.logs import logging_to_stderr
 from gateway.principal import Principal
 from gateway.redaction import Redactor
-from gateway.settings.loader import load_settings
+from gateway.settings.loader import load_server, load_settings
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
 
 T = TypeVar("T")
 WAIT_SECONDS = 30
-DEFAULT_URL = "http://localhost:3000"
 
 
 class Client:
@@ -98,7 +97,7 @@ async def _over_http(stack: AsyncExitStack, connection: Connection) -> Client:
     if not connection.key or not connection.key.strip().isprintable():
         sys.exit("error: this needs a key or token: set MCP_GATEWAY_KEY, or pass --key")
     base = connection.url or (
-        load_settings(connection.config, os.environ).server.base_url if connection.config else DEFAULT_URL
+        load_server(connection.config, os.environ).base_url if connection.config else DEFAULT_URL
     )
     base = base.rstrip("/").removesuffix("/mcp")
     headers = {"Authorization": f"Bearer {connection.key.strip()}", "Content-Type": "application/json"}

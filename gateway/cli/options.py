@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 DEFAULT_CONFIG = Path("gateway.yaml")
+DEFAULT_URL = "http://localhost:3000"
 
 Config = Annotated[Path, typer.Option("--config", "-c", help="The configuration file.")]
 MaybeConfig = Annotated[
@@ -17,7 +18,7 @@ Url = Annotated[
     typer.Option(
         envvar="MCP_GATEWAY_URL",
         help="The running gateway.",
-        show_default="that of --config, or http://localhost:3000",
+        show_default=f"that of --config, or {DEFAULT_URL}",
     ),
 ]
 Key = Annotated[

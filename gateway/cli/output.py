@@ -38,6 +38,16 @@ def print_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], as_jso
             print("\t".join(line))
 
 
+def print_line(row: Mapping[str, Any], widths: Mapping[str, int], as_json: bool) -> None:
+    """One row of a table whose later rows are not known yet."""
+    if as_json:
+        print(visible(encode(row).decode()), flush=True)
+    elif sys.stdout.isatty():
+        print("  ".join(cell(row.get(column)).ljust(width) for column, width in widths.items()), flush=True)
+    else:
+        print("\t".join(cell(row.get(column)) for column in widths), flush=True)
+
+
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(record)

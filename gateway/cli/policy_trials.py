@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,7 @@ def run_tests(named: list[Path] | None, default: str | None, config: Path | None
     with one_line_errors():
         paths, effect = _chosen(named, default, config)
         for group in [[path] for path in paths] if named else [paths]:
-            files = load_files(group, os.environ)
-            rulebook = Rulebook(files, effect)
-            for path, file in zip(group, files, strict=True):
-                results += [_outcome(rulebook, path, n, example) for n, example in enumerate(file.tests, 1)]
+            results += example_results(group, effect)
     failed = [result for result in results if not result["passed"]]
     if as_json:
         print_json({"items": results, "passed": len(results) - len(failed), "failed": len(failed)})
@@ -52,6 +50,16 @@ def run_tests(named: list[Path] | None, default: str | None, config: Path | None
     if not results:
         print("warning: the files have no `tests:`", file=sys.stderr)
     sys.exit(1 if failed else 0)
+
+
+def example_results(paths: Sequence[Path], default: Effect) -> list[dict[str, Any]]:
+    files = load_files(paths, os.environ)
+    rulebook = Rulebook(files, default)
+    return [
+        _outcome(rulebook, path, number, example)
+        for path, file in zip(paths, files, strict=True)
+        for number, example in enumerate(file.tests, 1)
+    ]
 
 
 def _outcome(rulebook: Rulebook, path: Path, number: int, example: Example) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from gateway.settings.model import Settings
 
 def welcome(settings: Settings, running: Running) -> str:
     url, keys = running.url + settings.server.path, running.first_keys
-    lines = [f"MCP Gateway is listening at {url}", ""]
+    lines = [f"MCP Gateway is listening at {url}", f"The console is at {running.url}/console", ""]
     if keys:
         lines += [
             "These keys are shown only once:",

@@ -38,7 +38,11 @@ class Origins:
     def check(self, request: web.Request) -> None:
         origin = request.headers.get("Origin")
         if origin is not None and not self._allows(origin):
-            raise ApiError(403, "forbidden_origin", "This Origin is not in server.cors.allow_origins")
+            raise ApiError(
+                403,
+                "forbidden_origin",
+                "This Origin is neither server.public_url's nor in server.cors.allow_origins",
+            )
         if self._loopback_only:  # a page can point its own name at 127.0.0.1, but the Host still shows it
             host, loopback = _host_of(f"http://{request.headers.get('Host', 'localhost')}")
             if not loopback and host not in self._public_hosts:

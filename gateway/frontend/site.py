@@ -6,7 +6,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gateway.api import ID_PATTERN, ApiError, Route, json_response, read_body
+from gateway.api import ID_PATTERN, ApiError, Route, json_response, read_body, store_unavailable
 from gateway.auth.open_requests import Bearer
 from gateway.frontend.door import Door
 from gateway.frontend.endpoint import Endpoint
@@ -83,7 +83,6 @@ def _as_api_error(error: ApiError | StoreError | web.HTTPClientError) -> ApiErro
     if isinstance(error, ApiError):
         return error
     if isinstance(error, StoreError):
-        log.warning("the store is unavailable", reason=str(error))
-        return ApiError(503, "store_unavailable", "The gateway's store is unavailable", {"Retry-After": "1"})
+        return store_unavailable(error)
     allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
     return ApiError(error.status, error.reason.lower().replace(" ", "_"), error.reason, allowed)

@@ -65,6 +65,13 @@ class Introspection(OAuthClient, frozen=True, kw_only=True):
         protected_url(self.url, "url")
 
 
+class Login(OAuthClient, frozen=True, kw_only=True):
+    scopes: Annotated[tuple[str, ...], about("Asked for beside `openid`.")] = ("profile", "email")
+
+    def __post_init__(self) -> None:
+        check_scopes(self.scopes, "scopes")
+
+
 class Roles(Section, frozen=True, kw_only=True):
     admin: Annotated[tuple[str, ...], about("The groups whose members are admins.")] = ()
     approver: Annotated[tuple[str, ...], about("The groups whose members are approvers.")] = ()
@@ -90,6 +97,7 @@ class Issuer(Section, frozen=True, kw_only=True):
     roles: Roles = field(default_factory=Roles)
     required_scopes: Annotated[tuple[str, ...], about("A token that lacks one of these gets 403.")] = ()
     introspection: Annotated[Introspection | None, about("Accept opaque tokens (RFC 7662).")] = None
+    login: Annotated[Login | None, about("Offer sign-in to the console by OpenID Connect.")] = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,40}", self.name):
@@ -101,7 +109,7 @@ class Issuer(Section, frozen=True, kw_only=True):
         if len(sources) > 1:
             raise Invalid(sources[1], because=f"'{sources[0]}' already says how to verify; keep one of them")
         protected_url(self.jwks_url, "jwks_url")
-        if (not sources and not self.introspection) or (self.introspection and not self.introspection.url):
+        if self.login or (not self.introspection.url if self.introspection else not sources):
             protected_url(self.issuer, "issuer")
         if self.secret is not None and (
             len(self.secret.encode()) < MIN_HMAC_BYTES or "-----BEGIN" in self.secret
@@ -115,6 +123,8 @@ class Issuer(Section, frozen=True, kw_only=True):
             self.verifying_key()
         if self.kind == "agent" and self.roles != Roles():
             raise Invalid("roles", because="an agent cannot hold roles")
+        if self.kind == "agent" and self.login:
+            raise Invalid("login", because="only users sign in to the console")
         check_scopes(self.required_scopes, "required_scopes")
 
     @property
@@ -157,7 +167,9 @@ class Auth(Section, frozen=True, kw_only=True):
         yield from (token.token for token in self.tokens)
         for issuer in self.jwt:
             yield issuer.secret or ""
-            yield from (client.client_secret or "" for client in (issuer.introspection,) if client)
+            yield from (
+                client.client_secret or "" for client in (issuer.introspection, issuer.login) if client
+            )
 
 
 def check_scopes(scopes: tuple[str, ...], key: str) -> None:

@@ -52,7 +52,8 @@ class Invalid(Exception):
         self.path = path
 
 
-def read_document(file: Path, kind: type[T], environment: Mapping[str, str]) -> T:
+def read_document(file: Path, kind: type[T], environment: Mapping[str, str], only: str | None = None) -> T:
+    """With `only`, that one top-level key is read as `kind`, and the others may be anything."""
     try:
         with file.open("rb") as stream:
             source = stream.read(MAX_FILE_BYTES + 1)
@@ -68,7 +69,9 @@ def read_document(file: Path, kind: type[T], environment: Mapping[str, str]) -> 
         ) from None
     except (YAMLError, RecursionError):
         raise ConfigError(f"{file}: not YAML text; save it as UTF-8") from None
-    result: T = _Reader(file, environment).value(root or MappingNode("", []), kind, ())
+    reader, empty = _Reader(file, environment), MappingNode("", [])
+    node = (root or empty) if only is None else reader.entries(root or empty, ()).get(only, empty)
+    result: T = reader.value(node, kind, () if only is None else (only,))
     return result
 
 
@@ -106,7 +109,7 @@ class _Reader:
         if is_struct(kind):
             return self._struct(node, kind, path)
         if get_origin(kind) is dict:
-            entries = self._entries(node, path)
+            entries = self.entries(node, path)
             return {key: self.value(child, get_args(kind)[1], (*path, key)) for key, child in entries.items()}
         if get_origin(kind) is tuple:
             if not isinstance(node, SequenceNode):
@@ -143,7 +146,7 @@ class _Reader:
         ):
             return kind(**{main: self.value(node, fields[main].type, path)})
         values = {}
-        for key, child in self._entries(node, path).items():
+        for key, child in self.entries(node, path).items():
             if key not in fields:
                 raise self._error((*path, key), f"unknown key; {_suggestion(key, list(fields))}")
             if child.tag != _NULL_TAG:  # a key left empty keeps its default
@@ -156,7 +159,7 @@ class _Reader:
         except Invalid as error:
             raise self._error((*path, *error.path), str(error)) from None
 
-    def _entries(self, node: Node, path: KeyPath) -> dict[str, Node]:
+    def entries(self, node: Node, path: KeyPath) -> dict[str, Node]:
         if node.tag == _NULL_TAG:
             return {}
         if not isinstance(node, MappingNode):
@@ -171,7 +174,7 @@ class _Reader:
                 for source in child.value if isinstance(child, SequenceNode) else [child]:
                     if source is node:
                         raise self._error(path, "a mapping cannot be merged into itself")
-                    merged = self._entries(source, path) | merged
+                    merged = self.entries(source, path) | merged
                 continue
             self._lines[*path, key] = line
             if key in own:

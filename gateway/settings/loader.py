@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gateway.settings.document import read_document
-from gateway.settings.model import Settings
+from gateway.settings.model import Server, Settings
 
 _SQLITE = "sqlite:///"
 
@@ -28,3 +28,8 @@ def load_settings(file: Path, environment: Mapping[str, str]) -> Settings:
             memory = replace(settings.memory, embeddings=replace(embeddings, model=str(folder)))
             settings = replace(settings, memory=memory)
     return replace(settings, upstreams=upstreams, store=store)
+
+
+def load_server(file: Path, environment: Mapping[str, str]) -> Server:
+    """For a command that only has to find the gateway, and so does not need its secrets."""
+    return read_document(file, Server, environment, only="server")

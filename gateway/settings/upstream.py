@@ -14,7 +14,7 @@ from gateway.settings.section import Section, about, protected_url, web_url
 
 _PREFIX = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_OWN_HEADERS = (
+OWN_HEADERS = (
     "content-type",
     "content-length",
     "accept",
@@ -115,7 +115,7 @@ class Upstream(Section, frozen=True, kw_only=True):
         for name, value in self.headers.items():
             if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
                 raise Invalid("headers", name, because="is not a legal HTTP header; look for a line break")
-            if name.lower() in _OWN_HEADERS:
+            if name.lower() in OWN_HEADERS:
                 raise Invalid("headers", name, because="is set by the gateway; remove it")
             if name.lower() == "authorization" and (url.user or url.password):
                 raise Invalid("headers", name, because="the URL has a user name too; remove one of them")

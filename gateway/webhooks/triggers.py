@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from gateway.clock import Clock
@@ -55,7 +55,7 @@ class Trigger(Struct, frozen=True, kw_only=True):
     due_at: datetime | None = None  # of its next attempt, or after the last, of its death
     dead_at: datetime | None = None
     note: str | None = None  # why it is dead
-    result: Raw = NULL
+    result: Raw = field(default_factory=lambda: NULL)  # a Raw default has no JSON Schema
     reversal: Reversal | None = None
     callbacks: dict[str, str] = {}  # each one accepted: a digest of its Idempotency-Key, and one of its body
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import jwt
@@ -136,7 +136,7 @@ class IdentityProvider(AuthorizationServer):
 
     async def start(self, **site):
         app = web.Application()
-        app.router.add_route("*", "/realm/{place:.*}", self._handle)
+        app.router.add_route("*", "/realm/{place:.*}", partial(IdentityProvider._handle, self))
         self._runner = web.AppRunner(app, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, **site).start()

@@ -1,0 +1,93 @@
+"""A person's sign-in by OpenID Connect: the authorization code flow, with PKCE."""
+
+import secrets
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from gateway.auth.authenticator import Authenticator
+from gateway.auth.claims import grant_for
+from gateway.auth.grant import BadCredential
+
+if TYPE_CHECKING:
+    from gateway.auth.provider import Provider
+
+
+class Flow(Struct, frozen=True):
+    """What the browser carries, sealed, while it is at the provider."""
+
+    name: str  # the issuer's
+    then: str
+    state: str = field(default_factory=secrets.token_urlsafe)
+    nonce: str = field(default_factory=secrets.token_urlsafe)
+    verifier: str = field(default_factory=secrets.token_urlsafe)
+
+
+class Vouched(Struct, frozen=True):
+    name: str
+    claims: dict[str, Any]
+
+
+class _Tokens(Struct):
+    id_token: str
+
+
+def login_providers(authenticator: Authenticator) -> dict[str, "Provider"]:
+    providers = authenticator.issuers.providers if authenticator.issuers else ()
+    return {provider.settings.name: provider for provider in providers if provider.settings.login}
+
+
+def login_provider(authenticator: Authenticator, name: str) -> "Provider":
+    if (provider := login_providers(authenticator).get(name)) is None:
+        raise BadCredential("no issuer of that name has `login`")
+    return provider
+
+
+async def authorization_url(authenticator: Authenticator, flow: Flow, callback: str) -> str:
+    from authlib.oauth2.rfc6749.parameters import prepare_grant_uri  # it takes a while to import
+    from authlib.oauth2.rfc7636 import create_s256_code_challenge
+
+    provider = login_provider(authenticator, flow.name)
+    login = provider.settings.login
+    assert login is not None
+    url: str = prepare_grant_uri(
+        await provider.endpoint("authorization_endpoint"),
+        login.client_id,
+        "code",
+        callback,
+        list(dict.fromkeys(("openid", *login.scopes))),
+        flow.state,
+        nonce=flow.nonce,
+        code_challenge=create_s256_code_challenge(flow.verifier),
+        code_challenge_method="S256",
+    )
+    return url
+
+
+async def redeem(
+    authenticator: Authenticator, flow: Flow, callback: str, answer: Mapping[str, str], now: float
+) -> Vouched:
+    """`answer` is the callback's query. Raises BadCredential or ProviderError."""
+    provider = login_provider(authenticator, flow.name)
+    issuer, login = provider.settings, provider.settings.login
+    assert login is not None and authenticator.issuers is not None
+    if answer.get("state") != flow.state or answer.get("iss", issuer.issuer) != issuer.issuer:  # RFC 9207
+        raise BadCredential("the answer is to another sign-in")
+    if "code" not in answer:
+        raise BadCredential(f"the provider said {answer.get('error', 'nothing')[:60]!r}")
+    form = {
+        "grant_type": "authorization_code",
+        "code": answer["code"],
+        "redirect_uri": callback,
+        "code_verifier": flow.verifier,
+    }
+    tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, _Tokens)
+    claims = await provider.verify(tokens.id_token)
+    grant = grant_for(claims, replace(issuer, audience=login.client_id), "login", now)
+    ours = grant.only_for is None and claims.get("azp", login.client_id) == login.client_id
+    if not ours or claims.get("nonce") != flow.nonce:
+        raise BadCredential("its ID token is for another client or another sign-in")
+    await authenticator.issuers.admit(grant.principal)
+    return Vouched(flow.name, dict(claims))

@@ -1,0 +1,16 @@
+# ${VAR} and ${VAR:-default} expand inside values, and relative paths start at this file.
+# `mcp-gateway schema` describes every key. After a change: mcp-gateway check
+
+server:
+  host: 127.0.0.1
+  port: 3000
+  # public_url: https://mcp.example.com   # where others reach it, if not on localhost
+
+# Keys, approvals, memory and activity. The first start prints a user key and an agent key.
+store: sqlite:///data/gateway.db
+
+# Each server's tools appear at /mcp as <name>__<tool>.
+upstreams:
+%(upstreams)s
+# Rules that allow or deny calls, or hold them for a person's approval.
+%(policy)s

@@ -1,0 +1,17 @@
+# The first rule that matches decides, and a call that none matches is allowed.
+# After a change: mcp-gateway policy test
+
+rules:
+  - name: own-memory
+    tools: ["memory__*"]
+    effect: allow
+
+  - name: hold-destructive
+    tools: ["*"]
+    when: tool.destructive # by the server's own annotations; a tool with none counts as destructive
+    effect: approve
+    reason: This tool may change or delete something for good.
+
+tests:
+  - {tool: any__lookup, read_only: true, expect: allow}
+  - {tool: any__delete, expect: approve}

@@ -1,0 +1,79 @@
+"""The templates. Whatever they print is escaped, and has its invisible characters spelled out."""
+
+import re
+from datetime import datetime
+from typing import Any, get_args
+
+import msgspec
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from gateway.activity.events import Outcome
+from gateway.visible import visible, visible_json
+
+MAX_MARKS = 2000
+_ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4})|\\.")
+
+
+def _printed(value: Any) -> Any:
+    return visible(value) if type(value) is str else "" if value is None else value
+
+
+def _document(document: msgspec.Raw, limit: int | None = None) -> Markup:
+    """Indented JSON, with the escapes that stand for invisible characters highlighted."""
+    if limit is not None and len(document) > limit:
+        return escape(f"{_preview(document, limit)}\n({len(document):,} bytes in all)")
+    text = str(escape(visible_json(document)))
+    return Markup(_ESCAPE.sub(lambda m: f"<mark>{m[0]}</mark>" if m[1] else m[0], text, MAX_MARKS))
+
+
+def _preview(document: msgspec.Raw, limit: int = 140) -> str:
+    start = " ".join(bytes(memoryview(document)[:limit]).decode(errors="ignore").split())
+    return visible(start) + "…" * (len(document) > limit)
+
+
+def _prose(text: str) -> Markup:
+    return escape("\n".join(map(visible, text.replace("\r\n", "\n").expandtabs(4).split("\n"))))
+
+
+def _when(moment: datetime | None) -> Markup:
+    if moment is None:
+        return Markup("")
+    shown = moment.strftime("%Y-%m-%d %H:%M:%S UTC")
+    return Markup('<time datetime="{}">{}</time>').format(moment.isoformat(timespec="seconds"), shown)
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size or seconds == size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value / 1000:,.1f} s" if value >= 1000 else f"{value:.{int(value < 100)}f} ms"
+
+
+templates = Environment(
+    loader=PackageLoader("gateway.console"),
+    autoescape=True,
+    finalize=_printed,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+templates.filters |= {
+    "document": _document,
+    "preview": _preview,
+    "prose": _prose,
+    "when": _when,
+    "span": _span,
+    "ms": _milliseconds,
+    "count": "{:,}".format,
+    "words": lambda name: name.replace("_", " "),
+}
+templates.globals |= {
+    "OUTCOMES": get_args(Outcome),
+    **dict.fromkeys(("visit", "page", "notice", "error", "answer")),
+}

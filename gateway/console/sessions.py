@@ -1,0 +1,74 @@
+"""Who is signed in. A session stands on its credential, which is checked again on every request."""
+
+import hmac
+import secrets
+
+import msgspec
+from msgspec import Struct
+
+from gateway.auth.authenticator import Authenticator
+from gateway.auth.claims import principal_for
+from gateway.auth.grant import BadCredential
+from gateway.auth.keys import digest
+from gateway.auth.login import Vouched, login_provider
+from gateway.clock import Clock
+from gateway.principal import Principal
+from gateway.sealing import Sealer
+from gateway.store.contract import Delete, Put, Store
+
+TABLE = "console-sessions"
+KEY_SECONDS = 12 * 3600
+# Shorter, because the provider does not tell us when it withdraws someone's groups or account.
+OIDC_SECONDS = 3600
+
+
+class Session(Struct, frozen=True):
+    cookie: str
+    principal: Principal
+
+    @property
+    def form_token(self) -> str:
+        """What a form must send back, and another site cannot know."""
+        return hmac.new(self.cookie.encode(), b"form", "sha256").hexdigest()
+
+
+class ConsoleSessions:
+    """The credential is stored encrypted under the cookie, so neither of the two reveals it alone."""
+
+    def __init__(self, authenticator: Authenticator, store: Store, clock: Clock) -> None:
+        self._authenticator = authenticator
+        self._store = store
+        self._clock = clock
+
+    async def start(self, proof: str | Vouched) -> Session:
+        """Raises BadCredential."""
+        principal, cookie = await self._principal(proof), secrets.token_urlsafe(32)
+        life = KEY_SECONDS if isinstance(proof, str) else OIDC_SECONDS
+        sealed = Sealer(cookie.encode(), self._clock).seal(msgspec.json.encode(proof).decode(), (), life)
+        expires = self._clock.now() + life
+        await self._store.commit([Put(TABLE, digest(cookie), sealed.encode(), expires=expires)])
+        return Session(cookie, principal)
+
+    async def find(self, cookie: str) -> Session | None:
+        record = await self._store.get(TABLE, digest(cookie)) if cookie else None
+        proof = Sealer(cookie.encode(), self._clock).open(record.value.decode(), ()) if record else None
+        if proof is None:
+            return None
+        try:
+            return Session(cookie, await self._principal(msgspec.json.decode(proof, type=str | Vouched)))
+        except BadCredential:
+            return None
+
+    async def end(self, cookie: str) -> None:
+        await self._store.commit([Delete(TABLE, digest(cookie))])
+
+    async def _principal(self, proof: str | Vouched) -> Principal:
+        if isinstance(proof, Vouched):
+            provider = login_provider(self._authenticator, proof.name)
+            if provider.settings.issuer != proof.claims["iss"]:
+                raise BadCredential("its issuer has changed")
+            return principal_for(proof.claims, provider.settings, "login")
+        grant = await self._authenticator.verify(proof, afresh=True)
+        if grant.principal.kind != "user" or grant.only_for is not None or grant.missing_scopes:
+            raise BadCredential("it is not a user's, or not for the whole gateway")
+        return grant.principal

@@ -1,0 +1,47 @@
+import json
+import sys
+
+from tests.servers.puppet import Failure, tool
+from tests.support.harness import policy_with
+from tests.support.processes import cli, free_port
+
+
+async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, provider):
+    good, mute = await puppet("legacy", [tool("echo"), tool("bad", inputSchema=[])]), await puppet("modern")
+
+    def refuse(turn):
+        raise Failure(-32000, "no list today")
+
+    mute.on["tools/list"], nowhere = refuse, f"127.0.0.1:{free_port()}"
+    crash = "import os; raise SystemExit('bad token ' + os.environ['TOKEN'])"
+    config = {
+        "store": f"redis://{nowhere}",
+        "auth": {"jwt": [provider.settings(), provider.settings(name="gone", issuer=f"http://{nowhere}")]},
+        "policy": policy_with(
+            tmp_path,
+            {
+                "rules": [{"tools": ["good__typo"], "effect": "deny"}],
+                "tests": [{"tool": "good__echo", "expect": "deny"}],
+            },
+        ),
+        "upstreams": {
+            "good": {"url": good.url},
+            "mute": {"url": mute.url},
+            "gone": {"url": f"http://{nowhere}/mcp"},
+            "crash": {"command": sys.executable, "args": ["-c", crash], "env": {"TOKEN": "not-to-be-shown"}},
+        },
+    }
+    (tmp_path / "gateway.yaml").write_text(json.dumps(config))
+    ran = await cli("check", cwd=tmp_path)
+    assert ran.status == 1 and "good\thealthy\tlegacy\thttp\t1" in ran.out and "has 6 faults" in ran.out
+    for said in (
+        "expected deny, got allow",
+        "fault: store:",
+        "mute: The server does not list its tools. It last said: no list today",
+        "gone: The server is unreachable",
+        "bad token [redacted]",
+        "the issuer 'gone'",
+        "warning: good: bad is withheld",
+        "'good__typo' matches no tool",
+    ):
+        assert said in ran.out

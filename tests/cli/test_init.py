@@ -1,0 +1,160 @@
+import json
+import tomllib
+
+import pytest
+
+from gateway.cli.client_configs import Importer
+from gateway.cli.init import run_init
+from gateway.cli.snippets import ClientName, snippet_for
+from gateway.settings.document import ConfigError
+from gateway.settings.loader import load_settings
+from tests.support.processes import cli
+
+CLAUDE = {
+    "mcpServers": {
+        "GitHub (work)": {
+            "command": "npx",
+            "args": ["-y", "@scope/server-github"],
+            "env": {"TOKEN": "s3cret-1", "PORT": 80},
+        },
+        "github (Work)": {"command": "npx", "env": {"TOKEN": "s3cret-2", "KEY_FILE": "/etc/key.pem"}},
+        "memory": {
+            "command": "run",
+            "args": ["--api-key", "s3cret-3", "--password=s3cret-4", "a: b", "007", "${"],
+        },
+        "db": {
+            "command": "run",
+            "args": ["postgres://app:s3cret-5@db/shop?sslmode=require", "-e", "DB_PASS=s3cret-6"],
+        },
+        "bridge": {"command": "npx", "args": ["--header", "Authorization: Bearer s3cret-7"]},
+        "hosted": {
+            "type": "sse",
+            "url": "https://h.example.com/s/s3cret8aB3dE5fG7hJ9kL1mN/sse?api_key=s3cret-9&v=2",
+        },
+        "日本語": {
+            "url": "https://h.example.com/mcp",
+            "headers": {"Authorization": "Bearer s3cret-10", "X-Team": "a"},
+        },
+    }
+}
+VSCODE = """\ufeff// My servers\r
+{"inputs": [{"id": "api-key"}], /* "servers": none */\r
+ "servers": {\r
+  "Docs": {"type": "HTTP", "url": "https://d.example.com//mcp", "headers": {"X-Key": "${input:api-key}", "Accept": "x"},},\r
+  "local": {"command": "python", "args": ["server.py", "${workspaceFolder}/data", "${env:MODE}"], "envFile": ".env"},\r
+  "off": {"command": "x", "disabled": true}, "broken": {"args": []}, "odd": 7,\r
+  "self": {"url": "http://localhost:3000/mcp"},\r
+ },}"""  # noqa: E501
+CODEX = """
+model = "any"
+[mcp_servers.figma]
+url = "https://f.example.com/mcp"
+bearer_token_env_var = "FIGMA"
+env_http_headers = {X-Org = "ORG"}
+tool_timeout_sec = 90
+[mcp_servers.shell]
+command = "sh"
+env_vars = ["PROXY"]
+"""
+
+
+def imported(folder, capsys, name, content):
+    source = folder / name
+    source.parent.mkdir(exist_ok=True)
+    source.write_bytes(content.encode())
+    run_init(folder / "gateway.yaml", [source], False, False, True)
+    printed = capsys.readouterr().out
+    assert "s3cret" not in printed + (folder / "gateway.yaml").read_text()
+    report = json.loads(printed)
+    environment = {each["variable"]: f"<{each['variable']}>" for each in report["variables"]}
+    return load_settings(folder / "gateway.yaml", environment).upstreams, report["notes"]
+
+
+def test_names_become_legal_and_secrets_become_variables(tmp_path, capsys):
+    upstreams, notes = imported(tmp_path, capsys, "claude_desktop_config.json", json.dumps(CLAUDE))
+    first, second, memory, db, bridge, hosted, remote = upstreams.values()
+    assert list(upstreams) == [
+        "github-work",
+        "github-work-2",
+        "memory-server",
+        "db",
+        "bridge",
+        "hosted",
+        "server",
+    ]
+    assert (first.args, first.env) == (("-y", "@scope/server-github"), {"TOKEN": "<TOKEN>", "PORT": "80"})
+    assert second.env == {"TOKEN": "<GITHUB_WORK_TOKEN>", "KEY_FILE": "/etc/key.pem"}
+    assert memory.args[1:] == (
+        "<MEMORY_SERVER_API_KEY>",
+        "--password=<MEMORY_SERVER_PASSWORD>",
+        "a: b",
+        "007",
+        "${",
+    )
+    assert db.args[::2] == ("postgres://app:<DB_PASSWORD>@db/shop?sslmode=require", "DB_PASS=<DB_DB_PASS>")
+    assert bridge.args[1] == "Authorization: Bearer <BRIDGE_TOKEN>"
+    assert hosted.url == "https://h.example.com/s/<HOSTED_SECRET>/sse?api_key=<HOSTED_API_KEY>&v=2"
+    assert remote.headers == {"Authorization": "Bearer <SERVER_TOKEN>", "X-Team": "a"}
+    assert hosted.protocol == "sse" and not notes
+
+
+def test_vs_code_is_read_as_people_write_it_and_what_is_left_out_is_named(tmp_path, capsys):
+    upstreams, notes = imported(tmp_path, capsys, ".vscode/mcp.json", VSCODE)
+    docs, local = upstreams.values()
+    assert (docs.url, docs.headers) == ("https://d.example.com//mcp", {"X-Key": "<API_KEY>"})
+    assert (local.args, local.cwd) == (("server.py", f"{tmp_path}/data", "<MODE>"), tmp_path)
+    assert [note.split()[0] for note in notes] == ["local:", "off", "broken", "odd", "self"]
+    assert "envFile" in notes[0] and "  # off:" in (tmp_path / "gateway.yaml").read_text()
+
+
+def test_codex(tmp_path, capsys):
+    figma, shell = imported(tmp_path, capsys, "config.toml", CODEX)[0].values()
+    assert (figma.headers, figma.timeout) == ({"X-Org": "<ORG>", "Authorization": "Bearer <FIGMA>"}, 90)
+    assert shell.env == {"PROXY": ""}
+
+
+def test_claude_codes_projects_are_searched_and_a_repeat_counts_once(tmp_path, capsys):
+    servers = {"mcpServers": {"a": {"command": "npx -y some-server", "env": {"LEVEL": "${LEVEL:-info}"}}}}
+    content = json.dumps({"projects": {"/one": servers, "/two": servers, "/three": {}}})
+    (only,) = imported(tmp_path, capsys, ".claude.json", content)[0].values()
+    assert (only.command, only.args, only.env) == ("npx", ("-y", "some-server"), {"LEVEL": "info"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", b'{"mcpServers": {\n"a": {"env": {"K": "s3cret"}\n"b": 1}}', r"a.json:3: not valid JSON"),
+        ("a.json", b"[" * 100_000, "not valid JSON"),
+        ("a.json", b"", "not valid JSON"),
+        ("a.json", "{}".encode("utf-16"), "save it as UTF-8"),
+        ("a.json", b"[]", "has no servers"),
+        ("a.toml", b"[mcp_servers.a]\ncommand = s3cret", "not valid TOML.*line 2"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=cause) as refusal:
+        Importer().read(tmp_path / name)
+    assert "s3cret" not in str(refusal.value)
+
+
+async def test_the_starter_passes_its_check_and_is_never_overwritten_silently(tmp_path):
+    assert (await cli("init", "--policy", cwd=tmp_path)).status == 0
+    report = (await cli("check", "--json", cwd=tmp_path)).json
+    assert report["ok"] and report["upstreams"][0]["tools"] > 0 and not (tmp_path / "data").exists()
+    (tmp_path / "gateway.yaml").write_text("server: {port: 4000}\nsecret: ${UNSET}")
+    again = await cli("init", cwd=tmp_path)
+    assert again.status == 1 and "--force" in again.err
+    connected = await cli("connect", "Cursor", cwd=tmp_path)
+    assert connected.json["mcpServers"]["gateway"]["url"] == "http://localhost:4000/mcp"
+
+
+@pytest.mark.parametrize("client", ClientName)
+def test_each_snippet_is_a_configuration_that_names_the_gateway(tmp_path, client):
+    text, toml = snippet_for(client, "gateway", "https://mcp.example.com/mcp").text, client == "codex"
+    (tomllib if toml else json).loads(text)
+    (file := tmp_path / ("a.toml" if toml else "a.json")).write_text(text)
+    (importer := Importer()).read(file)
+    settings = json.dumps(importer.servers["gateway"].settings)
+    assert "https://mcp.example.com/mcp" in settings and "Bearer ${" in settings
