@@ -1,6 +1,7 @@
 """The composition root: the only place where the features are wired together."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -56,12 +57,14 @@ from gateway.pipeline.changes import Changes
 from gateway.pipeline.instructions import Guidance, Instructions
 from gateway.pipeline.invoke import Invoker
 from gateway.pipeline.resources import ResourceRoutes
+from gateway.pipeline.roster import Roster
 from gateway.pipeline.router import Router
 from gateway.pipeline.routes import upstream_routes
 from gateway.pipeline.tasks import Tasks
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.rate_limits import RateLimits
 from gateway.policy.rulebook import InForce, load_rulebook
+from gateway.protocol.call import Traced, untraced
 from gateway.protocol.fields import raw
 from gateway.redaction import Redactor
 from gateway.sealing import Sealer, earlier_secret, stored_secret
@@ -71,8 +74,11 @@ from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
 from gateway.store.due import DueJobs
 from gateway.store.engines import open_store
+from gateway.store.table import index
+from gateway.telemetry.event_lines import EventLines
+from gateway.telemetry.metrics import Metrics
 from gateway.upstream.credentials import IdentitySigner
-from gateway.upstream.server import Shared, Upstream
+from gateway.upstream.server import Shared
 from gateway.webhooks.dispatcher import Dispatcher
 from gateway.webhooks.guard import resolve_name
 from gateway.webhooks.handlers import Handlers
@@ -110,7 +116,7 @@ class Gateway:
 
     def __init__(self, settings: Settings, clock: Clock, stack: AsyncExitStack) -> None:
         self.routes: list[Route] = []
-        self._settings = settings
+        self.settings = settings
         self._clock = clock
         self._stack = stack
         self._info = raw({"name": settings.server.name, "version": __version__})
@@ -127,6 +133,7 @@ class Gateway:
     async def open(self) -> None:
         await self._open_store()
         await self._open_identity()
+        self._open_telemetry()
         self._open_upstreams()
         await self._open_memory()
         await self._open_approvals()
@@ -149,6 +156,32 @@ class Gateway:
         for chore in chores:
             self._background.spawn(chore())
 
+    async def reload(self, settings: Settings) -> list[str]:
+        """Put new upstreams, policy, auth and instructions in force: all of them, or if it raises, none.
+        Returns which have changed."""
+        self._redactor.learn(settings.secrets())
+        rulebook = await asyncio.to_thread(load_rulebook, settings.policy.files, settings.policy.default)
+        await asyncio.to_thread(Roster.check, settings.upstreams)
+        old, earlier = self.settings, list(self.catalog.upstreams.values())
+        differs = {
+            "upstreams": list(settings.upstreams.items()) != list(old.upstreams.items()),
+            "policy": rulebook.source != self.policy.rulebook.source,
+            "auth": settings.auth != old.auth,
+            "instructions": settings.instructions != old.instructions,
+        }
+        if any(differs.values()):
+            await self.authenticator.configure(settings)
+            # Nothing below waits, so no call sees a part of the change.
+            self.policy.use(rulebook, settings.auth.anonymous)
+            self._instructions.operator = settings.instructions
+            for upstream in self._roster.use(settings.upstreams):
+                upstream.start()
+        if differs["upstreams"] or differs["policy"]:
+            self._roster.announce_change(earlier)
+            self._background.spawn(self._check_globs())
+        self.settings = settings
+        return [name for name, changed in differs.items() if changed]
+
     async def finish_calls(self) -> None:
         await self._calls.finish()
         self._relay.leave()  # only now: until here, this process's own calls needed the others' answers
@@ -157,11 +190,11 @@ class Gateway:
         await self._relay.finish_serving()
 
     def cut_off_calls(self) -> None:
-        for upstream in self.catalog.upstreams.values():
+        for upstream in self._roster.running:
             upstream.cut_off()
 
     async def _open_store(self) -> None:
-        settings, clock = self._settings, self._clock
+        settings, clock = self.settings, self._clock
         store = self._store = await open_store(settings.store, clock)
         self._stack.push_async_callback(store.close)
         await require_whole(store)
@@ -179,12 +212,28 @@ class Gateway:
         self.keys = Keys(self._store, self._clock, self._background)
         self.authenticator = Authenticator(self.keys, self._store, self._clock)
         self._stack.push_async_callback(self.authenticator.close)
-        await self.authenticator.configure(self._settings)
-        self._signer = IdentitySigner(self._secret, self._settings.server.base_url, self._clock)
+        await self.authenticator.configure(self.settings)
+        self._signer = IdentitySigner(self._secret, self.settings.server.base_url, self._clock)
         self.routes += auth_routes(self.keys)
 
+    def _open_telemetry(self) -> None:
+        if self.settings.activity.stdout:
+            lines = EventLines()
+            self._stack.push_async_callback(lines.close)
+            self._recorder.observers.append(lines.observe)
+        self._traced: Traced = untraced
+        if any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "TRACES_ENDPOINT")):
+            try:
+                from gateway.telemetry.tracing import Tracing
+            except ImportError:
+                log.warning('no traces are sent; that needs an extra: pip install ".[otel]"')
+                return
+            tracing = Tracing(self.settings.server.name, self._redactor)
+            self._stack.push_async_callback(tracing.close)
+            self._traced = tracing.around
+
     def _open_upstreams(self) -> None:
-        settings = self._settings
+        settings = self.settings
         shared = Shared(
             gateway_info=self._info,
             max_tool_name=settings.server.max_tool_name,
@@ -196,15 +245,16 @@ class Gateway:
             store=self._store,
             relay=self._relay,
             clock=self._clock,
+            traced=self._traced,
         )
-        upstreams = [Upstream(name, upstream, shared) for name, upstream in settings.upstreams.items()]
-        self.catalog.use(upstreams)
-        self._stack.push_async_callback(lambda: asyncio.gather(*(upstream.close() for upstream in upstreams)))
+        self._roster = Roster(self.catalog, self._changes, shared)
+        self._stack.push_async_callback(self._roster.close)
+        self._roster.use(settings.upstreams)
         self._stack.push_async_callback(self._relay.close)
         self.routes += upstream_routes(self.catalog, self.policy, self._redactor)
 
     async def _open_memory(self) -> None:
-        settings, embedder = self._settings.memory, None
+        settings, embedder = self.settings.memory, None
         if not settings.enabled:
             return
         if settings.embeddings is not None:
@@ -223,7 +273,7 @@ class Gateway:
         self.routes += memory_routes(memories, self._clock)
 
     async def _open_approvals(self) -> None:
-        settings, store, clock = self._settings, self._store, self._clock
+        settings, store, clock = self.settings, self._store, self._clock
         self._feed, self._trust = Feed(store), TrustBook(store, clock)
         self._stack.callback(await self._feed.open())
         ledger = self._ledger = Ledger(
@@ -232,6 +282,7 @@ class Gateway:
         ledger.observers.append(self._trust.observe)
         runner = self._runner = Runner(ledger, self._recorder, self._relay, clock, self._calls)
         ledger.observers.append(runner.observe)
+        ledger.on_commit = self._recorder.committed
         self._desk = Desk(ledger, runner, self._trust, self._feed, self.keys, settings.server.base_url, clock)
         self._due_decisions = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
         self._stack.push_async_callback(self._due_decisions.close)
@@ -240,13 +291,13 @@ class Gateway:
         self.routes += approval_routes(ledger, self._trust, self.policy, clock)
 
     async def _open_webhooks(self) -> None:
-        settings, store, clock = self._settings.webhooks, self._store, self._clock
+        settings, store, clock = self.settings.webhooks, self._store, self._clock
         sealers = [Sealer(secret, clock) for secret in (self._secret, await earlier_secret(store)) if secret]
         handlers = self._handlers = Handlers(settings, sealers, store, self._relay, clock)
         await handlers.refresh()
         handlers.on_change.append(partial(self._changes.list_changed, "tools"))
-        triggers = Triggers(handlers, self._settings.activity.retention, store, clock)
-        sender, base_url = Sender(settings, self._redactor, clock), self._settings.server.base_url
+        triggers = self._triggers = Triggers(handlers, self.settings.activity.retention, store, clock)
+        sender, base_url = Sender(settings, self._redactor, clock), self.settings.server.base_url
         self._dispatcher = Dispatcher(settings, handlers, triggers, sender, base_url, store, clock)
         self._stack.push_async_callback(self._dispatcher.close)
         sources = Sources(handlers, triggers, self._ledger, self._runner, self._recorder, self._redactor)
@@ -268,13 +319,20 @@ class Gateway:
             catalog, policy, RateLimits(store, clock), self._desk, invoker, self._recorder
         )
         self._runner.prepare = self._tool_calls.prepare_approved
-        instructions = Instructions(self._guidance, self._settings.instructions)
+        self._instructions = Instructions(self._guidance, self.settings.instructions)
         self._router = Router(
-            catalog, policy, self._tool_calls, invoker, resources, self._tasks, instructions
+            catalog,
+            policy,
+            self._tool_calls,
+            invoker,
+            resources,
+            self._tasks,
+            self._instructions,
+            self._traced,
         )
 
     def _open_site(self) -> None:
-        settings, router, relay, clock = self._settings, self._router, self._relay, self._clock
+        settings, router, relay, clock = self.settings, self._router, self._relay, self._clock
         subscriptions = Subscriptions(router, self._changes, self._feed, clock)
         watches = SessionWatches(router)
         sessions = self._sessions = Sessions(
@@ -309,13 +367,31 @@ class Gateway:
         others = [
             *well_known_routes(settings.server.base_url, self.authenticator, self._signer.jwks),
             openapi_route(self.routes, settings.server.base_url),
+            self._metrics_route(door),
             *self._console_routes(throttle),
         ]
         self.site = build_site(settings, endpoint, self.routes, others, door, throttle, self._check_ready)
         self.site.on_shutdown.append(end_streams)
 
+    def _metrics_route(self, door: Door) -> web.RouteDef:
+        decisions, triggers = self._ledger.cases, self._triggers.records
+        counts = {
+            ("mcp_gateway_pending_decisions", "Calls that wait for a person."): partial(
+                decisions.count, index("pending_approval", None)
+            ),
+            ("mcp_gateway_webhook_backlog", "Triggers still to be delivered."): partial(
+                triggers.count, index("pending", None)
+            ),
+            ("mcp_gateway_webhook_dead_letters", "Dead triggers."): partial(
+                triggers.count, index("dead", None)
+            ),
+        }
+        metrics = Metrics(self.catalog.upstreams, counts)
+        self._recorder.observers.append(metrics.observe)
+        return metrics.route(door, public=self.settings.server.metrics == "public")
+
     def _console_routes(self, throttle: Throttle) -> list[web.RouteDef]:
-        browser, clock = Browser(self._settings.server.base_url), self._clock
+        browser, clock = Browser(self.settings.server.base_url), self._clock
         sessions = ConsoleSessions(self.authenticator, self._store, clock)
         console = Console(browser, sessions, Api(self.routes), self._feed, throttle, clock)
         return console.routes(SignIn(browser, sessions, self.authenticator, self._sealer, clock))
@@ -339,7 +415,7 @@ class Gateway:
             log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
 
     async def _keep_house(self) -> None:
-        retention = self._settings.activity.retention
+        retention = self.settings.activity.retention
         while True:
             try:
                 await self._store.trim(events.LOG, before=self._clock.now() - retention)

@@ -53,7 +53,12 @@ class Redactor:
     """Knows what secrets look like, and the ones in the configuration by heart."""
 
     def __init__(self, known: Iterable[str] = ()) -> None:
-        self._known = sorted({s for s in known if len(s) >= MIN_KNOWN_SECRET}, key=len, reverse=True)
+        self._known: list[str] = []
+        self.learn(known)
+
+    def learn(self, secrets: Iterable[str]) -> None:
+        new = {secret for secret in secrets if len(secret) >= MIN_KNOWN_SECRET}
+        self._known = sorted(new.union(self._known), key=len, reverse=True)
 
     def text(self, text: str, limit: int = MAX_TEXT) -> str:
         masked = text[: limit + _OVERSCAN]

@@ -4,14 +4,13 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.api import Route
 from gateway.app import Gateway, assemble
 from gateway.auth.keys import FirstKeys
 from gateway.background import Background
@@ -31,7 +30,7 @@ class Running(Struct, frozen=True):
     url: str  # the public one, without the endpoint's path
     port: int
     first_keys: FirstKeys | None
-    routes: Sequence[Route]
+    gateway: Gateway
 
 
 @asynccontextmanager
@@ -57,7 +56,7 @@ async def serving(
                 first_keys = (
                     None if settings.auth.tokens or settings.auth.jwt else await gateway.keys.mint_first()
                 )
-                yield Running(server.base_url, server.port, first_keys, gateway.routes)
+                yield Running(server.base_url, server.port, first_keys, gateway)
             finally:
                 await _drain(runner, gateway, server.drain, hurry or asyncio.Event())
 

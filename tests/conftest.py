@@ -10,6 +10,8 @@ import structlog
 import uvloop
 from hypothesis import settings
 
+from gateway.redaction import Redactor
+from gateway.reload import Reloader
 from gateway.server import bind, serving
 from gateway.settings.loader import load_settings
 from gateway.store.redis import RedisStore
@@ -105,7 +107,11 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
             server = await stack.enter_async_context(serving(loaded, clock, bind(loaded.server)))
             gateway = Harness(http, f"http://127.0.0.1:{server.port}")
             gateway.stop, gateway.first_keys, gateway.port = stack.aclose, server.first_keys, server.port
-            gateway.file, gateway.routes = tmp_path / "gateway.yaml", server.routes
+            gateway.file, gateway.routes = tmp_path / "gateway.yaml", server.gateway.routes
+            gateway.config, gateway.reloader = (
+                config,
+                Reloader(gateway.file, loaded, server.gateway, Redactor(), clock),
+            )
             return gateway
 
         yield start

@@ -4,11 +4,12 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.json import decode
 from msgspec.structs import astuple
 
 from gateway.activity.events import LOG, Event, Facts, Outcome, tags
@@ -45,6 +46,7 @@ class Trail(Struct):
     decided_by: str | None = None
     trust_id: str | None = None  # the earned trust that let it pass
     hints: Hints | None = None
+    listed: bool = False  # if not, the tool's name is only the caller's word
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -68,6 +70,7 @@ class Recorder:
     def __init__(self, settings: Activity, journal: Journal, redactor: Redactor, clock: Clock) -> None:
         self.consequences: Callable[[Event], list[Write]] = lambda _: []  # to commit with each event
         self.recorded: dict[str | None, tuple[str, ...]] = {}  # for some tools, the only arguments to keep
+        self.observers: list[Callable[[Event, bool], None]] = []  # also told whether its tool is listed
         self._keep = settings.arguments
         self._journal = journal
         self._redactor = redactor
@@ -84,13 +87,23 @@ class Recorder:
 
     def record(self, trail: Trail, outcome: Outcome, result: Result | None = None) -> asyncio.Future[None]:
         """Await the future before replying. The event is written even if nobody does."""
-        return self._journal.add(self._writes(self._event(trail, outcome, result)))
+        event = self._event(trail, outcome, result)
+        for observe in self.observers:
+            observe(event, trail.listed)
+        return self._journal.add(self._writes(event))
 
     def execution(self, trail: Trail, outcome: Outcome, result: Result | None) -> list[Write]:
         """The event of an approved call that ran outside its own request, to commit with its decision."""
         event = self._event(trail, outcome, result)
         event.type = "execution"
         return self._writes(event)
+
+    def committed(self, writes: Sequence[Write]) -> None:
+        """Tell the observers of any execution among writes that have been stored."""
+        for write in writes:
+            if isinstance(write, Append) and write.log == LOG:
+                for observe in self.observers:
+                    observe(decode(write.value, type=Event), True)
 
     def _event(self, trail: Trail, outcome: Outcome, result: Result | None) -> Event:
         call, now = trail.call, self._clock.now()

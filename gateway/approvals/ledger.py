@@ -7,14 +7,14 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from gateway.approvals.decision import Case, Ending, Status
+from gateway.approvals.decision import Case, Ending
 from gateway.approvals.feed import Feed
 from gateway.clock import Clock
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import encode
 from gateway.settings.model import Approvals
 from gateway.store.contract import ABSENT, Conflict, Put, Schedule, Store, Unschedule, Write, time_rank
-from gateway.store.table import Table
+from gateway.store.table import Table, index
 
 QUEUE = "decisions"
 # How often a running call's process is checked for life.
@@ -30,6 +30,7 @@ class Ledger:
     def __init__(self, settings: Approvals, retention: float, store: Store, feed: Feed, clock: Clock) -> None:
         self.settings = settings
         self.observers: list[Observer] = []
+        self.on_commit: Callable[[Sequence[Write]], None] = lambda _: None
         self.cases = Table(store, "decisions", Case)
         self._endings = Table(store, "decision-endings", Ending)
         self._result_life = max(MIN_RESULT_SECONDS, settings.expire, settings.dedupe)
@@ -129,10 +130,7 @@ class Ledger:
         )
         job = Schedule(QUEUE, decision.id, due) if decision.is_open else Unschedule(QUEUE, decision.id)
         await self._store.commit([record, job, *writes])
+        self.on_commit(writes)
         if before is None or case.decision != before.decision:
             await self._feed.publish(decision, created=before is None)
         return case
-
-
-def index(status: Status | str | None, principal: str | None) -> str:
-    return f"{status or 'any'}:{principal or ''}"

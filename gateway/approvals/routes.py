@@ -7,11 +7,12 @@ from msgspec import Meta, Struct
 
 from gateway.api import ApiError, Listed, PageQuery, Route, listed, not_found
 from gateway.approvals.decision import Case, Decision, IllegalStep, Status, Vote
-from gateway.approvals.ledger import Ledger, Revised, index
+from gateway.approvals.ledger import Ledger, Revised
 from gateway.approvals.trust import Trust, TrustBook
 from gateway.clock import Clock
 from gateway.policy.rulebook import InForce
 from gateway.principal import Principal
+from gateway.store.table import index
 
 log = structlog.get_logger()
 

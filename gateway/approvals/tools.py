@@ -10,7 +10,7 @@ from gateway.activity.recorder import Trail
 from gateway.api import ApiError, not_found
 from gateway.approvals.decision import Case, IllegalStep, Status
 from gateway.approvals.desk import Desk
-from gateway.approvals.ledger import Ledger, Revised, index
+from gateway.approvals.ledger import Ledger, Revised
 from gateway.approvals.runner import Attendance, Standing
 from gateway.approvals.tasks import as_task
 from gateway.builtin import ADDS, READS, BuiltinTool
@@ -18,6 +18,7 @@ from gateway.policy.rulebook import InForce
 from gateway.protocol.call import Call, Result
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import opened, require
+from gateway.store.table import index
 
 MAX_LISTED = 200
 # How long a poll waits for the call that it has set off.

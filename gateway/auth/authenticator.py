@@ -1,5 +1,6 @@
 """Finds the principal behind a request's headers, or refuses it."""
 
+import asyncio
 import math
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from gateway.auth.grant import BadCredential, Grant
 from gateway.auth.identities import enrol
 from gateway.auth.keys import PREFIXES, Keys, digest
 from gateway.auth.resource import ProtectedResource
+from gateway.background import Background
 from gateway.clock import Clock
 from gateway.oauth import ProviderError
 from gateway.principal import ANONYMOUS
@@ -30,6 +32,7 @@ KEY_RECHECK_SECONDS = 0.9
 # The same for a JWT, whose signing key may have been withdrawn.
 TOKEN_RECHECK_SECONDS = 60.0
 MAX_CACHED = 10_000
+RETIRE_SECONDS = 30.0  # for the checks that replaced issuers have begun
 REPORT_SECONDS = 10.0  # between log lines that give the same reason
 NOT_VALID = ("invalid_credential", "The credential is not valid")
 _KEY_PREFIXES = tuple(PREFIXES.values())
@@ -45,6 +48,7 @@ class Authenticator:
         self._keys = keys
         self._store = store
         self._clock = clock
+        self._background = Background()
         self._anonymous = False
         self._tokens: dict[str, Grant] = {}
         self._verified: LRUCache[str, tuple[Grant, float]] = LRUCache(MAX_CACHED)
@@ -71,9 +75,17 @@ class Authenticator:
         }
         self._forget()
         if replaced is not None:
-            await replaced.close()
+            self._background.spawn(self._close_later(replaced))
+
+    async def _close_later(self, issuers: "Issuers") -> None:
+        try:
+            await self._clock.sleep(RETIRE_SECONDS)
+        finally:
+            await issuers.close()
 
     async def close(self) -> None:
+        await asyncio.sleep(0)  # a task that is cancelled before its first step would close nothing
+        await self._background.close()
         if self.issuers is not None:
             await self.issuers.close()
 
@@ -114,6 +126,7 @@ class Authenticator:
         now, is_key = self._clock.now(), secret.startswith(_KEY_PREFIXES)
         if (cached := self._verified.get(hashed)) and now < cached[1] and not (afresh and is_key):
             return cached[0]
+        changes = self.changes
         if is_key:
             key = await self._keys.use(hashed)
             grant = Grant(key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf)
@@ -122,7 +135,8 @@ class Authenticator:
         else:
             raise BadCredential("it is no key, and not in auth.tokens")
         until = now + (KEY_RECHECK_SECONDS if is_key else TOKEN_RECHECK_SECONDS)
-        self._verified[hashed] = grant, min(until, grant.expires)
+        if changes == self.changes:  # or it was verified under settings that are gone
+            self._verified[hashed] = grant, min(until, grant.expires)
         return grant
 
     def _forget(self) -> None:

@@ -1,6 +1,5 @@
 """The `mcp-gateway` command. Commands import what they need when they run, so that each starts quickly."""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -41,13 +40,12 @@ def _options(
 
 @app.command()
 def serve(config: Config = DEFAULT_CONFIG) -> None:
-    """Run the gateway until it gets SIGINT or SIGTERM."""
+    """Run the gateway until it gets SIGINT or SIGTERM. It reloads on SIGHUP, and when its files change."""
     from gateway.cli.failures import one_line_errors
     from gateway.cli.serve import run
-    from gateway.settings.loader import load_settings
 
     with one_line_errors():
-        run(load_settings(config, os.environ))
+        run(config)
 
 
 @store.command("export")

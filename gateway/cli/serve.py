@@ -7,22 +7,28 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import structlog
 import uvloop
 
 from gateway import __version__
+from gateway.background import Background
 from gateway.cli.failures import one_line_errors
 from gateway.cli.welcome import welcome
-from gateway.cli.workers import supervise
+from gateway.cli.workers import STOP_SIGNALS, supervise
 from gateway.clock import Clock
 from gateway.logs import logging_to_stderr
 from gateway.redaction import Redactor
+from gateway.reload import Reloader, merged
 from gateway.server import bind, serving
+from gateway.settings.loader import load_settings
 from gateway.settings.model import Settings
+from gateway.telemetry.metrics import shared_between_workers
 
 log = structlog.get_logger()
 
@@ -31,32 +37,40 @@ WANTED_DESCRIPTORS = 65_536
 YOUNG_OBJECTS = 20_000
 
 
-def run(settings: Settings) -> None:
+def run(file: Path) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    started = load_settings(file, os.environ)
     _raise_descriptor_limit()
-    listener = bind(settings.server)
-    # A closing terminal gets the same orderly end, unless nohup has asked for it to be ignored.
-    stop_signals = [signal.SIGINT, signal.SIGTERM]
-    stop_signals += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-    logging = partial(logging_to_stderr, Redactor(settings.secrets()), debug=settings.server.debug)
+    listener, redactor = bind(started.server), Redactor(started.secrets())
+    logging = partial(logging_to_stderr, redactor, debug=started.server.debug)
 
     def work(on_ready: Callable[[], None], first: bool) -> None:
         with one_line_errors(), logging():
-            uvloop.run(_serve(settings, listener, stop_signals, on_ready, first))
+            # A later worker must not bring back what a reload has since removed.
+            settings = (
+                started
+                if first or not file.is_file()
+                else merged(started, load_settings(file, os.environ), file)
+            )
+            redactor.learn(settings.secrets())
+            uvloop.run(_serve(file, settings, redactor, listener, on_ready, first))
 
     def report_death(pid: int | None, status: int | None) -> None:
         with logging():
             log.error("a worker died; starting another", pid=pid, status=status)
 
-    if settings.server.workers == 1:
+    if started.server.workers == 1:
         work(lambda: None, True)
-    else:
-        supervise(settings.server.workers, listener, work, stop_signals, report_death)
+        return
+    with shared_between_workers():
+        supervise(started.server.workers, listener, work, report_death)
 
 
 async def _serve(
+    file: Path,
     settings: Settings,
+    redactor: Redactor,
     listener: socket.socket,
-    stop_signals: list[signal.Signals],
     on_ready: Callable[[], None],
     first: bool,
 ) -> None:
@@ -70,20 +84,27 @@ async def _serve(
         loop.remove_reader(sentinel)
         stop.set()
 
-    for number in stop_signals:
+    for number in STOP_SIGNALS:
         loop.add_signal_handler(number, signalled, number)
     if parent := multiprocessing.parent_process():
         loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
-    async with serving(settings, Clock(), listener, hurry) as running:
+    clock, chores = Clock(), Background()
+    async with serving(settings, clock, listener, hurry) as running:
+        reloader = Reloader(file, settings, running.gateway, redactor, clock)
+        loop.add_signal_handler(signal.SIGHUP, reloader.asked.set)
+        chores.spawn(reloader.run())
         log.info(
             "listening", host=settings.server.host, port=running.port, pid=os.getpid(), version=__version__
         )
         if first:
-            print(welcome(settings, running), flush=True)
+            print(
+                welcome(settings, running), flush=True, file=sys.stderr if settings.activity.stdout else None
+            )
         on_ready()
         gc.freeze()  # what exists by now lives as long as the process, so need never be traced
         gc.set_threshold(YOUNG_OBJECTS)
         await stop.wait()
+        await chores.close()
         log.info(
             "shutting down once running calls finish; a second Ctrl-C ends them",
             seconds=settings.server.drain,

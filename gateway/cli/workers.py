@@ -6,12 +6,13 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 # A worker that lived for less than this is replaced only after this long.
 RESPAWN_SECONDS = 1.0
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # Told what to call once it serves, and whether it is the very first.
 Work = Callable[[Callable[[], None], bool], None]
@@ -21,7 +22,6 @@ def supervise(
     count: int,
     listener: socket.socket,
     work: Work,
-    stop_signals: Iterable[signal.Signals],
     report_death: Callable[[int | None, int | None], None],
 ) -> None:
     """This process has no threads and no event loop, which is what makes forking it safe."""
@@ -34,9 +34,10 @@ def supervise(
     def start(on_ready: Callable[[], None], *, first: bool = False) -> BaseProcess:
         def run() -> None:
             os.setpgrp()  # a terminal's Ctrl-C must reach it once, from here, and not twice
-            for number in stop_signals:
+            for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            for number in (signal.SIGTTOU, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
             work(on_ready, first)
 
         worker = fork.Process(target=run)
@@ -50,7 +51,10 @@ def supervise(
         listener.close()
         waker.send(bytes([number]))
 
-    for number in stop_signals:
+    def pass_on(number: int, _frame: object) -> None:
+        waker.send(bytes([number]))
+
+    for number in STOP_SIGNALS:
         signal.signal(number, stop)
     # One goes ahead, so that a fault in the configuration or the store is reported once, and ends it all.
     ready, tell_ready = fork.Pipe(duplex=False)
@@ -58,6 +62,7 @@ def supervise(
     if wait([ready, first.sentinel, woken]) == [first.sentinel]:
         first.join()
         sys.exit(first.exitcode or 1)
+    signal.signal(signal.SIGHUP, pass_on)
     due += [0.0] * (count - 1)
     while workers or not stop_requests:
         while due and due[0] <= time.monotonic() and not stop_requests:

@@ -26,9 +26,11 @@ class Changes:
     def announce(self, notice: Notice) -> None:
         for principal in [notice.principal] if notice.principal is not None else list(self._listeners):
             for caller, notify in list(self._listeners.get(principal, {}).values()):
-                if caller.scope in (None, notice.upstream) and notice.session in (None, caller.session):
+                in_scope = notice.upstream is None or caller.scope in (None, notice.upstream)
+                if in_scope and notice.session in (None, caller.session):
                     notify(notice.notification)
 
-    def list_changed(self, feature: str, upstream: str = "") -> None:
-        """For a change of the gateway's own making. Clients of `upstream`'s endpoint hear it too."""
+    def list_changed(self, feature: str, upstream: str | None = "") -> None:
+        """For a change of the gateway's own making. The clients of /mcp hear it, and those of
+        `upstream`'s endpoint, or with None those of every endpoint."""
         self.announce(Notice(upstream, Notification(f"notifications/{feature}/list_changed")))

@@ -13,10 +13,10 @@ MAX_UPSTREAM_CHARACTERS = 32_000
 class Instructions:
     def __init__(self, guidance: Sequence[Guidance], operator: str) -> None:
         self._guidance = guidance
-        self._operator = operator.strip()
+        self.operator = operator
 
     def compose(self, caller: Caller, upstreams: dict[str, str]) -> str:
-        parts = [*(advise(caller) for advise in self._guidance), self._operator]
+        parts = [*(advise(caller) for advise in self._guidance), self.operator.strip()]
         for name, text in upstreams.items():
             if text := text.strip()[:MAX_UPSTREAM_CHARACTERS]:
                 parts.append(f"## {name}\n{text}")

@@ -1,5 +1,6 @@
 """Everything a frontend can ask of the gateway, with no regard to the era it speaks."""
 
+import re
 from collections.abc import Callable
 
 import structlog
@@ -13,7 +14,16 @@ from gateway.pipeline.resources import ResourceRoutes, resource_not_found
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.arguments import over_arguments
 from gateway.policy.rulebook import InForce, denial
-from gateway.protocol.call import Call, Caller, Handler, Notify, Result, refusal_error, require_plain_keys
+from gateway.protocol.call import (
+    Call,
+    Caller,
+    Handler,
+    Notify,
+    Result,
+    Traced,
+    refusal_error,
+    require_plain_keys,
+)
 from gateway.protocol.capabilities import CacheHints, Offer
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
@@ -33,23 +43,9 @@ log = structlog.get_logger()
 
 _LISTS = {kind.method: kind for kind in KINDS}
 # No method of these families is ever taken for an extension's, however it is spelled.
-_CORE = frozenset(
-    [
-        "initialize",
-        "ping",
-        "server",
-        "tools",
-        "prompts",
-        "resources",
-        "completion",
-        "logging",
-        "subscriptions",
-        "tasks",
-        "notifications",
-        "sampling",
-        "elicitation",
-        "roots",
-    ]
+_CORE = re.compile(
+    r"(initialize|ping|server|tools|prompts|resources|completion|logging|subscriptions|tasks|notifications"
+    r"|sampling|elicitation|roots)(/|$)"
 )
 
 
@@ -63,7 +59,9 @@ class Router:
         resources: ResourceRoutes,
         task_records: tasks.Tasks,
         instructions: Instructions,
+        traced: Traced,
     ) -> None:
+        self.handle = traced(self._handle)
         self._catalog = catalog
         self._policy = policy
         self._invoker = invoker
@@ -78,7 +76,7 @@ class Router:
             **dict.fromkeys(tasks.METHODS, task_records.handle),
         }
 
-    async def handle(self, call: Call) -> Result:
+    async def _handle(self, call: Call, /) -> Result:
         """Fails only with RpcError."""
         try:
             return await self._handlers.get(call.method, self._extension)(call)
@@ -199,12 +197,7 @@ class Router:
         """An extension's own method can only be routed where a single upstream declares extensions.
         No rule can name it, so it is left to `policy.default`."""
         method, allowed = call.method, self._policy.rulebook.default == "allow"
-        if (
-            allowed
-            and method.isascii()
-            and method.isprintable()
-            and method.strip().lower().split("/")[0] not in _CORE
-        ):
+        if allowed and method.isascii() and method.isprintable() and not _CORE.match(method.strip().lower()):
             upstreams = self._catalog.visible(call.caller)
             for upstream in upstreams:
                 await upstream.health.settled()

@@ -94,6 +94,7 @@ class ToolCalls:
         tool = self._catalog.builtin(caller, name) or await self._catalog.find(TOOLS, caller, name)
         subject = tool.subject
         trail.upstream, trail.tool, trail.hints = subject.upstream, subject.name, subject.hints
+        trail.listed = subject.listed
         if isinstance(tool, Target) and tool.standing != "callable":
             tool.require_callable(name)
         plan = self._policy.rulebook.plan(subject, caller.principal) if tool.governed else None

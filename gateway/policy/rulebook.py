@@ -82,6 +82,7 @@ class Plan(Struct, frozen=True):
 
 class Rulebook:
     def __init__(self, files: Sequence[PolicyFile], default: Effect) -> None:
+        self.source = tuple(files), default
         self.rules = [rule for file in files for rule in file.rules]
         self.limits = [limit for file in files for limit in file.rate_limits]
         self.default = default

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, get_args
 
 import msgspec
 from msgspec import Raw, Struct
@@ -107,6 +107,17 @@ class Result(Struct, frozen=True):
 
 
 Handler = Callable[[Call], Awaitable[Result]]
+P = ParamSpec("P")
+Traceable = Callable[Concatenate[Call, P], Awaitable[Result]]
+
+
+class Traced(Protocol):
+    def __call__(self, handler: Traceable[P], upstream: str | None = None) -> Traceable[P]:
+        """`handler` inside a span: of a client's request, or of one to `upstream`."""
+
+
+def untraced(handler: Traceable[P], upstream: str | None = None) -> Traceable[P]:
+    return handler
 
 
 def refusal_result(refusal: Refusal) -> Result:

@@ -64,6 +64,7 @@ class Server(Section, frozen=True, kw_only=True):
         int,
         about("Longest prefixed name. Clients add a prefix of their own, within 60 or 64.", ge=16, le=128),
     ] = 48
+    metrics: Annotated[Literal["admin", "public"], about("Who may read `/metrics`.")] = "admin"
     tls: Annotated[Tls | None, about("Serve HTTPS.")] = None
     cors: Cors = field(default_factory=Cors)
     workers: Annotated[int, about("Processes that share the port.", ge=1, le=256)] = 1
@@ -144,6 +145,7 @@ class Activity(Section, frozen=True, kw_only=True):
         Literal["redacted", "full", "none"],
         about("What is kept of a call's arguments. `redacted` masks what looks secret, and truncates."),
     ] = "redacted"
+    stdout: Annotated[bool, about("Also write each event to standard output, as a line of JSON.")] = False
 
 
 class Limits(Section, frozen=True, kw_only=True):

@@ -49,3 +49,8 @@ class Table(Generic[T]):
 
     async def count(self, index: str) -> int:
         return await self._store.count(self.name, index)
+
+
+def index(status: str | None, whose: str | None = None) -> str:
+    """The name of the index of records with a status, or any, that are someone's, or anyone's."""
+    return f"{status or 'any'}:{whose or ''}"

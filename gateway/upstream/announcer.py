@@ -20,7 +20,7 @@ from gateway.upstream.seats import Seat
 class Notice(Struct, frozen=True):
     """A notification from outside any call, and who may have it. None means everyone."""
 
-    upstream: str
+    upstream: str | None
     notification: Notification
     principal: str | None = None
     session: str | None = None

@@ -124,6 +124,10 @@ class Link(ABC):
         return self._transport is not None
 
     @property
+    def has_calls(self) -> bool:
+        return self._calls > 0
+
+    @property
     def idle(self) -> bool:
         return not self._calls and not self._watchers and self._opening is None
 

@@ -38,6 +38,7 @@ class Owners:
     def __init__(
         self,
         upstream: str,
+        address: str | None,
         life: float,
         store: Store,
         relay: Relay,
@@ -47,7 +48,7 @@ class Owners:
         on_lost: Callable[[Seat], None],
     ) -> None:
         """A holding is kept for `life` seconds after its process has gone, for another to take over."""
-        self._upstream = upstream
+        self._server = upstream, address  # so that a session id never goes to another address
         self._life = life
         self._store = store
         self._relay = relay
@@ -102,6 +103,10 @@ class Owners:
         if (stored := self._mine.pop(seat, None)) is not None:
             gone = self._store.commit([Delete(_TABLE, self._key(seat), stored.version)])
             self._background.spawn(gone, expected=(StoreError, Conflict))
+
+    def release_all(self) -> None:
+        for seat in list(self._mine):
+            self.release(seat)
 
     async def renew_forever(self) -> None:
         while True:
@@ -159,4 +164,4 @@ class Owners:
         return _Stored(holding, write.version, expires)
 
     def _key(self, seat: Seat) -> str:
-        return hashlib.sha256(msgspec.json.encode((self._upstream, seat))).hexdigest()
+        return hashlib.sha256(msgspec.json.encode((self._server, seat))).hexdigest()

@@ -39,7 +39,15 @@ class Placement:
         self.pool = Pool(context, permanent, session_timeout, self._link_ended)
         life = 2 * max(session_timeout, context.settings.idle_timeout)
         self._owners = Owners(
-            context.name, life, store, relay, context.clock, context.background, self._gained, self._lost
+            context.name,
+            context.settings.url,
+            life,
+            store,
+            relay,
+            context.clock,
+            context.background,
+            self._gained,
+            self._lost,
         )
         self._remote = Remote(context.name, relay, self)
         self._stateless = StatelessView(Parking(relay.node, context.clock, self._chores))
@@ -56,6 +64,12 @@ class Placement:
         for seat, link in self.pool.links.items():
             if self._can_hand_over(seat):
                 link.disown()
+        for seat in list(self._departures):
+            self._departures.pop(seat).set()
+
+    def retire(self) -> None:
+        """Give up every seat, so that callers start afresh on a successor. Running calls go on."""
+        self._owners.release_all()
         for seat in list(self._departures):
             self._departures.pop(seat).set()
 

@@ -1,6 +1,8 @@
 """One configured upstream, as the pipeline sees it."""
 
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from msgspec import Raw, Struct
@@ -9,10 +11,11 @@ from msgspec.structs import replace
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
-from gateway.protocol.call import Call, Caller, Notify, Result
+from gateway.protocol.call import ANSWER_SECONDS, Call, Caller, Notify, Result, Traced
 from gateway.protocol.capabilities import Offer
-from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode
-from gateway.protocol.fields import read
+from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode, RpcError
+from gateway.protocol.fields import fields_of, read
+from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
 from gateway.settings import upstream as model
@@ -22,7 +25,7 @@ from gateway.upstream.credentials import IdentitySigner
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.legacy import LegacyLink
-from gateway.upstream.link import LinkContext
+from gateway.upstream.link import LinkContext, backoff
 from gateway.upstream.listing import EMPTY, TOOLS, ListKind
 from gateway.upstream.lists import Cached, Freshness, Lists
 from gateway.upstream.naming import exposed_name
@@ -31,6 +34,7 @@ from gateway.upstream.seats import Seat, Seating
 from gateway.upstream.transports.dialer import Dialer
 
 CLOSE_SECONDS = 5.0
+IDLE_POLL_SECONDS = 1.0
 _UNKNOWN = Cached()
 _NOTHING = Cached(EMPTY)
 
@@ -48,6 +52,22 @@ class Shared(Struct, frozen=True):
     store: Store
     relay: Relay
     clock: Clock
+    traced: Traced
+
+
+class Watch(Struct, eq=False):
+    """A client's subscription to a resource, which outlasts a change to its upstream's settings."""
+
+    caller: Caller
+    uri: str
+    notify: Notify
+    stop: Callable[[], object]
+    among: set["Watch"]
+
+    def end(self) -> None:
+        if self in self.among:
+            self.among.remove(self)
+            self.stop()
 
 
 class Upstream:
@@ -56,6 +76,10 @@ class Upstream:
         self.settings = settings
         self.prefix = name if settings.prefix is None else settings.prefix
         self._relay = shared.relay
+        self._clock = shared.clock
+        self._watches: set[Watch] = set()
+        self._calls = 0
+        self.call = shared.traced(self._call, name)
         self._background, self._supervisor = Background(), Background()
         self.dialer = Dialer(
             name, settings, shared.response_bytes, shared.signer, shared.clock, self._background
@@ -81,6 +105,22 @@ class Upstream:
 
     def leave(self) -> None:
         self._placement.leave()
+
+    def retire(self, successor: "Upstream | None") -> None:
+        for watch in list(self._watches):
+            watch.end()
+            if successor is not None:
+                successor._take_over(watch)
+        self._placement.retire()
+
+    async def finish_calls(self) -> None:
+        """Waits at least once, for a call that has found this upstream and not yet reached it."""
+        with suppress(TimeoutError):
+            async with self._clock.timeout(self.settings.timeout + ANSWER_SECONDS):
+                await self._clock.sleep(IDLE_POLL_SECONDS)
+                while self._calls or any(link.has_calls for link in self._placement.pool.links.values()):
+                    await self._clock.sleep(IDLE_POLL_SECONDS)
+        self.cut_off()
 
     def cut_off(self) -> None:
         for link in self._placement.pool.links.values():
@@ -113,10 +153,11 @@ class Upstream:
             await self._placement.learn_of(self._seating.for_calls(caller, era))
         return await self.lists.get(kind, caller, era, freshness)
 
-    async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
+    async def _call(self, call: Call, /, tool: ToolTraits | None = None) -> Result:
         """Raises the server's own error as PeerError, and Refusal if it gave no answer."""
         if (caller := self._as_shown(call.caller)) is not call.caller:
             call = replace(call, caller=caller)
+        self._calls += 1
         try:
             seat = self._seat(caller)
             try:
@@ -128,12 +169,32 @@ class Upstream:
             return await self._placement.call(seat, call, newer)  # refused unrun, for an old schema's headers
         except UpstreamError as error:
             raise self.refusal(error) from None
+        finally:
+            self._calls -= 1
 
     async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
+        watch = Watch(caller, uri, notify, await self._subscribe(caller, uri, notify), self._watches)
+        self._watches.add(watch)
+        return watch.end
+
+    async def _subscribe(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         try:
             return await self._placement.watch(self._seat(self._as_shown(caller)), uri, notify)
         except UpstreamError as error:
             raise self.refusal(error) from None
+
+    def _take_over(self, watch: Watch) -> None:
+        async def keep() -> None:
+            for failures in itertools.count(2):
+                await self.health.settled()
+                with suppress(Refusal, RpcError, StoreError):
+                    watch.stop = await self._subscribe(watch.caller, watch.uri, watch.notify)
+                    watch.notify(Notification("notifications/resources/updated", fields_of(uri=watch.uri)))
+                    return
+                await self._clock.sleep(backoff(failures))
+
+        watch.stop, watch.among = self._supervisor.spawn(keep()).cancel, self._watches
+        self._watches.add(watch)
 
     def end_session(self, caller: Caller) -> None:
         self._placement.pool.end_session(caller.session)

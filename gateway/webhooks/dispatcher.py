@@ -12,11 +12,12 @@ from gateway.protocol.fields import encode
 from gateway.settings.webhooks import Webhooks
 from gateway.store.contract import Store, Unschedule
 from gateway.store.due import DueJobs
+from gateway.store.table import index
 from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
 from gateway.webhooks.handlers import REMOVED_QUEUE, Entry, Handlers
 from gateway.webhooks.sender import Attempt, Sender
 from gateway.webhooks.slack import slack_message
-from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, index, queue_of
+from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, queue_of
 
 log = structlog.get_logger()
 

@@ -26,9 +26,10 @@ from gateway.clock import Clock
 from gateway.principal import Principal
 from gateway.protocol.fields import read
 from gateway.settings.webhooks import ACTION_PATTERN, EventName
+from gateway.store.table import index
 from gateway.webhooks.guard import Networks, Resolve, check_url
 from gateway.webhooks.handlers import Handler, Handlers, HandlerWithSecret
-from gateway.webhooks.triggers import FOLLOWS, NULL, Reversal, Revised, Status, Trigger, Triggers, index
+from gateway.webhooks.triggers import FOLLOWS, NULL, Reversal, Revised, Status, Trigger, Triggers
 
 log = structlog.get_logger()
 

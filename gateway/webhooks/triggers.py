@@ -14,7 +14,7 @@ from gateway.principal import Principal
 from gateway.protocol.fields import encode, raw
 from gateway.settings.webhooks import EventName
 from gateway.store.contract import Conflict, Put, Schedule, Store, Unschedule, Write, time_rank
-from gateway.store.table import Table
+from gateway.store.table import Table, index
 from gateway.webhooks.handlers import Handler, Handlers
 from gateway.webhooks.sender import Attempt
 
@@ -69,10 +69,6 @@ Revised = tuple[Trigger, Sequence[Write]]
 def queue_of(handler_id: str) -> str:
     """A queue for each handler, so that one that hangs is in nobody else's way."""
     return f"triggers:{handler_id}"
-
-
-def index(status: str | None, whose: str | None = None) -> str:
-    return f"{status or 'any'}:{whose or ''}"
 
 
 class Triggers:

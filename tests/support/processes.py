@@ -118,9 +118,9 @@ class GatewayProcess:
     def __init__(self, folder, config, command=(sys.executable, "-m", "gateway")):
         self.port = config.get("server", {}).get("port") or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._file, self._command = folder / f"gateway-{self.port}.yaml", command
+        self.file, self._command = folder / f"gateway-{self.port}.yaml", command
         self._log = folder / f"gateway-{self.port}.log"
-        self._file.write_text(
+        self.file.write_text(
             json.dumps({**config, "server": {**config.get("server", {}), "port": self.port}})
         )
 
@@ -128,13 +128,17 @@ class GatewayProcess:
     def log(self):
         return self._log.read_text()
 
+    def logged(self, event):
+        lines = [json.loads(line) for line in self.log.split("\n")[:-1]]
+        return [line for line in lines if line["event"] == event]
+
     @contextmanager
     def running(self):
-        command = [*self._command, "serve", "-c", self._file]
+        command = [*self._command, "serve", "-c", self.file]
         with (
             self._log.open("a") as log,
             listening(
-                command, self.port, stdout=subprocess.PIPE, stderr=log, text=True, cwd=self._file.parent
+                command, self.port, stdout=subprocess.PIPE, stderr=log, text=True, cwd=self.file.parent
             ) as self.process,
         ):
             self.printed = ""

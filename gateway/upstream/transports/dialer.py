@@ -73,6 +73,10 @@ class Dialer:
             await self._http.close()
 
 
+def check_tls(name: str, settings: Upstream) -> None:
+    _tls_context(settings.tls, f"upstreams.{name}.tls", False)
+
+
 def _tls_context(tls: UpstreamTls | None, key: str, and_system: bool) -> ssl.SSLContext | None:
     if tls is None:
         return None

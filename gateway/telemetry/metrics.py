@@ -1,0 +1,101 @@
+"""`/metrics`, for Prometheus. No label takes its value from a caller."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest, values
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from gateway.activity.events import Event
+from gateway.api import ApiError
+from gateway.auth.open_requests import Bearer
+from gateway.frontend.door import Door
+from gateway.store.contract import StoreError
+from gateway.upstream.server import Upstream
+
+MAX_SERIES = 5000  # of the call counter; tools beyond it are counted as OTHER
+OTHER = "other"
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_SHARED = "PROMETHEUS_MULTIPROC_DIR"
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Count = Callable[[], Awaitable[int]]
+
+
+@contextmanager
+def shared_between_workers() -> Iterator[None]:
+    """Processes forked within this count in files that each of them can read, and that outlast them."""
+    memory = "/dev/shm"  # a mapped file on a full disk would end its process
+    with tempfile.TemporaryDirectory(dir=memory if os.access(memory, os.W_OK) else None) as folder:
+        os.environ[_SHARED] = folder
+        values.ValueClass = values.get_value_class()  # type: ignore[no-untyped-call]
+        yield
+
+
+class _Sampled(list[Metric]):
+    def collect(self) -> list[Metric]:
+        return self
+
+
+class Metrics:
+    def __init__(self, upstreams: Mapping[str, Upstream], counts: Mapping[tuple[str, str], Count]) -> None:
+        """`counts` are read from the store at each scrape, and keyed by their name and help text."""
+        self._upstreams = upstreams
+        self._counts = counts
+        self._registry = CollectorRegistry()
+        self._calls = Counter(
+            "mcp_gateway_tool_calls", "Tool calls.", ("upstream", "tool", "outcome"), registry=self._registry
+        )
+        self._durations = Histogram(
+            "mcp_gateway_tool_call_duration_seconds",
+            "The time of tool calls that were not held for approval.",
+            ("upstream",),
+            buckets=_SECONDS,
+            registry=self._registry,
+        )
+        ProcessCollector(registry=self._registry)
+        self._series: dict[tuple[str, str, str], tuple[Counter, Histogram]] = {}
+
+    def observe(self, event: Event, listed: bool) -> None:
+        if event.type != "call":
+            return
+        key = event.upstream or "", event.tool if listed and event.tool else OTHER, event.outcome
+        if key not in self._series:
+            key = key if len(self._series) < MAX_SERIES else (key[0], OTHER, key[2])
+            self._series[key] = self._calls.labels(*key), self._durations.labels(key[0])
+        calls, durations = self._series[key]
+        calls.inc()
+        if event.decision_id is None:
+            durations.observe(event.duration_ms / 1000)
+
+    def route(self, door: Door, *, public: bool) -> web.RouteDef:
+        async def for_admins(request: web.Request, bearer: Bearer) -> web.Response:
+            if not bearer.grant.principal.is_admin:
+                raise ApiError(403, "forbidden", "This needs the admin role (server.metrics)")
+            return await self._scrape(request)
+
+        return web.get("/metrics", self._scrape if public else door.before(for_admins, mcp=False))
+
+    async def _scrape(self, _request: web.Request) -> web.Response:
+        health = GaugeMetricFamily("mcp_gateway_upstream_up", "1 while it answers.", labels=["upstream"])
+        for name, upstream in self._upstreams.items():
+            health.add_metric([name], upstream.health.state == "healthy")
+        try:
+            stored = [GaugeMetricFamily(*named, await count()) for named, count in self._counts.items()]
+        except StoreError:
+            stored = []
+        store = GaugeMetricFamily("mcp_gateway_store_up", "1 while it answers.", bool(stored))
+        body = await asyncio.to_thread(self._render, _Sampled([health, store, *stored]))
+        return web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})
+
+    def _render(self, sampled: _Sampled) -> bytes:
+        counted: Any = self._registry
+        if folder := os.environ.get(_SHARED):
+            counted = MultiProcessCollector(None, folder)  # type: ignore[no-untyped-call]
+        return generate_latest(counted) + generate_latest(sampled)
