@@ -59,21 +59,16 @@ class Stage(ExitStack):
         self.start(port, sys.executable, "-m", "benchmarks.wire", port, era, tools)
         return {"url": f"http://127.0.0.1:{port}/mcp"}
 
+    def passthrough(self, upstream):
+        command = sys.executable, "-m", "benchmarks.passthrough", (port := free_port()), upstream["url"]
+        return SimpleNamespace(port=port, process=self.start(port, *command, subject=True), key="")
+
     def redis(self):
         port = free_port()
-        options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--dir",
-            self.folder,
-            "--appendonly",
-            "yes",
-            "--save",
-            "",
-        ]
-        self.start(port, "redis-server", *options, "--logfile", "redis.log", "--appenddirname", port)
+        options = (
+            f"--bind 127.0.0.1 --port {port} --appendonly yes --appenddirname {port} --logfile redis.log"
+        )
+        self.start(port, "redis-server", *options.split(), "--save", "", "--dir", self.folder)
         return f"redis://127.0.0.1:{port}"
 
     def gateway(self, upstreams, **config):
@@ -82,6 +77,7 @@ class Stage(ExitStack):
         own = {
             "store": f"sqlite:///{port}.db",
             "limits": {"requests_per_second": 10**6},
+            "policy": {"files": [str(Path(__file__).with_name("policy.yaml"))]},
             "upstreams": upstreams,
         }
         file.write_text(json.dumps(own | config | {"server": {"port": port, **config.get("server", {})}}))

@@ -76,14 +76,15 @@ class EchoServer(Messages):
 
 
 class Client(Messages):
-    def __init__(self, era, tool, key):
+    def __init__(self, port, era, tool, key):
         self.era, self.tool, self.reply = era, tool, None
         self.headers = (
-            f"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {key}\r\n"
+            f"Host: 127.0.0.1:{port}\r\nAuthorization: Bearer {key}\r\n"
             "Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\n"
         ).encode()
 
     def message(self, head, body):
+        self.took = time.perf_counter() - self.sent
         self.reply.set_result((head, body))
 
     def connection_lost(self, error):
@@ -92,16 +93,31 @@ class Client(Messages):
 
     async def request(self, number, method, params):
         body = msgspec.json.encode({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
-        self.reply = asyncio.get_running_loop().create_future()
-        self.transport.write(self.headers + b"Content-Length: %d\r\n\r\n" % len(body) + body)
-        head, reply = await self.reply
+        head, reply = await self.send(method, body)
         return head, msgspec.json.decode(reply.removeprefix(b"event: message\ndata: "))
+
+    async def send(self, method, body, verb=b"POST"):
+        named = b"Mcp-Method: %b\r\n" % method.encode() if self.era == "modern" else b""
+        head = b"%b /mcp HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n" % (verb, self.headers, named, len(body))
+        self.reply, self.sent = asyncio.get_running_loop().create_future(), time.perf_counter()
+        self.transport.write(head + body)
+        return await self.reply
+
+    async def listen(self):
+        """Open this era's standing stream."""
+        params = {"notifications": {"toolsListChanged": True}, **self.meta}
+        body = msgspec.json.encode(
+            {"jsonrpc": "2.0", "id": 1, "method": "subscriptions/listen", "params": params}
+        )
+        opening = ("subscriptions/listen", body) if self.era == "modern" else ("", b"", b"GET")
+        head, _ = await self.send(*opening)
+        assert head.startswith(b"HTTP/1.1 200") and b"text/event-stream" in head
 
     async def start(self):
         self.meta = {}
         if self.era == "modern":
             self.headers += f"MCP-Protocol-Version: {MODERN}\r\n".encode()
-            self.headers += f"Mcp-Method: tools/call\r\nMcp-Name: {self.tool}\r\n".encode()
+            self.headers += f"Mcp-Name: {self.tool}\r\n".encode() if self.tool else b""
             prefix = "io.modelcontextprotocol/"
             self.meta = {"_meta": {f"{prefix}protocolVersion": MODERN, f"{prefix}clientCapabilities": {}}}
             return
@@ -117,7 +133,7 @@ class Client(Messages):
     @classmethod
     async def connect(cls, port, era, tool, key):
         _, client = await asyncio.get_running_loop().create_connection(
-            lambda: cls(era, tool, key), "127.0.0.1", port
+            lambda: cls(port, era, tool, key), "127.0.0.1", port
         )
         await client.start()
         return client

@@ -91,6 +91,7 @@ class Route:
         try:
             if "query" in self.types:
                 stated = {key: value for key, value in query.items() if value not in (None, "")}
+                msgspec.json.encode(stated)  # refuses text that is not Unicode
                 given["query"] = msgspec.convert(stated, self.types["query"], strict=False)
             if "body" in self.types:
                 given["body"] = msgspec.json.decode(body or b"{}", type=self.types["body"])

@@ -16,6 +16,7 @@ from gateway.activity.recorder import Recorder
 from gateway.activity.routes import activity_routes
 from gateway.api import Api, Route
 from gateway.approvals.desk import Desk
+from gateway.approvals.endings import Endings
 from gateway.approvals.feed import Feed
 from gateway.approvals.ledger import QUEUE, RUN_CHECK_SECONDS, Ledger
 from gateway.approvals.receipts import GUIDANCE
@@ -126,6 +127,7 @@ class Gateway:
         )
         self.catalog = Catalog(settings.list_cache, self.policy)
         self._changes = Changes()
+        self._confidential: set[str] = set()  # tools whose results must not linger in the store
         self._guidance: list[Guidance] = []
         self._background = Background()
         self._calls = Background()  # those that no HTTP request here is waiting for
@@ -276,8 +278,9 @@ class Gateway:
         settings, store, clock = self.settings, self._store, self._clock
         self._feed, self._trust = Feed(store), TrustBook(store, clock)
         self._stack.callback(await self._feed.open())
+        endings = Endings(settings.approvals, self._confidential, self._sealer, store, clock)
         ledger = self._ledger = Ledger(
-            settings.approvals, settings.activity.retention, store, self._feed, clock
+            settings.approvals, settings.activity.retention, endings, store, self._feed, clock
         )
         ledger.observers.append(self._trust.observe)
         runner = self._runner = Runner(ledger, self._recorder, self._relay, clock, self._calls)
@@ -300,7 +303,7 @@ class Gateway:
         sender, base_url = Sender(settings, self._redactor, clock), self.settings.server.base_url
         self._dispatcher = Dispatcher(settings, handlers, triggers, sender, base_url, store, clock)
         self._stack.push_async_callback(self._dispatcher.close)
-        sources = Sources(handlers, triggers, self._ledger, self._runner, self._recorder, self._redactor)
+        sources = Sources(handlers, triggers, self._ledger, self._runner, self._recorder)
         self._ledger.observers.append(sources.of_decision)
         self._recorder.consequences = sources.of_call
         routes = handler_routes(handlers, settings.networks(), resolve_name)
@@ -400,7 +403,8 @@ class Gateway:
         self.catalog.add_builtins(added)
         for tool in added:
             if tool.recorded is not None:
-                self._recorder.recorded |= dict.fromkeys((tool.name, tool.alias or tool.name), tool.recorded)
+                self._recorder.keep_only(tool.name, tool.recorded)
+                self._confidential.add(tool.name)
 
     async def _check_ready(self) -> None:
         await self._store.ping()

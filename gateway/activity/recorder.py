@@ -6,9 +6,10 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 from msgspec.json import decode
 from msgspec.structs import astuple
 
@@ -69,9 +70,9 @@ def outcome_of(ending: Result | BaseException) -> Outcome:
 class Recorder:
     def __init__(self, settings: Activity, journal: Journal, redactor: Redactor, clock: Clock) -> None:
         self.consequences: Callable[[Event], list[Write]] = lambda _: []  # to commit with each event
-        self.recorded: dict[str | None, tuple[str, ...]] = {}  # for some tools, the only arguments to keep
         self.observers: list[Callable[[Event, bool], None]] = []  # also told whether its tool is listed
         self._keep = settings.arguments
+        self._kept: dict[str, tuple[str, ...]] = {}  # for some tools, the only arguments to keep
         self._journal = journal
         self._redactor = redactor
         self._clock = clock
@@ -133,19 +134,30 @@ class Recorder:
             facts=Facts(*who, *astuple(trail.hints)) if trail.hints else None,
         )
 
-    def _arguments(self, call: Call, tool: str | None) -> Any:
-        arguments = call.arguments
-        if self._keep != "redacted":
-            return arguments if self._keep == "full" else None
-        if (kept := self.recorded.get(tool)) is not None:
+    def keep_only(self, tool: str, keys: tuple[str, ...]) -> None:
+        self._kept[_letters(tool)] = keys
+
+    def redacted(self, tool: str | None, arguments: Raw) -> Any:
+        if (kept := self._kept.get(_letters(tool or ""))) is not None:
             arguments = raw(
                 {key: value if key in kept else _MASK for key, value in opened(arguments).items()}
             )
         return self._redactor.document(arguments)
 
+    def _arguments(self, call: Call, tool: str | None) -> Any:
+        if self._keep == "redacted":
+            return self.redacted(tool, call.arguments)
+        return call.arguments if self._keep == "full" else None
+
     def _writes(self, event: Event) -> list[Write]:
         labels = tags(principal=event.principal, tool=event.tool, outcome=event.outcome)
         return [Append(LOG, event.time.timestamp(), encode(event), labels), *self.consequences(event)]
+
+
+@lru_cache(maxsize=4096)
+def _letters(tool: str) -> str:
+    """So that a misspelling such as `memory.remember` is as private as the tool that was meant."""
+    return re.sub(r"[\W_]", "", tool.lower())
 
 
 def _encoded_size(result: Result) -> int:

@@ -194,15 +194,16 @@ class Desk:
         """With its ending, which from now on counts as sent."""
         case, ending = standing.case, standing.ending
         if ending is None and case.decision.status in ("completed", "failed"):
-            ending = await self._ledger.ending(case.decision.id)
+            ending = await self._ledger.endings.get(case.decision.id)
         if not case.decision.is_open and case.sent_at is None:
             with suppress(StoreError):
-                await self._ledger.mark_sent(case.decision.id)
+                await self._ledger.mark_sent(case.decision, ending)
         return Standing(case, ending)
 
     def _new_case(self, call: Call, request: Request) -> Case:
         principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
-        trust = terms_of(rule, principal.id, request.tool, request.action, bytes(request.definition or b""))
+        basis = bytes(request.definition or b"") + (request.handler_id or "").encode()
+        trust = terms_of(rule, principal.id, request.tool, request.action, basis)
         description = read(opened(request.definition).get("description"), str)
         decision = Decision(
             id=decision_id,

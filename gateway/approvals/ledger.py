@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from gateway.approvals.decision import Case, Ending
+from gateway.approvals.decision import Case, Decision, Ending
+from gateway.approvals.endings import Endings
 from gateway.approvals.feed import Feed
 from gateway.clock import Clock
 from gateway.protocol.errors import Refusal
@@ -19,7 +20,7 @@ from gateway.store.table import Table, index
 QUEUE = "decisions"
 # How often a running call's process is checked for life.
 RUN_CHECK_SECONDS = 2.0
-MIN_RESULT_SECONDS = 86400.0
+TURN_SECONDS = 86400.0
 
 Revised = tuple[Case, Sequence[Write]]
 # Sees each change before it is committed, from the case as it was (None if new), and may add to it.
@@ -27,14 +28,15 @@ Observer = Callable[[Case | None, Case], Awaitable[Revised]]
 
 
 class Ledger:
-    def __init__(self, settings: Approvals, retention: float, store: Store, feed: Feed, clock: Clock) -> None:
+    def __init__(
+        self, settings: Approvals, retention: float, endings: Endings, store: Store, feed: Feed, clock: Clock
+    ) -> None:
         self.settings = settings
         self.observers: list[Observer] = []
         self.on_commit: Callable[[Sequence[Write]], None] = lambda _: None
         self.cases = Table(store, "decisions", Case)
-        self._endings = Table(store, "decision-endings", Ending)
-        self._result_life = max(MIN_RESULT_SECONDS, settings.expire, settings.dedupe)
-        self._retention = max(retention, self._result_life)
+        self.endings = endings
+        self._retention = max(retention, endings.life)
         self._store = store
         self._feed = feed
         self._clock = clock
@@ -62,7 +64,7 @@ class Ledger:
         if not found or self.has_lapsed(case := found[0]):
             return None
         fresh = case.sent_at is None or self._clock.now() < case.sent_at + self.settings.dedupe
-        young = self._clock.now() < case.decision.expires_at.timestamp() + self._result_life / 2
+        young = self._clock.now() < case.decision.expires_at.timestamp() + self.endings.life / 2
         return case if case.decision.is_open or (fresh and young) else None
 
     async def open(self, new: Case) -> Case:
@@ -78,24 +80,16 @@ class Ledger:
                     cause = f"You already have {self.settings.max_pending} calls waiting for approval"
                     advice = "This one has not run. Wait for those, or withdraw some with action__cancel."
                     raise Refusal("rate_limited", cause, advice, rule=new.decision.rule)
-                expect, expires = turn.version if turn else ABSENT, self._clock.now() + MIN_RESULT_SECONDS
+                expect, expires = turn.version if turn else ABSENT, self._clock.now() + TURN_SECONDS
                 with suppress(Conflict):
                     return await self._commit(
                         None, (new, [Put("decision-turns", principal, b"", expect, expires)]), ABSENT
                     )
 
-    def keep(self, decision_id: str, ending: Ending) -> Put:
-        return Put(
-            self._endings.name, decision_id, encode(ending), expires=self._clock.now() + self._result_life
-        )
-
-    async def ending(self, decision_id: str) -> Ending | None:
-        return (await self._endings.get(decision_id))[0]
-
-    async def mark_sent(self, decision_id: str) -> None:
-        now = self._clock.now()
+    async def mark_sent(self, decision: Decision, ending: Ending | None) -> None:
+        now, writes = self._clock.now(), self.endings.once_sent(decision, ending)
         await self.change(
-            decision_id, lambda case: (case if case.sent_at else replace(case, sent_at=now), ())
+            decision.id, lambda case: (case if case.sent_at else replace(case, sent_at=now), writes)
         )
 
     def has_lapsed(self, case: Case) -> bool:

@@ -128,7 +128,11 @@ class Runner:
             if (case := await self._begin(call.caller, seen)) is not None:
                 trail = trail_of(call, case)
                 revised, ending, outcome = await self._perform(call, case, send)
-                writes = [self._ledger.keep(decision_id, ending)] if ending.result or ending.error else []
+                writes = (
+                    [self._ledger.endings.keep(case.decision, ending)]
+                    if ending.result or ending.error
+                    else []
+                )
                 event: Sequence[Write] = ()
                 if not revised.decision.is_open and not attendance.own:
                     event = self._recorder.execution(trail, outcome, ending.result)

@@ -1,5 +1,7 @@
 """The `mcp-gateway` command. Commands import what they need when they run, so that each starts quickly."""
 
+import io
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +11,11 @@ import typer
 from gateway import __version__
 from gateway.cli import activity, approvals, handlers, keys, memory, policy, setup, triggers
 from gateway.cli.options import DEFAULT_CONFIG, Config, Json
+from gateway.visible import visible
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.registered_commands += [*setup.app.registered_commands, *activity.app.registered_commands]
 store = typer.Typer(no_args_is_help=True, help="Back up the store, or move it to another engine.")
 app.add_typer(store, name="store")
@@ -40,7 +45,7 @@ def _options(
 
 @app.command()
 def serve(config: Config = DEFAULT_CONFIG) -> None:
-    """Run the gateway until it gets SIGINT or SIGTERM. It reloads on SIGHUP, and when its files change."""
+    """Run the gateway. It reloads on SIGHUP and when its files change, and ends on SIGINT or SIGTERM."""
     from gateway.cli.failures import one_line_errors
     from gateway.cli.serve import run
 
@@ -74,7 +79,7 @@ def import_store(
 
 @app.command()
 def schema() -> None:
-    """Print the JSON Schema of the configuration file, for an editor or a linter."""
+    """Print the configuration's JSON Schema. It is for an editor or a linter."""
     from gateway.cli.output import print_json
     from gateway.settings.reference import json_schema
 
@@ -83,11 +88,20 @@ def schema() -> None:
 
 @app.command()
 def demo(name: Demo) -> None:
-    """Run one of the example MCP servers on standard input and output."""
+    """Run an example MCP server. It uses standard input and output."""
     from gateway.demo import calendar, shop
 
     {Demo.SHOP: shop, Demo.CALENDAR: calendar}[name].SERVER.run()
 
 
 def main() -> None:
-    app(prog_name="mcp-gateway")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(app(prog_name="mcp-gateway", standalone_mode=False))
+    except typer.TyperException as error:
+        command = context.command_path if (context := getattr(error, "ctx", None)) else "mcp-gateway"
+        if not (message := error.format_message()).startswith("Usage:"):  # the help, for no arguments
+            message = f"error: {visible(' '.join(message.split()))} See: {command} --help"
+        print(message, file=sys.stderr)
+        sys.exit(error.exit_code)

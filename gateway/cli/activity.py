@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.activity.events import Outcome
 from gateway.cli.options import Connection, Json, Key, Limit, MaybeConfig, Url
 
 app = typer.Typer()
@@ -17,7 +18,9 @@ def activity(
     ] = False,
     principal: Annotated[str | None, typer.Option(help="Only this principal's.")] = None,
     tool: Annotated[str | None, typer.Option(help="Only those of this <upstream>__<tool>.")] = None,
-    outcome: Annotated[str | None, typer.Option(help="Such as ok, denied or upstream_error.")] = None,
+    outcome: Annotated[
+        Outcome | None, typer.Option(case_sensitive=False, metavar="OUTCOME", help="Such as ok or denied.")
+    ] = None,
     since: Annotated[str | None, typer.Option(help="A time, or a duration such as 24h.")] = None,
     limit: Limit = 20,
     config: MaybeConfig = None,
@@ -25,9 +28,9 @@ def activity(
     key: Key = None,
     json: Json = False,
 ) -> None:
-    """Show recorded tool calls, newest first: with --key through the gateway, or with -c from its store."""
+    """Show recorded tool calls. With --key through the gateway, or with -c from its store."""
     connection = Connection(config, url, key, on_store=True)
-    filters = {"principal": principal, "tool": tool, "outcome": outcome and outcome.lower()}
+    filters = {"principal": principal, "tool": tool, "outcome": outcome}
     if follow:
         from gateway.cli.following import run_follow
 

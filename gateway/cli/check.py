@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+import signal
 import sys
 import tempfile
 from contextlib import suppress
@@ -31,8 +33,10 @@ from gateway.store.engines import open_store, sqlite_path
 from gateway.upstream.listing import TOOLS
 from gateway.upstream.server import Upstream
 from gateway.visible import visible
+from gateway.webhooks.guard import check_url, resolve_name
 
 POLL_SECONDS = 0.1
+_ERROR = re.compile(r"(?i)^(?!\s).*(error|exception)\b.*:")
 _OPERATOR = Principal("check", roles=("admin",))
 
 
@@ -49,13 +53,16 @@ class Check:
     def hear(self, _logger: Any, _method: str, line: EventDict) -> EventDict:
         """Takes the log's place, for what it alone knows about an upstream's failure."""
         if line["event"] in ("upstream stderr", "cannot list"):
-            self._last_words[line["upstream"]] = line.get("text") or line["reason"]
+            said, earlier = line.get("text") or line["reason"], self._last_words.get(line["upstream"], "")
+            if _ERROR.search(said) or not _ERROR.search(earlier):  # a stack or a version may follow it
+                self._last_words[line["upstream"]] = said
         raise structlog.DropEvent
 
     async def run(self, scratch: Path) -> None:
         # The real store is only read: a gateway on it would deliver its webhooks and join its replicas.
         clock, settings = Clock(), replace(self._settings, store=f"sqlite:///{scratch}/gateway.db")
         secret = await self._try_store(clock)
+        await self._try_handlers()
         store = await open_store(settings.store, clock)
         await stored_secret(store, secret)  # which `forward_identity` signs with
         await store.close()
@@ -74,6 +81,14 @@ class Check:
                     await provider.check()
                 except ProviderError as error:
                     self.faults.append(f"auth.jwt: the issuer '{provider.settings.name}' {error}")
+
+    async def _try_handlers(self) -> None:
+        webhooks = self._settings.webhooks
+        for number, handler in enumerate(webhooks.handlers):
+            try:
+                await check_url(handler.url, webhooks.networks(), resolve_name)
+            except ValueError as error:
+                self.faults.append(f"webhooks.handlers[{number}]: the url {error}")
 
     async def _try_store(self, clock: Clock) -> bytes | None:
         if (path := sqlite_path(self._settings.store)) and not path.exists():
@@ -123,6 +138,9 @@ def run_check(config: Path, patience: float, as_json: bool) -> None:
             for result in examples
             if not result["passed"]
         ]
+        signal.signal(
+            signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
+        )  # which ends the children
         structlog.configure(processors=[check.hear])
         asyncio.run(check.run(Path(scratch)))
     if as_json:

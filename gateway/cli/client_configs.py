@@ -1,17 +1,20 @@
 """Reads the MCP servers out of the configuration files of Claude, Cursor, VS Code and Codex."""
 
 import re
+import shlex
 import tomllib
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyjson5
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gateway.cli.variables import Variables
+from gateway.cli.variables import Respeller, Variables
 from gateway.settings.document import ConfigError, Invalid
 from gateway.settings.model import RESERVED_NAMES
 from gateway.settings.upstream import OWN_HEADERS, Upstream
@@ -40,6 +43,16 @@ class _Server(Struct):
     enabled: bool = True
 
 
+class _Place(Struct):
+    """One list of servers in a file."""
+
+    servers: dict[str, Any]
+    folder: Path
+    is_project: bool
+    inputs: dict[str, str]
+    disabled: list[Any]
+
+
 class Found(Struct):
     name: str
     was: str
@@ -54,73 +67,75 @@ class Importer:
         self.variables = Variables()
 
     def read(self, file: Path) -> None:
-        listed = list(_servers_in(_document(file), file))
+        listed = [(place, was) for place in _places_in(_document(file), file) for was in place.servers]
         if not listed:
             raise ConfigError(f"{file}: it has no servers under mcpServers, servers or mcp_servers")
-        for was, given, workspace in listed:
-            self.variables.source, self.variables.workspace = file, workspace
+        for place, was in listed:
             try:
-                self._add(was, given)
+                self._add(
+                    was, place, Respeller(self.variables, _legal_name(was), file, place.folder, place.inputs)
+                )
             except (msgspec.ValidationError, Invalid) as error:
                 key = "".join(f"{part}: " for part in getattr(error, "path", ()))
                 self.notes.append(f"{was} is left out: {key}{error}")
 
-    def _add(self, was: str, given: Any) -> None:
-        server, base = msgspec.convert(given, _Server, strict=False), _legal_name(was)
+    def _add(self, was: str, place: _Place, respeller: Respeller) -> None:
+        given, base = place.servers[was], _legal_name(was)
+        server = msgspec.convert(given, _Server, strict=False)
         if re.match(r"https?://(localhost|127\.0\.0\.1):3000/mcp\b", server.url or ""):
             raise Invalid(because="its URL is the one that the gateway will have")
-        settings = self._http(server, base) if server.url else self._stdio(server, base)
+        settings = _http(server, respeller) if server.url else _stdio(server, respeller, place)
         if server.tool_timeout_sec and server.tool_timeout_sec > 0:
             settings["timeout"] = f"{server.tool_timeout_sec:.10g}s"
         settings = {key: value for key, value in settings.items() if value}
         url = "https://example.com" if "${" in (server.url or "") else server.url
         Upstream(**{**settings, "url": url or None})
-        enabled = server.enabled and not server.disabled
-        if any(
-            (earlier.settings, earlier.enabled) == (settings, enabled) and earlier.was == was
-            for earlier in self.servers.values()
-        ):
+        found = Found(
+            base, was, server.enabled and not server.disabled and was not in place.disabled, settings
+        )
+        if any(replace(earlier, name=base) == found for earlier in self.servers.values()):
             return
         names = (base, *(f"{base}-{n}" for n in range(2, len(self.servers) + 2)))
-        name = next(name for name in names if name not in self.servers)
-        self.servers[name] = Found(name, was, enabled, settings)
-        if not enabled:
+        found.name = next(name for name in names if name not in self.servers)
+        self.servers[found.name] = found
+        if not found.enabled:
             self.notes.append(f"{was} is disabled there, so it is commented out")
-        if others := [key for key in given if key not in _Server.__struct_fields__ and given[key]]:
+        others = [key for key in given if key not in _Server.__struct_fields__ and given[key]]
+        if others := others + re.findall(r"\$(\$\{\w+:\w[^{}]*\})", str(settings)):
             self.notes.append(f"{was}: not carried over: {', '.join(others)}")
 
-    def _http(self, server: _Server, name: str) -> dict[str, Any]:
-        headers = {key: _text(value) for key, value in ((server.headers or {}) | server.http_headers).items()}
-        headers |= {key: f"${{{variable}}}" for key, variable in server.env_http_headers.items()}
-        if server.bearer_token_env_var:
-            headers["Authorization"] = f"Bearer ${{{server.bearer_token_env_var}}}"
-        return {
-            "url": self.variables.url(server.url or "", name),
-            "protocol": "sse" if server.type.lower() == "sse" else None,
-            "headers": {
-                key: self.variables.value(value, name, key)
-                for key, value in headers.items()
-                if key.lower() not in OWN_HEADERS
-            },
-        }
 
-    def _stdio(self, server: _Server, name: str) -> dict[str, Any]:
-        variables = self.variables
-        env = {key: f"${{{key}:-}}" for key in server.env_vars}
-        env |= {key: _text(value) for key, value in (server.env or {}).items() if value is not None}
-        command, *inline = _words(server.command or "") if not server.args else [server.command or ""]
-        arguments = variables.arguments([*inline, *map(_text, server.args or ())], name)
-        # The client started it in its project, and the gateway would start it beside its own file.
-        relative = any(
-            re.match(r"\.\.?(/|$)|[\w/-]+\.(py|[cm]?js|ts|sh)$", word) for word in (command, *arguments)
-        )
-        cwd = variables.plain(server.cwd or ("." if relative else ""), name)
-        return {
-            "command": variables.plain(command, name),
-            "args": arguments,
-            "env": {key: variables.value(value, name, key, name=key) for key, value in env.items()},
-            "cwd": cwd if not cwd or cwd.startswith(("$", "~")) else str(variables.workspace / cwd),
-        }
+def _http(server: _Server, respeller: Respeller) -> dict[str, Any]:
+    headers = {key: _text(value) for key, value in ((server.headers or {}) | server.http_headers).items()}
+    headers |= {key: f"${{env:{variable}}}" for key, variable in server.env_http_headers.items()}
+    if server.bearer_token_env_var:
+        headers["Authorization"] = f"Bearer ${{env:{server.bearer_token_env_var}}}"
+    return {
+        "url": respeller.value(server.url or ""),
+        "protocol": "sse" if server.type.lower() == "sse" else None,
+        "headers": {
+            key: respeller.value(value, key)
+            for key, value in headers.items()
+            if key.lower() not in OWN_HEADERS
+        },
+    }
+
+
+def _stdio(server: _Server, respeller: Respeller, place: _Place) -> dict[str, Any]:
+    env = {key: _text(value) for key, value in (server.env or {}).items() if value is not None}
+    command, *inline = _words(server.command or "")
+    # mcp-remote, for one, takes ${NAME} in its arguments from its own environment.
+    own = [key for key, value in env.items() if "${" not in value or "mcp-remote" in str(server.args)]
+    arguments = respeller.arguments([*inline, *map(_text, server.args or ())], own)
+    # A client starts a project's server in that project, and the gateway would start it beside its own file.
+    cwd = respeller.plain(server.cwd or ("." if place.is_project and place.folder.is_dir() else ""))
+    return {
+        "command": respeller.value(command) if " " in command else respeller.plain(command),
+        "args": arguments,
+        "env": {key: f"${{{key}:-}}" for key in server.env_vars}
+        | {key: respeller.value(value, key, key) for key, value in env.items()},
+        "cwd": cwd if not cwd or cwd.startswith(("$", "~")) else str(place.folder / cwd),
+    }
 
 
 def _document(file: Path) -> dict[str, Any]:
@@ -145,16 +160,25 @@ def _document(file: Path) -> dict[str, Any]:
         ) from None
 
 
-def _servers_in(document: dict[str, Any], file: Path) -> Iterator[tuple[str, Any, Path]]:
-    """Each server's name, its entry, and the folder of its project."""
+def _places_in(document: dict[str, Any], file: Path) -> Iterator[_Place]:
     folder = file.absolute().parent
-    folder = folder.parent if folder.name in (".vscode", ".cursor", ".codex") else folder
-    places = [(document, folder), (document.get("mcp"), folder)]
-    places += [(project, Path(path)) for path, project in _mapping(document.get("projects")).items()]
-    for place, workspace in places:
+    hidden = folder.name in (".vscode", ".cursor", ".codex")
+    folder = folder.parent if hidden else folder
+    is_project = (hidden or file.name == ".mcp.json") and folder != Path.home()
+    sections = [(section, folder, is_project) for section in (document, document.get("mcp"))]
+    sections += [(project, Path(path), True) for path, project in _mapping(document.get("projects")).items()]
+    for section, home, in_project in sections:
+        section = _mapping(section)
+        prompts = map(_mapping, _listed(section.get("inputs")))
+        inputs = {str(each.get("id")): str(each["default"]) for each in prompts if "default" in each}
         for key in ("mcpServers", "servers", "mcp.servers", "mcp_servers"):
-            for name, entry in _mapping(_mapping(place).get(key)).items():
-                yield name, entry, workspace
+            yield _Place(
+                _mapping(section.get(key)),
+                home,
+                in_project,
+                inputs,
+                _listed(section.get("disabledMcpServers")),
+            )
 
 
 def _legal_name(name: str) -> str:
@@ -164,8 +188,15 @@ def _legal_name(name: str) -> str:
 
 
 def _words(command: str) -> list[str]:
-    """Cursor takes a whole command line as the command."""
-    return command.split() if re.match(r"[\w.-]+ [^'\"]+$", command) else [command]
+    """Cursor takes a whole command line as the command. A path with a space in it stays whole."""
+    if re.match(r"[\w.-]+ |\S*/[\w.-]+ -|\S*/(npx|uvx|node|python3?) ", command):
+        with suppress(ValueError):
+            return shlex.split(command)
+    return [command]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _mapping(value: Any) -> dict[str, Any]:

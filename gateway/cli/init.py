@@ -43,9 +43,13 @@ def run_init(config: Path, sources: list[Path], with_policy: bool, force: bool, 
         parts = {"upstreams": upstreams, "policy": policy if with_policy else f"# {policy}"}
         contents = {config: (_STARTER / "gateway.yaml").read_text() % parts}
         if with_policy:
+            if config.name == "policy.yaml":
+                raise ConfigError("policy.yaml is for the policy; give the configuration another name")
             contents[config.with_name("policy.yaml")] = (_STARTER / "policy.yaml").read_text()
         for file in contents:
-            if file.exists() and (not force or any(map(file.samefile, sources))):
+            if file.exists() and any(map(file.samefile, sources)):
+                raise ConfigError(f"{file} is the file to import from; choose another place with -c")
+            if file.exists() and not force:
                 raise ConfigError(f"{file} exists; choose another place with -c, or replace it with --force")
         config.parent.mkdir(parents=True, exist_ok=True)
         for file, text in contents.items():
@@ -62,7 +66,7 @@ def run_init(config: Path, sources: list[Path], with_policy: bool, force: bool, 
         print_rows(rows, ("upstream", "was"), False, "")
         print()
     if variables:
-        print("No secret was copied. Set these variables:")
+        print("What looked like a secret was not copied; read the file before you share it. Now set:")
         print_rows(variables, ("variable", "stands_for"), False, "")
         print()
     for note in importer.notes:

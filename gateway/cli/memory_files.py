@@ -43,7 +43,11 @@ def run_import(connection: Connection, file: Path, owner: str | None, as_json: b
         totals, items = Counter(imported=0, skipped=0), _items(file, owner)
         with counting("memories") as progress:
             while batch := list(islice(items, BATCH)):
-                totals.update(await client.call("POST /v1/memories/import", body={"items": batch}))
+                try:
+                    totals.update(await client.call("POST /v1/memories/import", body={"items": batch}))
+                except ApiError as error:
+                    done = f"{totals['imported']} were imported before that, and a new run skips those"
+                    raise ApiError(error.status, error.code, f"{error}. {done}") from None
                 for _ in batch:
                     progress()
         return totals
@@ -55,10 +59,13 @@ def run_import(connection: Connection, file: Path, owner: str | None, as_json: b
 
 
 def _items(file: Path, owner: str | None) -> Iterator[Portable]:
+    ids = set[str | None]()
     with file.open("rb") as lines:
         for number, line in enumerate(lines, start=1):
             try:
                 if text := line.decode("utf-8-sig").strip():
+                    if text.startswith("["):
+                        raise ValueError("it starts a list; put one entry on each line instead")
                     given = {"owner": owner, **msgspec.json.decode(text, type=dict[str, Any])}
                     if given["owner"] is None:
                         raise ValueError("it names no owner; add one, or pass --owner")
@@ -66,6 +73,9 @@ def _items(file: Path, owner: str | None) -> Iterator[Portable]:
                         given["scope"] = given["scope"].lower()
                     item = msgspec.convert(given, Portable)
                     item.check()
+                    if item.id and item.id in ids:
+                        raise ValueError("an earlier line has the same id; change it, or leave ids out")
+                    ids.add(item.id)
                     yield item
             except UnicodeDecodeError:
                 sys.exit(f"error: {file}:{number}: not UTF-8 text; save the file as UTF-8")

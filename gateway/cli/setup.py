@@ -42,7 +42,7 @@ def check(
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for each upstream.")] = 60,
     json: Json = False,
 ) -> None:
-    """Validate the configuration and policies, and contact each upstream. Exits with 1 on a fault."""
+    """Validate the configuration and policies, and try each upstream. Exits with 1 on a fault."""
     from gateway.cli.check import run_check
 
     run_check(config, timeout, json)
@@ -56,16 +56,26 @@ def connect(
     url: Url = None,
     json: Json = False,
 ) -> None:
-    """Print what a client needs in its configuration to use the gateway."""
+    """Print the configuration that a client needs."""
     from gateway.cli.failures import one_line_errors
     from gateway.cli.output import print_json
+    from gateway.settings.document import Invalid
     from gateway.settings.loader import load_server
+    from gateway.settings.model import UPSTREAM_NAME
+    from gateway.settings.section import web_url
 
     config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
     with one_line_errors():
         server = load_server(config, os.environ) if config else None
     base, path = (server.base_url, server.path) if server else (DEFAULT_URL, "/mcp")
-    endpoint = (url or base).rstrip("/").removesuffix(path) + path + (f"/{upstream}" if upstream else "")
+    if upstream is not None and not UPSTREAM_NAME.fullmatch(upstream):
+        sys.exit("error: --upstream: give a name from `upstreams`")
+    try:
+        given = web_url(url or base)
+    except Invalid as error:
+        sys.exit(f"error: --url: {error}")
+    endpoint = f"{given.origin()}{given.raw_path.rstrip('/').removesuffix(path)}{path}"
+    endpoint += f"/{upstream}" if upstream else ""
     snippet = snippet_for(client, upstream or "gateway", endpoint)
     if json:
         print_json({"client": client, "url": endpoint, **snippet._asdict()})

@@ -1,101 +1,144 @@
 """Respells values from a client's configuration: its variables as ours, and its secrets as new ones."""
 
 import re
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from gateway.redaction import MASK, Redactor, is_secret_key
 
-_CLIENT_VARIABLE = re.compile(r"\$\{(?:(?:env|input):([^{}]+)|([A-Za-z_]\w*|/)(:-[^{}]*)?)\}")
-_SECRET_NAME = re.compile(r"(?i)(^|[^a-z])(keys?|pat|pw|auth|dsn|session|sig|code)([^a-z]|$)")
-_RANDOM = re.compile(r"(?=[\w+=-]*\d)(?=[\w+=-]*[A-Za-z])[\w+=-]{20,}", re.ASCII)
-_WORDS = re.compile(r"([A-Za-z]+|\d+)([_-]([A-Za-z]+|v?\d+))+")
-_IN_URL = re.compile(
-    r"(://[^/:@\s]*:)([^/\s]+)(?=@)|(://)([^/:@\s]+)(?=@)|([?&;]([\w.-]+)=)([^&#;\s]+)|(/)([^/?#\s]+)"
+_CLIENT_VARIABLE = re.compile(r"\$\{(?:(env|input):([^{}]+)\}|([A-Za-z_]\w*|/)(?::-([^{}]*))?\})?")
+_SECRET_NAME = re.compile(r"(?i)(^|[^a-z])(keys?|pat|pw|auth|dsn|session|sig)([^a-z]|$)|[a-z]key$")
+_PLAIN_NAME = re.compile(
+    r"(?i)^--no-|(project|issue|space)[_-]key$|[_-](type|mode|url|ur[il]s?|file|path|dir)$"
 )
-_SCHEME = re.compile(r"(?i)(bearer|basic|token) +")
-_NAMED = re.compile(r"(-{0,2}[\w.-]+)(=|: *)(?!//)(.+)", re.DOTALL)
+_PLAIN_VALUE = re.compile(
+    r"(?i)true|false|yes|no|on|off|none|(~|\.{1,2}|[a-z]:)?[/\\][\w ./\\-]*[./\\][\w .-]*"
+)
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=:-]{20,}", re.ASCII)
+_WORDS = re.compile(r"[A-Za-z]+\d?([_:-]([A-Za-z]+\d?|v?\d{1,8}[a-z]?))+")
+_SCHEME = r"(?:(?i:bearer|basic|token) +)"
+_VALUE = r"""[^\s"'\\;,&]+"""
+_IN_URL = re.compile(r"(://[^/:@\s]*:)([^/\s]+)(?=@)|([?&;]([\w.-]+)=)([^&#;\s]+)|(/)([^/?#@\s]+)")
+# Where a secret can be inside a longer text, such as a shell command or a connection string.
+_IN_TEXT = re.compile(
+    r"""\$\{[^{}]*\}|(?P<url>\b[a-z][\w+.-]*://[^\s"']+)"""
+    rf"""|(?P<before>(?:(?<![\w-])(?P<flag>--[\w-]+) +["']?(?!-)"""
+    r"""|(?P<name>\b[A-Za-z][\w.-]*)\\?["']?[=:] ?\\?["']?(?!//))"""
+    rf"{_SCHEME}?|(?P<scheme>\b[Bb]earer +))(?P<value>{_VALUE})"
+    r"|(?<![\w/\\@:.-])(?P<word>[\w+=:.-]{16,})"
+)
 
 
 class Variables:
     def __init__(self) -> None:
         self.needed: dict[str, str] = {}  # name: what it stands for
-        self.source = self.workspace = Path()  # of the server being read
         self._values: dict[str, str | None] = {}
-        self._redactor = Redactor()
 
-    def plain(self, text: str, server: str) -> str:
-        """`text` with the client's variables in our syntax."""
-        known = {
-            "workspaceFolder": str(self.workspace),
-            "workspaceFolderBasename": self.workspace.name,
-            "userHome": str(Path.home()),
-            "pathSeparator": "/",
-            "/": "/",
-        }
-
-        def respell(match: re.Match[str]) -> str:
-            if match[0] == "${":
-                return "$${"
-            if match[2] in known:
-                return known[match[2]]
-            if match[3]:
-                return f"${{{match[2]}:-{match[3][2:]}}}"
-            name = match[1] or match[2]
-            name = _identifier(name) if match[0].startswith("${input:") or not name.isidentifier() else name
-            self.needed.setdefault(name, f"{match[0]} of {server} in {self.source}")
-            self._values.setdefault(name, None)
-            return f"${{{name}}}"
-
-        return re.sub(rf"{_CLIENT_VARIABLE.pattern}|\$\{{", respell, text)
-
-    def value(self, text: str, server: str, label: str = "", *, name: str | None = None) -> str:
-        """The same, without secrets. `label` is the key or flag that the text is the value of."""
-        if not text or _CLIENT_VARIABLE.search(text):
-            return self.plain(text, server)
-        name = name or f"{server}_{label.strip('-') or 'secret'}"
-        if "://" in text and not _is_secret_name(label) and " " not in text and '"' not in text:
-            return self.url(text, server)
-        is_path = text.startswith(("/", "./", "~/")) and not _RANDOM.search(text)
-        if (_is_secret_name(label) and not is_path) or self._looks_secret(text):
-            scheme = match[0] if (match := _SCHEME.match(text)) else ""
-            name = f"{server}_token" if scheme else name
-            return scheme + self._hide(text.removeprefix(scheme), name, server, label or "an argument")
-        return self.plain(text, server)
-
-    def arguments(self, arguments: list[str], server: str) -> list[str]:
-        respelled = []
-        for before, text in zip(["", *arguments], arguments, strict=False):
-            flag = before if before.startswith("-") and "=" not in before else ""
-            if named := _NAMED.fullmatch(text):
-                respelled.append(named[1] + named[2] + self.value(named[3], server, named[1]))
-            else:
-                respelled.append(self.value(text, server, "" if text.startswith("-") else flag))
-        return respelled
-
-    def url(self, text: str, server: str) -> str:
-        def hide(match: re.Match[str]) -> str:
-            before, part = match[1] or match[3] or match[5] or match[8], match[match.lastindex or 0]
-            label = "password" if match[1] else match[6] or "secret"
-            secret = match[1] or _is_secret_name(match[6] or "") or self._looks_secret(part)
-            if not secret or "${" in part:
-                return match[0]
-            return before + self._hide(part, f"{server}_{label}", server, f"the {label} in a URL")
-
-        return _IN_URL.sub(hide, self.plain(text, server))
-
-    def _looks_secret(self, text: str) -> bool:
-        random = _RANDOM.fullmatch(text) and not _WORDS.fullmatch(text)
-        return bool(random) or MASK in self._redactor.text(text, len(text))
-
-    def _hide(self, secret: str, wanted: str, server: str, what: str) -> str:
+    def claim(self, wanted: str, server: str, secret: str, meaning: str) -> str:
+        """A name that stands for this secret and no other."""
         choices = (wanted, f"{server}_{wanted}", *(f"{wanted}_{n}" for n in range(2, len(self._values) + 3)))
         name = next(n for n in map(_identifier, choices) if self._values.setdefault(n, secret) == secret)
-        self.needed.setdefault(name, f"{what} of {server} in {self.source}")
+        return self.refer(name, meaning)
+
+    def refer(self, name: str, meaning: str) -> str:
+        self._values.setdefault(name, None)
+        self.needed.setdefault(name, meaning)
         return f"${{{name}}}"
 
 
-def _is_secret_name(label: str) -> bool:
-    return is_secret_key(label) or _SECRET_NAME.search(label) is not None
+class Respeller:
+    """For one server's values."""
+
+    def __init__(
+        self, variables: Variables, server: str, source: Path, workspace: Path, inputs: Mapping[str, str]
+    ) -> None:
+        """`inputs` are the defaults of VS Code's prompts."""
+        self._variables = variables
+        self._server = server
+        self._where = f"of {server} in {source}"
+        self._inputs = inputs
+        self._known = {
+            **dict.fromkeys(("workspaceFolder", "workspaceRoot", "cwd"), str(workspace)),
+            **dict.fromkeys(("pathSeparator", "/"), "/"),
+            "workspaceFolderBasename": workspace.name,
+            "userHome": str(Path.home()),
+        }
+
+    def plain(self, text: str, own: Container[str] = ()) -> str:
+        """With the client's variables in our syntax. Those that are the server's `own` are left to it."""
+
+        def respell(match: re.Match[str]) -> str:
+            kind, scoped, name, default = match.groups()
+            if name in self._known:
+                return self._known[name]
+            if not scoped and (name is None or name in own or name.islower()):
+                return f"${match[0]}"
+            if scoped:
+                name = scoped if kind == "env" and scoped.isidentifier() else _identifier(scoped)
+                default = self._inputs.get(scoped) if kind == "input" else None
+            if default is not None and "}" not in default and not _is_secret(name, default):
+                return f"${{{name}:-{default}}}"
+            return self._variables.refer(name, f"{scoped or name} {self._where}")
+
+        return _CLIENT_VARIABLE.sub(respell, text)
+
+    def value(self, text: str, label: str = "", name: str | None = None, own: Container[str] = ()) -> str:
+        """The same, without secrets. `label` is the key or flag that the text is the value of."""
+        if "${" in text or not _is_secret(label, text, whole=True):
+            return self._scan(self.plain(text, own))
+        scheme = match[0] if (match := re.match(_SCHEME, text)) else ""
+        return scheme + self._hide(text.removeprefix(scheme), "token" if scheme else label, name)
+
+    def arguments(self, arguments: list[str], own: Container[str]) -> list[str]:
+        respelled = []
+        for before, text in zip(["", *arguments], arguments, strict=False):
+            if (named := re.fullmatch(r"(-{0,2}[\w.-]+)=([^;]+)", text)) and not _looks_secret(named[1]):
+                respelled.append(f"{named[1]}={self.value(named[2], named[1], own=own)}")
+            else:
+                flag = re.fullmatch(r"--?[\w-]+", before) and not text.startswith("--")
+                respelled.append(self.value(text, before if flag else "", own=own))
+        return respelled
+
+    def _scan(self, text: str) -> str:
+        def in_url(match: re.Match[str]) -> str:
+            part, label = match[2] or match[5] or match[7], "password" if match[1] else match[4] or ""
+            hidden = "${" not in part and _is_secret(label, part)
+            return match[0].removesuffix(part) + self._hide(part, label) if hidden else match[0]
+
+        def in_text(match: re.Match[str]) -> str:
+            if match["url"]:
+                return _IN_URL.sub(in_url, match[0])
+            if not (part := match["value"] or match["word"]):
+                return match[0]
+            before, label = match["before"] or "", match["flag"] or match["name"] or ""
+            label = "token" if re.search(f"{_SCHEME}$", before) and not match["flag"] else label
+            if "${" not in part and _is_secret(label, part, whole=True):
+                return before + self._hide(part, label)
+            return before + self._scan(part) if before else part
+
+        return _IN_TEXT.sub(in_text, text)
+
+    def _hide(self, secret: str, label: str, name: str | None = None) -> str:
+        label = label.strip("-") or "secret"
+        wanted = name or f"{self._server}_{label}"
+        return self._variables.claim(wanted, self._server, secret, f"the {label} {self._where}")
+
+
+def _is_secret(label: str, text: str, *, whole: bool = False) -> bool:
+    """With `whole`, not if it is a longer text, in which only a part may be."""
+    named = (is_secret_key(label) or _SECRET_NAME.search(label)) and not _PLAIN_NAME.search(label)
+    count = text.isdigit() and len(text) < 7 and not re.search(r"(?i)pass|pw|pin", label)
+    if named and text and not count and not _PLAIN_VALUE.fullmatch(text):
+        return True
+    return (
+        not whole or (re.fullmatch(r"[\w+/:.-]+=*", text) is not None and "://" not in text)
+    ) and _looks_secret(text)
+
+
+def _looks_secret(text: str) -> bool:
+    return bool(_RANDOM.fullmatch(text) and not _WORDS.fullmatch(text)) or MASK in Redactor().text(
+        text, len(text)
+    )
 
 
 def _identifier(text: str) -> str:

@@ -12,6 +12,8 @@ from gateway.activity.events import Outcome
 from gateway.visible import visible, visible_json
 
 MAX_MARKS = 2000
+_RTL = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]"
+_RIGHT_TO_LEFT = re.compile(f"{_RTL}+(?: {_RTL}+)*")
 _ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4})|\\.")
 
 
@@ -24,7 +26,9 @@ def _document(document: msgspec.Raw, limit: int | None = None) -> Markup:
     if limit is not None and len(document) > limit:
         return escape(f"{_preview(document, limit)}\n({len(document):,} bytes in all)")
     text = str(escape(visible_json(document)))
-    return Markup(_ESCAPE.sub(lambda m: f"<mark>{m[0]}</mark>" if m[1] else m[0], text, MAX_MARKS))
+    text = _ESCAPE.sub(lambda match: f"<mark>{match[0]}</mark>" if match[1] else match[0], text, MAX_MARKS)
+    # Isolated, so that right-to-left words read properly and cannot move what stands beside them.
+    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", text))
 
 
 def _preview(document: msgspec.Raw, limit: int = 140) -> str:

@@ -48,7 +48,8 @@ class SignIn:
         then = place_in(request.query.get("next"))
         if await self._sessions.find(request.cookies.get(SESSION_COOKIE, "")):
             return self._browser.send_to(then)
-        return await self._page(then)
+        undone = "Your session had ended, so that was not done. Sign in, and do it again."
+        return await self._page(then, error=undone if "undone" in request.query else None)
 
     async def with_key(self, request: web.Request) -> web.Response:
         form = await self._browser.form(request)

@@ -1,6 +1,7 @@
 """Serves the pages: the session, the form checks, the live stream, and errors as pages."""
 
 import hmac
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -85,7 +86,9 @@ class Console:
             session = await self._sessions.find(request.cookies.get(SESSION_COOKIE, ""))
             if session is None:
                 here = request.raw_path.removeprefix(PATH).removeprefix("/sign-out")
-                return self._browser.send_to(str(URL("/sign-in").with_query({"next": here} if here else {})))
+                query = {"next": re.sub(r"^/activity/\w+", "/activity", here)} if here else {}
+                query |= {"undone": "1"} if request.method == "POST" and here else {}
+                return self._browser.send_to(str(URL("/sign-in").with_query(query)))
             self._throttle.enter(session.principal.id)
             try:
                 return await handler(request, session)
@@ -97,7 +100,8 @@ class Console:
     async def _show(self, page: Page, request: web.Request, session: Session) -> web.Response:
         visit = self._visit(request, session, {})
         done = page.actions.get(request.query.get("done", ""))
-        return await self._render(page, visit, session, 200, notice=done and done.notice)
+        own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"  # not someone's link
+        return await self._render(page, visit, session, 200, notice=done.notice if done and own else None)
 
     async def _act(self, page: Page, request: web.Request, session: Session) -> web.Response:
         visit = self._visit(request, session, form := await self._form(request, session))

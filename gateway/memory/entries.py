@@ -54,6 +54,10 @@ def private_space(owner: str) -> str:
     return f"private {owner}"
 
 
+def tag_index(space: str | None, tag: str) -> str:
+    return f"tag:{hashlib.sha256(encode((space, tag))).hexdigest()[:32]}"
+
+
 def text_index(owner: str, scope: Scope, text: str) -> str:
     return f"text:{hashlib.sha256(encode((owner, scope, text.split()))).hexdigest()}"
 
@@ -79,6 +83,7 @@ class Entries:
             f"owner:{entry.owner}",
             f"space:{entry.space}",
             text_index(entry.owner, entry.scope, entry.memory),
+            *(tag_index(space, tag) for space in (entry.space, None) for tag in entry.tags),
         ]
         return Put(
             self.records.name, entry.id, encode(stored), version, None, dict.fromkeys(names, rank_of(entry))

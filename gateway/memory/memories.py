@@ -1,9 +1,8 @@
 """What a principal can do with memory, and to whose entries."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -79,17 +78,22 @@ class Memories:
                     )
                     return new
         return await self.update(
-            caller, twin.id, None, tags=_joined(twin.tags, tags), links=_joined(twin.links, links)
+            caller,
+            twin.id,
+            None,
+            lambda old: replace(old, tags=_joined(old.tags, tags), links=_joined(old.links, links)),
         )
 
-    async def update(self, caller: Principal, memory_id: str, version: int | None, **changes: Any) -> Memory:
+    async def update(
+        self, caller: Principal, memory_id: str, version: int | None, change: Callable[[Memory], Memory]
+    ) -> Memory:
         owner = (await self.get(caller, memory_id)).owner
         while True:
             async with self.entries.turn(owner) as turn:
                 stored, record_version = await self.entries.records.get(memory_id)
                 if stored is None:
                     raise not_found("memory")
-                old, new = stored.entry, replace(stored.entry, **changes)
+                old, new = stored.entry, change(stored.entry)
                 self._require_keeper(caller, old)
                 if version not in (None, old.version):
                     message = f"The memory is now at version {old.version}; read it again, and then update it"

@@ -1,5 +1,6 @@
 """`/v1/memories`. Here an admin sees everyone's, to export and erase them; through the tools nobody does."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from itertools import groupby
 from operator import attrgetter
@@ -11,7 +12,7 @@ from msgspec import Meta, Struct
 
 from gateway.api import Listed, PageQuery, Route, invalid, listed
 from gateway.clock import Clock
-from gateway.memory.entries import Memory, Scope, Stored, rank_of
+from gateway.memory.entries import Memory, Scope, Stored, rank_of, tag_index
 from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, spaces_of
 from gateway.principal import Principal
 from gateway.store.contract import position_of
@@ -67,8 +68,9 @@ class Imported(Struct):
 async def page_of(
     memories: Memories, caller: Principal, query: MemoryQuery, *, as_admin: bool
 ) -> Listed[Memory]:
-    indexes = [f"space:{space}" for space in spaces_of(caller, query.scope)]
-    if as_admin:
+    spaces: Sequence[str | None] = [None] if as_admin else spaces_of(caller, query.scope)
+    indexes = [f"space:{space}" if query.tag is None else tag_index(space, query.tag) for space in spaces]
+    if as_admin and query.tag is None:
         indexes = [f"owner:{query.owner}" if query.owner and query.owner.isprintable() else "all"]
 
     def wanted(stored: Stored) -> bool:

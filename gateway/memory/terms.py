@@ -17,16 +17,18 @@ _FUNCTION_WORDS = frozenset(
     this to was we were what when where which who whom why will with would you your""",
     )
 )
+_NAME = re.compile(r"(?<=[\w,] )[A-Z][A-Za-z]+|\b[A-Z]{2,}\b")  # Will, May, IT: no function words
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, whose words have no spaces between them or take endings.
 _UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
     "\u3005\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af"
 )
 _RUNS = re.compile(f"([{_UNSPACED}]+)|([^ {_UNSPACED}]+)")
-# Accents, Hebrew points, Arabic vowel signs and variation selectors, which people leave out at will.
+# Accents, Hebrew points, Arabic vowel signs, joiners and variation selectors, which people leave out at will.
 _OPTIONAL_MARK = re.compile(
-    "[\u00ad\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u065f\u0670\ufe00-\ufe0f]"
+    "[\u00ad\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u065f\u0670\u200c\u200d\ufe00-\ufe0f]"
 )
+_MARKS = re.compile("[\u2120\u2122]")  # which would turn into the letters SM and TM
 _PLAIN = dict(zip("øłđðħ\u0131", "olddhi", strict=True)) | {"æ": "ae", "œ": "oe"}
 _stemmer, _stemmer_lock = Stemmer.Stemmer("english", 0), threading.Lock()
 
@@ -52,12 +54,13 @@ def terms_of(text: str) -> list[str]:
 
 def query_terms(text: str) -> list[str]:
     words = _words(text)
-    telling = [word for word in words if word not in _FUNCTION_WORDS]
+    names = {name.lower() for name in _NAME.findall(text)} if not text.isupper() else set()
+    telling = [word for word in words if word not in _FUNCTION_WORDS or word in names]
     return list(dict.fromkeys(map(_stem, telling or words)))
 
 
 def _words(text: str) -> list[str]:
-    folded = unicodedata.normalize("NFKD", text).casefold().translate(_FOLDING)
+    folded = unicodedata.normalize("NFKD", _MARKS.sub(" ", text)).casefold().translate(_FOLDING)
     if folded.isascii():
         return folded.split()
     words = []

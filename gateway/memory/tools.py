@@ -4,7 +4,7 @@ from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gateway.activity.recorder import Trail
 from gateway.api import Listed
@@ -93,7 +93,9 @@ def memory_tools(memories: Memories) -> list[BuiltinTool]:
         """Correct a memory. Fields that you leave out stay as they are."""
         given = {name: getattr(change, name) for name in ("memory", "tags", "links")}
         changes = {name: value for name, value in given.items() if value is not None}
-        return await memories.update(call.caller.principal, change.id, change.version, **changes)
+        return await memories.update(
+            call.caller.principal, change.id, change.version, partial(replace, **changes)
+        )
 
     async def delete(call: Call, named: Named, _: Trail) -> Deleted:
         """Erase a memory for good."""

@@ -19,7 +19,7 @@ RESERVED_NAMES = ("action", "handler", "trigger")
 NAME_ROOM = 12
 MIN_SECRET_LENGTH = 16
 
-_UPSTREAM_NAME = re.compile(r"[a-z0-9-]+(_[a-z0-9-]+)*")
+UPSTREAM_NAME = re.compile(r"[a-z0-9-]+(_[a-z0-9-]+)*")
 _TAKEN_PATHS = ("health", "ready", "v1", "console", "metrics", "openapi.json", ".well-known")
 
 
@@ -188,7 +188,7 @@ class Settings(Section, frozen=True, kw_only=True):
             raise Invalid("secret", because=f"must have at least {MIN_SECRET_LENGTH} characters")
         longest = self.server.max_tool_name - NAME_ROOM
         for name, upstream in self.upstreams.items():
-            if not _UPSTREAM_NAME.fullmatch(name):
+            if not UPSTREAM_NAME.fullmatch(name):
                 raise Invalid("upstreams", name, because="use lower case, digits, - and single _ in a name")
             if name in RESERVED_NAMES or (name == "memory" and self.memory.enabled):
                 raise Invalid("upstreams", name, because="is reserved for built-in tools; pick another name")

@@ -14,7 +14,7 @@ from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, web_url
 
 EventName = Literal["decision.created", "decision.resolved", "tool_call.completed", "trigger.dead"]
-ACTION_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}$"
+ACTION_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}$(?!\n)"
 MIN_SECRET_BYTES = 16
 
 

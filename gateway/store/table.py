@@ -8,7 +8,8 @@ import msgspec
 from gateway.store.contract import ABSENT, Store
 
 T = TypeVar("T")
-SLICE = 200
+FIRST_SLICE, SLICE = 16, 200
+MAX_PAGE_BYTES = 16 << 20
 MAX_SCANS = 50
 
 
@@ -26,15 +27,18 @@ class Table(Generic[T]):
     async def newest(
         self, index: str, limit: int, after: str | None = None, keep: Callable[[T], bool] = lambda _: True
     ) -> tuple[list[T], str | None]:
-        """A page, and where the next starts. It may be short if `keep` passes over many."""
+        """A page, and where the next starts. It is short if values are large, or `keep` passes over many."""
         found: list[T] = []
+        size, room = FIRST_SLICE, MAX_PAGE_BYTES
         for _ in range(MAX_SCANS):
             page = await self._store.scan(
-                self.name, index, limit=limit - len(found), after=after, descending=True
+                self.name, index, limit=min(limit - len(found), size), after=after, descending=True
             )
             found += filter(keep, (self._decode(record.value) for record in page.records))
-            if (after := page.cursor) is None or len(found) == limit:
+            room -= (read := sum(len(record.value) for record in page.records))
+            if (after := page.cursor) is None or len(found) == limit or room <= 0:
                 break
+            size = min(max(room * len(page.records) // (read + 1), 1), SLICE)
         return found, after
 
     async def every(self, index: str) -> AsyncIterator[T]:

@@ -91,7 +91,10 @@ class Metrics:
         except StoreError:
             stored = []
         store = GaugeMetricFamily("mcp_gateway_store_up", "1 while it answers.", bool(stored))
-        body = await asyncio.to_thread(self._render, _Sampled([health, store, *stored]))
+        tasks = GaugeMetricFamily(
+            "mcp_gateway_tasks", "Coroutines in this process.", len(asyncio.all_tasks())
+        )
+        body = await asyncio.to_thread(self._render, _Sampled([health, store, tasks, *stored]))
         return web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})
 
     def _render(self, sampled: _Sampled) -> bytes:

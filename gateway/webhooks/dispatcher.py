@@ -14,7 +14,7 @@ from gateway.store.contract import Store, Unschedule
 from gateway.store.due import DueJobs
 from gateway.store.table import index
 from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
-from gateway.webhooks.handlers import REMOVED_QUEUE, Entry, Handlers
+from gateway.webhooks.handlers import SWEEPS, Entry, Handlers
 from gateway.webhooks.sender import Attempt, Sender
 from gateway.webhooks.slack import slack_message
 from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, queue_of
@@ -48,7 +48,7 @@ class Dispatcher:
         self._clock = clock
         self._lease = settings.timeout + LEASE_MARGIN_SECONDS
         self._workers: dict[str, DueJobs] = {}
-        self._burier = DueJobs(store, REMOVED_QUEUE, self._bury_all, clock, lease=60, at_once=4)
+        self._burier = DueJobs(store, SWEEPS, self._bury_all, clock, lease=60, at_once=4)
         self._closing = Background()
 
     def start(self) -> None:
@@ -137,8 +137,10 @@ class Dispatcher:
         )
         log.warning("trigger is dead", trigger_id=trigger.id, handler=trigger.handler_id, reason=note)
 
-    async def _bury_all(self, handler_id: str) -> None:
+    async def _bury_all(self, sweep: str) -> None:
         await self._handlers.refresh()
-        async for trigger in self._triggers.records.every(index("pending", f"handler {handler_id}")):
-            await self._bury(trigger, "Its handler was removed")
-        await self._store.commit([Unschedule(REMOVED_QUEUE, handler_id)])
+        entry = self._handlers.entries.get(handler_id := sweep.split()[0])
+        if entry is None or entry.handler.disabled_at:
+            async for trigger in self._triggers.records.every(index("pending", f"handler {handler_id}")):
+                await self._bury(trigger, _DISABLED if entry else "Its handler was removed")
+        await self._store.commit([Unschedule(SWEEPS, sweep)])

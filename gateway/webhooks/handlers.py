@@ -27,7 +27,8 @@ log = structlog.get_logger()
 
 MAX_HANDLERS, MAX_PER_OWNER = 1000, 100
 REFRESH_SECONDS = 5.0  # for a process that missed the word of a change
-REMOVED_QUEUE = "removed-handlers"
+SWEEPS = "handler-sweeps"
+LATE_SWEEP_SECONDS = 60
 _CHANGED = ("gateway", "handlers-changed")
 _TOPIC = "handlers changed"
 _FOREVER = 1000 * 365 * 86400.0
@@ -56,7 +57,8 @@ class Entry(Struct, frozen=True):
     sealed: tuple[str, ...] = ()  # its secret, and the previous one, which expires by itself
 
     def belongs_to(self, caller: Principal) -> bool:
-        return caller.is_admin or caller.id == self.handler.owner
+        """Roles belong to a credential: an admin's handler is not open to that admin's roleless keys."""
+        return caller.is_admin or (caller.id == self.handler.owner and not self.handler.serves_all)
 
 
 class Handlers:
@@ -142,10 +144,7 @@ class Handlers:
     async def remove(self, caller: Principal, handler_id: str) -> None:
         def remove() -> list[Write]:
             self._registered(caller, handler_id)
-            return [
-                Delete(self._table.name, handler_id),
-                Schedule(REMOVED_QUEUE, handler_id, self._clock.now()),
-            ]
+            return [Delete(self._table.name, handler_id), *self._sweeps(handler_id, 0)]
 
         await self._change(remove)
         log.info("handler removed", handler=handler_id, by=caller.id)
@@ -155,9 +154,8 @@ class Handlers:
             entry = self.entries.get(handler_id)
             if entry is None or entry.handler.disabled_at:
                 return []
-            return [
-                self._put(replace(entry, handler=replace(entry.handler, disabled_at=self._clock.moment())))
-            ]
+            disabled = replace(entry.handler, disabled_at=self._clock.moment())
+            return [self._put(replace(entry, handler=disabled)), *self._sweeps(handler_id, 1)]
 
         await self._change(disable)
         log.warning("handler disabled: it answered 410", handler=handler_id)
@@ -223,6 +221,11 @@ class Handlers:
             taken = set(new.actions) & set(other.actions)
             if taken and same_level and other.id != new.id and not other.disabled_at:
                 raise ApiError(409, "action_taken", f"The action '{min(taken)}' has the handler {other.id}")
+
+    def _sweeps(self, handler_id: str, delay: float) -> list[Write]:
+        """Jobs that give up its pending triggers. The second finds those that were being stored meanwhile."""
+        now = self._clock.now()
+        return [Schedule(SWEEPS, f"{handler_id} {wait}", now + wait) for wait in (delay, LATE_SWEEP_SECONDS)]
 
     def _put(self, entry: Entry) -> Put:
         return Put(

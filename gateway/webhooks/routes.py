@@ -185,7 +185,9 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
     async def call_back(
         caller: Principal, trigger_id: str, key: str | None, status: Status, said: Any, **changes: Any
     ) -> Acknowledged:
-        trigger = await get_trigger(caller, trigger_id)
+        trigger, _ = await triggers.records.get(trigger_id)
+        if trigger is None or caller.id != trigger.handler_owner:
+            trigger = await get_trigger(caller, trigger_id)
         if not (caller.id == trigger.handler_owner if trigger.handler_owner else caller.is_admin):
             raise ApiError(403, "forbidden", "Only the handler's owner can call back")
         if not key or not key.strip():

@@ -58,9 +58,10 @@ class Sender:
             async with self._clock.timeout(self._timeout):
                 session = self._sessions[url.lower().startswith("https:")]
                 async with session.post(url, data=body, headers=headers, allow_redirects=False) as answer:
-                    status, response = answer.status, await self._start_of(answer)
+                    status = answer.status
+                    response = await self._start_of(answer)
         except TimeoutError:
-            error = f"no answer within {self._timeout:g} s"
+            error = None if status else f"no answer within {self._timeout:g} s"
         except (aiohttp.ClientError, OSError, ValueError) as failure:
             error = _cause(failure)
         return Attempt(moment, round((time.perf_counter() - started) * 1000, 1), status, response, error)

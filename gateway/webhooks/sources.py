@@ -16,8 +16,8 @@ from gateway.builtin import BuiltinTool, structured_result
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY, Call
 from gateway.protocol.errors import quoted
+from gateway.protocol.fields import raw, read
 from gateway.protocol.tools import Hints
-from gateway.redaction import Redactor
 from gateway.store.contract import Write
 from gateway.webhooks.handlers import Handler, Handlers
 from gateway.webhooks.triggers import Trigger, Triggers
@@ -49,14 +49,12 @@ class Sources:
         ledger: Ledger,
         runner: Runner,
         recorder: Recorder,
-        redactor: Redactor,
     ) -> None:
         self._handlers = handlers
         self._triggers = triggers
         self._ledger = ledger
         self._runner = runner
         self._recorder = recorder
-        self._redactor = redactor
 
     def tool(self) -> BuiltinTool:
         return BuiltinTool(
@@ -88,9 +86,7 @@ class Sources:
             return case, ()
         writes = self._triggers.announcing(
             "decision.created" if before is None else "decision.resolved",
-            lambda: replace(
-                held, arguments=Raw(msgspec.json.encode(self._redactor.document(held.arguments)))
-            ),
+            lambda: replace(held, arguments=raw(self._recorder.redacted(held.tool, held.arguments))),
             held.is_visible_to,
             principal=held.principal,
             decision_id=held.id,
@@ -118,7 +114,10 @@ class Sources:
         result = structured_result(_proposed(trigger))
         call = Call(caller, "tools/call", {"arguments": held.arguments}, size=len(held.arguments))
         writes += self._recorder.execution(trail_of(call, case), "ok", result)
-        return case.after("start").after("complete"), [*writes, self._ledger.keep(held.id, Ending(result))]
+        return case.after("start").after("complete"), [
+            *writes,
+            self._ledger.endings.keep(held, Ending(result)),
+        ]
 
     async def _propose(self, call: Call, proposal: Proposal, trail: Trail) -> Proposed:
         """Ask for an action to be carried out by its handler. Once it is allowed or approved, it is
@@ -136,6 +135,8 @@ class Sources:
     async def _handler_for(self, call: Call, proposal: Proposal) -> Handler:
         if len(proposal.payload) > MAX_PAYLOAD_BYTES:
             raise invalid(f"The payload is larger than {MAX_PAYLOAD_BYTES} bytes")
+        if read(proposal.payload, dict[str, Any]) is None:
+            raise invalid("The payload must be an object, with no number out of range")
         await self._handlers.refresh()
         if (handler := self._handlers.serving(call.caller.principal).get(proposal.action)) is None:
             message = (

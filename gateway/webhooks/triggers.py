@@ -44,6 +44,7 @@ class Trigger(Struct, frozen=True, kw_only=True):
     action: str | None = None
     handler_id: str
     handler_owner: str | None
+    admins_only: bool = False  # an event that its handler gets by an admin's right
     principal: str | None
     decision_id: str | None = None
     trust_id: str | None = None  # what a reversal with user intent resets
@@ -60,6 +61,8 @@ class Trigger(Struct, frozen=True, kw_only=True):
     callbacks: dict[str, str] = {}  # each one accepted: a digest of its Idempotency-Key, and one of its body
 
     def viewers(self) -> set[str]:
+        if self.admins_only:
+            return set()
         return {name for name in (self.handler_owner, self.action and self.principal) if name}
 
 
@@ -87,6 +90,7 @@ class Triggers:
             type=kind,
             handler_id=handler.id,
             handler_owner=handler.owner,
+            admins_only=handler.serves_all and kind != "action",
             idempotency_key=f"idem_{name}",
             data=data,
             created_at=now,

@@ -17,6 +17,9 @@ async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, 
     config = {
         "store": f"redis://{nowhere}",
         "auth": {"jwt": [provider.settings(), provider.settings(name="gone", issuer=f"http://{nowhere}")]},
+        "webhooks": {
+            "handlers": [{"url": f"http://{nowhere}", "format": "slack", "events": ["trigger.dead"]}]
+        },
         "policy": policy_with(
             tmp_path,
             {
@@ -33,10 +36,11 @@ async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, 
     }
     (tmp_path / "gateway.yaml").write_text(json.dumps(config))
     ran = await cli("check", cwd=tmp_path)
-    assert ran.status == 1 and "good\thealthy\tlegacy\thttp\t1" in ran.out and "has 6 faults" in ran.out
+    assert ran.status == 1 and "good\thealthy\tlegacy\thttp\t1" in ran.out and "has 7 faults" in ran.out
     for said in (
         "expected deny, got allow",
         "fault: store:",
+        "webhooks.handlers[0]: the url must",
         "mute: The server does not list its tools. It last said: no list today",
         "gone: The server is unreachable",
         "bad token [redacted]",

@@ -107,6 +107,44 @@ def test_vs_code_is_read_as_people_write_it_and_what_is_left_out_is_named(tmp_pa
     assert "envFile" in notes[0] and "  # off:" in (tmp_path / "gateway.yaml").read_text()
 
 
+@pytest.mark.parametrize(
+    "server",
+    [
+        {
+            "command": "sh",
+            "args": ["-c", ". ~/.env && API_KEY=s3cret npx foo --dir ${HOME}/x --token s3cret2"],
+        },
+        {"command": "x", "env": {"DB": "postgres://u:s3cret@${HOST}/db", "H": "Bearer ${TOKEN:-s3cret}"}},
+        {"command": "/usr/local/bin/npx -y foo --api-key=s3cret"},
+        {"command": """npx foo --config '{"apiKey": "s3cret"}'"""},
+        {"command": "x", "args": ["Server=db;User Id=sa;Password=s3cret;", "--env=MY_KEY=s3cret2"]},
+        {"command": "x", "env": {"A": "Uid=a;Pwd=s3cret;", "B": "Name=a;AccountKey=s3cret/+==;X=1"}},
+        {"command": "x", "env": {"BOT": "123456:AAs3cretAAbbCCdd11ee22ff", "G": "ghp_s3cretAAAAbbbbCCCC"}},
+        {"command": "x", "args": ["https://s3cret1a2b3c4d5e6f7a8b9c0d@h.example.com/a.git"]},
+    ],
+)
+def test_a_secret_inside_other_text_is_found(tmp_path, capsys, server):
+    assert imported(tmp_path, capsys, "a.json", json.dumps({"mcpServers": {"a": server}}))[0]
+
+
+def test_ordinary_values_stay_as_they_are(tmp_path, capsys):
+    env = {
+        "MAX_TOKENS": "4096",
+        "AUTH_TYPE": "oauth",
+        "JIRA_PROJECT_KEY": "ENG",
+        "TOKEN_URL": "https://id.example.com/oauth2/token",
+        "MODEL": "gpt-4o-mini-2024-07-18",
+        "GOOGLE_APPLICATION_CREDENTIALS": "C:\\Users\\me\\creds.json",
+        "AUTH_HEADER": "Bearer s3cret",
+    }
+    args = ["--max-tokens", "4000", "--no-auth", "stdio", "for f in *; do echo ${f}; done"]
+    args += ["mcp-remote@0.1.29", "--header", "Authorization:${AUTH_HEADER}", "/srv/2024-reports-q1a/x"]
+    content = json.dumps({"mcpServers": {"a": {"command": "/My Apps/run", "args": args, "env": env}}})
+    (only,) = imported(tmp_path, capsys, ".mcp.json", content)[0].values()
+    assert (only.command, list(only.args), only.cwd) == ("/My Apps/run", args, tmp_path)
+    assert only.env == env | {"AUTH_HEADER": "Bearer <AUTH_HEADER>"}
+
+
 def test_codex(tmp_path, capsys):
     figma, shell = imported(tmp_path, capsys, "config.toml", CODEX)[0].values()
     assert (figma.headers, figma.timeout) == ({"X-Org": "<ORG>", "Authorization": "Bearer <FIGMA>"}, 90)
@@ -115,7 +153,8 @@ def test_codex(tmp_path, capsys):
 
 def test_claude_codes_projects_are_searched_and_a_repeat_counts_once(tmp_path, capsys):
     servers = {"mcpServers": {"a": {"command": "npx -y some-server", "env": {"LEVEL": "${LEVEL:-info}"}}}}
-    content = json.dumps({"projects": {"/one": servers, "/two": servers, "/three": {}}})
+    off = {"mcpServers": {"b": {"command": "x"}}, "disabledMcpServers": ["b"]}
+    content = json.dumps({"projects": {"/one": servers, "/two": servers, "/three": off}})
     (only,) = imported(tmp_path, capsys, ".claude.json", content)[0].values()
     assert (only.command, only.args, only.env) == ("npx", ("-y", "some-server"), {"LEVEL": "info"})
 

@@ -188,3 +188,16 @@ async def test_export_and_import_keep_everything(minded, tmp_path):
     assert (
         json.loads((await gateway.cli("memory", "export", token=ALICE)).out.split("\n")[0])["memory"] == FACT
     )
+
+
+async def test_the_same_text_at_once_keeps_every_tag(minded):
+    mind, tags = (await minded()).mind(ALICE), [f"t{n}" for n in range(5)]
+    await asyncio.gather(*(mind.remember(memory="Tea.", tags=[tag]) for tag in tags))
+    (entry,) = (await mind.list(tag="t3"))["items"]
+    assert sorted(entry["tags"]) == tags
+
+
+async def test_a_misspelled_tool_name_leaves_no_text_in_activity(minded):
+    gateway = await minded()
+    await gateway.wire("modern").error("tools/call", name="memory.remember", arguments={"memory": "Tea."})
+    assert (await gateway.events())[0]["arguments"] == {"memory": "[redacted]"}

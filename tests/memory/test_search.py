@@ -8,6 +8,9 @@ from tests.support.harness import ALICE
 from tests.support.processes import missing
 
 FOUND_BY = {
+    "tell me about Will": "Will is allergic to nuts",
+    "acme": "We license Acme™",
+    "میخواهم": "می\u200cخواهم",
     "what database does billing use?": "The billing service stores invoices in the Postgres database.",
     "who deployed?": "Deployments are done by the platform team, and it is what they do.",
     "cafe zurich lodz": "Café in Zürich, near Łódź",
@@ -30,7 +33,7 @@ async def test_questions_find_their_answers_in_any_script(minded):
     for text in (*FOUND_BY.values(), "Billing is what finance does on Fridays."):
         await mind.remember(memory=text)
     assert {query: (await mind.recall(query))[0] for query in FOUND_BY} == FOUND_BY
-    for odd in ("", '"', "x AND (y)", "x* OR ^y", "'); DROP TABLE docs; --", "\0", "x " * 16_000):
+    for odd in ("", '"', "x NOR (y)", "x* OR ^y", "'); DROP TABLE docs; --", "\0", "x " * 16_000):
         assert await mind.recall(odd) == []
 
 

@@ -13,6 +13,7 @@ from aiohttp import web
 from gateway.webhooks import InvalidDelivery, verify
 from tests.support.harness import ALICE
 from tests.support.processes import ROOT, free_port, listening
+from tests.support.waiting import eventually
 from tests.support.wire import text_of
 
 SECRET = "whsec_" + "QUJD" * 8
@@ -174,3 +175,29 @@ async def test_the_example_handler_serves_a_declared_action(hooked):
         await gateway.reaches(await gateway.propose(version=7), status="delivered")
         assert example.stdout.readline() == "deploy for alice: {'version': 7}\n"
     assert "Actions: deploy." in text_of(await gateway.wire("modern").call("action__propose", action="other"))
+
+
+async def test_a_410_also_kills_triggers_that_are_waiting_to_retry(hooked, receiver, clock):
+    gateway = await hooked(webhooks={"retry_schedule": ["6h", "6h"]})
+    await gateway.register(actions=["deploy"])
+    receiver.answer = lambda delivery: delivery.json["data"]["status"]
+    await gateway.reaches(waiting := await gateway.propose(status=500), failures=1)
+    await gateway.reaches(await gateway.propose(status=410), status="dead")
+    clock.advance(5)
+    await gateway.reaches(waiting, status="dead")
+
+
+async def test_triggers_stored_while_their_handler_is_removed_are_not_stranded(hooked, receiver, clock):
+    gateway = await hooked()
+    handler, client = await gateway.register(events=["tool_call.completed"]), gateway.wire("modern")
+    receiver.answer = lambda delivery: 500
+    calls = asyncio.gather(*(client.call("action__pending") for _ in range(40)))
+    await receiver.nth(1)
+    await gateway.rest("DELETE", f"/v1/handlers/{handler['id']}")
+    await calls
+    clock.advance(61)
+
+    async def none_pending():
+        return not (await gateway.get("/v1/triggers", status="pending"))["items"]
+
+    await eventually(none_pending)

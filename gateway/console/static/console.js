@@ -1,6 +1,7 @@
 // Every page works without this. It adds local times, countdowns, confirmations and live updates.
 
 const REFRESH_GAP_MS = 300;
+const RETRY_MS = 3000;
 const root = document.body.dataset.root;
 const offline = document.getElementById("offline");
 const localTime = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
@@ -52,7 +53,8 @@ async function catchUp() {
   while (stale) {
     stale = false;
     offline.hidden = await refresh().then(() => true, () => false);
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_GAP_MS));
+    stale ||= !offline.hidden;
+    await new Promise((resolve) => setTimeout(resolve, offline.hidden ? REFRESH_GAP_MS : RETRY_MS));
   }
   refreshing = false;
 }
@@ -81,5 +83,5 @@ setInterval(countDown, 1000);
 if (sent.size) {
   follow();
   document.addEventListener("visibilitychange", follow);
-  setInterval(() => changes?.readyState === EventSource.CLOSED && follow(), 3000);
+  setInterval(() => changes?.readyState === EventSource.CLOSED && follow(), RETRY_MS);
 }

@@ -1,0 +1,22 @@
+# Twenty rules. A call of `echo` passes over seventeen, has its arguments judged by two, and is allowed by the last.
+rules:
+  - {tools: ["*__drop_*"], effect: deny}
+  - {tools: ["*__delete_*"], effect: approve}
+  - {tools: ["*__purge_*"], effect: deny}
+  - {tools: ["*__deploy"], when: "args.environment == 'production'", effect: approve}
+  - {tools: ["*__refund"], when: args.amount > 1000, effect: deny}
+  - {tools: ["*__refund"], when: args.amount > 100, effect: approve}
+  - {tools: ["*__send_mail"], when: "!args.to.endsWith('@example.com')", effect: approve}
+  - {tools: ["*__query"], when: "args.sql.contains('DROP')", effect: deny}
+  - {tools: ["*__write_file"], when: "args.path.startsWith('/etc')", effect: deny}
+  - {tools: ["*__transfer"], effect: approve, quorum: 2}
+  - {tools: ["*__admin_*"], when: "!('platform' in principal.groups)", effect: deny}
+  - {tools: ["*"], when: "'contractors' in principal.groups", effect: deny}
+  - {tools: ["*"], when: "upstream == 'payroll'", effect: approve}
+  - {tools: ["*__shell"], effect: deny}
+  - {tools: ["*__merge"], when: "args.branch == 'main'", effect: approve}
+  - {resources: ["file:///etc/*"], effect: deny}
+  - {prompts: ["*__internal_*"], effect: deny}
+  - {tools: ["*__echo"], when: "args.text.startsWith('secret')", effect: deny}
+  - {tools: ["*__echo"], when: args.times > 100000, effect: approve}
+  - {tools: ["*"], effect: allow}
