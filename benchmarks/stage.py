@@ -4,6 +4,7 @@ When pinned, a subject has the first core to itself, with all of its threads. Th
 and Redis share the second.
 """
 
+import compileall
 import json
 import os
 import re
@@ -31,6 +32,7 @@ class Stage(ExitStack):
     def __init__(self, folder, pinned=True):
         super().__init__()
         self.folder = folder
+        compileall.compile_dir(Path(__file__).parents[1] / "gateway", quiet=1)  # as pip does on installing
         cores = sorted(os.sched_getaffinity(0))
         self._subject, self._load = ({cores[0]}, {cores[1]}) if pinned else (cores, cores)
         self.callback(os.sched_setaffinity, 0, cores)

@@ -16,6 +16,7 @@ MAX_BACKLOG = 10_000
 MAX_BACKLOG_BYTES = 128 << 20
 MAX_GROUP = 1000
 RETRY_SECONDS = 1.0
+GATHER_TURNS = 3  # of the event loop, for calls that are just ending, if the last commit was shared
 
 
 class Journal:
@@ -62,6 +63,8 @@ class Journal:
     async def _write(self) -> None:
         try:
             while self._backlog:
+                for _ in range(GATHER_TURNS if len(self._group) > 1 else 0):
+                    await asyncio.sleep(0)
                 last_try = self._closing.is_set()
                 if not self.failing:  # otherwise the same group again, since it may have been stored
                     self._group = self._backlog[:MAX_GROUP]

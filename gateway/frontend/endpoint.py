@@ -15,6 +15,7 @@ from gateway.frontend.exchange import Exchange
 from gateway.frontend.legacy import LegacyFrontend
 from gateway.frontend.modern import ModernFrontend
 from gateway.frontend.throttle import Throttle
+from gateway.lockstep import Lockstep
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.principal import Principal
 from gateway.protocol import headers as names
@@ -52,6 +53,7 @@ class Endpoint:
         self._modern = modern
         self._legacy = legacy
         self._tool_calls = tool_calls
+        self._lockstep = Lockstep()
 
     async def post(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
         principal = bearer.grant.principal
@@ -61,7 +63,10 @@ class Endpoint:
         try:
             self._throttle.enter(principal.id)
             try:
-                return await self._dispatch(exchange, data, bearer)
+                with self._lockstep:
+                    response = await self._dispatch(exchange, data, bearer)
+                    await self._lockstep
+                return response
             finally:
                 self._throttle.leave(principal.id)
         except (Rejection, ApiError, StoreError) as error:
@@ -119,6 +124,7 @@ class Endpoint:
                 raise Rejection(INVALID_REQUEST, f"A batch holds 1 to {batch} messages (limits.batch)")
             self._throttle.spend(exchange.principal.id, len(body) - 1)
         route = classify(mcp_headers(exchange.http.headers.items()), body)
+        await self._lockstep
         if route is None:
             return web.Response(status=202)
         if isinstance(route, Legacy):

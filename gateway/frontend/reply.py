@@ -20,6 +20,7 @@ KEEP_ALIVE_SECONDS = 15.0
 MAX_UNSENT_NOTIFICATION_BYTES = 4 << 20
 MAX_UNSENT_BYTES = 256 << 20
 FINISH_SECONDS = 120.0
+SLICE_BYTES = 256 << 10  # more is written in slices, since each write is copied on its way out
 
 STREAM = web.RequestKey("stream", web.StreamResponse)  # the response, once its request has one
 _STREAM_HEADERS = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -89,8 +90,14 @@ class Reply:
                 body, own = b"".join(map(sse.frame, answers)), _STREAM_HEADERS
             else:
                 body, own = encode(*answers), _JSON_HEADERS
-            return web.Response(body=body, status=status, headers={**own, **headers} if headers else own)
-        self.write(b"".join(map(sse.frame, answers)))
+            headers = {**own, **headers} if headers else own
+            if len(body) <= SLICE_BYTES:
+                return web.Response(body=body, status=status, headers=headers)
+            self._stream = self._request[STREAM] = web.StreamResponse(status=status, headers=headers)
+            self._stream.content_length, self._open = len(body), True
+        else:
+            body = b"".join(map(sse.frame, answers))
+        self.write(body)
         self._open = False
         if self._writer is not None and (await asyncio.wait([self._writer], timeout=FINISH_SECONDS))[1]:
             self._drop()
@@ -106,7 +113,8 @@ class Reply:
             while self._unsent:
                 data, self._unsent = b"".join(self._unsent), []
                 self._unsent_bytes = self._notification_bytes = 0
-                await stream.write(data)
+                for start in range(0, len(data), SLICE_BYTES):
+                    await stream.write(data[start : start + SLICE_BYTES])
         except ConnectionError:
             self._drop()
         finally:

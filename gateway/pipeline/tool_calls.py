@@ -1,5 +1,6 @@
 """The path of every `tools/call`: its steps, in order, inside its activity record."""
 
+from collections.abc import Awaitable
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from gateway.approvals.decision import Case
 from gateway.approvals.desk import Desk, Request, resumes_decision
 from gateway.approvals.runner import Stale
 from gateway.builtin import BuiltinTool, error_result
+from gateway.lockstep import Lockstep
 from gateway.pipeline.catalog import Catalog, Target
 from gateway.pipeline.invoke import Invoker
 from gateway.policy.arguments import over_arguments
@@ -41,6 +43,7 @@ class ToolCalls:
         self._desk = desk
         self._invoker = invoker
         self._recorder = recorder
+        self._lockstep = Lockstep()
 
     async def call(self, call: Call) -> Result:
         """However the steps end, one event is stored before the caller hears of it."""
@@ -50,7 +53,9 @@ class ToolCalls:
             )
         trail = Trail(call)
         try:
-            result = await self._steps(call, trail)
+            with self._lockstep:
+                result = await self._steps(call, trail)
+                await self._lockstep
             outcome = outcome_of(result)
         except Refusal as refusal:
             result, outcome = refusal_result(refusal), outcome_of(refusal)
@@ -78,7 +83,9 @@ class ToolCalls:
                 call.caller.principal,
                 None if continues is None else require(call.params, "requestState", str),
             )
+        await self._lockstep
         verdict = await _judge(plan, call)
+        await self._lockstep
         trail.rule = verdict.rule.name if verdict.rule else None
         if verdict.effect == "deny":
             raise denial(verdict)
@@ -108,8 +115,8 @@ class ToolCalls:
             check_param_headers(tool.traits.mirrored, call.params, call.mirrored)
         return tool, plan
 
-    async def _invoke(self, tool: Tool, trail: Trail, call: Call) -> Result:
-        return await (self._invoker.invoke(call, tool) if isinstance(tool, Target) else tool.run(call, trail))
+    def _invoke(self, tool: Tool, trail: Trail, call: Call) -> Awaitable[Result]:
+        return self._invoker.invoke(call, tool) if isinstance(tool, Target) else tool.run(call, trail)
 
     async def prepare_approved(self, caller: Caller, case: Case) -> Handler:
         """An approved call takes the same steps again, with its decision in place of the hold."""

@@ -1,7 +1,7 @@
 """A rule's `when`: a CEL expression that is true, false, or cannot be evaluated."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -68,6 +68,7 @@ class Condition:
                 raise ValueError(f"'{variable}' has no '{name}'; use one of: {', '.join(FIELDS[variable])}")
         paths = [_steps(match[1]) for match in _READS.finditer(source) if match[1] is not None]
         self.reads_args = bool(paths)
+        self._args_alone = not re.search("principal|tool|upstream", source)
         self.reads_principal = "principal" in source
         # The arguments that it can see. None if it takes them as a whole.
         self.keys = {path[0] for path in paths} if all(paths) else None
@@ -85,9 +86,9 @@ class Condition:
         """Without arguments, it is true or false only if it would be so whatever they were."""
         if arguments is not None and self.reads_args:
             read = arguments if self.keys is None else {k: arguments[k] for k in self.keys if k in arguments}
-            if doubt := next(self._doubts(arguments, read), None):
+            if doubt := self._doubt(arguments, read):
                 return Unknown(doubt)
-            facts = {**facts, "args": read}
+            facts = {"args": read} if self._args_alone else {**facts, "args": read}
         try:
             result = self._program.eval(data=facts)
         except (RuntimeError, ValueError) as error:
@@ -97,8 +98,8 @@ class Condition:
             return value
         return Unknown(_cause(value) if result.type().name() == "ERROR" else "it is neither true nor false")
 
-    def _doubts(self, arguments: Arguments, read: Arguments) -> Iterator[str]:
-        """Ways in which an upstream might act on another value than the one that CEL would judge."""
+    def _doubt(self, arguments: Arguments, read: Arguments) -> str | None:
+        """A way in which an upstream might act on another value than the one that CEL would judge."""
         for path, kinds in self._compared.items():  # "true" == true is false, but a server may coerce it
             value: Any = read
             for step in path:
@@ -108,20 +109,21 @@ class Condition:
                     value = value.get(step) if isinstance(value, dict) else None
             if value is not None and _KINDS[type(value)] not in kinds:
                 wanted = " or ".join(sorted(kinds))
-                yield f"{'.'.join(('args', *path))} is {_KINDS[type(value)]}, not {wanted}"
+                return f"{'.'.join(('args', *path))} is {_KINDS[type(value)]}, not {wanted}"
         values: list[Any] = [dict.fromkeys(arguments), *read.values()]
         for value in values:  # which grows
             if len(values) > MAX_VALUES:
-                yield f"the arguments that it reads hold more than {MAX_VALUES} values"
-            elif isinstance(value, str) and "\0" in value:  # CEL, like C, would stop reading there
-                yield "an argument holds a NUL character"
-            elif isinstance(value, list):
+                return f"the arguments that it reads hold more than {MAX_VALUES} values"
+            if isinstance(value, str) and "\0" in value:  # CEL, like C, would stop reading there
+                return "an argument holds a NUL character"
+            if isinstance(value, list):
                 values += value
             elif isinstance(value, dict):
                 for key in value:  # Go's decoder, for one, ignores the case of keys
                     if "\0" in key or (key.casefold() in self._folded and key not in self._names):
-                        yield f"the arguments spell a key as {key[:60]!r}"
+                        return f"the arguments spell a key as {key[:60]!r}"
                 values += value.values()
+        return None
 
 
 @lru_cache(maxsize=4096)

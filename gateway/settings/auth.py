@@ -5,9 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from msgspec import field
 
 from gateway.principal import Kind, Principal, Role
@@ -133,6 +131,9 @@ class Issuer(Section, frozen=True, kw_only=True):
         return self.algorithms or (("HS256",) if self.secret else asymmetric)
 
     def verifying_key(self) -> Any:
+        from cryptography import x509  # it takes a while to import
+        from cryptography.hazmat.primitives.serialization import load_pem_public_key
+
         pem = (self.public_key or "").encode()
         try:
             if b"BEGIN CERTIFICATE" in pem:

@@ -2,15 +2,18 @@
 
 import asyncio
 import sqlite3
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gateway.store.contract import StoreError
 from gateway.store.sqlite_schema import connect
 
 T = TypeVar("T")
+Job = tuple[Callable[[sqlite3.Connection], Any], asyncio.Future[Any]]
 MAX_WAITING = 4096
 STREAM_ROWS = 500
 
@@ -18,22 +21,24 @@ STREAM_ROWS = 500
 class SqliteThread:
     def __init__(self, path: Path, name: str) -> None:
         self._path = path
-        self._executor = ThreadPoolExecutor(1, f"sqlite-{name}")
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        # Not an executor, whose futures and locks cost more than a small statement does.
+        self._thread = threading.Thread(target=self._work, name=f"sqlite-{name}", daemon=True)
         self._db: sqlite3.Connection | None = None
         self._synced: bool | None = None
-        self._waiting = 0
         self._closed = False
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        if self._closed or self._waiting >= MAX_WAITING:
+        if self._closed or self._jobs.qsize() >= MAX_WAITING:
             raise StoreError("the store is closed" if self._closed else "the store is overloaded")
-        self._waiting += 1
+        if self._thread.ident is None:
+            self._thread.start()
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put((work, done))
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._executor, self._run, work)
+            return await done
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"SQLite: {error}") from error
-        finally:
-            self._waiting -= 1
 
     async def rows(self, query: str, values: Sequence[Any] = ()) -> list[Any]:
         return await self.run(lambda db: db.execute(query, values).fetchall())
@@ -60,16 +65,35 @@ class SqliteThread:
             self._synced = wanted
 
     async def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            await asyncio.get_running_loop().run_in_executor(self._executor, self._disconnect)
-            self._executor.shutdown()
+        self._closed = True
+        if self._thread.is_alive():
+            self._jobs.put(None)
+            await asyncio.to_thread(self._thread.join)
 
-    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        if self._db is None:
-            self._db = connect(self._path)
-        return work(self._db)
-
-    def _disconnect(self) -> None:
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            self._do(*job)
+            del job  # which may be large
         if self._db is not None:
             self._db.close()
+
+    def _do(self, work: Callable[[sqlite3.Connection], Any], done: asyncio.Future[Any]) -> None:
+        if done.cancelled():
+            return
+        outcome: tuple[Any, Exception | None]
+        try:
+            self._db = self._db or connect(self._path)
+            outcome = work(self._db), None
+        except Exception as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # the loop has closed
+            done.get_loop().call_soon_threadsafe(_settle, done, *outcome)
+
+
+def _settle(done: asyncio.Future[Any], value: Any, error: Exception | None) -> None:
+    if done.cancelled():
+        return
+    if error is None:
+        done.set_result(value)
+    else:
+        done.set_exception(error)

@@ -1,7 +1,7 @@
 """Runs a call where its seat is: here, or in the gateway process that holds that session or child."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gateway.background import Background
@@ -131,10 +131,10 @@ class Placement:
             await asyncio.sleep(pause)
         raise Unavailable("is held by a gateway process that does not take calls for it")
 
-    async def call_here(self, seat: Seat, call: Call, tool: ToolTraits | None) -> Result:
+    def call_here(self, seat: Seat, call: Call, tool: ToolTraits | None) -> Awaitable[Result]:
         if seat.era == "modern":
-            return await self.pool.get(seat).call(call, tool)
-        return await self._stateless.call(lambda: self.pool.get(seat, call.caller.info), call, tool)
+            return self.pool.get(seat).call(call, tool)
+        return self._stateless.call(lambda: self.pool.get(seat, call.caller.info), call, tool)
 
     async def call_held(self, seat: Seat, call: Call, tool: ToolTraits | None) -> Result:
         if not self._owners.is_mine(seat) and (seat.era == "modern" or parked_on(call) != self._relay.node):

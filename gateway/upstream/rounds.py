@@ -1,6 +1,7 @@
 """Resolves `input_required` for a caller that can be asked while its call is open."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from msgspec.structs import replace
 
@@ -14,10 +15,12 @@ MAX_QUESTIONS = 32
 IDLE_ROUND_SECONDS = 0.05
 
 
-async def through_all_rounds(call: Call, send: Handler) -> Result:
+def through_all_rounds(call: Call, send: Handler) -> Awaitable[Result]:
+    return send(call) if call.ask is None else _rounds(call, send)
+
+
+async def _rounds(call: Call, send: Handler) -> Result:
     result = await send(call)
-    if call.ask is None:
-        return result
     for number in range(1, MAX_ROUNDS + 1):
         if result.kind != "input_required":
             return result

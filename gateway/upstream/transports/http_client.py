@@ -11,6 +11,7 @@ import copy
 import os
 import ssl
 from collections.abc import Callable
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -19,6 +20,7 @@ from multidict import CIMultiDictProxy
 from yarl import URL
 
 from gateway import __version__
+from gateway.lockstep import Lockstep
 from gateway.protocol import sse
 from gateway.upstream.credentials import AccessTokens
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
@@ -86,13 +88,13 @@ class HttpResponse:
         except _BREAKS:
             raise Broken("broke the connection in the middle of its answer") from None
 
-    async def read(self, limit: int) -> bytes:
-        chunks, size = [], 0
+    async def read(self, limit: int) -> bytearray:
+        body = bytearray()
         while not self._body.at_eof():
-            chunks.append(await self.next_chunk())
-            if (size := size + len(chunks[-1])) > limit:
+            body += await self.next_chunk()
+            if len(body) > limit:
                 raise OutcomeUnknown(TOO_LARGE)
-        return b"".join(chunks)
+        return body
 
     def release(self) -> None:
         """The connection is used again only if both the request and the response went through whole."""
@@ -109,6 +111,8 @@ class HttpClient:
         self.url = URL(url)
         self._tokens = tokens
         self._added: Callable[[], Headers] | None = None
+        self._lockstep = Lockstep()
+        self._parsing: WeakSet[object] = WeakSet()  # connections that have their parser
         self.limit = limit
         own = {"Host": self.url.host_port_subcomponent or "", "User-Agent": f"mcp-gateway/{__version__}"}
         if self.url.user or self.url.password:
@@ -142,7 +146,8 @@ class HttpClient:
         return await self._open(method, {**headers, "Authorization": await self._tokens.header()}, body, url)
 
     async def _open(self, method: str, headers: Headers, body: bytes, url: URL | None) -> HttpResponse:
-        response = await self._send(method, url or self.url, headers, body)
+        with self._lockstep:
+            response = await self._send(method, url or self.url, headers, body)
         if response.status < 300:
             return response
         if response.status in (307, 308) and url is None:
@@ -181,10 +186,13 @@ class HttpClient:
         except (aiohttp.ClientError, OSError) as error:
             raise Unavailable(f"is unreachable ({_cause(error)})") from None
         try:
+            await self._lockstep
             protocol, transport = connection.protocol, connection.transport
             if protocol is None or transport is None or transport.is_closing():
                 raise Unavailable("closed the connection at once")
-            protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
+            if protocol not in self._parsing:
+                protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
+                self._parsing.add(protocol)
             transport.write(head.encode() + body)
             message, content = await protocol.read()
             while message.code < 200:  # an interim response

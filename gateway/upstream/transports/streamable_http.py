@@ -102,7 +102,7 @@ class StreamableHttp:
                 async with asyncio.timeout(FAREWELL_SECONDS):
                     (await self._client.open("DELETE", session | self._version)).release()
 
-    def _answer(self, status: int, body: bytes, request_id: RequestId) -> Response:
+    def _answer(self, status: int, body: bytearray, request_id: RequestId) -> Response:
         try:
             message = parse_mending(body)
         except Rejection as error:
