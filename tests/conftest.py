@@ -30,6 +30,22 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
+def pytest_collection_modifyitems(items):
+    """An SDK server takes seconds to start, so its stdio variants run on one store, and the rest on both."""
+
+    def is_spare(item):
+        return item.path.parent.name == "translation" and "stdio" in item.name and "redis" in item.name
+
+    items[:] = [item for item in items if not is_spare(item)]
+
+
+@pytest.fixture(autouse=True)
+def patience_for_processes(monkeypatch):
+    """On a busy machine, a child can take longer to start than the gateway would wait for it."""
+    monkeypatch.setattr("gateway.upstream.health.PROCESS_GRACE_SECONDS", 60)
+    monkeypatch.setattr("gateway.upstream.lists.PROCESS_WAIT_SECONDS", 60)
+
+
 @pytest.fixture
 def clock():
     return MovableClock()

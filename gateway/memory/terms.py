@@ -54,7 +54,7 @@ def terms_of(text: str) -> list[str]:
 
 def query_terms(text: str) -> list[str]:
     words = _words(text)
-    names = {name.lower() for name in _NAME.findall(text)} if not text.isupper() else set()
+    names = {name.lower() for name in _NAME.findall(text)} - {"and", "or"} if not text.isupper() else set()
     telling = [word for word in words if word not in _FUNCTION_WORDS or word in names]
     return list(dict.fromkeys(map(_stem, telling or words)))
 

@@ -199,8 +199,10 @@ async def test_a_legacy_upstreams_list_gets_the_modern_hints_and_is_cached(serve
     up = await puppet("legacy")
     gateway = await serve({"up": up}, list_cache={"ttl_ms": 5000})
     for token in (ALICE, BOB):
-        result = await gateway.wire("modern", token).result("tools/list")
+        result = await gateway.wire("modern", token, "/mcp/up").result("tools/list")
         assert (result["resultType"], result["ttlMs"], result["cacheScope"]) == ("complete", 5000, "public")
+    # Here an admin has the webhook tools too.
+    assert (await gateway.wire("modern").result("tools/list"))["cacheScope"] == "private"
     assert len(up.seen("tools/list")) == 1
     clock.advance(6)
     await gateway.wire("modern").tool_names()

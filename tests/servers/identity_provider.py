@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 
 import jwt
@@ -135,8 +135,11 @@ class IdentityProvider(AuthorizationServer):
         pass
 
     async def start(self, **site):
+        async def handle(request):
+            return await self._handle(request)
+
         app = web.Application()
-        app.router.add_route("*", "/realm/{place:.*}", partial(IdentityProvider._handle, self))
+        app.router.add_route("*", "/realm/{place:.*}", handle)
         self._runner = web.AppRunner(app, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, **site).start()
