@@ -75,6 +75,8 @@ async def measure(port, key, texts, queries):
 
     first, others = await beside(caller, timed(search(queries["question"][0])))
     print(f"  first search, which builds the index: {first / 1000:.1f} s; other calls: {others}")
+    floor = statistics.median([await timed(searcher.call(1, {"query": "0"})) for _ in range(QUERIES)])
+    print(f"  a search that matches nothing, which is the cost of the call itself: {floor:.1f} ms")
     for kind, each in queries.items():
         ours, theirs = (
             await search_all(each),

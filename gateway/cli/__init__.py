@@ -1,5 +1,6 @@
 """The `mcp-gateway` command. Commands import what they need when they run, so that each starts quickly."""
 
+import gc
 import io
 import sys
 from enum import StrEnum
@@ -12,6 +13,10 @@ from gateway import __version__
 from gateway.cli import activity, approvals, handlers, keys, memory, policy, setup, triggers
 from gateway.cli.options import DEFAULT_CONFIG, Config, Json
 from gateway.visible import visible
+
+# Python's default of 700 is less than an import makes or a few open calls hold, so it would trace
+# those again and again.
+YOUNG_OBJECTS = 20_000
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -95,6 +100,7 @@ def demo(name: Demo) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -33,8 +33,6 @@ from gateway.telemetry.metrics import shared_between_workers
 log = structlog.get_logger()
 
 WANTED_DESCRIPTORS = 65_536
-# Python's default of 700 is less than a few open calls hold, so it would trace them again and again.
-YOUNG_OBJECTS = 20_000
 
 
 def run(file: Path) -> None:
@@ -102,7 +100,6 @@ async def _serve(
             )
         on_ready()
         gc.freeze()  # what exists by now lives as long as the process, so need never be traced
-        gc.set_threshold(YOUNG_OBJECTS)
         await stop.wait()
         await chores.close()
         log.info(
