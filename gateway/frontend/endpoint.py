@@ -1,7 +1,7 @@
 """The MCP endpoint: the checks that both eras share, and the hand-over to one of them."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import structlog
@@ -25,7 +25,8 @@ from gateway.protocol.capabilities import NO_CAPABILITIES
 from gateway.protocol.classify import Legacy, accepts, classify, mcp_headers, stated_version
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Rejection, quoted
 from gateway.protocol.fields import opened
-from gateway.protocol.messages import Message, Request, Response, nests_deeper_than, parse, parse_one
+from gateway.protocol.measure import holds_more_than, nests_deeper_than
+from gateway.protocol.messages import Message, Request, Response, parse, parse_one
 from gateway.settings.model import Limits
 from gateway.store.contract import StoreError
 
@@ -58,6 +59,10 @@ class Endpoint:
     async def post(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
         principal = bearer.grant.principal
         data = (await read_body(http)).removeprefix(_BOM)
+        values = self._limits.json_values
+        if len(data) > values and await _measure(holds_more_than, data, values):
+            message = f"The request holds more than {values} JSON values (limits.json_values)"
+            raise ApiError(413, "request_too_large", message)
         log.debug("request", principal=principal.id, path=http.path, message=data)
         exchange = _exchange(http, principal, len(data))
         try:
@@ -111,11 +116,7 @@ class Endpoint:
         if not exchange.accepts.json and not exchange.accepts.stream:
             raise ApiError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
         body, depth, batch = _parse(data), self._limits.json_depth, self._limits.batch
-        if len(data) > INLINE_BYTES:
-            too_deep = await asyncio.to_thread(nests_deeper_than, data, depth)
-        else:
-            too_deep = nests_deeper_than(data, depth)
-        if too_deep:
+        if await _measure(nests_deeper_than, data, depth):
             raise Rejection(
                 INVALID_REQUEST, f"The JSON is nested deeper than {depth} levels (limits.json_depth)"
             )
@@ -162,6 +163,10 @@ def _exchange(http: web.Request, principal: Principal, size: int) -> Exchange:
     return Exchange(
         http, principal, http.match_info.get("upstream"), accepts(http.headers.get("Accept", "")), size
     )
+
+
+async def _measure(exceeds: Callable[[bytes, int], bool], data: bytes, limit: int) -> bool:
+    return await asyncio.to_thread(exceeds, data, limit) if len(data) > INLINE_BYTES else exceeds(data, limit)
 
 
 def _parse(data: bytes) -> Message | list[Raw]:

@@ -135,21 +135,3 @@ def one_line(message: Any) -> bytes:
     """
     data = encode(message)
     return data.translate(None, b"\r\n") if b"\n" in data or b"\r" in data else data
-
-
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
-_BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
-
-
-def nests_deeper_than(document: bytes, limit: int) -> bool:
-    """Measure valid JSON without building its values."""
-    if document.count(b"{") + document.count(b"[") <= limit:
-        return False
-    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = unescaped.translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(structure.split(b'"')[::2])
-    for _ in range(limit):
-        brackets = brackets.replace(b"[]", b"")  # peels the innermost level
-        if not brackets:
-            return False
-    return True

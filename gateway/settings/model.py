@@ -152,6 +152,9 @@ class Limits(Section, frozen=True, kw_only=True):
     request_bytes: Annotated[int, about("Largest request body.", ge=1)] = 16 << 20
     response_bytes: Annotated[int, about("Largest message from an upstream.", ge=1)] = 64 << 20
     json_depth: Annotated[int, about("Deepest nesting in a request.", ge=1, le=500)] = 128
+    json_values: Annotated[
+        int, about("Most values in an MCP request, counted by its commas and opening brackets.", ge=1)
+    ] = 1_000_000
     batch: Annotated[int, about("Most messages in a batch.", ge=1)] = 100
     requests_per_second: Annotated[int, about("Per principal and process; beyond it, 429.", ge=1)] = 500
     open_requests: Annotated[

@@ -8,7 +8,8 @@ from gateway.protocol import versions
 from gateway.protocol.classify import Legacy, Modern, accepts, classify, mcp_headers
 from gateway.protocol.errors import Rejection
 from gateway.protocol.headers import from_header, to_header
-from gateway.protocol.messages import nests_deeper_than, parse
+from gateway.protocol.measure import nests_deeper_than
+from gateway.protocol.messages import parse
 
 text = st.text(st.characters(exclude_categories=["Cs"]), max_size=12)
 json_values = st.recursive(
@@ -90,6 +91,15 @@ def test_depth_is_measured_without_being_fooled_by_strings(value, limit):
         return 0 if children is None else 1 + max(map(depth, children), default=0)
 
     assert nests_deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
+
+
+@given(json_values, st.integers(1, 8))
+def test_values_are_counted_without_being_fooled_by_strings(value, limit):
+    def count(node):
+        children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else None
+        return 0 if children is None else max(1, len(children)) + sum(map(count, children))
+
+    assert holds_more_than(json.dumps(value).encode(), limit) == (count(value) > limit)
 
 
 @pytest.mark.parametrize(
