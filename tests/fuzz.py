@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of the parsers that this project wrote. Each find goes into test_fuzz_finds.py.
+"""Coverage-guided fuzzing of the parsers that this project wrote. Keep a find as a test of its parser.
 
 .venv/bin/pip install atheris
 .venv/bin/python -m tests.fuzz TARGET -max_total_time=60

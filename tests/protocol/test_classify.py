@@ -8,7 +8,7 @@ from gateway.protocol import versions
 from gateway.protocol.classify import Legacy, Modern, accepts, classify, mcp_headers
 from gateway.protocol.errors import Rejection
 from gateway.protocol.headers import from_header, to_header
-from gateway.protocol.measure import nests_deeper_than
+from gateway.protocol.measure import holds_more_than, nests_deeper_than
 from gateway.protocol.messages import parse
 
 text = st.text(st.characters(exclude_categories=["Cs"]), max_size=12)
