@@ -3,11 +3,12 @@
     .venv/bin/python -m benchmarks.throughput [--fastmcp PYTHON] [--connections 1]
 
 PYTHON is the interpreter of an environment that has fastmcp, uvloop and httptools.
-Rounds alternate between the subjects, so that drift affects all alike.
+Rounds alternate between the subjects, so that drift affects all alike, and a ratio is taken within each round.
 """
 
 import argparse
 import json
+import operator
 import statistics
 import subprocess
 import sys
@@ -71,13 +72,14 @@ def main():
     made = sum(calls for name, each in runs.items() if subjects[name][3] for calls, _, _ in each)
     if stored != made:
         raise SystemExit(f"{made} calls were answered, but {stored} were recorded")
-    yardstick = statistics.median(rate for _, rate, _ in runs["pass-through"][1:])
+    yardsticks = [rate for _, rate, _ in runs["pass-through"][1:]]
     print(f"{'':18}{'calls/s':>9}{'range':>16}{'ratio':>7}{'median ms':>11}")
     for subject, results in runs.items():
         _, rates, latencies = zip(*results[1:], strict=True)
         rate, spread = statistics.median(rates), f"{min(rates):.0f}-{max(rates):.0f}"
+        ratio = statistics.median(map(operator.truediv, rates, yardsticks))
         latency = statistics.median(latencies) * 1000
-        print(f"{subject:18}{rate:9.0f}{spread:>16}{rate / yardstick:7.2f}{latency:11.3f}")
+        print(f"{subject:18}{rate:9.0f}{spread:>16}{ratio:7.3f}{latency:11.3f}")
     print(f"All {made} calls through the gateway were recorded.")
 
 
