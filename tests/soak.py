@@ -21,6 +21,7 @@ import uvloop
 from aiohttp import web
 
 from gateway.protocol.call import ANSWER_SECONDS
+from gateway.store.redis_client import MAX_CONNECTIONS
 from tests.servers.puppet import Puppet, text
 from tests.support.harness import FAY, TOKENS, Harness, policy_with
 from tests.support.processes import GatewayProcess, RedisServer, free_port, unruly
@@ -57,8 +58,8 @@ async def misbehave(turn):
 
 
 class Soak:
-    def __init__(self, gateway, process, puppets):
-        self.gateway, self.process, self.puppets = gateway, process, puppets
+    def __init__(self, gateway, process, puppets, redis):
+        self.gateway, self.process, self.puppets, self.redis = gateway, process, puppets, redis
         self.child_tools = list(CHILD_TOOLS)
         self.numbers, self.answered, self.chance = itertools.count(), set(), random.Random(10)
 
@@ -123,6 +124,12 @@ class Soak:
         for puppet in self.puppets:
             puppet.turns.clear()
 
+    def pooled(self):
+        """Connections to Redis, which the pool keeps once it has needed them, up to its bound."""
+        if not self.redis:
+            return 0
+        return min(self.redis.command("INFO", "clients")["connected_clients"] - 1, MAX_CONNECTIONS)
+
     async def standing(self):
         headers = {"Authorization": f"Bearer {TOKENS[0]['token']}"}
         async with self.gateway.http.get(f"{self.gateway.url}/metrics", headers=headers) as response:
@@ -132,7 +139,7 @@ class Soak:
         return {
             "megabytes": round(float(metrics["process_resident_memory_bytes"]) / 2**20),
             "tasks": int(float(metrics["mcp_gateway_tasks"])),
-            "descriptors": int(float(metrics["process_open_fds"])),
+            "descriptors": int(float(metrics["process_open_fds"])) - self.pooled(),
             "children": sum(len(file.read_text().split()) for file in children),
         }
 
@@ -172,6 +179,7 @@ async def soak(folder, store, rounds, seconds, questions):
         "webhooks": {"allow_networks": ["127.0.0.0/8"], "retry_schedule": ["1s"], "handlers": [nowhere]},
     }
     with ExitStack() as stack, ExitStack() as redis_life:
+        redis = None
         if store == "redis":
             redis = RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always")
             redis_life.enter_context(redis.running())
@@ -194,14 +202,14 @@ async def soak(folder, store, rounds, seconds, questions):
         async with aiohttp.ClientSession(
             read_bufsize=1 << 20, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
         ) as http:
-            run = Soak(Harness(http, gateway.url), gateway.process, puppets)
+            run = Soak(Harness(http, gateway.url), gateway.process, puppets, redis)
             keys = [(await run.gateway.mint(principal=f"agent{n}", kind="agent"))["key"] for n in range(6)]
             await run.gateway.wire("modern").tool_names()
             print(f"{store}\n  at the start: {(start := await run.standing())}", flush=True)
             baseline = {name: start[name] for name in ("tasks", "children")}
             for number in range(1, rounds + 1):
                 run.child_tools += ["ask"] * (questions and number == rounds)
-                await run.round(keys, seconds, restart_redis if store == "redis" else fill_disk)
+                await run.round(keys, seconds, restart_redis if redis else fill_disk)
                 now = await run.settle(baseline)
                 baseline = now | baseline
                 print(f"  after round {number}: {now}", flush=True)
