@@ -3,7 +3,7 @@
     .venv/bin/python -m benchmarks.throughput [--fastmcp PYTHON] [--connections 1]
 
 PYTHON is the interpreter of an environment that has fastmcp, uvloop and httptools.
-Rounds alternate between the subjects, so that drift affects all alike, and a ratio is taken within each round.
+Rounds alternate between the subjects, so that drift affects all alike. A ratio is taken within a round.
 """
 
 import argparse
