@@ -9,6 +9,7 @@ from logging.handlers import QueueHandler, QueueListener
 from typing import Any
 
 import structlog
+from aiohttp.http_exceptions import HttpProcessingError
 from structlog.typing import EventDict, Processor
 
 from gateway.protocol.fields import encode
@@ -24,6 +25,14 @@ class _DroppingHandler(QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             super().enqueue(record)
+
+
+def _unquote_bad_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the bytes that it cannot parse, and they may be a credential that no pattern finds."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "a request was not valid HTTP: %s", (type(error).__name__,)
+        record.exc_info = None
+    return True
 
 
 @contextmanager
@@ -62,6 +71,7 @@ def logging_to_stderr(redactor: Redactor, *, debug: bool) -> Iterator[None]:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("gateway").setLevel(logging.DEBUG)
+    logging.getLogger("aiohttp.server").addFilter(_unquote_bad_request)
     structlog.configure(
         processors=[structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
         logger_factory=lambda *_: logging.getLogger("gateway"),

@@ -74,6 +74,20 @@ async def test_debug_logs_are_json_and_hold_no_secret(tmp_path, http, puppet):
         assert secret not in gateway.log
 
 
+async def test_a_request_that_is_not_valid_http_is_not_quoted_in_the_log(tmp_path):
+    faults = [b"x" * 40_000, b"\x00", b"\r"]
+    with GatewayProcess(tmp_path, {"upstreams": {"child": unruly()}}).running() as gateway:
+        for fault in faults:
+            reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+            writer.write(b"GET /v1/whoami HTTP/1.1\r\nHost: localhost\r\nCookie: hunter2%b\r\n\r\n" % fault)
+            assert b" 400 " in await reader.readline()
+            writer.close()
+        gateway.process.terminate()
+        await asyncio.to_thread(gateway.process.wait)
+    assert "hunter2" not in gateway.log
+    assert gateway.log.count("a request was not valid HTTP") == len(faults)
+
+
 @pytest.mark.parametrize("era", ERAS)
 async def test_sigterm_finishes_calls_closes_streams_and_ends_children(
     tmp_path, http, puppet, store_url, era
