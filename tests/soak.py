@@ -31,7 +31,7 @@ CLIENTS = 24
 MEMORY_CAP = 1 << 30
 SETTLE_SECONDS = ANSWER_SECONDS + 120
 # Pools, caches and the allocator fill at their own pace.
-SLACK = {"megabytes": 25, "tasks": 0, "descriptors": 8, "children": 0}
+SLACK = {"megabytes": 25, "tasks": 0, "pooled": MAX_CONNECTIONS, "descriptors": 8, "children": 0}
 MISDEEDS = ["none"] * 12 + ["hang", "garbage", "cut", "big", "flood", "error"]
 CHILD_TOOLS = ["pid"] * 12 + ["crash", "garble", "noise", "sleep"]
 
@@ -125,10 +125,12 @@ class Soak:
             puppet.turns.clear()
 
     def pooled(self):
-        """Connections to Redis, which the pool keeps once it has needed them, up to its bound."""
-        if not self.redis:
-            return 0
-        return min(self.redis.command("INFO", "clients")["connected_clients"] - 1, MAX_CONNECTIONS)
+        """The Redis pool keeps each connection that it has needed. Subscribers are no part of it."""
+        clients = self.redis.command("CLIENT LIST", "TYPE", "normal") if self.redis else []
+        pooled = sum(client["cmd"] != "client|list" for client in clients)
+        if pooled > MAX_CONNECTIONS:
+            raise SystemExit(f"{pooled} connections to Redis are open, which is more than the pool holds")
+        return pooled
 
     async def standing(self):
         headers = {"Authorization": f"Bearer {TOKENS[0]['token']}"}
@@ -139,7 +141,8 @@ class Soak:
         return {
             "megabytes": round(float(metrics["process_resident_memory_bytes"]) / 2**20),
             "tasks": int(float(metrics["mcp_gateway_tasks"])),
-            "descriptors": int(float(metrics["process_open_fds"])) - self.pooled(),
+            "pooled": (pooled := self.pooled()),
+            "descriptors": int(float(metrics["process_open_fds"])) - pooled,
             "children": sum(len(file.read_text().split()) for file in children),
         }
 
