@@ -153,7 +153,7 @@ class Gateway:
             self._sessions.sweep_forever,
             self._handlers.refresh_forever,
             self._keep_house,
-            self._check_globs,
+            self._warn_of_policy,
         )
         for chore in chores:
             self._background.spawn(chore())
@@ -180,7 +180,7 @@ class Gateway:
                 upstream.start()
         if differs["upstreams"] or differs["policy"]:
             self._roster.announce_change(earlier)
-            self._background.spawn(self._check_globs())
+            self._background.spawn(self._warn_of_policy())
         self.settings = settings
         return [name for name, changed in differs.items() if changed]
 
@@ -411,8 +411,10 @@ class Gateway:
         if self._journal.failing:
             raise StoreError("activity cannot be written")
 
-    async def _check_globs(self) -> None:
+    async def _warn_of_policy(self) -> None:
         rulebook = self.policy.rulebook
+        for rule, reason in rulebook.warnings():
+            log.warning("a condition may not mean what it seems to", rule=rule, reason=reason)
         for rule, glob in (
             await self.catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
         ):

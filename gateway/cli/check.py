@@ -74,6 +74,7 @@ class Check:
                 for each in tries:
                     each.add_done_callback(lambda _: progress())
                 self.upstreams = await asyncio.gather(*tries)
+            self.warnings += [f"policy: in {rule}, {why}" for rule, why in gateway.policy.rulebook.warnings()]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(f"policy: in {rule}, '{glob}' matches no tool")
             for provider in gateway.authenticator.issuers.providers if gateway.authenticator.issuers else ():

@@ -40,6 +40,8 @@ def run_tests(named: list[Path] | None, default: str | None, config: Path | None
         paths, effect = _chosen(named, default, config)
         for group in [[path] for path in paths] if named else [paths]:
             results += example_results(group, effect)
+            for rule, reason in load_rulebook(group, effect).warnings():
+                print(visible(f"warning: in {rule}, {reason}"), file=sys.stderr)
     failed = [result for result in results if not result["passed"]]
     if as_json:
         print_json({"items": results, "passed": len(results) - len(failed), "failed": len(failed)})

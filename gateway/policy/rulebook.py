@@ -129,6 +129,13 @@ class Rulebook:
                     return False
         return False
 
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        """Each rule with a condition that may not mean what it seems to, and the remedy."""
+        for rule in self.rules:
+            for source in (rule.when, rule.earn_trust.when if rule.earn_trust else None):
+                if source and (warning := compiled(source).warning):
+                    yield rule.name, warning
+
     def idle_globs(self, tools: Collection[str], silent: Collection[str]) -> Iterator[tuple[str, str]]:
         """Each glob that matches none of `tools` and cannot be for a `silent` upstream, with its rule."""
         named = [(rule.name, rule.tools) for rule in self.rules]

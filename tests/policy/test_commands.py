@@ -19,6 +19,15 @@ async def test_a_failing_test_is_named_and_sets_the_exit_status(tmp_path):
     )
 
 
+async def test_a_doubtful_division_is_warned_about_wherever_the_policy_is_loaded(serve, logs, tmp_path):
+    gateway = await serve(
+        {}, [{"name": "mean", "tools": ["*"], "when": "args.a / args.b > 1", "effect": "deny"}]
+    )
+    assert "in mean, CEL's /" in (await cli("policy", "test", tmp_path / "policy.yaml")).err
+    assert "warning: policy: in mean, CEL's /" in (await cli("check", "-c", gateway.file)).out
+    assert [line["rule"] for line in logs if "double(" in line.get("reason", "")] == ["mean"]
+
+
 async def test_explain_says_what_each_rule_made_of_the_call():
     ran = await cli(
         "policy", "explain", "shop__refund", "--args", '{"amount": 500}', "-c", ROOT / "gateway.example.yaml"

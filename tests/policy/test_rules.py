@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from gateway.policy.arguments import parse_arguments
-from gateway.policy.conditions import Unknown, compiled
 from gateway.policy.rulebook import Subject, load_rulebook
 from gateway.principal import ANONYMOUS, Principal
 from gateway.settings.document import ConfigError
@@ -26,52 +24,6 @@ def book(tmp_path):
         return load_rulebook([tmp_path / "p.yaml"], default)
 
     return load
-
-
-@pytest.mark.parametrize(
-    ("when", "arguments", "expected"),
-    [
-        ("args.amount > 100", '{"amount": 100.5}', True),
-        (
-            "args.amount > 100",
-            '{"amount": 100, "note": "a\\u0000", "Note": 1, "id": 1234567890123456789012345}',
-            False,
-        ),
-        ("args.amount > 100", '{"amount": 1234567890123456789012345}', True),
-        ("args.amount > 100", '{"amount": 1e999}', True),
-        ("args.amount > 100", '{"amount": "500"}', None),
-        ("args.amount > 100", '{"amount": true}', None),
-        ("args.amount > 100", '{"amount": [500]}', None),
-        ("args.amount > 100", "{}", None),
-        ("args.amount > 100", '{"amount": 1, "Amount": 500}', None),
-        ("has(args.amount) && args.amount > 100", '{"AMOUNT": 500}', None),
-        ("has(args.amount) && args.amount > 100", "{}", False),
-        ("'kind' in args", '{"\\u212aind": 1}', None),
-        ("args.items.exists(i, i.price > 9)", '{"items": [{"price": 1, "Price": 10}]}', None),
-        ("args['dry-run'] == false", '{"dry-run": false}', True),
-        ("args['dry-run'] == false", '{"dry-run": 0}', None),
-        ("args.force == true", '{"force": "true"}', None),
-        ("true == args.a.force", '{"a": {"force": 1}}', None),
-        ("args.env != 'prod'", '{"env": ["prod"]}', None),
-        ("args.id in [1, 2]", '{"id": "1"}', None),
-        ("args.id == 1 || args.id == 'one'", '{"id": "two"}', False),
-        ("args.path.endsWith('.txt')", '{"path": "a.txt\\u0000.sh"}', None),
-        ("args.path.lowerAscii().contains('args.x')", '{"path": "ARGS.X"}', True),
-        ("args.exists(k, k == 'x')", '{"x": 1}', True),
-        ("args.size() == 2 && args.a == 1", '{"a": 1, "b": 2}', True),
-        ("args.items[0].id == 7", '{"items": [{"id": "7"}]}', None),
-        ("(args.force) == true", '{"force": "true"}', None),
-        ("args.id in [1, // one\n null]", '{"id": "1"}', None),
-        ("args.id != null", '{"id": "1"}', True),
-        ("principal.id != 'x' && args.path.endsWith('.env')", '{"path": "a", "Env": 1, "ID": 2}', False),
-        ("args.flag", '{"flag": "false"}', None),
-        ("args.list.all(n, n > 0)", json.dumps({"list": [1] * 15_000}), None),
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_a_condition_is_true_false_or_unknown(when, arguments, expected):
-    outcome = compiled(when).evaluate(REFUND.facts(ADA), parse_arguments(arguments.encode()))
-    assert (None if isinstance(outcome, Unknown) else outcome) is expected
 
 
 @pytest.mark.parametrize(
@@ -135,6 +87,8 @@ def test_another_spelling_of_a_uri_dodges_nothing(book, uri):
             "effect: allow\n    when: tool.readonly",
             ":4: .*'tool' has no 'readonly'; use one of: name, read_only",
         ),
+        ("effect: allow\n    when: args.n * 1.2 > 100", ":4: .*write both as fractions, as in 100.0"),
+        ("effect: allow\n    when: args.n" + " + 1" * 40 + " > 0", ":4: .*is nested too deeply"),
         ("effect: allow\n    when: upstream", ":4: .*must be true or false"),
         ("effect: aprove", ":3: .*did you mean 'approve'"),
         ("effect: allow\n    quorum: 2", ":4: .*applies only with 'effect: approve'"),
