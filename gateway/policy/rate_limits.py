@@ -29,11 +29,23 @@ class RateLimits:
                 return
         counts: dict[str, int] = {}
         for limit in limits:
-            name = hashlib.sha256(encode((limit.tools, float(limit.per), principal.id))).hexdigest()[:32]
-            if name not in counts:
-                counts[name] = await self._store.increment(
-                    f"rate:{name}", expires=self._clock.now() + limit.per
-                )
+            if (name := _counter(limit, principal)) not in counts:
+                counts[name] = await self._store.increment(name, expires=self._clock.now() + limit.per)
             if counts[name] > limit.calls:
+                wait = await self._seconds_until_free(limits, principal)
                 cause = f"The limit of {limit.calls} calls in {limit.per:g} s for this tool is reached"
-                raise Refusal("rate_limited", cause, retry_after=math.ceil(limit.per))
+                advice = f"It did not run. Wait {wait} s before you try again."
+                raise Refusal("rate_limited", cause, advice, retry_after=wait)
+
+    async def _seconds_until_free(self, limits: Sequence[RateLimit], principal: Principal) -> int:
+        """Until the last of the full windows closes, so that a call made then passes every limit."""
+        free_at = 0.0
+        for limit in limits:
+            count = await self._store.counter(_counter(limit, principal))
+            if count is not None and count.value >= limit.calls:
+                free_at = max(free_at, count.expires or 0)
+        return max(math.ceil(free_at - self._clock.now()), 1)
+
+
+def _counter(limit: RateLimit, principal: Principal) -> str:
+    return f"rate:{hashlib.sha256(encode((limit.tools, float(limit.per), principal.id))).hexdigest()[:32]}"

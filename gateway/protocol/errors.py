@@ -37,7 +37,6 @@ RefusalCode = Literal[
 ]
 _ADVICE: dict[RefusalCode, str] = {
     "denied": "It did not run. Tell the user, and do not try to get the same effect another way.",
-    "rate_limited": "It did not run. Wait that long before you try again.",
     "upstream_unavailable": "The request did not run, so it is safe to try again shortly.",
     "outcome_unknown": "The request may have run. Check whether it took effect before you repeat it.",
 }

@@ -51,6 +51,11 @@ class Entry(Struct, frozen=True):
     value: bytes
 
 
+class Count(Struct, frozen=True):
+    value: int
+    expires: float | None
+
+
 class Put(Struct, frozen=True, tag=True):
     table: str
     key: str
@@ -143,6 +148,8 @@ class Store(Protocol):
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
         """Add to a counter and return its value. `expires` applies when the counter is created."""
+
+    async def counter(self, counter: str) -> Count | None: ...
 
     async def publish(self, channel: str, message: bytes) -> bool:
         """Deliver to current subscribers in every process, at most once and in the order sent.

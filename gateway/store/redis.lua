@@ -239,6 +239,12 @@ function operations.increment(name, by, expires)
   return {0, call('HINCRBY', key('counters'), name, whole(by))}
 end
 
+function operations.counter(name)
+  local ends = call('ZSCORE', key('counter-expiry'), name)
+  local live = ends and (ends == 'inf' or tonumber(ends) > now)
+  return {0, live and {call('HGET', key('counters'), name), ends} or {}}
+end
+
 function operations.sweep()
   for _, tbl in ipairs(call('SMEMBERS', key('tables'))) do
     if remove_expired(tbl) then

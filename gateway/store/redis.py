@@ -13,6 +13,7 @@ from gateway.store.contract import (
     FORMAT_VERSION,
     Append,
     Conflict,
+    Count,
     Delete,
     Entry,
     Page,
@@ -119,6 +120,10 @@ class RedisStore:
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
         return int(await self._run("increment", counter, by, _text(expires)))
+
+    async def counter(self, counter: str) -> Count | None:
+        found = await self._run("counter", counter)
+        return Count(int(found[0]), None if found[1] == b"inf" else float(found[1])) if found else None
 
     async def publish(self, channel: str, message: bytes) -> bool:
         return await self._bus.publish(channel, message)

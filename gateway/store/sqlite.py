@@ -13,6 +13,7 @@ from gateway.store.contract import (
     ABSENT,
     Append,
     Conflict,
+    Count,
     Delete,
     Entry,
     Page,
@@ -180,6 +181,12 @@ class SqliteStore:
             (counter, by, expires, self._clock.now()),
         )
         return int(rows[0][0])
+
+    async def counter(self, counter: str) -> Count | None:
+        rows = await self._reader.rows(
+            f"SELECT value, expires FROM counters WHERE name = ? AND {_LIVE}", (counter, self._clock.now())
+        )
+        return Count(*rows[0]) if rows else None
 
     async def publish(self, channel: str, message: bytes) -> bool:
         return await self._bus.publish(channel, message)

@@ -95,6 +95,19 @@ async def test_a_rate_limit_is_per_principal_and_shared_by_replicas(serve, puppe
     assert "isError" not in await first.wire("modern").call("up__echo")
 
 
+async def test_retry_after_is_the_time_until_every_limit_has_room(serve, puppet, clock):
+    limits = [{"tools": ["up__*"], "calls": 1, "per": "10m"}, {"tools": ["*"], "calls": 2, "per": "1h"}]
+    client = (await serve({"up": await puppet("modern")}, {"rate_limits": limits})).wire("modern")
+    for left in (200, 2600):
+        assert "isError" not in await client.call("up__echo")
+        clock.advance(400)
+        refused = await client.call("up__echo")
+        wait = refused["_meta"]["mcp-gateway/outcome"]["retry_after"]
+        assert left - 60 < wait <= left + 1 and f"Wait {wait} s" in text_of(refused)
+        clock.advance(wait)
+    assert "isError" not in await client.call("up__echo")
+
+
 async def test_an_anonymous_call_that_needs_approval_is_denied(serve, puppet):
     rules = [{"tools": ["up__echo"], "when": "args.n > 1", "effect": "approve"}]
     gateway = await serve({"up": await puppet("modern")}, rules, auth={"anonymous": True, "tokens": TOKENS})

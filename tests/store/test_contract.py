@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from gateway.store.contract import ABSENT, Append, Conflict, Delete, Put, Schedule, StoreError, Unschedule
+from gateway.store.contract import (
+    ABSENT,
+    Append,
+    Conflict,
+    Count,
+    Delete,
+    Put,
+    Schedule,
+    StoreError,
+    Unschedule,
+)
 from gateway.store.engines import open_store
 from tests.support.waiting import eventually
 
@@ -167,6 +177,16 @@ async def test_trimming_removes_old_entries_and_never_reuses_their_positions(sto
     await store.trim("log", before=2000)
     await store.commit([Append("log", 3000, b"new")])
     assert await values(store, after=last.position) == [b"new"]
+
+
+async def test_a_counter_is_read_with_its_expiry(store, other, clock):
+    ends = round(clock.now()) + 10.25
+    await store.increment("brief", 2, expires=ends)
+    await store.increment("lasting")
+    found = [await other.counter(name) for name in ("brief", "lasting", "absent")]
+    assert found == [Count(2, ends), Count(1, None), None]
+    clock.advance(11)
+    assert await other.counter("brief") is None
 
 
 async def test_counters_are_shared_and_start_again_after_expiry(store, other, clock):
