@@ -12,7 +12,7 @@ store: sqlite:///data/example.db
 # With no token here, the first start prints a user key and an agent key.
 # auth:
 #   tokens:
-#     - {token: "${OPS_TOKEN}", principal: ops, roles: [admin]}
+#     - {name: ops, token: "${OPS_TOKEN}", principal: ops, roles: [admin]}
 
 # Each server's tools appear at /mcp as <name>__<tool>, and at /mcp/<name> under their own names.
 # The gateway finds out which protocol era each one speaks.

@@ -18,7 +18,7 @@ secret: ${GATEWAY_SECRET}
 auth:
   # With a token here no key is printed into the logs. Use it to mint keys: POST /v1/keys.
   tokens:
-    - {token: "${ADMIN_TOKEN}", principal: ops, roles: [admin]}
+    - {name: ops, token: "${ADMIN_TOKEN}", principal: ops, roles: [admin]}
 
 upstreams:
   # Replace the demo with your own servers.

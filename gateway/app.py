@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -24,9 +24,11 @@ from gateway.approvals.routes import approval_routes
 from gateway.approvals.runner import Runner
 from gateway.approvals.tools import approval_tools, decision_task
 from gateway.approvals.trust import TrustBook
+from gateway.approvals.voiding import Voiding
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.keys import Keys
 from gateway.auth.open_requests import OpenRequests
+from gateway.auth.revocations import Revocations
 from gateway.auth.routes import auth_routes
 from gateway.background import Background
 from gateway.builtin import BuiltinTool
@@ -53,6 +55,7 @@ from gateway.memory import entries, tools
 from gateway.memory.memories import Memories
 from gateway.memory.routes import memory_routes
 from gateway.memory.search import Search
+from gateway.pipeline.approval_checks import ApprovalChecks
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.changes import Changes
 from gateway.pipeline.instructions import Guidance, Instructions
@@ -68,13 +71,14 @@ from gateway.policy.rulebook import InForce, load_rulebook
 from gateway.protocol.call import Traced, untraced
 from gateway.protocol.fields import raw
 from gateway.redaction import Redactor
-from gateway.sealing import Sealer, earlier_secret, stored_secret
+from gateway.sealing import Fingerprints, Sealer, earlier_secret, stored_secret
 from gateway.settings.document import ConfigError
 from gateway.settings.model import Settings
 from gateway.store.backup import require_whole
 from gateway.store.contract import Store, StoreError
 from gateway.store.due import DueJobs
 from gateway.store.engines import open_store
+from gateway.store.sweeper import Sweeper
 from gateway.store.table import index
 from gateway.telemetry.event_lines import EventLines
 from gateway.telemetry.metrics import Metrics
@@ -129,6 +133,7 @@ class Gateway:
         self._changes = Changes()
         self._confidential: set[str] = set()  # tools whose results must not linger in the store
         self._guidance: list[Guidance] = []
+        self._sweepers: list[Sweeper] = []
         self._background = Background()
         self._calls = Background()  # those that no HTTP request here is waiting for
 
@@ -142,6 +147,7 @@ class Gateway:
         await self._open_webhooks()
         self._open_pipeline()
         self._open_site()
+        self._stop_withdrawn_work()
         self._stack.push_async_callback(self._background.close)
         self._stack.push_async_callback(self._calls.close)
         await self._relay.join()
@@ -152,6 +158,9 @@ class Gateway:
         chores = (
             self._sessions.sweep_forever,
             self._handlers.refresh_forever,
+            self._revocations.poll_forever,
+            self._open_requests.watch_forever,
+            *(sweeper.run for sweeper in self._sweepers),
             self._keep_house,
             self._warn_of_policy,
         )
@@ -207,14 +216,19 @@ class Gateway:
         self._recorder = Recorder(settings.activity, self._journal, self._redactor, clock)
         self._secret = settings.secret.encode() if settings.secret else await stored_secret(store)
         self._sealer = Sealer(self._secret, clock)
+        self._fingerprints = Fingerprints(self._secret)
         self._relay = Relay(store, clock)
         self.routes += activity_routes(store, clock)
 
     async def _open_identity(self) -> None:
         self.keys = Keys(self._store, self._clock, self._background)
-        self.authenticator = Authenticator(self.keys, self._store, self._clock)
+        self.authenticator = Authenticator(self.keys, self._fingerprints, self._store, self._clock)
         self._stack.push_async_callback(self.authenticator.close)
         await self.authenticator.configure(self.settings)
+        self._revocations = Revocations(self.authenticator, self.keys, self._clock)
+        self._open_requests = OpenRequests(
+            self.authenticator, self._revocations, self._clock, self._background
+        )
         self._signer = IdentitySigner(self._secret, self.settings.server.base_url, self._clock)
         self.routes += auth_routes(self.keys)
 
@@ -244,6 +258,8 @@ class Gateway:
             session_timeout=settings.sessions.timeout,
             announce=self._changes.announce,
             signer=self._signer,
+            fingerprints=self._fingerprints,
+            on_tools_fetched=self._changes.tools_changed,
             store=self._store,
             relay=self._relay,
             clock=self._clock,
@@ -283,15 +299,21 @@ class Gateway:
             settings.approvals, settings.activity.retention, endings, store, self._feed, clock
         )
         ledger.observers.append(self._trust.observe)
-        runner = self._runner = Runner(ledger, self._recorder, self._relay, clock, self._calls)
+        self._checks = ApprovalChecks(self.catalog, self.policy, self._revocations)
+        voiding = Voiding(ledger, self._checks.while_open)
+        # Every reload counts as a change to credentials.
+        self._sweep_after(voiding.sweep, self.authenticator.on_change, self._changes.on_tools_changed)
+        runner = self._runner = Runner(ledger, voiding, self._recorder, self._relay, clock, self._calls)
         ledger.observers.append(runner.observe)
         ledger.on_commit = self._recorder.committed
-        self._desk = Desk(ledger, runner, self._trust, self._feed, self.keys, settings.server.base_url, clock)
+        self._desk = Desk(
+            ledger, runner, voiding, self._trust, self._feed, self.keys, settings.server.base_url, clock
+        )
         self._due_decisions = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
         self._stack.push_async_callback(self._due_decisions.close)
         self._guidance.append(lambda caller: GUIDANCE if self.policy.can_hold(caller) else None)
         self._add_tools(approval_tools(self._desk, ledger, self.policy))
-        self.routes += approval_routes(ledger, self._trust, self.policy, clock)
+        self.routes += approval_routes(ledger, voiding, self._trust, self.policy, clock)
 
     async def _open_webhooks(self) -> None:
         settings, store, clock = self.settings.webhooks, self._store, self._clock
@@ -303,7 +325,9 @@ class Gateway:
         sender, base_url = Sender(settings, self._redactor, clock), self.settings.server.base_url
         self._dispatcher = Dispatcher(settings, handlers, triggers, sender, base_url, store, clock)
         self._stack.push_async_callback(self._dispatcher.close)
-        sources = Sources(handlers, triggers, self._ledger, self._runner, self._recorder)
+        sources = Sources(
+            handlers, triggers, self._ledger, self._checks.while_open, self._fingerprints, self._recorder
+        )
         self._ledger.observers.append(sources.of_decision)
         self._recorder.consequences = sources.of_call
         routes = handler_routes(handlers, settings.networks(), resolve_name)
@@ -319,7 +343,14 @@ class Gateway:
         )
         invoker = Invoker(self._sealer, self._tasks, resources)
         self._tool_calls = ToolCalls(
-            catalog, policy, RateLimits(store, clock), self._desk, invoker, self._recorder
+            catalog,
+            policy,
+            RateLimits(store, clock),
+            self._desk,
+            self._checks,
+            self._revocations,
+            invoker,
+            self._recorder,
         )
         self._runner.prepare = self._tool_calls.prepare_approved
         self._instructions = Instructions(self._guidance, self.settings.instructions)
@@ -357,7 +388,9 @@ class Gateway:
             self.catalog.upstreams,
             throttle,
             ModernFrontend(router, subscriptions, self._info, clock),
-            LegacyFrontend(settings, sessions, methods, throttle, self._feed, clock, self._calls),
+            LegacyFrontend(
+                settings, sessions, methods, throttle, self._open_requests, self._feed, clock, self._calls
+            ),
             self._tool_calls,
         )
 
@@ -366,7 +399,7 @@ class Gateway:
             subscriptions.stop()
             sessions.hang_up()
 
-        door = Door(self.authenticator, OpenRequests(self.authenticator, self.keys, clock, self._background))
+        door = Door(self.authenticator, self._open_requests)
         others = [
             *well_known_routes(settings.server.base_url, self.authenticator, self._signer.jwks),
             openapi_route(self.routes, settings.server.base_url),
@@ -375,6 +408,21 @@ class Gateway:
         ]
         self.site = build_site(settings, endpoint, self.routes, others, door, throttle, self._check_ready)
         self.site.on_shutdown.append(end_streams)
+
+    def _stop_withdrawn_work(self) -> None:
+        """Beside open requests and decisions, this is all that a credential can leave running."""
+        for stop in (
+            self._runner.stop_all,
+            self._roster.cancel_parked,
+            self._tasks.cancel_all,
+            self._sessions.stop_watches,
+        ):
+            self._sweep_after(partial(stop, self._revocations.is_withdrawn), self.authenticator.on_change)
+
+    def _sweep_after(self, sweep: Callable[[], Awaitable[None]], *changes: list[Callable[[], None]]) -> None:
+        self._sweepers.append(sweeper := Sweeper(sweep, self._clock))
+        for listeners in changes:
+            listeners.append(sweeper.request)
 
     def _metrics_route(self, door: Door) -> web.RouteDef:
         decisions, triggers = self._ledger.cases, self._triggers.records

@@ -18,6 +18,14 @@ ADDS = Hints(destructive=False, open_world=False)
 DESTROYS = Hints(idempotent=True, open_world=False)
 
 
+class ActionRoute(msgspec.Struct, frozen=True):
+    """Where a proposed action would go."""
+
+    action: str
+    handler_id: str
+    destination: str  # a fingerprint of the handler's address
+
+
 class BuiltinTool:
     """Its handler takes the call, its typed arguments and its trail. It returns a struct, which becomes
     the structured result, or a Result of its own. An ApiError is reported to the model."""
@@ -34,8 +42,7 @@ class BuiltinTool:
         alias: str | None = None,
         governed: bool = True,  # if not, it is outside the rules, and at every upstream's endpoint too
         recorded: tuple[str, ...] | None = None,  # the only arguments that activity keeps by default
-        proposes: Callable[[Call, Any], Awaitable[tuple[str, str]]]
-        | None = None,  # an action, to which handler
+        proposes: Callable[[Call, Any], Awaitable[ActionRoute]] | None = None,
     ) -> None:
         self.name = name
         self.subject = Subject("tools", name, name.partition("__")[0], hints)
@@ -71,10 +78,10 @@ class BuiltinTool:
             opened(self.definition) | fields_of(description=f"{self._description} {self._addendum(caller)}")
         )
 
-    async def vet(self, call: Call) -> tuple[str | None, str | None]:
+    async def vet(self, call: Call) -> ActionRoute | None:
         """Refuse a call that could not work, before a person is asked about it."""
         arguments = self._arguments(call)
-        return await self._proposes(call, arguments) if self._proposes else (None, None)
+        return await self._proposes(call, arguments) if self._proposes else None
 
     async def run(self, call: Call, trail: Trail) -> Result:
         try:

@@ -17,6 +17,13 @@ class Principal(Struct, frozen=True):
     groups: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
     credential: str | None = None  # names the key or token that was presented; never the secret
+    # Of the static token or the issuer that vouched for it, to tell later whether that is still configured.
+    fingerprint: str | None = None
+
+    @property
+    def rights(self) -> "Principal":
+        """All that policy or an upstream can know of it: itself, whichever credential it came with."""
+        return Principal(self.id, self.kind, self.owner, self.groups, self.roles)
 
     @property
     def is_admin(self) -> bool:

@@ -1,6 +1,7 @@
 """Seals state that travels through a client: it cannot be read, changed, or used for anything else."""
 
 import base64
+import hmac
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +20,17 @@ _NONCE_BYTES = 12
 
 def derive_key(secret: bytes, purpose: str) -> bytes:
     return HKDF(SHA256(), 32, salt=None, info=purpose.encode()).derive(secret)
+
+
+class Fingerprints:
+    """To tell later whether a value is still the same. Keyed, since the value may hold a weak secret."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._key = derive_key(secret, "fingerprints")
+
+    def of(self, value: object) -> str:
+        encoded = msgspec.json.encode(value, enc_hook=str, order="sorted")
+        return hmac.new(self._key, encoded, "sha256").hexdigest()[:32]
 
 
 class Sealer:

@@ -11,7 +11,7 @@ import uvloop
 from hypothesis import settings
 
 from gateway.redaction import Redactor
-from gateway.reload import Reloader
+from gateway.reload import Reloader, merged
 from gateway.server import bind, serving
 from gateway.settings.loader import load_settings
 from gateway.store.redis import RedisStore
@@ -128,6 +128,16 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
                 config,
                 Reloader(gateway.file, loaded, server.gateway, Redactor(), clock),
             )
+
+            async def reconfigure(rules=None, **sections):
+                """A reload, without the wait for the file to be noticed."""
+                if rules is not None:
+                    policy_with(tmp_path, rules)
+                gateway.file.write_text(json.dumps(config | sections))
+                read = load_settings(gateway.file, os.environ)
+                await server.gateway.reload(merged(server.gateway.settings, read, gateway.file))
+
+            gateway.reconfigure = reconfigure
             return gateway
 
         yield start

@@ -10,6 +10,7 @@ from gateway.principal import Principal
 from gateway.protocol.call import Result
 from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody
+from gateway.protocol.tools import Hints
 
 Status = Literal[
     "pending_approval",
@@ -23,13 +24,16 @@ Status = Literal[
     "expired",
     "cancelled",
 ]
-Step = Literal["approve", "deny", "start", "ask", "resume", "complete", "fail", "lose", "expire", "cancel"]
+Step = Literal[
+    "approve", "deny", "start", "abort", "ask", "resume", "complete", "fail", "lose", "expire", "cancel"
+]
 
-# Only "start" sends the call, and nothing leads back to "approved".
+# Only "start" sends the call. "abort" leads back to "approved", if the call certainly did not run.
 TRANSITIONS: dict[Status, dict[Step, Status]] = {
     "pending_approval": {"approve": "approved", "deny": "denied", "expire": "expired", "cancel": "cancelled"},
     "approved": {"start": "running", "expire": "expired", "cancel": "cancelled"},
     "running": {
+        "abort": "approved",
         "ask": "awaiting_input",
         "complete": "completed",
         "fail": "failed",
@@ -37,12 +41,22 @@ TRANSITIONS: dict[Status, dict[Step, Status]] = {
     },
     "awaiting_input": {"resume": "running", "expire": "expired", "cancel": "cancelled"},
 }
+CANCELLABLE = tuple(status for status, steps in TRANSITIONS.items() if "cancel" in steps)
 ID_PREFIX = "dec_"
 
 
 class IllegalStep(Exception):
-    def __init__(self, status: Status) -> None:
-        super().__init__(f"The decision is already {status.replace('_', ' ')}")
+    def __init__(self, decision: "Decision") -> None:
+        because = f" ({decision.note})" if decision.status == "cancelled" and decision.note else ""
+        super().__init__(f"The decision is already {decision.status.replace('_', ' ')}{because}")
+
+
+class Stale(Exception):
+    """Something that the decision rests on has changed, so it is void."""
+
+    def __init__(self, reason: str, *, denied: bool = False) -> None:
+        super().__init__(reason)
+        self.denied = denied  # it is policy's doing, or looks so
 
 
 class Vote(Struct, frozen=True):
@@ -101,6 +115,19 @@ class TrustTerms(Struct, frozen=True):
     action: str | None
     after: int
     life: float
+    destination: str | None = None  # see Basis
+
+
+class Basis(Struct, frozen=True):
+    """Where the call was to go, and what its tool was, when it was held."""
+
+    destination: str  # a fingerprint of the upstream's settings, or of the handler's address
+    definition: str | None  # a digest of the tool's, if it is listed
+    hints: Hints
+    # The requester's, since a server may define its tools differently for another caller.
+    version: str
+    capabilities: Raw
+    session: str | None
 
 
 class Run(Struct, frozen=True):
@@ -123,17 +150,22 @@ class Case(Struct, frozen=True):
     """A decision with what only the gateway needs to know of it."""
 
     decision: Decision
-    requester: Principal
+    requester: Principal  # with the credential that asked for it, or that last set it running
     binding: str  # a digest of principal, tool and arguments
     trust: TrustTerms | None = None
     run: Run | None = None
     sent_at: float | None = None  # when its ending first went to the requester
+    basis: Basis | None = None  # one from an earlier release has none
+    denied: bool = False  # see Stale
 
     def after(self, step: Step, **changes: Any) -> "Case":
         status = TRANSITIONS.get(self.decision.status, {}).get(step)
         if status is None:
-            raise IllegalStep(self.decision.status)
+            raise IllegalStep(self.decision)
         return replace(self, decision=replace(self.decision, status=status, **changes))
+
+    def voided(self, stale: Stale) -> "Case":
+        return replace(self.after("cancel", note=str(stale)), denied=stale.denied)
 
     def after_vote(self, vote: Vote, expires_at: datetime) -> "Case":
         """One denial settles it. `expires_at` is its new end, if this vote approves it."""

@@ -11,21 +11,24 @@ import structlog
 from msgspec import Raw, Struct
 
 from gateway.activity.recorder import Trail
-from gateway.approvals.decision import ID_PREFIX, Case, Decision
+from gateway.approvals.decision import ID_PREFIX, Basis, Case, Decision
 from gateway.approvals.feed import Feed
 from gateway.approvals.ledger import Ledger
-from gateway.approvals.receipts import result_of
+from gateway.approvals.receipts import not_sent, result_of
 from gateway.approvals.runner import Attendance, Runner, Standing
 from gateway.approvals.tasks import as_task
 from gateway.approvals.trust import DECIDER, TrustBook, terms_of
+from gateway.approvals.voiding import Voiding
 from gateway.auth.keys import Keys
 from gateway.clock import Clock
 from gateway.policy.arguments import over_arguments
 from gateway.policy.conditions import Facts, compiled
 from gateway.policy.model import Rule
+from gateway.policy.rulebook import Subject
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
-from gateway.protocol.fields import Fields, fields_of, opened, raw, read, require
+from gateway.protocol.fields import Fields, fields_of, raw, read, require
+from gateway.protocol.tools import definition_digest, description_of
 from gateway.store.contract import StoreError
 from gateway.upstream.parking import answers_in
 from gateway.upstream.rounds import through_all_rounds
@@ -33,19 +36,18 @@ from gateway.upstream.rounds import through_all_rounds
 log = structlog.get_logger()
 
 MAX_ARGUMENT_BYTES = 1 << 20
-MAX_DESCRIPTION = 4000
 _BAD_STATE = "The requestState was already used, or was not issued for this request"
 
 
 class Request(Struct, frozen=True):
     """A call that a rule says must be approved."""
 
-    upstream: str
-    tool: str
+    subject: Subject
     definition: Raw | None
     rule: Rule
     unevaluated: str | None
     facts: Facts
+    destination: str = ""  # see Basis
     action: str | None = None
     handler_id: str | None = None
 
@@ -61,6 +63,7 @@ class Desk:
         self,
         ledger: Ledger,
         runner: Runner,
+        voiding: Voiding,
         trust: TrustBook,
         feed: Feed,
         keys: Keys,
@@ -69,6 +72,7 @@ class Desk:
     ) -> None:
         self._ledger = ledger
         self._runner = runner
+        self._voiding = voiding
         self._trust = trust
         self._feed = feed
         self._keys = keys
@@ -82,6 +86,8 @@ class Desk:
             raise Refusal("denied", cause, rule=request.rule.name)
         new = self._new_case(call, request)
         case = None if "requestState" in call.params else await self._ledger.attachable(new.binding)
+        if case is not None and (await self._voiding.checked(case)).decision.status == "cancelled":
+            case = None
         if (
             case is None
             and new.trust
@@ -98,7 +104,7 @@ class Desk:
                 "call held",
                 decision_id=case.decision.id,
                 principal=case.decision.principal,
-                tool=request.tool,
+                tool=case.decision.tool,
             )
         return await self.wait(call, case, trail, own=own, repeated_call=not case.decision.is_open)
 
@@ -182,10 +188,8 @@ class Desk:
         answers: Fields | None = None,
         patience: float | None = None,
     ) -> Standing | None:
-        if await self._keys.is_withdrawn(call.caller.principal):
-            raise Refusal(
-                "denied", "The credential of this request is no longer valid", decision_id=case.decision.id
-            )
+        if await self._keys.has_expired(call.caller.principal):
+            raise not_sent(case, "denied", "The key of this request has expired")
         ended = await self._runner.advance(call, case, attendance, answers)
         await asyncio.wait([ended], timeout=patience)
         return ended.result() if ended.done() else None
@@ -202,16 +206,24 @@ class Desk:
 
     def _new_case(self, call: Call, request: Request) -> Case:
         principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
-        basis = bytes(request.definition or b"") + (request.handler_id or "").encode()
-        trust = terms_of(rule, principal.id, request.tool, request.action, basis)
-        description = read(opened(request.definition).get("description"), str)
+        caller, subject = call.caller, request.subject
+        defined = bytes(request.definition or b"") + (request.handler_id or "").encode()
+        trust = terms_of(rule, principal.id, subject.name, request.action, defined, request.destination)
+        basis = Basis(
+            request.destination,
+            definition_digest(request.definition),
+            subject.hints,
+            caller.version,
+            caller.capabilities.declared,
+            caller.session,
+        )
         decision = Decision(
             id=decision_id,
             principal=principal.id,
             owner=principal.owner,
-            upstream=request.upstream,
-            tool=request.tool,
-            description=description and description[:MAX_DESCRIPTION],
+            upstream=subject.upstream,
+            tool=subject.name,
+            description=description_of(request.definition),
             arguments=call.arguments,
             handler_id=request.handler_id,
             rule=rule.name,
@@ -225,7 +237,7 @@ class Desk:
             created_at=self._clock.moment(),
             expires_at=self._clock.moment(self._ledger.settings.expire),
         )
-        return Case(decision, principal, _binding(call, request.tool, request.handler_id), trust)
+        return Case(decision, principal, _binding(call, subject.name, request.handler_id), trust, basis=basis)
 
 
 def _binding(call: Call, tool: str, handler_id: str | None) -> str:

@@ -4,7 +4,7 @@ from msgspec import Raw
 
 from gateway.approvals.decision import Case, Ending
 from gateway.protocol.call import Result
-from gateway.protocol.errors import Refusal
+from gateway.protocol.errors import Refusal, RefusalCode
 from gateway.protocol.fields import fields_of, raw, read, with_meta
 
 DECISION_KEY = "mcp-gateway/decision"
@@ -38,7 +38,12 @@ def refusal_for(case: Case) -> Refusal:
         case "expired" | "cancelled":
             advice = f"{undone} If it is still needed, make the call again to ask anew."
             verb = "has expired" if held.status == "expired" else "was cancelled"
-            return Refusal(held.status, f"The request {held.id} {verb}{said}", advice, **details)
+            return Refusal(
+                "denied" if case.denied else held.status,
+                f"The request {held.id} {verb}{said}",
+                advice,
+                **details,
+            )
         case "outcome_unknown":
             return Refusal("outcome_unknown", f"The approved call {held.id} was interrupted{said}", **details)
         case "failed" if held.note:
@@ -46,6 +51,13 @@ def refusal_for(case: Case) -> Refusal:
             return Refusal("upstream_unavailable", held.note, advice, **details)
     advice = "It did run, so do not repeat it without checking."
     return Refusal("expired", f"The result of {held.id} is no longer kept", advice, **details)
+
+
+def not_sent(case: Case, code: RefusalCode, cause: str) -> Refusal:
+    """For an approved call that could not be sent just now."""
+    held = case.decision
+    advice = f'The approval stands. Call action__wait with {{"decision_id": "{held.id}"}} shortly.'
+    return Refusal(code, cause, advice, decision_id=held.id)
 
 
 def result_of(case: Case, ending: Ending | None, *, repeated_call: bool = False) -> Result:

@@ -9,6 +9,7 @@ from gateway.api import ApiError, Listed, PageQuery, Route, listed, not_found
 from gateway.approvals.decision import Case, Decision, IllegalStep, Status, Vote
 from gateway.approvals.ledger import Ledger, Revised
 from gateway.approvals.trust import Trust, TrustBook
+from gateway.approvals.voiding import Voiding
 from gateway.clock import Clock
 from gateway.policy.rulebook import InForce
 from gateway.principal import Principal
@@ -25,7 +26,9 @@ class Reason(Struct, forbid_unknown_fields=True):
     reason: Annotated[str, Meta(max_length=2000)] | None = None
 
 
-def approval_routes(ledger: Ledger, trust: TrustBook, policy: InForce, clock: Clock) -> list[Route]:
+def approval_routes(
+    ledger: Ledger, voiding: Voiding, trust: TrustBook, policy: InForce, clock: Clock
+) -> list[Route]:
     async def list_decisions(caller: Principal, query: DecisionQuery) -> Listed[Decision]:
         """Held calls: the caller's own, and those that it may decide. An admin sees all."""
         name = index(query.status, None if caller.roles else caller.id)
@@ -44,7 +47,7 @@ def approval_routes(ledger: Ledger, trust: TrustBook, policy: InForce, clock: Cl
         case = await ledger.get(id)
         if case is None or not case.decision.is_visible_to(caller):
             raise not_found("decision")
-        return case.decision
+        return (await voiding.checked(case)).decision
 
     async def decide(
         caller: Principal, decision_id: str, verdict: Literal["approve", "deny"], body: Reason
@@ -58,6 +61,8 @@ def approval_routes(ledger: Ledger, trust: TrustBook, policy: InForce, clock: Cl
                 raise ApiError(409, "already_voted", "You have approved this; it needs someone else too")
             return voted, ()
 
+        if (case := await ledger.get(decision_id)) and case.decision.objection_to(caller) is None:
+            await voiding.checked(case, afresh=verdict == "approve")
         try:
             case = await ledger.change(decision_id, vote)
         except IllegalStep as error:

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 
 import structlog
 from msgspec import Struct
@@ -12,11 +11,14 @@ from msgspec.structs import replace
 
 from gateway.activity.events import Outcome
 from gateway.activity.recorder import Recorder, Trail, outcome_of
-from gateway.approvals.decision import Case, Ending, IllegalStep, Run, Step
+from gateway.approvals.decision import Case, Ending, IllegalStep, Run, Stale
 from gateway.approvals.ledger import Ledger, Revised
+from gateway.approvals.receipts import not_sent, refusal_for
+from gateway.approvals.voiding import Voiding
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
+from gateway.principal import Principal
 from gateway.protocol.call import Call, Caller, Handler
 from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
 from gateway.protocol.errors import PeerError, Refusal, RpcError
@@ -31,14 +33,12 @@ log = structlog.get_logger()
 _HARMLESS_META = ("progressToken", "traceparent", "tracestate")
 STORE_RETRIES, STORE_RETRY_SECONDS = 600, 1.0
 _LOST = "The gateway process that was running it stopped"
+_STOPPED = "The credential that was running it was revoked or removed"
+_UNSENT = ("upstream_unavailable", "denied")  # the refusals of a call that certainly did not run
 
 # Checks a decision against today's catalog and policy, and gives the function that sends its call.
 # Raises Stale if the approval no longer holds, and Refusal if the call cannot be sent just now.
 Prepare = Callable[[Caller, Case], Awaitable[Handler]]
-
-
-class Stale(Exception):
-    pass
 
 
 class Standing(Struct, frozen=True):
@@ -56,14 +56,22 @@ class Runner:
     prepare: Prepare
 
     def __init__(
-        self, ledger: Ledger, recorder: Recorder, relay: Relay, clock: Clock, calls: Background
+        self,
+        ledger: Ledger,
+        voiding: Voiding,
+        recorder: Recorder,
+        relay: Relay,
+        clock: Clock,
+        calls: Background,
     ) -> None:
         self._ledger = ledger
+        self._voiding = voiding
         self._recorder = recorder
         self._relay = relay
         self._clock = clock
         self._calls = calls
         self._running: Counter[str] = Counter()
+        self._sending: dict[asyncio.Timeout, Principal] = {}  # each can be cut short
 
     async def advance(
         self, call: Call, case: Case, attendance: Attendance, answers: Fields | None = None
@@ -82,14 +90,14 @@ class Runner:
         try:
             send = await self.prepare(caller, case)
         except Stale as stale:
-            note = str(stale)
-            with suppress(IllegalStep):
-                await self._ledger.change(case.decision.id, lambda now: (now.after("cancel", note=note), ()))
-            raise Refusal(
-                "denied", note, "It did not run, and its approval is void.", decision_id=case.decision.id
-            ) from None
+            raise refusal_for(await self._voiding.cancel(case, stale)) from None
         self._calls.spawn(self._round(approved, case, send, attendance, ended))
         return ended
+
+    async def stop_all(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        for scope, principal in list(self._sending.items()):
+            if await is_withdrawn(principal) and scope in self._sending and not scope.expired():
+                scope.reschedule(0)
 
     async def observe(self, before: Case | None, case: Case) -> Revised:
         """A call that is given up in the middle of its questions has still run in part."""
@@ -127,7 +135,15 @@ class Runner:
         try:
             if (case := await self._begin(call.caller, seen)) is not None:
                 trail = trail_of(call, case)
-                revised, ending, outcome = await self._perform(call, case, send)
+                try:
+                    revised, ending, outcome = await self._perform(call, case, send)
+                except Refusal as refusal:
+                    unsent = not_sent(case, refusal.code, refusal.cause)
+                    restored = replace(
+                        case.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
+                    )
+                    await self._store(case, (restored, ()), lambda: _give(ended, unsent))
+                    return
                 writes = (
                     [self._ledger.endings.keep(case.decision, ending)]
                     if ending.result or ending.error
@@ -140,8 +156,7 @@ class Runner:
                     case, (revised, [*writes, *event]), lambda: _give(ended, Standing(revised, ending))
                 )
         except StoreError as error:
-            if not ended.done():
-                ended.set_exception(error)
+            _give(ended, error)
         finally:
             self._running -= Counter([decision_id])
             _give(ended, None)
@@ -158,8 +173,10 @@ class Runner:
 
         def begin(case: Case) -> Revised:
             if (case.run and case.run.ticket) != (seen.run and seen.run.ticket):
-                raise IllegalStep(case.decision.status)
-            return replace(case.after("resume" if seen.run else "start"), run=run), ()
+                raise IllegalStep(case.decision)
+            return replace(
+                case.after("resume" if seen.run else "start"), run=run, requester=caller.principal
+            ), ()
 
         try:
             return await self._ledger.change(seen.decision.id, begin)
@@ -167,17 +184,28 @@ class Runner:
             return None
 
     async def _perform(self, call: Call, case: Case, send: Handler) -> tuple[Case, Ending, Outcome]:
+        """Raises the Refusal of a call that certainly did not run."""
         assert case.run is not None
+        scope = asyncio.timeout(None)
+        self._sending[scope] = call.caller.principal
         try:
-            result = await send(call)
+            async with scope:
+                result = await send(call)
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            return case.after("lose", note=_STOPPED), Ending(), "cancelled"
         except PeerError as error:
             return case.after("fail"), Ending(error=ErrorBody.of(error)), "upstream_error"
         except Refusal as refusal:
-            step: Step = "fail" if refusal.code == "upstream_unavailable" and not case.run.round else "lose"
-            return case.after(step, note=refusal.cause), Ending(), "upstream_error"
+            if refusal.code in _UNSENT:
+                raise
+            return case.after("lose", note=refusal.cause), Ending(), "upstream_error"
         except (RpcError, StoreError) as error:
             note = str(error) if isinstance(error, RpcError) else "The gateway's store failed while it ran"
             return case.after("lose", note=note), Ending(), "upstream_error"
+        finally:
+            del self._sending[scope]
         if result.kind != "input_required":
             return case.after("complete"), Ending(result), outcome_of(result)
         run = replace(
@@ -210,6 +238,11 @@ def trail_of(call: Call, case: Case) -> Trail:
     return Trail(call, held.upstream, held.tool, held.rule, held.id, held.decided_by)
 
 
-def _give(ended: asyncio.Future[Standing | None], standing: Standing | None) -> None:
-    if not ended.done():
-        ended.set_result(standing)
+def _give(ended: asyncio.Future[Standing | None], outcome: Standing | Exception | None) -> None:
+    if ended.done():
+        return
+    if isinstance(outcome, Exception):
+        ended.set_exception(outcome)
+        ended.exception()  # or asyncio would complain, if the request has gone
+    else:
+        ended.set_result(outcome)

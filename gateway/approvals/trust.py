@@ -2,16 +2,18 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.approvals.decision import Case, TrustTerms
 from gateway.approvals.ledger import Revised
 from gateway.clock import Clock
 from gateway.policy.model import Rule
 from gateway.protocol.fields import encode
-from gateway.store.contract import Delete, Put, Store, Write, time_rank
+from gateway.store.contract import Conflict, Delete, Put, Store, Write, time_rank
 from gateway.store.table import Table
 
 DECIDER = "trust"
@@ -30,16 +32,23 @@ class Trust(Struct, frozen=True):
     basis: str
     updated_at: datetime
     expires_at: datetime
+    destination: str | None = None  # where the approved calls went; a count from an earlier release has none
+
+    def is_for(self, terms: TrustTerms) -> bool:
+        destinations = {self.destination, terms.destination} - {None}
+        return self.basis == terms.basis and len(destinations) < 2
 
 
 def terms_of(
-    rule: Rule, principal: str, tool: str, action: str | None, definition: bytes
+    rule: Rule, principal: str, tool: str, action: str | None, definition: bytes, destination: str
 ) -> TrustTerms | None:
     if rule.earn_trust is None:
         return None
     name = hashlib.sha256(encode((principal, rule.name, tool, action))).hexdigest()[:32]
     basis = f"{rule.fingerprint}.{hashlib.sha256(definition).hexdigest()[:32]}"
-    return TrustTerms(f"trust_{name}", basis, action, rule.earn_trust.after, float(rule.earn_trust.expire))
+    return TrustTerms(
+        f"trust_{name}", basis, action, rule.earn_trust.after, float(rule.earn_trust.expire), destination
+    )
 
 
 class TrustBook:
@@ -49,11 +58,16 @@ class TrustBook:
         self._clock = clock
 
     async def is_earned(self, terms: TrustTerms) -> bool:
-        trust, _ = await self.records.get(terms.id)
-        if trust is not None and trust.basis != terms.basis:  # and undoing that change must not revive it
+        trust, version = await self.records.get(terms.id)
+        if trust is None:
+            return False
+        if not trust.is_for(terms):  # and undoing that change must not revive it
             await self.reset(terms.id)
             return False
-        return trust is not None and trust.earned
+        if trust.destination is None:
+            with suppress(Conflict):
+                await self._store.commit([self._put(replace(trust, destination=terms.destination), version)])
+        return trust.earned
 
     async def reset(self, trust_id: str) -> None:
         await self._store.commit([self.resetting(trust_id)])
@@ -70,8 +84,8 @@ class TrustBook:
 
     async def _counted(self, case: Case, terms: TrustTerms) -> Sequence[Write]:
         earlier, version = await self.records.get(terms.id)
-        count = 1 + (earlier.approvals if earlier and earlier.basis == terms.basis else 0)
-        decision, now = case.decision, self._clock.now()
+        count = 1 + (earlier.approvals if earlier and earlier.is_for(terms) else 0)
+        decision = case.decision
         trust = Trust(
             id=terms.id,
             principal=decision.principal,
@@ -85,6 +99,12 @@ class TrustBook:
             basis=terms.basis,
             updated_at=self._clock.moment(),
             expires_at=self._clock.moment(terms.life),
+            destination=terms.destination,
         )
-        indexes = dict.fromkeys(("all", f"principal:{trust.principal}"), time_rank(now))
-        return [Put(self.records.name, trust.id, encode(trust), version, now + terms.life, indexes)]
+        return [self._put(trust, version)]
+
+    def _put(self, trust: Trust, version: str) -> Put:
+        indexes = dict.fromkeys(
+            ("all", f"principal:{trust.principal}"), time_rank(trust.updated_at.timestamp())
+        )
+        return Put(self.records.name, trust.id, encode(trust), version, trust.expires_at.timestamp(), indexes)

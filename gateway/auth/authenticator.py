@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import structlog
 from aiohttp import web
 from cachetools import LRUCache, TTLCache
+from msgspec.structs import replace
 from multidict import CIMultiDictProxy
 
 from gateway.api import ApiError
@@ -17,7 +19,8 @@ from gateway.auth.resource import ProtectedResource
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.oauth import ProviderError
-from gateway.principal import ANONYMOUS
+from gateway.principal import ANONYMOUS, Principal
+from gateway.sealing import Fingerprints
 from gateway.settings.model import Settings
 from gateway.store.contract import Store
 
@@ -42,38 +45,50 @@ _ANONYMOUS = Grant(ANONYMOUS)
 class Authenticator:
     resource: ProtectedResource
 
-    def __init__(self, keys: Keys, store: Store, clock: Clock) -> None:
+    def __init__(self, keys: Keys, fingerprints: Fingerprints, store: Store, clock: Clock) -> None:
         self.issuers: Issuers | None = None
-        self.changes = 0  # to the configuration and to issuers' signing keys
+        self.changes = 0  # to keys, to the configuration and to issuers' signing keys
+        self.on_change: list[Callable[[], None]] = []
         self._keys = keys
+        self._fingerprints = fingerprints
         self._store = store
         self._clock = clock
         self._background = Background()
         self._anonymous = False
         self._tokens: dict[str, Grant] = {}
+        self._token_holders: dict[str | None, Principal] = {}  # by fingerprint
+        self._issuer_prints: dict[str, str] = {}  # by name
         self._verified: LRUCache[str, tuple[Grant, float]] = LRUCache(MAX_CACHED)
         self._reported: TTLCache[str, bool] = TTLCache(100, REPORT_SECONDS, clock.now)
-        keys.on_change = self._verified.clear
+        keys.on_change = self.forget
 
     async def configure(self, settings: Settings) -> None:
         """Changes nothing if it raises, as for a token that gives a known principal another kind or owner."""
         auth, replaced = settings.auth, None
         for token in auth.tokens:
-            await enrol(self._store, token.as_principal(None))
+            await enrol(self._store, token.as_principal())
         if auth.jwt != tuple(
             provider.settings for provider in (self.issuers.providers if self.issuers else ())
         ):
             from gateway.auth.issuers import Issuers  # its library takes a while to import
 
-            replaced, self.issuers = self.issuers, Issuers(auth.jwt, self._store, self._clock, self._forget)
+            replaced, self.issuers = self.issuers, Issuers(auth.jwt, self._store, self._clock, self.forget)
+        for warning in auth.warnings():
+            log.warning("auth.jwt needs attention", reason=warning)
         self._anonymous = auth.anonymous
         self.resource = ProtectedResource(settings)
-        # Looked up by hash, so the time a comparison takes says nothing about a secret.
-        self._tokens = {
-            digest(token.token): Grant(token.as_principal(f"token_{number}"))
-            for number, token in enumerate(auth.tokens, start=1)
-        }
-        self._forget()
+        self._tokens, self._token_holders = {}, {}
+        for number, token in enumerate(auth.tokens, start=1):
+            holder = replace(
+                token.as_principal(),
+                credential=f"token_{token.name or number}",
+                fingerprint=self._fingerprints.of((token.principal, token.token)),
+            )
+            # Looked up by hash, so the time a comparison takes says nothing about a secret.
+            self._tokens[digest(token.token)] = Grant(holder)
+            self._token_holders[holder.fingerprint] = holder
+        self._issuer_prints = {each.name: self._fingerprints.of(each.issuer) for each in auth.jwt}
+        self.forget()
         if replaced is not None:
             self._background.spawn(self._close_later(replaced))
 
@@ -126,12 +141,14 @@ class Authenticator:
         now, is_key = self._clock.now(), secret.startswith(_KEY_PREFIXES)
         if (cached := self._verified.get(hashed)) and now < cached[1] and not (afresh and is_key):
             return cached[0]
-        changes = self.changes
+        changes, issuer_prints = self.changes, self._issuer_prints
         if is_key:
             key = await self._keys.use(hashed)
             grant = Grant(key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf)
         elif self.issuers is not None:
             grant = await self.issuers.verify(secret, hashed)
+            fingerprint = issuer_prints[_issuer_name(grant.principal)]
+            grant = replace(grant, principal=replace(grant.principal, fingerprint=fingerprint))
         else:
             raise BadCredential("it is no key, and not in auth.tokens")
         until = now + (KEY_RECHECK_SECONDS if is_key else TOKEN_RECHECK_SECONDS)
@@ -139,14 +156,35 @@ class Authenticator:
             self._verified[hashed] = grant, min(until, grant.expires)
         return grant
 
-    def _forget(self) -> None:
+    def as_configured(self, principal: Principal) -> Principal | None:
+        """The bearer of anything but a key, as the configuration now has it; None if it no longer does."""
+        if principal.credential is None:
+            return principal if self._anonymous else None
+        # A decision stored in an earlier release has no fingerprint, so its requester's id must do.
+        if not principal.credential.startswith("token_"):
+            fingerprint = self._issuer_prints.get(_issuer_name(principal))
+            return principal if fingerprint and principal.fingerprint in (None, fingerprint) else None
+        if principal.fingerprint is None:
+            return (
+                principal if any(each.id == principal.id for each in self._token_holders.values()) else None
+            )
+        return self._token_holders.get(principal.fingerprint)
+
+    def forget(self) -> None:
+        """What was verified may no longer hold."""
         self._verified.clear()
         self.changes += 1
+        for listener in self.on_change:
+            listener()
 
     def _report(self, event: str, reason: str) -> None:
         if reason not in self._reported:
             self._reported[reason] = True
             log.info(event, reason=reason)
+
+
+def _issuer_name(principal: Principal) -> str:
+    return principal.id.partition(":")[0]
 
 
 def _presented(headers: CIMultiDictProxy[str]) -> set[str]:

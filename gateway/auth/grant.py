@@ -16,3 +16,7 @@ class Grant(Struct, frozen=True):
 
 class BadCredential(Exception):
     """The reason is for the operator's log. The caller learns only that it is not valid."""
+
+
+class Expired(BadCredential):
+    """A key has run out, perhaps sooner than it was going to when a request began with it."""

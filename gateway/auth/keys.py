@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from gateway.api import ApiError, not_found
-from gateway.auth.grant import BadCredential
+from gateway.auth.grant import BadCredential, Expired
 from gateway.auth.identities import register
 from gateway.background import Background
 from gateway.clock import Clock
@@ -26,6 +26,7 @@ PREFIXES: dict[Kind, str] = {"user": "sk-cs-", "agent": "sk-csa-"}
 FIRST_USER = Principal("admin", roles=("admin", "approver"))
 FIRST_AGENT = Principal("agent", kind="agent", owner=FIRST_USER.id)
 LAST_USE_PRECISION = timedelta(minutes=1)
+MAX_SUCCESSORS = 100  # that are followed from a rotated key
 _CHANGED = ("gateway", "keys-changed")
 
 
@@ -42,6 +43,9 @@ class Key(Struct, frozen=True):
     expires_at: datetime | None
     last_used_at: datetime | None
     replaced_by: str | None
+
+    def has_expired(self, now: datetime) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
 
     def as_principal(self) -> Principal:
         return Principal(self.principal, self.kind, self.owner, self.groups, self.roles, self.id)
@@ -65,6 +69,10 @@ class _Stored(Struct, frozen=True):
 def digest(secret: str) -> str:
     """Keys are long and random, so a fast hash is as safe as a slow one."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def key_id_of(principal: Principal) -> str | None:
+    return principal.credential if (principal.credential or "").startswith("key_") else None
 
 
 class Keys:
@@ -106,19 +114,27 @@ class Keys:
         if not found:
             raise BadCredential("it is an unknown or revoked key")
         key, now = found[0].key, self._clock.moment()
-        if key.expires_at is not None and key.expires_at <= now:
-            raise BadCredential(f"the key {key.id} has expired")
+        if key.has_expired(now):
+            raise Expired(f"the key {key.id} has expired")
         if key.last_used_at is None or now - key.last_used_at >= LAST_USE_PRECISION:
             self._background.spawn(self._note_use(key.id, now), expected=(StoreError, Conflict))
         return key
 
-    async def is_withdrawn(self, principal: Principal, *, or_expired: bool = True) -> bool:
-        """Whether the key that a caller came with has since been revoked."""
-        if not (credential := principal.credential or "").startswith("key_"):
-            return False
-        stored, _ = await self._table.get(credential)
-        expires = stored.key.expires_at if stored and or_expired else None
-        return stored is None or (expires is not None and expires <= self._clock.moment())
+    async def is_revoked(self, key_id: str) -> bool:
+        """Once a rotated key has run out, its work is its successor's, and stops when that one is revoked."""
+        for _ in range(MAX_SUCCESSORS):
+            stored, _version = await self._table.get(key_id)
+            if stored is None:
+                return True
+            if stored.key.replaced_by is None or not stored.key.has_expired(self._clock.moment()):
+                break
+            key_id = stored.key.replaced_by
+        return False
+
+    async def has_expired(self, principal: Principal) -> bool:
+        """Whether it came with a key that has run out since."""
+        stored = (await self._table.get(key_id))[0] if (key_id := key_id_of(principal)) else None
+        return stored is not None and stored.key.has_expired(self._clock.moment())
 
     async def last_change(self) -> str:
         """Differs after each revocation, rotation or change of expiry, by any process."""

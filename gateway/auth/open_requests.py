@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.grant import BadCredential, Grant
-from gateway.auth.keys import Keys
+from gateway.auth.grant import BadCredential, Expired, Grant
+from gateway.auth.revocations import Revocations
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.oauth import ProviderError
@@ -29,33 +28,32 @@ class Bearer(Struct, eq=False):
 
     grant: Grant
     secret: str | None
+    checked: int  # as of which of the authenticator's changes
     # It has no end of its own. Only such a stream ends when a token expires: a call may finish.
     standing: bool = False
-    checked: tuple[str, int] | None = None  # as of which change to keys and to the configuration
     withdrawn: bool = False
+    tasks: set[asyncio.Task[Any]] = set()  # the request's own, and those of its calls
 
 
 class OpenRequests:
-    """However many streams are open, a check is one read of the store, until a key is changed."""
+    """However many streams are open, they cost no read of the store until a credential is changed."""
 
     def __init__(
-        self, authenticator: Authenticator, keys: Keys, clock: Clock, background: Background
+        self, authenticator: Authenticator, revocations: Revocations, clock: Clock, background: Background
     ) -> None:
         self._authenticator = authenticator
-        self._keys = keys
+        self._revocations = revocations
         self._clock = clock
         self._background = background
-        self._open: dict[Bearer, asyncio.Task[Any]] = {}
+        self._open: set[Bearer] = set()
         self._checking: set[str | None] = set()
-        self._watching = False
+        self._changed = asyncio.Event()
+        authenticator.on_change.append(self._changed.set)
 
     async def run(self, bearer: Bearer, work: Awaitable[T]) -> T:
         task = asyncio.current_task()
         assert task is not None
-        self._open[bearer] = task
-        if not self._watching:
-            self._watching = True
-            self._background.spawn(self._watch())
+        self._add(bearer, task)
         try:
             return await work
         except asyncio.CancelledError:
@@ -63,45 +61,50 @@ class OpenRequests:
                 raise Withdrawn from None
             raise
         finally:
-            del self._open[bearer]
+            self._remove(bearer, task)
 
-    async def _watch(self) -> None:
+    def adopt(self, bearer: Bearer, task: asyncio.Task[Any]) -> None:
+        """For a call that can outlive its request, and must not outlive that request's credential."""
+        self._add(bearer, task)
+        task.add_done_callback(lambda _: self._remove(bearer, task))
+
+    async def watch_forever(self) -> None:
+        while True:
+            await self._clock.wait(self._changed, CHECK_SECONDS)
+            self._changed.clear()
+            changes, now = self._authenticator.changes, self._clock.now()
+            due: dict[str | None, list[Bearer]] = {}
+            for bearer in self._open:
+                if bearer.checked != changes or (bearer.standing and bearer.grant.expires <= now):
+                    due.setdefault(bearer.secret, []).append(bearer)
+            # Each by itself, so that a slow identity provider delays no revocation.
+            for secret in list(due.keys() - self._checking)[:MAX_CHECKS_PER_ROUND]:
+                self._checking.add(secret)
+                self._background.spawn(self._recheck(secret, due[secret], changes), expected=(StoreError,))
+
+    def _add(self, bearer: Bearer, task: asyncio.Task[Any]) -> None:
+        bearer.tasks.add(task)
+        self._open.add(bearer)
+
+    def _remove(self, bearer: Bearer, task: asyncio.Task[Any]) -> None:
+        bearer.tasks.remove(task)
+        if not bearer.tasks:
+            self._open.remove(bearer)
+
+    async def _recheck(self, secret: str | None, bearers: list[Bearer], changes: int) -> None:
+        earlier, grant, lapsed = bearers[0].grant, None, False
         try:
-            while self._open:
-                earlier = list(self._open)
-                await self._clock.sleep(CHECK_SECONDS)
-                if lasting := [bearer for bearer in earlier if bearer in self._open]:
-                    with suppress(StoreError):
-                        await self._check(lasting)
-        finally:
-            self._watching = False
-
-    async def _check(self, bearers: list[Bearer]) -> None:
-        current, now = (await self._keys.last_change(), self._authenticator.changes), self._clock.now()
-        due: dict[str | None, list[Bearer]] = {}
-        for bearer in bearers:
-            if bearer.checked != current or (bearer.standing and bearer.grant.expires <= now):
-                due.setdefault(bearer.secret, []).append(bearer)
-        # Each by itself, so that a slow identity provider delays no revocation.
-        for secret in list(due.keys() - self._checking)[:MAX_CHECKS_PER_ROUND]:
-            self._checking.add(secret)
-            self._background.spawn(self._recheck(secret, due[secret], current), expected=(StoreError,))
-
-    async def _recheck(self, secret: str | None, bearers: list[Bearer], current: tuple[str, int]) -> None:
-        earlier = bearers[0].grant
-        try:
-            try:
-                grant = await self._authenticator.verify(secret, afresh=True)
-            except (BadCredential, ProviderError):
-                grant = None
-            lapsed = grant is None and earlier.expires <= self._clock.now()
-            lapsed = lapsed and not await self._keys.is_withdrawn(earlier.principal, or_expired=False)
+            grant = await self._authenticator.verify(secret)
+        except (BadCredential, ProviderError) as error:
+            expired = isinstance(error, Expired) or earlier.expires <= self._clock.now()
+            lapsed = expired and not await self._revocations.is_withdrawn(earlier.principal)
         finally:
             self._checking.discard(secret)
         for bearer in bearers:
-            bearer.checked = current
-            if grant is not None and grant.principal == bearer.grant.principal:
+            bearer.checked = changes
+            if grant is not None and grant.principal.rights == bearer.grant.principal.rights:
                 bearer.grant = grant
-            elif (bearer.standing or not lapsed) and not bearer.withdrawn and bearer in self._open:
+            elif (bearer.standing or not lapsed) and not bearer.withdrawn:
                 bearer.withdrawn = True
-                self._open[bearer].cancel()
+                for task in bearer.tasks:
+                    task.cancel()

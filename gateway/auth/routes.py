@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert
 
 from gateway.api import ApiError, Listed, PageQuery, Route, Seconds, invalid, listed, seconds_in
 from gateway.auth.identities import IdentityConflict
@@ -10,6 +10,15 @@ from gateway.auth.keys import Key, Keys, MintedKey
 from gateway.principal import MAX_ID_LENGTH, Kind, Principal, Role
 
 Group = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
+
+
+class Identity(Struct):
+    id: str
+    kind: Kind
+    owner: str | None
+    groups: tuple[str, ...]
+    roles: tuple[Role, ...]
+    credential: str | None
 
 
 class NewKey(Struct, forbid_unknown_fields=True):
@@ -31,9 +40,9 @@ class Expiry(Struct, forbid_unknown_fields=True):
 
 
 def auth_routes(keys: Keys) -> list[Route]:
-    async def whoami(caller: Principal) -> Principal:
+    async def whoami(caller: Principal) -> Identity:
         """The principal that the credential resolves to."""
-        return caller
+        return convert(caller, Identity, from_attributes=True)
 
     async def create_key(caller: Principal, body: NewKey) -> MintedKey:
         """Mint a key. It is shown only in this answer."""

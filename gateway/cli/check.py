@@ -62,6 +62,7 @@ class Check:
         # The real store is only read: a gateway on it would deliver its webhooks and join its replicas.
         clock, settings = Clock(), replace(self._settings, store=f"sqlite:///{scratch}/gateway.db")
         secret = await self._try_store(clock)
+        self.warnings += [f"auth.jwt: {warning}" for warning in settings.auth.warnings()]
         await self._try_handlers()
         store = await open_store(settings.store, clock)
         await stored_secret(store, secret)  # which `forward_identity` signs with

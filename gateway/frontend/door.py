@@ -18,7 +18,8 @@ class Door:
         self, handler: Callable[[web.Request, Bearer], Awaitable[web.StreamResponse]], *, mcp: bool
     ) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def admit(request: web.Request) -> web.StreamResponse:
-            bearer = Bearer(*await self._authenticator.authenticate(request, mcp=mcp))
+            changes = self._authenticator.changes
+            bearer = Bearer(*await self._authenticator.authenticate(request, mcp=mcp), changes)
             try:
                 return await self._open_requests.run(bearer, handler(request, bearer))
             except Withdrawn:

@@ -17,7 +17,6 @@ from gateway.frontend.modern import ModernFrontend
 from gateway.frontend.throttle import Throttle
 from gateway.lockstep import Lockstep
 from gateway.pipeline.tool_calls import ToolCalls
-from gateway.principal import Principal
 from gateway.protocol import headers as names
 from gateway.protocol import versions
 from gateway.protocol.call import Call, Caller
@@ -64,12 +63,12 @@ class Endpoint:
             message = f"The request holds more than {values} JSON values (limits.json_values)"
             raise ApiError(413, "request_too_large", message)
         log.debug("request", principal=principal.id, path=http.path, message=data)
-        exchange = _exchange(http, principal, len(data))
+        exchange = _exchange(http, bearer, len(data))
         try:
             self._throttle.enter(principal.id)
             try:
                 with self._lockstep:
-                    response = await self._dispatch(exchange, data, bearer)
+                    response = await self._dispatch(exchange, data)
                     await self._lockstep
                 return response
             finally:
@@ -85,7 +84,7 @@ class Endpoint:
 
     async def get_or_delete(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
         principal, bearer.standing = bearer.grant.principal, True
-        exchange = _exchange(http, principal, 0)
+        exchange = _exchange(http, bearer, 0)
         self._check_scope(exchange)
         log.debug("request", principal=principal.id, path=http.path, method=http.method)
         self._throttle.enter(principal.id)
@@ -108,7 +107,7 @@ class Endpoint:
         if exchange.scope is not None and exchange.scope not in self._upstreams:
             raise ApiError(404, "unknown_upstream", f"There is no upstream named {quoted(exchange.scope)}")
 
-    async def _dispatch(self, exchange: Exchange, data: bytes, bearer: Bearer) -> web.StreamResponse:
+    async def _dispatch(self, exchange: Exchange, data: bytes) -> web.StreamResponse:
         self._check_scope(exchange)
         media_type = exchange.http.headers.get("Content-Type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
@@ -130,7 +129,7 @@ class Endpoint:
             return web.Response(status=202)
         if isinstance(route, Legacy):
             return await self._legacy.post(exchange, route.version, body)
-        bearer.standing = route.request.method == "subscriptions/listen"
+        exchange.bearer.standing = route.request.method == "subscriptions/listen"
         return await self._modern.post(exchange, route)
 
     async def _record(self, exchange: Exchange, body: Message | list[Raw], outcome: Outcome) -> None:
@@ -159,10 +158,9 @@ class Endpoint:
         await self._tool_calls.turned_away(calls, outcome)
 
 
-def _exchange(http: web.Request, principal: Principal, size: int) -> Exchange:
-    return Exchange(
-        http, principal, http.match_info.get("upstream"), accepts(http.headers.get("Accept", "")), size
-    )
+def _exchange(http: web.Request, bearer: Bearer, size: int) -> Exchange:
+    scope, accepted = http.match_info.get("upstream"), accepts(http.headers.get("Accept", ""))
+    return Exchange(http, bearer.grant.principal, bearer, scope, accepted, size)
 
 
 async def _measure(exceeds: Callable[[bytes, int], bool], data: bytes, limit: int) -> bool:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from gateway.approvals.feed import Feed
+from gateway.auth.open_requests import OpenRequests
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.frontend.exchange import Exchange
@@ -36,6 +37,7 @@ class LegacyFrontend:
         sessions: Sessions,
         methods: LegacyMethods,
         throttle: Throttle,
+        open_requests: OpenRequests,
         decisions: Feed,
         clock: Clock,
         calls: Background,
@@ -46,6 +48,7 @@ class LegacyFrontend:
         self._sessions = sessions
         self._methods = methods
         self._throttle = throttle
+        self._open_requests = open_requests
         self._decisions = decisions
         self._clock = clock
         self._calls = calls
@@ -108,7 +111,9 @@ class LegacyFrontend:
 
     async def _http_sse(self, exchange: Exchange) -> web.StreamResponse:
         """Revision 2024-11-05: this stream is the session, and carries every answer."""
-        session = await self._sessions.create(SessionState(exchange.principal.id, exchange.scope))
+        session = await self._sessions.create(
+            exchange.principal, SessionState(exchange.principal.id, exchange.scope)
+        )
         try:
             with Reply(exchange.http, exchange.accepts, self._clock) as reply:
                 await self._sessions.take_stream(session)
@@ -143,7 +148,7 @@ class LegacyFrontend:
             await self._sessions.find(proposed, exchange.principal, exchange.scope) if proposed else None
         )
         if session is None:
-            session = await self._sessions.create(state)
+            session = await self._sessions.create(exchange.principal, state)
         else:
             await self._sessions.update(session, lambda old: replace(state, stream_node=old.stream_node))
         answer = Response(request.id, await self._methods.welcome(session.caller(exchange.principal)))
@@ -159,7 +164,7 @@ class LegacyFrontend:
                     INVALID_REQUEST, f"The {names.SESSION} header is required; send initialize first"
                 )
             state = SessionState(exchange.principal.id, exchange.scope, version or versions.UNSTATED)
-            return self._sessions.throwaway(state)
+            return self._sessions.throwaway(exchange.principal, state)
         session = await self._sessions.find(session_id, exchange.principal, exchange.scope)
         if session is None:
             raise Rejection(
@@ -190,7 +195,7 @@ class LegacyFrontend:
         self, exchange: Exchange, session: Session, requests: list[Request], reply: Reply | None
     ) -> list[asyncio.Task[Response]]:
         size = exchange.size // max(len(requests), 1)
-        return [
+        tasks = [
             session.run(
                 request.id,
                 self._methods.answer(session, exchange.principal, request, reply, size),
@@ -198,6 +203,9 @@ class LegacyFrontend:
             )
             for request in requests
         ]
+        for task in tasks:
+            self._open_requests.adopt(exchange.bearer, task)
+        return tasks
 
 
 def _forward(session: Session, task: asyncio.Task[Response]) -> None:

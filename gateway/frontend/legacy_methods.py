@@ -87,7 +87,7 @@ class LegacyMethods:
         if message.method == "notifications/cancelled":
             return session.cancel(named_request(message))
         if message.method == "notifications/roots/list_changed":
-            self._router.roots_changed(session.caller(Principal(session.state.principal)))
+            self._router.roots_changed(session.caller(session.principal))
             return False
         return True
 
@@ -134,14 +134,12 @@ class LegacyMethods:
         return {}
 
     async def _subscribe(self, session: Session, caller: Caller, uri: str) -> None:
-        if uri in session.state.subscriptions:
-            return
-        if len(session.state.subscriptions) >= MAX_SUBSCRIPTIONS or len(uri) > MAX_URI_LENGTH:
+        if len({*session.state.subscriptions, uri}) > MAX_SUBSCRIPTIONS or len(uri) > MAX_URI_LENGTH:
             message = (
                 f"A session takes {MAX_SUBSCRIPTIONS} subscriptions, to URIs of {MAX_URI_LENGTH} characters"
             )
             raise RpcError(INVALID_PARAMS, message)
-        await self._watches.add(session, caller, uri)
+        await self._watches.add(session, caller.principal, uri)
         await self._sessions.update(
             session, lambda s: replace(s, subscriptions=tuple({*s.subscriptions, uri}))
         )

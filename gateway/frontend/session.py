@@ -36,12 +36,21 @@ class SessionState(Struct, frozen=True, omit_defaults=True):
     stream_node: str | None = None  # the process with its newest stream
 
 
+class Watch(Struct, frozen=True):
+    rights: Principal  # under which it was allowed
+    stop: Callable[[], object]
+
+
 class Session:
-    def __init__(self, session_id: str | None, state: SessionState, relay: Relay, clock: Clock) -> None:
+    def __init__(
+        self, session_id: str | None, principal: Principal, state: SessionState, relay: Relay, clock: Clock
+    ) -> None:
         """A session without an id lasts for one request."""
         self.id = session_id
+        # As of its latest request here. Only the id is stored, since groups belong to a credential.
+        self.principal = principal
         self.state = state
-        self.watches: dict[str, Callable[[], object]] = {}  # by resource URI: how to stop
+        self.watches: dict[str, Watch] = {}  # by resource URI
         self.ended = False
         self._relay = relay
         self._clock = clock
@@ -176,8 +185,11 @@ class Session:
         self.hang_up()
         for task in self._running:
             task.cancel()
+        self.stop_watching()
+
+    def stop_watching(self) -> None:
         while self.watches:
-            self.watches.popitem()[1]()
+            self.watches.popitem()[1].stop()
 
     def _send_on(self, reply: Reply | None, message: Message) -> bool:
         return (reply is not None and reply.send(message)) or self.send(message)

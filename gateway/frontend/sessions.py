@@ -3,8 +3,9 @@
 import re
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import structlog
@@ -19,7 +20,7 @@ from gateway.frontend.session_watches import SessionWatches
 from gateway.pipeline.changes import Changes
 from gateway.principal import Principal
 from gateway.protocol.call import Caller
-from gateway.protocol.messages import parse_one
+from gateway.protocol.messages import Notification, parse_one
 from gateway.settings import model
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Record, Store, StoreError, time_rank
 
@@ -44,6 +45,7 @@ class _Held(Struct):
     stop_listening: Callable[[], None]
     checked_at: float
     renewing: bool = False
+    restoring: bool = False
 
 
 class Sessions:
@@ -73,13 +75,15 @@ class Sessions:
         relay.serve(_CHANGED, str, self._changed_elsewhere)
         relay.on(TO_CLIENT, tuple[str, Raw], self._send_here)
 
-    def throwaway(self, state: SessionState) -> Session:
-        return Session(None, state, self._relay, self._clock)
+    def throwaway(self, principal: Principal, state: SessionState) -> Session:
+        return Session(None, principal, state, self._relay, self._clock)
 
     def held(self, session_id: str) -> Session | None:
         return held.session if (held := self._held.get(session_id)) else None
 
-    async def create(self, state: SessionState, session_id: str | None = None) -> Session:
+    async def create(
+        self, principal: Principal, state: SessionState, session_id: str | None = None
+    ) -> Session:
         index = _index(state)
         if await self._store.count(_TABLE, index) >= MAX_PER_PRINCIPAL:
             for oldest in (await self._store.scan(_TABLE, index, limit=1)).records:
@@ -87,7 +91,9 @@ class Sessions:
         write = self._put(session_id or secrets.token_hex(16), state, ABSENT)
         await self._store.commit([write])
         log.debug("session opened", principal=state.principal, version=state.version, session=write.key[:6])
-        return self._hold(Record(write.key, write.value, write.version, write.expires)).session
+        held = self._hold(Record(write.key, write.value, write.version, write.expires), principal)
+        assert held is not None
+        return held.session
 
     async def find(self, session_id: str, principal: Principal, scope: str | None) -> Session | None:
         """Another principal's session looks like none at all."""
@@ -95,13 +101,14 @@ class Sessions:
         if held is None or min(held.expires, held.checked_at + RECHECK_SECONDS) <= self._clock.now():
             if not _LEGAL_ID.fullmatch(session_id):
                 return None
-            held = await self._load(session_id)
+            held = await self._load(session_id, principal)
         if held is None and self._settings.adopt_client_ids:
             with suppress(Conflict):
-                return await self.create(SessionState(principal.id, scope), session_id)
-            held = await self._load(session_id)
+                return await self.create(principal, SessionState(principal.id, scope), session_id)
+            held = await self._load(session_id, principal)
         if held is None or (held.session.state.principal, held.session.state.scope) != (principal.id, scope):
             return None
+        held.session.principal = principal
         self.used(held.session)
         return held.session
 
@@ -165,9 +172,40 @@ class Sessions:
                 if held.session.in_use:
                     self.used(held.session)
                     self._take_vacant_stream(held.session)
+                    self._restore_watches(held)
                 elif held.expires <= self._clock.now():
                     with suppress(StoreError):
                         await self._load(session_id)
+
+    async def stop_watches(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        """They stay stored, for the next stream that a valid credential opens."""
+        for session in [held.session for held in self._held.values() if held.session.watches]:
+            if await is_withdrawn(session.principal):
+                session.stop_watching()
+
+    def _notify(self, session_id: str, notification: Notification) -> None:
+        held = self._held[session_id]
+        held.session.notify(notification)
+        if notification.method == "notifications/resources/list_changed":  # as after a reload or an outage
+            self._restore_watches(held)
+
+    def _restore_watches(self, held: _Held) -> None:
+        """Try again those that failed, as when their upstream was still down after a restart."""
+
+        async def restore() -> None:
+            try:
+                await self._watches.align(session)
+            finally:
+                held.restoring = False
+
+        session = held.session
+        if (
+            session.has_stream
+            and not held.restoring
+            and len(session.watches) < len(session.state.subscriptions)
+        ):
+            held.restoring = True
+            self._background.spawn(restore())
 
     async def _changed_elsewhere(self, session_id: str, _emit: Emit) -> None:
         if session_id in self._held and (held := await self._load(session_id)):
@@ -193,20 +231,21 @@ class Sessions:
         await self._relay.tell_and_confirm(_CHANGED, session_id)
         self._forget(session_id, ended=True)
 
-    async def _load(self, session_id: str) -> _Held | None:
+    async def _load(self, session_id: str, asker: Principal | None = None) -> _Held | None:
+        """A session comes into memory only at a request of its own principal's."""
         before = held.version if (held := self._held.get(session_id)) else None
         record = await self._store.get(_TABLE, session_id)
         held = self._held.get(session_id)
         if held is not None and held.version != before:  # written here meanwhile, so the read may be older
-            return await self._load(session_id)
+            return await self._load(session_id, asker)
         if record is None:
             if held is not None and held.session.in_use and held.expires <= self._clock.now():
                 return held  # it has only lapsed, and its next renewal puts it back
             self._forget(session_id, ended=True)
             return None
-        return self._hold(record)
+        return self._hold(record, asker)
 
-    def _hold(self, record: Record) -> _Held:
+    def _hold(self, record: Record, asker: Principal | None) -> _Held | None:
         state = msgspec.json.decode(record.value, type=SessionState)
         held = self._held.get(record.key)
         if held is not None and held.session.state.principal == state.principal:
@@ -218,12 +257,14 @@ class Sessions:
             )
             return held
         self._forget(record.key, ended=True)
+        if asker is None or asker.id != state.principal:
+            return None
         if len(self._held) >= MAX_IN_MEMORY:
             self._forget(
                 next((key for key, old in self._held.items() if not old.session.in_use), ""), ended=False
             )
-        session = Session(record.key, state, self._relay, self._clock)
-        stop = self._changes.listen(session.caller(Principal(state.principal)), session.notify)
+        session = Session(record.key, asker, state, self._relay, self._clock)
+        stop = self._changes.listen(session.caller(asker), partial(self._notify, record.key))
         held = self._held[record.key] = _Held(
             session, record.version, record.expires or 0, stop, self._clock.now()
         )
@@ -235,7 +276,7 @@ class Sessions:
             held.session.end()
             if ended:
                 log.debug("session ended", principal=held.session.state.principal, session=session_id[:6])
-                self._on_end(held.session.caller(Principal(held.session.state.principal)))
+                self._on_end(held.session.caller(held.session.principal))
 
     def _put(self, session_id: str, state: SessionState, expect: str) -> Put:
         now = self._clock.now()

@@ -2,22 +2,20 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from typing import Literal, cast
 
 import structlog
 from cachetools import LRUCache
-from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec import Raw
 
 from gateway.builtin import BuiltinTool
-from gateway.policy.model import Category
-from gateway.policy.rulebook import InForce, Rulebook, Subject
+from gateway.pipeline.target import Target
+from gateway.pipeline.visibility import FILTER_SLICE, Visibility
+from gateway.policy.rulebook import InForce, Rulebook
 from gateway.principal import ANONYMOUS, Principal
 from gateway.protocol.call import GATEWAY, Caller, Result
 from gateway.protocol.capabilities import CacheHints
-from gateway.protocol.errors import INVALID_PARAMS, Denied, RpcError
+from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import raw
-from gateway.protocol.tools import Hints, ToolTraits
 from gateway.settings.model import ListCache
 from gateway.upstream.listing import EMPTY, TOOLS, Entry, Listing, ListKind
 from gateway.upstream.lists import Freshness
@@ -27,45 +25,8 @@ from gateway.upstream.server import Upstream
 log = structlog.get_logger()
 
 MAX_MERGED_BYTES = 64 << 20
-# Policy is applied to this many items at a time, so that a long list does not hold up calls.
-FILTER_SLICE = 100
 # A name that is not in the lists as last seen may have been added since.
 _LOOKS: tuple[Freshness, ...] = ("known", "recent")
-
-
-class Target(Struct, frozen=True):
-    kind: ListKind
-    upstream: Upstream
-    name: str  # the upstream's own, or a URI
-    entry: Entry | None = None  # if it is listed
-    # unknown: the name points to an upstream that could not say what it has.
-    standing: Literal["callable", "withheld", "unknown"] = "callable"
-    governed: bool = True
-
-    @property
-    def traits(self) -> ToolTraits | None:
-        return self.entry.traits if self.entry else None
-
-    @property
-    def definition(self) -> Raw | None:
-        return self.entry.definitions["modern"] if self.entry else None
-
-    @property
-    def subject(self) -> Subject:
-        """What policy and activity call it, so that a change of prefix dodges nothing."""
-        category, upstream, traits = cast(Category, self.kind.feature), self.upstream.name, self.traits
-        if category == "resources":
-            return Subject(category, self.name, upstream, listed=False)
-        name, hints = upstream + SEPARATOR + self.name, traits.hints if traits else Hints()
-        return Subject(category, name, upstream, hints, self.entry is not None)
-
-    def require_callable(self, asked_for: str) -> None:
-        if self.standing == "withheld":
-            raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
-        if self.standing == "unknown":
-            raise self.upstream.refusal(
-                self.upstream.health.unavailable(f"has not listed its {self.kind.field} yet")
-            )
 
 
 class Catalog:
@@ -73,6 +34,7 @@ class Catalog:
         self.upstreams: dict[str, Upstream] = {}
         self._hints = CacheHints(settings.ttl_ms, settings.scope == "private")
         self._policy = policy
+        self.visibility = Visibility(policy)
         self._builtins: list[BuiltinTool] = []
         self._builtin_names: dict[str, BuiltinTool] = {}
         self._merged: LRUCache[object, Raw] = LRUCache(MAX_MERGED_BYTES, lambda items: len(items) + 4096)
@@ -103,14 +65,14 @@ class Catalog:
 
     async def merged(self, kind: ListKind, caller: Caller) -> Result:
         upstreams, rulebook, principal = self.visible(caller), self._policy.rulebook, caller.principal
-        found = await asyncio.gather(*(upstream.listing(kind, caller, "current") for upstream in upstreams))
+        found = await asyncio.gather(
+            *(self.visibility.listing(upstream, kind, caller, "current") for upstream in upstreams)
+        )
         listings = tuple(cached.listing or EMPTY for cached in found)
         own = tuple(
             bytes(tool.shown_to(caller)) for tool in self._own(kind, caller) if self.offers(tool, caller)
         )
-        judged_as = (
-            replace(principal, credential=None) if rulebook.reads_principal else principal.id == ANONYMOUS.id
-        )
+        judged_as = principal.rights if rulebook.reads_principal else principal.id == ANONYMOUS.id
         key = (kind, caller.era, caller.scope, listings, own, rulebook, judged_as)
         if (items := self._merged.get(key)) is None:
             items = await self._merge(kind, caller, upstreams, listings, own)
@@ -137,7 +99,9 @@ class Catalog:
         for freshness in _LOOKS:
             listings = {}
             for upstream in candidates:
-                listing = listings[upstream] = (await upstream.listing(kind, caller, freshness)).listing
+                listing = listings[upstream] = (
+                    await self.visibility.listing(upstream, kind, caller, freshness)
+                ).listing
                 if listing and (entry := (listing.by_name if scoped else listing.by_exposed).get(name)):
                     return Target(kind, upstream, entry.name, entry)
         # One that the name points to by its prefix goes before one that takes any name.
@@ -147,12 +111,20 @@ class Catalog:
                 return target
         raise RpcError(INVALID_PARAMS, kind.unknown(name))
 
-    async def find_tool(self, caller: Caller, upstream: str, canonical: str) -> Target:
-        target = await self.find(
-            TOOLS, replace(caller, scope=upstream), canonical.removeprefix(upstream + SEPARATOR)
+    async def find_held(
+        self, caller: Caller, upstream: Upstream, canonical: str, freshness: Freshness, *, may_open: bool
+    ) -> Target | None:
+        """The tool of a held call. It is "unknown" unless the list is the caller's, and not out of date."""
+        name = canonical.removeprefix(upstream.name + SEPARATOR)
+        cached = await upstream.listing(TOOLS, caller, freshness, exact=True, may_open=may_open)
+        entry = (cached.listing or EMPTY).by_name.get(name)
+        if cached.outdated:
+            return Target(TOOLS, upstream, name, entry, "unknown")
+        return (
+            Target(TOOLS, upstream, name, entry)
+            if entry
+            else _unlisted(TOOLS, upstream, cached.listing, name, None)
         )
-        target.require_callable(canonical)
-        return target
 
     async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
         """Each rule and glob that matches no tool. An upstream that is down may have any."""

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from gateway.pipeline.catalog import Target
 from gateway.pipeline.resources import ResourceRoutes
+from gateway.pipeline.target import Target
 from gateway.pipeline.tasks import Tasks
 from gateway.protocol.call import REQUEST_STATE_SECONDS, Call, Question, Result
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, missing_capability

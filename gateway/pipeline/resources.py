@@ -100,7 +100,10 @@ class ResourceRoutes:
         async def listings(kind: ListKind) -> list[tuple[Upstream, Listing]]:
             upstreams = self._catalog.visible(caller)
             found = await asyncio.gather(
-                *(upstream.listing(kind, caller, freshness) for upstream in upstreams)
+                *(
+                    self._catalog.visibility.listing(upstream, kind, caller, freshness)
+                    for upstream in upstreams
+                )
             )
             return [
                 (upstream, cached.listing or EMPTY) for upstream, cached in zip(upstreams, found, strict=True)

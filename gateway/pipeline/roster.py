@@ -1,11 +1,12 @@
 """The life of the configured upstreams: started, replaced when their settings change, and closed."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from gateway.background import Background
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.changes import Changes
+from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY
 from gateway.settings import upstream as model
 from gateway.upstream.server import Shared, Upstream
@@ -56,6 +57,10 @@ class Roster:
                 self._changes.list_changed(feature, None)
 
         self._waits.spawn(announce())
+
+    async def cancel_parked(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        for upstream in self.running:
+            await upstream.cancel_parked(is_withdrawn)
 
     async def close(self) -> None:
         await self._waits.close()

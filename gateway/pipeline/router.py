@@ -1,19 +1,23 @@
 """Everything a frontend can ask of the gateway, with no regard to the era it speaks."""
 
+import asyncio
 import re
 from collections.abc import Callable
 
 import structlog
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.pipeline import tasks
-from gateway.pipeline.catalog import Catalog, Target
+from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.instructions import Instructions
 from gateway.pipeline.invoke import Invoker
 from gateway.pipeline.resources import ResourceRoutes, resource_not_found
+from gateway.pipeline.target import Target
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.arguments import over_arguments
-from gateway.policy.rulebook import InForce, denial
+from gateway.policy.rulebook import InForce, Subject, denial
+from gateway.principal import Principal
 from gateway.protocol.call import (
     Call,
     Caller,
@@ -35,9 +39,11 @@ from gateway.protocol.errors import (
     RpcError,
     method_not_found,
 )
-from gateway.protocol.fields import Fields, fields_of, read, require
+from gateway.protocol.fields import Fields, fields_of, raw, read, require
+from gateway.protocol.messages import Notification
 from gateway.store.contract import StoreError
 from gateway.upstream.listing import KINDS, PROMPTS, RESOURCES
+from gateway.upstream.server import Upstream
 
 log = structlog.get_logger()
 
@@ -47,6 +53,26 @@ _CORE = re.compile(
     r"(initialize|ping|server|tools|prompts|resources|completion|logging|subscriptions|tasks|notifications"
     r"|sampling|elicitation|roots)(/|$)"
 )
+
+
+class _ReadableUpdates(Struct, frozen=True):
+    """Policy may change under a subscription, and an update may name a part of the resource that it denies.
+    Those for one listener are equal, so an update that fits two of its subscriptions is still sent once."""
+
+    policy: InForce
+    upstream: str
+    principal: Principal
+    notify: Notify
+
+    def __call__(self, notification: Notification) -> None:
+        uri = read(notification.params.get("uri"), str)
+        if uri is None or _may_read(self.policy, self.principal, self.upstream, uri):
+            self.notify(notification)
+
+
+def _may_read(policy: InForce, principal: Principal, upstream: str, uri: str) -> bool:
+    subject = Subject("resources", uri, upstream, listed=False)
+    return policy.rulebook.plan(subject, principal).verdict({}).effect == "allow"
 
 
 class Router:
@@ -85,10 +111,7 @@ class Router:
 
     async def offer(self, caller: Caller) -> Offer:
         """What the visible upstreams provide between them."""
-        upstreams = self._catalog.visible(caller)
-        for upstream in upstreams:
-            await upstream.health.settled()
-        offers = {upstream.name: upstream.offer(caller) for upstream in upstreams}
+        offers = {upstream.name: offer for upstream, offer in (await self._offers(caller)).items()}
         every = list(offers.values())
         features = frozenset({"tools"}).union(*(offer.features for offer in every))
         personal = CacheHints(private=self._policy.differs_by_caller)
@@ -108,6 +131,18 @@ class Router:
             hints=self._catalog.hints([personal, *(offer.hints for offer in every)]),
         )
 
+    async def _offers(self, caller: Caller) -> dict[Upstream, Offer]:
+        """An upstream that policy hides keeps its features, for the day that a reload reveals it."""
+
+        async def offer_of(upstream: Upstream) -> Offer:
+            await upstream.health.settled()
+            offer = upstream.offer(caller)
+            bare = replace(offer, instructions="", extensions={}, experimental={})
+            return bare if bare == offer or await self._catalog.visibility.hides(upstream, caller) else offer
+
+        upstreams = self._catalog.visible(caller)
+        return dict(zip(upstreams, await asyncio.gather(*map(offer_of, upstreams)), strict=True))
+
     def offers_tasks(self, caller: Caller) -> bool:
         return any(upstream.offer(caller).tasks for upstream in self._catalog.visible(caller))
 
@@ -117,7 +152,9 @@ class Router:
             upstream = (await self._resource(caller, uri)).upstream
             if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
                 raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
-            return await upstream.watch(caller, uri, notify)
+            return await upstream.watch(
+                caller, uri, _ReadableUpdates(self._policy, upstream.name, caller.principal, notify)
+            )
         except Exception as error:
             raise as_rpc_error(error) from None
 
@@ -147,14 +184,14 @@ class Router:
 
     async def _prompt(self, caller: Caller, name: str) -> Target:
         target = await self._catalog.find(PROMPTS, caller, name)
-        target.require_callable(name)
+        target.require_callable(name, self._policy.rulebook, caller.principal)
         if not self._policy.rulebook.plan(target.subject, caller.principal).usable:
             raise Denied(INVALID_PARAMS, PROMPTS.unknown(name))
         return target
 
     async def _resource(self, caller: Caller, uri: str) -> Target:
         target = Target(RESOURCES, await self._resources.find(caller, uri), uri)
-        if self._policy.rulebook.plan(target.subject, caller.principal).verdict({}).effect != "allow":
+        if not _may_read(self._policy, caller.principal, target.upstream.name, uri):
             raise resource_not_found(caller, uri)
         return target
 
@@ -173,7 +210,14 @@ class Router:
         result = await self._invoker.invoke(call, target)
         if result.kind != "complete":
             return result
-        return Result(CacheHints(private=True).as_fields() | result.fields)
+        fields = CacheHints(private=True).as_fields() | result.fields
+        # A cache may give what is "public" to anyone (2026-07-28 caching, "Security Considerations").
+        if not CacheHints.of(fields).private and (
+            target.upstream.settings.forward_identity
+            or self._policy.rulebook.differs_by_principal(target.subject)
+        ):
+            fields["cacheScope"] = raw("private")
+        return Result(fields)
 
     async def _complete(self, call: Call) -> Result:
         await self._require(call, "completions")
@@ -198,10 +242,10 @@ class Router:
         No rule can name it, so it is left to `policy.default`."""
         method, allowed = call.method, self._policy.rulebook.default == "allow"
         if allowed and method.isascii() and method.isprintable() and not _CORE.match(method.strip().lower()):
-            upstreams = self._catalog.visible(call.caller)
-            for upstream in upstreams:
-                await upstream.health.settled()
-            extended = [up for up in upstreams if (o := up.offer(call.caller)).extensions or o.experimental]
+            offers = await self._offers(call.caller)
+            extended = [
+                upstream for upstream, offer in offers.items() if offer.extensions or offer.experimental
+            ]
             if len(extended) == 1:
                 return await extended[0].call(call)
         raise method_not_found(method)

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from gateway.api import Listed, PageQuery, Route, bad_cursor, listed, not_found
-from gateway.pipeline.catalog import Catalog, Target, merge
+from gateway.pipeline.catalog import Catalog, merge
+from gateway.pipeline.target import Target
 from gateway.policy.rulebook import InForce
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY

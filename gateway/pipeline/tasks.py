@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -12,13 +13,16 @@ from gateway.approvals.decision import ID_PREFIX
 from gateway.clock import Clock
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.resources import ResourceRoutes
+from gateway.principal import Principal
 from gateway.protocol.call import Call, Caller, Result
-from gateway.protocol.capabilities import client_capabilities
-from gateway.protocol.errors import INVALID_PARAMS, RpcError, missing_capability, quoted
+from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
+from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError, missing_capability, quoted
 from gateway.protocol.fields import Fields, encode, fields_of, raw, read, require
 from gateway.protocol.tasks import TERMINAL, status_of
-from gateway.protocol.versions import TASKS_EXTENSION
-from gateway.store.contract import Put, Store, time_rank
+from gateway.protocol.versions import MODERN, TASKS_EXTENSION
+from gateway.store.contract import Delete, Put, Store, StoreError, Write, time_rank
+from gateway.store.sweeper import Unfinished
+from gateway.store.table import Table
 
 METHODS = frozenset({"tasks/get", "tasks/update", "tasks/cancel"})
 # A server may extend a task's TTL, so its id outlives a short one.
@@ -41,6 +45,14 @@ class _Task(Struct, frozen=True):
     final: Fields | None = None  # its state, if that is settled here and the upstream is not asked
 
 
+class _Running(Struct, frozen=True):
+    """A task that has not been seen to end, and whose work it is."""
+
+    id: str
+    principal: Principal
+    scope: str | None
+
+
 class Tasks:
     def __init__(
         self,
@@ -54,6 +66,7 @@ class Tasks:
         self._catalog = catalog
         self._resources = resources
         self._store = store
+        self._running = Table(store, "running-tasks", _Running)
         self._clock = clock
 
     async def adopt(self, caller: Caller, upstream: str, created: Result) -> Result:
@@ -62,7 +75,11 @@ class Tasks:
         task = replace(
             _new(caller, created), upstream=upstream, upstream_id=created.fields.get("taskId", raw(None))
         )
-        task_id = await self._save(task, life)
+        task_id, expires = _new_id(), self._clock.now() + life
+        running = encode(_Running(task_id, caller.principal, caller.scope))
+        await self._save(
+            task_id, task, life, Put(self._running.name, task_id, running, None, expires, {"all": ""})
+        )
         return replace(created, fields=created.fields | fields_of(taskId=task_id))
 
     async def finished(self, caller: Caller, result: Result) -> Fields:
@@ -75,7 +92,8 @@ class Tasks:
             ttlMs=int(FINISHED_LIFE_SECONDS * 1000),
             result=result.fields,
         )
-        task_id = await self._save(replace(_new(caller, result), final=state), FINISHED_LIFE_SECONDS)
+        task_id = _new_id()
+        await self._save(task_id, replace(_new(caller, result), final=state), FINISHED_LIFE_SECONDS)
         return state | fields_of(taskId=task_id)
 
     async def handle(self, call: Call) -> Result:
@@ -98,6 +116,8 @@ class Tasks:
         )
         if status_of(result.fields) in TERMINAL:
             await self._resources.note(call.caller, upstream, result)
+            with suppress(StoreError):
+                await self._store.commit([Delete(self._running.name, task_id)])
         return Result(result.fields | named if "taskId" in result.fields else result.fields, boxed=task.boxed)
 
     async def settle(self, caller: Caller, task_id: str, state: Fields) -> None:
@@ -105,18 +125,33 @@ class Tasks:
         if task_id.startswith(ID_PREFIX):  # a decision keeps its own
             return
         task = await self._load(caller, task_id)
-        await self._save(replace(task, final=state), FINISHED_LIFE_SECONDS, task_id)
+        await self._save(task_id, replace(task, final=state), FINISHED_LIFE_SECONDS)
+
+    async def cancel_all(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        unreached = False
+        async for running in self._running.every("all"):
+            if await is_withdrawn(running.principal):
+                caller = Caller(running.principal, MODERN, NO_CAPABILITIES.with_tasks(), running.scope)
+                try:
+                    with suppress(RpcError):  # its server has ended or forgotten it
+                        await self.handle(Call(caller, "tasks/cancel", fields_of(taskId=running.id)))
+                    await self._store.commit([Delete(self._running.name, running.id)])
+                except Refusal:
+                    unreached = True
+        if unreached:
+            raise Unfinished
 
     async def owned(self, caller: Caller, after: str | None) -> tuple[list[str], str | None]:
         index = _index(caller.principal.id, caller.scope)
         page = await self._store.scan(_TABLE, index, limit=PAGE_SIZE, after=after, descending=True)
         return [record.key for record in page.records], page.cursor
 
-    async def _save(self, task: _Task, life: float, task_id: str | None = None) -> str:
-        now, task_id = self._clock.now(), task_id or f"task_{secrets.token_hex(16)}"
+    async def _save(self, task_id: str, task: _Task, life: float, *more: Write) -> None:
+        now = self._clock.now()
         indexes = {_index(task.principal, task.scope): time_rank(now)}
-        await self._store.commit([Put(_TABLE, task_id, encode(task), expires=now + life, indexes=indexes)])
-        return task_id
+        await self._store.commit(
+            [Put(_TABLE, task_id, encode(task), expires=now + life, indexes=indexes), *more]
+        )
 
     async def _load(self, caller: Caller, task_id: str) -> _Task:
         record = await self._store.get(_TABLE, task_id) if task_id.isidentifier() else None
@@ -124,6 +159,10 @@ class Tasks:
         if task is None or (task.principal, task.scope) != (caller.principal.id, caller.scope):
             raise _unknown(task_id)
         return task
+
+
+def _new_id() -> str:
+    return f"task_{secrets.token_hex(16)}"
 
 
 def _new(caller: Caller, result: Result) -> _Task:

@@ -1,20 +1,20 @@
 """The path of every `tools/call`: its steps, in order, inside its activity record."""
 
-from collections.abc import Awaitable
-from functools import partial
-
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.activity.events import Outcome
 from gateway.activity.recorder import Recorder, Trail, outcome_of
 from gateway.api import ApiError
 from gateway.approvals.decision import Case
 from gateway.approvals.desk import Desk, Request, resumes_decision
-from gateway.approvals.runner import Stale
+from gateway.approvals.receipts import not_sent
+from gateway.auth.revocations import Revocations
 from gateway.builtin import BuiltinTool, error_result
 from gateway.lockstep import Lockstep
-from gateway.pipeline.catalog import Catalog, Target
+from gateway.pipeline.approval_checks import ApprovalChecks
+from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.invoke import Invoker
+from gateway.pipeline.target import Target
 from gateway.policy.arguments import over_arguments
 from gateway.policy.rate_limits import RateLimits
 from gateway.policy.rulebook import InForce, Plan, Verdict, denial
@@ -25,6 +25,7 @@ from gateway.protocol.headers import check_param_headers
 from gateway.upstream.listing import TOOLS
 
 Tool = Target | BuiltinTool
+_WITHDRAWN = "The credential of this request was revoked or removed"
 
 
 class ToolCalls:
@@ -34,6 +35,8 @@ class ToolCalls:
         policy: InForce,
         limits: RateLimits,
         desk: Desk,
+        checks: ApprovalChecks,
+        revocations: Revocations,
         invoker: Invoker,
         recorder: Recorder,
     ) -> None:
@@ -41,6 +44,8 @@ class ToolCalls:
         self._policy = policy
         self._limits = limits
         self._desk = desk
+        self._checks = checks
+        self._revocations = revocations
         self._invoker = invoker
         self._recorder = recorder
         self._lockstep = Lockstep()
@@ -103,7 +108,7 @@ class ToolCalls:
         trail.upstream, trail.tool, trail.hints = subject.upstream, subject.name, subject.hints
         trail.listed = subject.listed
         if isinstance(tool, Target) and tool.standing != "callable":
-            tool.require_callable(name)
+            tool.require_callable(name, self._policy.rulebook, caller.principal)
         plan = self._policy.rulebook.plan(subject, caller.principal) if tool.governed else None
         if plan is not None and not plan.usable:
             trail.rule = plan.barred_by
@@ -115,31 +120,27 @@ class ToolCalls:
             check_param_headers(tool.traits.mirrored, call.params, call.mirrored)
         return tool, plan
 
-    def _invoke(self, tool: Tool, trail: Trail, call: Call) -> Awaitable[Result]:
-        return self._invoker.invoke(call, tool) if isinstance(tool, Target) else tool.run(call, trail)
+    async def _invoke(self, tool: Tool, trail: Trail, call: Call) -> Result:
+        if await self._revocations.is_withdrawn(call.caller.principal):
+            raise Refusal("denied", _WITHDRAWN)
+        return await (self._invoker.invoke(call, tool) if isinstance(tool, Target) else tool.run(call, trail))
 
     async def prepare_approved(self, caller: Caller, case: Case) -> Handler:
-        """An approved call takes the same steps again, with its decision in place of the hold."""
-        held = case.decision
-        call = Call(caller, "tools/call", {"arguments": held.arguments})
-        try:
-            tool = self._catalog.builtin(caller, held.tool) or await self._catalog.find_tool(
-                caller, held.upstream, held.tool
-            )
-        except RpcError:
-            raise Stale("The tool is no longer offered") from None
-        verdict = await _judge(self._policy.rulebook.plan(tool.subject, caller.principal), call)
-        if verdict.effect == "deny":
-            raise Stale("Policy now denies this call")
-        if verdict.effect == "approve" and verdict.rule is not None:
-            terms = ("approvers", "quorum", "owner_may_approve")
-            if any(getattr(verdict.rule, term) != getattr(held, term) for term in terms):
-                raise Stale("Policy now wants this call approved on other terms")
-        if isinstance(tool, Target) and tool.upstream.health.state == "down":
-            wait = f'The approval stands. Call action__wait with {{"decision_id": "{held.id}"}} shortly.'
-            cause = tool.upstream.refusal(tool.upstream.health.unavailable()).cause
-            raise Refusal("upstream_unavailable", cause, wait, decision_id=held.id)
-        return partial(self._invoke, tool, Trail(call, decision_id=held.id))
+        """An approved call is resolved and judged again, and then takes the same last step."""
+        tool, destination = await self._checks.before_run(case, caller), None
+        if isinstance(tool, Target):
+            upstream, destination = tool.upstream, tool.upstream.destination
+            if upstream.health.state == "down" or _is_unconfirmed(tool, case):
+                error = upstream.health.unavailable("has not confirmed that the tool is unchanged")
+                raise not_sent(case, "upstream_unavailable", upstream.refusal(error).cause)
+        if await self._revocations.current(caller.principal, afresh=True) is None:
+            raise not_sent(case, "denied", _WITHDRAWN)
+
+        async def send(call: Call) -> Result:
+            trail = Trail(call, decision_id=case.decision.id)
+            return await self._invoke(tool, trail, replace(call, destination=destination))
+
+        return send
 
     async def turned_away(self, calls: list[Call], outcome: Outcome) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
@@ -155,13 +156,16 @@ async def _judge(plan: Plan, call: Call) -> Verdict:
     return await over_arguments(call.arguments, plan.verdict)
 
 
+def _is_unconfirmed(tool: Target, case: Case) -> bool:
+    """Whether it must wait for its server's list. One that was held unlisted, or has begun, need not."""
+    unlisted = case.basis is not None and case.basis.definition is None
+    return tool.standing == "unknown" and not unlisted and case.run is None
+
+
 async def _request(call: Call, tool: Tool, plan: Plan, verdict: Verdict) -> Request:
     assert verdict.rule is not None
-    subject = tool.subject
-    request = Request(
-        subject.upstream, subject.name, tool.definition, verdict.rule, verdict.unevaluated, plan.facts
-    )
+    request = Request(tool.subject, tool.definition, verdict.rule, verdict.unevaluated, plan.facts)
     if isinstance(tool, Target):
-        return request
-    action, handler_id = await tool.vet(call)
-    return replace(request, action=action, handler_id=handler_id)
+        return replace(request, destination=tool.upstream.destination)
+    route = await tool.vet(call)
+    return request if route is None else replace(request, **asdict(route))

@@ -89,6 +89,7 @@ class Rulebook:
         self.restricts = default != "allow" or any(rule.effect != "allow" for rule in self.rules)
         self.reads_principal = any(rule.when and compiled(rule.when).reads_principal for rule in self.rules)
         self._cached_plan = lru_cache(MAX_PLANS)(self.fresh_plan)
+        self.granting_globs = lru_cache(MAX_PLANS)(self._granting_globs)
 
     def plan(self, subject: Subject, principal: Principal) -> Plan:
         return (self._cached_plan if len(subject.name) <= MAX_CACHED_NAME else self.fresh_plan)(
@@ -129,6 +130,31 @@ class Rulebook:
                     return False
         return False
 
+    def _granting_globs(self, category: Category, upstream: str, principal: Principal) -> tuple[str, ...]:
+        """Those under which a principal might use something of an upstream's, whatever that lists."""
+        facts, found = {**_known_of(principal), "upstream": upstream}, list[str]()
+        named = None if category == "resources" else upstream  # a URI does not say whose it is
+        for rule in self.rules:
+            globs = [glob for glob in getattr(rule, category) if _may_reach(glob, named)]
+            outcome = compiled(rule.when).evaluate(facts) if globs and rule.when else bool(globs)
+            if rule.effect == "allow" or (rule.effect == "approve" and principal.id != ANONYMOUS.id):
+                found += globs if outcome is not False else ()
+            elif outcome is True and any(_takes_all(glob, named) for glob in globs):
+                return tuple(found)
+        return (*found, "*") if self.default == "allow" else tuple(found)
+
+    def differs_by_principal(self, subject: Subject) -> bool:
+        """Whether one caller might be allowed it and another not."""
+        for rule in self.rules:
+            if _covers(getattr(rule, subject.category), subject, rule.effect):
+                condition = compiled(rule.when) if rule.when else None
+                outcome = True if condition is None else condition.evaluate({"upstream": subject.upstream})
+                if outcome is True:
+                    return False
+                if outcome is not False and condition is not None and condition.reads_principal:
+                    return True
+        return False
+
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Each rule with a condition that may not mean what it seems to, and the remedy."""
         for rule in self.rules:
@@ -141,9 +167,7 @@ class Rulebook:
         named = [(rule.name, rule.tools) for rule in self.rules]
         for name, globs in named + [("rate_limits", limit.tools) for limit in self.limits]:
             for glob in globs:
-                if not any(map(_matcher((glob,), False), tools)) and not any(
-                    _may_reach(glob, u) for u in silent
-                ):
+                if not matches_any(glob, tools) and not any(_may_reach(glob, u) for u in silent):
                     yield name, glob
 
 
@@ -191,6 +215,10 @@ def load_files(paths: Sequence[Path], environment: Mapping[str, str]) -> list[Po
 
 def load_rulebook(paths: Sequence[Path], default: Effect) -> Rulebook:
     return Rulebook(load_files(paths, os.environ), default)
+
+
+def matches_any(glob: str, names: Collection[str]) -> bool:
+    return any(map(_matcher((glob,), False), names))
 
 
 def _at_best(plan: Plan) -> Iterator[tuple[Rule, bool | Unknown]]:
@@ -241,3 +269,8 @@ def _matcher(globs: tuple[str, ...], any_case: bool) -> Callable[[str], object]:
 def _may_reach(glob: str, upstream: str | None) -> bool:
     literal = re.split(r"[*?\[]", glob)[0]
     return upstream is None or literal.startswith(f"{upstream}__") or f"{upstream}__".startswith(literal)
+
+
+def _takes_all(glob: str, upstream: str | None) -> bool:
+    """Whether it matches every name of an upstream's, or with None every name."""
+    return glob.endswith("*") and bool(_matcher((glob,), False)(f"{upstream}__" if upstream else ""))

@@ -77,6 +77,7 @@ class Call(Struct, frozen=True):
     ask: Ask | None = None
     mirrored: Mapping[str, str] | None = None  # `Mcp-Param-*` headers, if the caller's era has them
     size: int = 0  # of the request, in bytes
+    destination: str | None = None  # if it is approved: the only one that it may be sent to
 
     @property
     def arguments(self) -> Raw:

@@ -1,5 +1,6 @@
 """Reads a tool's definition: whether clients can take it, and what the gateway must know to call it."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -7,10 +8,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType, field
 
+from gateway.protocol.fields import opened, read
 from gateway.protocol.headers import MirroredParam
 
 JsonType = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, 5.6.2
+# These differ by prefix, era or request, and do not say what the tool does.
+_INCIDENTAL_KEYS = ("name", "icons", "execution", "_meta")
+MAX_DESCRIPTION = 4000
 _HINT_KEYS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
 
@@ -100,6 +105,21 @@ def tool_traits(definition: Raw) -> ToolTraits:
         boxed=tool.output_schema is not None and tool.output_schema.type != "object",
         hints=Hints.of(*map((tool.annotations or {}).get, _HINT_KEYS)),
     )
+
+
+def definition_digest(definition: Raw | None) -> str | None:
+    """The same for two definitions that say the same, whatever the order of their keys."""
+    if definition is None:
+        return None
+    fields = msgspec.json.decode(definition)
+    said = {key: value for key, value in fields.items() if key not in _INCIDENTAL_KEYS and value is not None}
+    return hashlib.sha256(msgspec.json.encode(said, order="sorted")).hexdigest()[:32]
+
+
+def description_of(definition: Raw | None) -> str | None:
+    """As much of it as an approver is shown."""
+    description = read(opened(definition).get("description"), str)
+    return description and description[:MAX_DESCRIPTION]
 
 
 def schema_of(kind: type) -> Any:

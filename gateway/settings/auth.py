@@ -13,6 +13,7 @@ from gateway.settings.document import Invalid, Pem
 from gateway.settings.section import Section, about, protected_url
 
 MIN_HMAC_BYTES = 32  # RFC 7518, 3.2
+_ENTRA_ISSUERS = ("https://login.microsoftonline.", "https://sts.windows.net/")
 Algorithm = Literal[
     "RS256",
     "RS384",
@@ -33,6 +34,9 @@ Algorithm = Literal[
 class Token(Section, frozen=True, kw_only=True):
     token: Annotated[str, about("The bearer token; take it from a variable.")]
     principal: Annotated[str, about("Who presents it.")]
+    name: Annotated[
+        str | None, about("Activity calls it `token_<name>`; if unset, `token_<n>` by its place in the list.")
+    ] = None
     kind: Annotated[Kind, about("A person or an agent.")] = "user"
     owner: Annotated[str | None, about("An agent's user.")] = None
     groups: Annotated[tuple[str, ...], about("The principal's groups.")] = ()
@@ -41,11 +45,13 @@ class Token(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[!-~]+", self.token):
             raise Invalid("token", because="must be visible ASCII, not empty and without spaces")
-        if flaw := self.as_principal(None).flaw():
+        if self.name is not None and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,59}", self.name):
+            raise Invalid("name", because="use a letter, then up to 59 letters, digits, dots, - and _")
+        if flaw := self.as_principal().flaw():
             raise Invalid(flaw[0], because=flaw[1])
 
-    def as_principal(self, credential: str | None) -> Principal:
-        return Principal(self.principal, self.kind, self.owner, self.groups, self.roles, credential)
+    def as_principal(self) -> Principal:
+        return Principal(self.principal, self.kind, self.owner, self.groups, self.roles)
 
 
 class OAuthClient(Section, frozen=True, kw_only=True):
@@ -130,6 +136,11 @@ class Issuer(Section, frozen=True, kw_only=True):
         asymmetric = tuple(name for name in get_args(Algorithm) if not name.startswith("HS"))
         return self.algorithms or (("HS256",) if self.secret else asymmetric)
 
+    @property
+    def has_separate_login(self) -> bool:
+        """Whether the console is another application at the provider than the one that tokens are for."""
+        return self.login is not None and self.login.client_id != self.audience
+
     def verifying_key(self) -> Any:
         from cryptography import x509  # it takes a while to import
         from cryptography.hazmat.primitives.serialization import load_pem_public_key
@@ -155,6 +166,8 @@ class Auth(Section, frozen=True, kw_only=True):
             for earlier in self.tokens[:index]:
                 if token.token == earlier.token:
                     raise Invalid("tokens", index, "token", because="is the same as an earlier token")
+                if token.name is not None and token.name == earlier.name:
+                    raise Invalid("tokens", index, "name", because="an earlier token has this name")
                 same_id = token.principal == earlier.principal
                 if same_id and (token.kind, token.owner) != (earlier.kind, earlier.owner):
                     raise Invalid(
@@ -163,6 +176,19 @@ class Auth(Section, frozen=True, kw_only=True):
         for index, issuer in enumerate(self.jwt):
             if issuer.name in (earlier.name for earlier in self.jwt[:index]):
                 raise Invalid("jwt", index, "name", because="each issuer needs a name of its own")
+
+    def warnings(self) -> Iterator[str]:
+        """Set-ups that can make one person two principals."""
+        for index, each in enumerate(self.jwt):
+            entra = each.issuer.startswith(_ENTRA_ISSUERS)
+            if entra and each.principal_claim == "sub" and each.has_separate_login:
+                yield f"nobody can sign in to the console through '{each.name}'; set `principal_claim: oid`"
+            for other in self.jwt[:index]:
+                if other.issuer == each.issuer and other.kind == each.kind == "user":
+                    yield (
+                        f"'{other.name}' and '{each.name}' have the same issuer, so a person is two "
+                        "principals who can approve each other's calls; make one `kind: agent`, or remove it"
+                    )
 
     def secrets(self) -> Iterator[str]:
         yield from (token.token for token in self.tokens)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
+from msgspec.structs import asdict
 from yarl import URL
 
 from gateway.redaction import is_secret_key
@@ -21,6 +22,17 @@ OWN_HEADERS = (
     "mcp-session-id",
     "mcp-protocol-version",
     "x-gateway-identity",
+)
+# Every other key can change which server, account or data a call reaches.
+_NOT_DESTINATION = (
+    "isolation",
+    "roots",
+    "protocol",
+    "prefix",
+    "timeout",
+    "unlisted_tools",
+    "max_sessions",
+    "idle_timeout",
 )
 _HTTP_ONLY = ("headers", "oauth", "forward_identity", "tls")
 
@@ -108,6 +120,11 @@ class Upstream(Section, frozen=True, kw_only=True):
         """A server on the gateway's own machine may take the roots it asks for at start-up as
         permission, and a client could then widen what the operator allowed."""
         return self.roots == "always" or (self.roots is None and self.url is not None)
+
+    @property
+    def destination(self) -> dict[str, object]:
+        """Only the keys that are set, so that it stays the same when a release adds one."""
+        return {key: value for key, value in asdict(self).items() if value and key not in _NOT_DESTINATION}
 
     def _check_http(self, url: URL) -> None:
         if self.oauth and (url.user or "authorization" in map(str.lower, self.headers)):

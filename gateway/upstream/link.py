@@ -70,6 +70,7 @@ class LinkContext(Struct, frozen=True):
 
     name: str
     settings: Upstream
+    destination: str  # a fingerprint of the settings that decide where calls go
     dialer: Dialer
     events: LinkEvents
     gateway_info: Raw
@@ -88,7 +89,7 @@ class Link(ABC):
         self._watchers: dict[str, list[Notify]] = {}
         self._calls = 0
         self._after_calls: Callable[[], None] | None = None
-        self._principal = Principal(seat.principal or "")  # in full, once it has called
+        self._principal = GATEWAY.principal  # for the requests that are no caller's own
         self._transport: Transport | None = None
         self._opening: asyncio.Task[Transport] | None = None
         self._feed: asyncio.Task[None] | None = None
@@ -135,10 +136,14 @@ class Link(ABC):
     def retry_in(self) -> float:
         return max(self._retry_at - self._context.clock.now(), 0)
 
+    def act_for(self, principal: Principal) -> None:
+        """The seat has only an id, and a forwarded identity needs the groups and the rest."""
+        if principal.id == self.seat.principal:
+            self._principal = principal
+
     async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
         self._calls += 1
-        if call.caller.principal.id == self.seat.principal:
-            self._principal = call.caller.principal
+        self.act_for(call.caller.principal)
         try:
             try:
                 return await self._serve(self._transport or await self.open(), call, tool)
@@ -156,7 +161,7 @@ class Link(ABC):
         else:
             then()
 
-    async def watch(self, uri: str, notify: Notify) -> Callable[[], None]:
+    async def watch(self, principal: Principal, uri: str, notify: Notify) -> Callable[[], None]:
         """Subscribe to a resource. Returns, once the server has agreed, the function that undoes it."""
 
         def stop() -> None:
@@ -167,6 +172,7 @@ class Link(ABC):
 
         if uri not in self._watchers and len(self._watchers) >= MAX_WATCHED:
             raise Unavailable(f"already has {MAX_WATCHED} subscriptions from the gateway")
+        self.act_for(principal)
         watchers = self._watchers.setdefault(uri, [])
         watchers.append(notify)
         try:

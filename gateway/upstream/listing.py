@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -18,7 +18,7 @@ class ListKind(Struct, frozen=True, eq=False):
     method: str
     field: str  # of the result
     key: str  # of an item
-    feature: str  # the capability, and the name in `list_changed`
+    feature: Literal["tools", "prompts", "resources"]  # the capability, and the name in `list_changed`
 
     def unknown(self, name: str) -> str:
         return f"Unknown {self.field.removesuffix('s')}: {quoted(name)}"

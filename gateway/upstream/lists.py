@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 import structlog
 from cachetools import LRUCache
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY, Call, Caller
@@ -21,7 +20,7 @@ from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
 from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.link import LinkContext
-from gateway.upstream.listing import EMPTY, KINDS, Listing, ListKind, build_listing
+from gateway.upstream.listing import EMPTY, KINDS, TOOLS, Listing, ListKind, build_listing
 from gateway.upstream.placement import Placement
 from gateway.upstream.seats import Seat, Seating
 
@@ -39,7 +38,9 @@ RETRY_SECONDS = 1.0
 ROUTING_REFRESH_SECONDS = 60.0
 
 # current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
-Freshness = Literal["current", "known", "recent"]
+# fresh: asked for now, to be sure of a definition.
+Freshness = Literal["current", "known", "recent", "fresh"]
+_MAX_AGES = {"recent": RETRY_SECONDS, "fresh": -math.inf}
 
 
 class View(NamedTuple):
@@ -72,6 +73,7 @@ class Lists:
         rename: Callable[[str], str],
         default_ttl: float,
         on_change: Callable[[str], None],
+        on_tools_fetched: Callable[[], None],
     ) -> None:
         self._context = context
         self._placement = placement
@@ -79,6 +81,7 @@ class Lists:
         self._rename = rename
         self._default_ttl = default_ttl
         self._on_change = on_change
+        self._on_tools_fetched = on_tools_fetched
         self._spawns = context.dialer.spawns
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
@@ -88,6 +91,11 @@ class Lists:
         self._varied: set[ListKind] = set()  # as the gateway has seen
 
     async def get(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
+        """The gateway's own list stands in for one that the caller has never been able to get."""
+        cached = await self.exact(kind, caller, era, freshness)
+        return self.plain(kind, era) if cached.listing is None and kind not in self._private else cached
+
+    async def exact(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
         view = self._view(kind, caller, era)
         cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
         age = self._context.clock.now() - cached.fetched_at
@@ -96,9 +104,7 @@ class Lists:
                 self._refresh(view, cached, caller, announce=True)
             return cached
         ttl = self._default_ttl if cached.hints.ttl_ms is None else cached.hints.ttl_ms / 1000
-        if cached.outdated or age >= (
-            RETRY_SECONDS if freshness == "recent" else min(ttl, self._default_ttl)
-        ):
+        if cached.outdated or age >= _MAX_AGES.get(freshness, min(ttl, self._default_ttl)):
             self._refresh(view, cached, caller, announce=False)
             if cached.fetch is not None:
                 await asyncio.wait(
@@ -106,9 +112,7 @@ class Lists:
                 )
             cached.announce |= cached.fetch is not None or cached.listing is None
             if view.principal is None and self._view(kind, caller, era).principal is not None:
-                return await self.get(kind, caller, era, freshness)  # it has just turned out to be private
-        if cached.listing is None and kind not in self._private:
-            return self.plain(kind, era)
+                return await self.exact(kind, caller, era, freshness)  # it has just turned out to be private
         return cached
 
     def plain(self, kind: ListKind, era: Era) -> Cached:
@@ -117,6 +121,14 @@ class Lists:
 
     def differs_by_caller(self, kind: ListKind) -> bool:
         return kind in self._private or kind in self._varied
+
+    def needs_own_process(self, caller: Caller, era: Era) -> bool:
+        return self._is_spare_process(self._seating.for_calls(caller, era))
+
+    def would_open(self, kind: ListKind, caller: Caller, era: Era) -> bool:
+        """Whether fetching it would start a process or a session for the caller."""
+        view = self._view(kind, caller, era)
+        return view.own and self._placement.is_vacant(view.seat)
 
     def outdate(self, feature: str | None, seat: Seat | None = None) -> None:
         """Forget the shared lists of one feature or all, and those of one caller's seat."""
@@ -135,15 +147,17 @@ class Lists:
 
     def _view(self, kind: ListKind, caller: Caller, era: Era) -> View:
         seat, profile = self._seating.for_calls(caller, era), caller.capabilities.profile
-        # One more process for each capability set would cost more than not sharing its lists.
-        spare_process = (
-            self._spawns and seat.principal is not None and seat.profile not in (b"", NO_CAPABILITIES.profile)
-        )
         personal = self._personal and caller is not GATEWAY
-        if not (own := spare_process or personal or self._placement.has_diverged(seat)):
+        if not (own := self._is_spare_process(seat) or personal or self._placement.has_diverged(seat)):
             seat = self._seating.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
-        return View(kind, seat, profile, replace(caller.principal, credential=None) if private else None, own)
+        return View(kind, seat, profile, caller.principal.rights if private else None, own)
+
+    def _is_spare_process(self, seat: Seat) -> bool:
+        """One more process for each capability set would cost more than not sharing its lists."""
+        return (
+            self._spawns and seat.principal is not None and seat.profile not in (b"", NO_CAPABILITIES.profile)
+        )
 
     def _refresh(self, view: View, cached: Cached, caller: Caller, *, announce: bool) -> None:
         now = self._context.clock.now()
@@ -168,7 +182,8 @@ class Lists:
             return
         finally:
             cached.fetch = None
-        announce = cached.announce and listing is not cached.listing
+        changed = listing is not cached.listing
+        announce = cached.announce and changed
         cached.listing, cached.hints, cached.fetched_at = listing, hints, clock.now()
         cached.outdated = cached.hung = cached.announce = False
         if hints.private:
@@ -178,6 +193,8 @@ class Lists:
             self._varied.add(view.kind)
         if announce:
             self._on_change(view.kind.feature)
+        if changed and view.kind is TOOLS:
+            self._on_tools_fetched()
 
     async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
         """All pages, since some clients never follow a cursor."""

@@ -3,11 +3,13 @@
 import asyncio
 import secrets
 from collections import Counter, deque
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
 from gateway.background import Background
 from gateway.clock import Clock, Timer
+from gateway.principal import Principal
 from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import Fields, fields_of, read, require, without
@@ -25,7 +27,7 @@ class LiveCall:
     """A call that runs in the background, with the questions that it is waiting on."""
 
     def __init__(self, call: Call, handler: Handler, background: Background) -> None:
-        self.principal = call.caller.principal.id
+        self.principal = call.caller.principal  # of its latest round
         self._open: dict[str, tuple[Question, asyncio.Future[Fields]]] = {}
         self._stirred = asyncio.Event()
         self._attending: Call | None = call
@@ -46,7 +48,7 @@ class LiveCall:
 
     async def attend(self, call: Call) -> None:
         """Pass its notifications to `call` until it has finished or has something to ask."""
-        self._attending = call
+        self._attending, self.principal = call, call.caller.principal
         try:
             while self._missed:
                 self._notify(self._missed.popleft())
@@ -131,10 +133,10 @@ class Parking:
         return Result(fields_of(inputRequests=live.questions, requestState=handle), "input_required")
 
     def park(self, handle: str, live: LiveCall) -> None:
-        if len(self._parked) >= MAX_PARKED or self._counts[live.principal] >= MAX_PARKED_PER_PRINCIPAL:
+        if len(self._parked) >= MAX_PARKED or self._counts[live.principal.id] >= MAX_PARKED_PER_PRINCIPAL:
             live.task.cancel()
             raise OutcomeUnknown("asked for input, but too many calls are already waiting for an answer")
-        self._counts[live.principal] += 1
+        self._counts[live.principal.id] += 1
         self._parked[handle] = live, self._clock.call_later(ANSWER_SECONDS, lambda: self.abandon(handle))
 
     def peek(self, handle: str) -> LiveCall | None:
@@ -145,9 +147,14 @@ class Parking:
             return None
         live, timer = self._parked.pop(handle)
         timer.cancel()
-        self._counts -= Counter([live.principal])
+        self._counts -= Counter([live.principal.id])
         return live
 
     def abandon(self, handle: str) -> None:
         if live := self.take(handle):
             live.task.cancel()
+
+    async def abandon_all(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        for handle, (live, _) in list(self._parked.items()):
+            if await is_withdrawn(live.principal):
+                self.abandon(handle)

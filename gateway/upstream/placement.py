@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from gateway.background import Background
 from gateway.cluster.relay import Relay
+from gateway.principal import Principal
 from gateway.protocol.call import Call, Notify, Result
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import fields_of
@@ -49,8 +50,9 @@ class Placement:
             self._gained,
             self._lost,
         )
-        self._remote = Remote(context.name, relay, self)
-        self._stateless = StatelessView(Parking(relay.node, context.clock, self._chores))
+        self._remote = Remote(context.name, context.destination, relay, self)
+        self.parking = Parking(relay.node, context.clock, self._chores)
+        self._stateless = StatelessView(self.parking)
         self._diverged: set[Seat] = set()
         self._departures: dict[Seat, asyncio.Event] = {}  # set when a seat stops being this process's
         self._leaving = False
@@ -89,6 +91,10 @@ class Placement:
     def holds(self, seat: Seat) -> bool:
         """Whether callers' state is on this process's link for the seat."""
         return self._owners.is_mine(seat) or (seat.principal is not None and not self._has_state(seat))
+
+    def is_vacant(self, seat: Seat) -> bool:
+        """Whether using it would start a process or a session."""
+        return self._has_state(seat) and self._owners.known(seat) is None
 
     def has_diverged(self, seat: Seat) -> bool:
         """Whether a list has changed on this seat, so that the shared ones may not hold for it."""
@@ -141,12 +147,12 @@ class Placement:
             await self._reclaim(seat)
         return await self.call_here(seat, call, tool)
 
-    async def watch(self, seat: Seat, uri: str, notify: Notify) -> Callable[[], object]:
+    async def watch(self, seat: Seat, principal: Principal, uri: str, notify: Notify) -> Callable[[], object]:
         """Subscribe to a resource. Returns, once the server has agreed, the function that undoes it."""
         if not self._has_state(seat):
-            return await self.pool.get(seat).watch(uri, notify)
+            return await self.pool.get(seat).watch(principal, uri, notify)
         agreed = asyncio.get_running_loop().create_future()
-        following = self._chores.spawn(self._follow(seat, uri, notify, agreed))
+        following = self._chores.spawn(self._follow(seat, principal, uri, notify, agreed))
         try:
             await agreed
         except BaseException:
@@ -154,11 +160,13 @@ class Placement:
             raise
         return following.cancel
 
-    async def watch_held(self, seat: Seat, uri: str, notify: Notify, agreed: Callable[[], None]) -> None:
+    async def watch_held(
+        self, seat: Seat, principal: Principal, uri: str, notify: Notify, agreed: Callable[[], None]
+    ) -> None:
         if not self._owners.is_mine(seat):
             await self._reclaim(seat)
         departure = self._departures.setdefault(seat, asyncio.Event())
-        stop = await self.pool.get(seat).watch(uri, notify)
+        stop = await self.pool.get(seat).watch(principal, uri, notify)
         try:
             agreed()
             await departure.wait()
@@ -166,7 +174,7 @@ class Placement:
             stop()
         raise Moved
 
-    async def end_orphan(self, seat: Seat) -> None:
+    async def end_orphan(self, seat: Seat, principal: Principal) -> None:
         """End the server's session for a client's, if the process that held it is not there to do so."""
         self._owners.forget(seat)
         holding = await self._owners.look_up(seat) if self._has_state(seat) else None
@@ -176,6 +184,7 @@ class Placement:
             not await self._relay.is_alive(holding.node)
             and await self._owners.holder(seat) == self._relay.node
         ):
+            self.pool.get(seat).act_for(principal)
             await self.pool.get(seat).open()
             self.pool.end(lambda link: link.seat == seat)
 
@@ -205,7 +214,9 @@ class Placement:
                 return
         raise Moved
 
-    async def _follow(self, seat: Seat, uri: str, notify: Notify, first: asyncio.Future[None]) -> None:
+    async def _follow(
+        self, seat: Seat, principal: Principal, uri: str, notify: Notify, first: asyncio.Future[None]
+    ) -> None:
         failures = 0
 
         def agreed() -> None:
@@ -221,8 +232,8 @@ class Placement:
                 if self._leaving:
                     raise Unavailable("is being disconnected, as the gateway is shutting down")
                 if (node := await self._owners.holder(seat)) == self._relay.node:
-                    await self.watch_held(seat, uri, notify, agreed)
-                await self._remote.watch(node, seat, uri, notify, agreed)
+                    await self.watch_held(seat, principal, uri, notify, agreed)
+                await self._remote.watch(node, seat, principal, uri, notify, agreed)
             except (Moved, UpstreamError, RpcError, StoreError) as error:
                 self._owners.forget(seat)
                 failures += 1

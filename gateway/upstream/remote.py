@@ -33,7 +33,9 @@ class Host(Protocol):
 
     async def call_held(self, seat: Seat, call: Call, tool: ToolTraits | None) -> Result: ...
 
-    async def watch_held(self, seat: Seat, uri: str, notify: Notify, agreed: Callable[[], None]) -> None: ...
+    async def watch_held(
+        self, seat: Seat, principal: Principal, uri: str, notify: Notify, agreed: Callable[[], None]
+    ) -> None: ...
 
 
 class _Call(Struct):
@@ -49,6 +51,7 @@ class _Call(Struct):
     tool: ToolTraits | None
     asker: tuple[str, str] | None  # the node to put questions to, and the call's name there
     info: Raw
+    destination: str | None = None
 
 
 class _Ending(Struct, omit_defaults=True):
@@ -83,14 +86,15 @@ def _unwrap(answer: bytes) -> Result:
 
 
 class Remote:
-    def __init__(self, upstream: str, relay: Relay, host: Host) -> None:
+    def __init__(self, upstream: str, destination: str, relay: Relay, host: Host) -> None:
+        self._destination = destination
         self._relay = relay
         self._host = host
         self._askers: dict[str, Ask] = {}
         self._call, self._ask, self._watch = (f"{verb} {upstream}" for verb in ("call", "ask", "watch"))
         relay.serve(self._call, _Call, self._serve_call)
         relay.serve(self._ask, tuple[str, Question], self._serve_question)
-        relay.serve(self._watch, tuple[Seat, str], self._serve_watch)
+        relay.serve(self._watch, tuple[Seat, Principal, str], self._serve_watch)
 
     async def call(self, node: str, seat: Seat, call: Call, tool: ToolTraits | None) -> Result:
         caller, name = call.caller, secrets.token_hex(8)
@@ -109,6 +113,7 @@ class Remote:
             tool=tool,
             asker=(self._relay.node, name) if call.ask else None,
             info=caller.info or _NULL,
+            destination=call.destination,
         )
         try:
             return await self._request(node, self._call, sent, call.notify)
@@ -118,11 +123,17 @@ class Remote:
             self._askers.pop(name, None)
 
     async def watch(
-        self, node: str, seat: Seat, uri: str, notify: Notify, agreed: Callable[[], None]
+        self,
+        node: str,
+        seat: Seat,
+        principal: Principal,
+        uri: str,
+        notify: Notify,
+        agreed: Callable[[], None],
     ) -> None:
         """Ends only by raising: Moved, once the subscription is no longer kept there."""
         try:
-            await self._request(node, self._watch, (seat, uri), notify, agreed)
+            await self._request(node, self._watch, (seat, principal, uri), notify, agreed)
         except Interrupted:
             raise Moved from None
 
@@ -141,6 +152,8 @@ class Remote:
             raise Moved from None
 
     async def _serve_call(self, sent: _Call, emit: Emit) -> _Ending:
+        if sent.destination not in (None, self._destination):  # as while a change is being rolled out
+            return _Ending("unavailable", reason="has other settings in the gateway process that holds it")
         capabilities = client_capabilities(sent.capabilities, "modern")
         caller = Caller(
             sent.principal,
@@ -170,5 +183,5 @@ class Remote:
 
         return await _ending_of(ask())
 
-    async def _serve_watch(self, sent: tuple[Seat, str], emit: Emit) -> _Ending:
+    async def _serve_watch(self, sent: tuple[Seat, Principal, str], emit: Emit) -> _Ending:
         return await _ending_of(self._host.watch_held(*sent, emit, lambda: emit(None)))

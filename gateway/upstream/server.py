@@ -1,7 +1,7 @@
 """One configured upstream, as the pipeline sees it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.cluster.relay import Relay
+from gateway.principal import Principal
 from gateway.protocol.call import ANSWER_SECONDS, Call, Caller, Notify, Result, Traced
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode, RpcError
@@ -18,6 +19,7 @@ from gateway.protocol.fields import fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
+from gateway.sealing import Fingerprints
 from gateway.settings import upstream as model
 from gateway.store.contract import Store, StoreError
 from gateway.upstream.announcer import Announcer, Notice
@@ -36,7 +38,7 @@ from gateway.upstream.transports.dialer import Dialer
 CLOSE_SECONDS = 5.0
 IDLE_POLL_SECONDS = 1.0
 _UNKNOWN = Cached()
-_NOTHING = Cached(EMPTY)
+_NOTHING = Cached(EMPTY, outdated=False)
 
 
 class Shared(Struct, frozen=True):
@@ -49,6 +51,8 @@ class Shared(Struct, frozen=True):
     session_timeout: float
     announce: Callable[[Notice], None]
     signer: IdentitySigner
+    fingerprints: Fingerprints
+    on_tools_fetched: Callable[[], None]  # when they differ from those that it had
     store: Store
     relay: Relay
     clock: Clock
@@ -75,6 +79,7 @@ class Upstream:
         self.name = name
         self.settings = settings
         self.prefix = name if settings.prefix is None else settings.prefix
+        self.destination = shared.fingerprints.of(settings.destination)
         self._relay = shared.relay
         self._clock = shared.clock
         self._watches: set[Watch] = set()
@@ -86,7 +91,14 @@ class Upstream:
         )
         events = Announcer(name, shared.announce, shared.relay, self._background)
         context = LinkContext(
-            name, settings, self.dialer, events, shared.gateway_info, shared.clock, self._background
+            name,
+            settings,
+            self.destination,
+            self.dialer,
+            events,
+            shared.gateway_info,
+            shared.clock,
+            self._background,
         )
         self._seating = Seating(settings)
         self._placement = Placement(
@@ -94,7 +106,13 @@ class Upstream:
         )
         rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
         self.lists = Lists(
-            context, self._placement, self._seating, rename, shared.list_ttl, events.tell_everyone
+            context,
+            self._placement,
+            self._seating,
+            rename,
+            shared.list_ttl,
+            events.tell_everyone,
+            shared.on_tools_fetched,
         )
         self.health = Health(context, self._placement.pool, self._placement.scout, events.came_up)
         events.lists, events.health, events.placement = self.lists, self.health, self._placement
@@ -126,6 +144,9 @@ class Upstream:
         for link in self._placement.pool.links.values():
             link.cut_off()
 
+    async def cancel_parked(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        await self._placement.parking.abandon_all(is_withdrawn)
+
     async def close(self) -> None:
         await self._supervisor.close()
         await self._placement.close()
@@ -141,7 +162,21 @@ class Upstream:
         era = self.era_for(caller)
         return self.health.offers[era] if era else Offer()
 
-    async def listing(self, kind: ListKind, caller: Caller, freshness: Freshness) -> Cached:
+    def lists_in_own_process(self, caller: Caller) -> bool:
+        era = self.era_for(caller)
+        return era is not None and self.lists.needs_own_process(self._as_shown(caller), era)
+
+    async def listing(
+        self,
+        kind: ListKind,
+        caller: Caller,
+        freshness: Freshness,
+        *,
+        exact: bool = False,
+        may_open: bool = True,
+    ) -> Cached:
+        """With `exact`, no other list stands in for the caller's. `may_open` is whether a process or
+        session may be started for it."""
         await self.health.settled()
         era = self.era_for(caller)
         if era is None:
@@ -151,7 +186,9 @@ class Upstream:
         caller = self._as_shown(caller)
         if self._relay.peers:
             await self._placement.learn_of(self._seating.for_calls(caller, era))
-        return await self.lists.get(kind, caller, era, freshness)
+        if not may_open and self.lists.would_open(kind, caller, era):
+            return _UNKNOWN
+        return await (self.lists.exact if exact else self.lists.get)(kind, caller, era, freshness)
 
     async def _call(self, call: Call, /, tool: ToolTraits | None = None) -> Result:
         """Raises the server's own error as PeerError, and Refusal if it gave no answer."""
@@ -179,7 +216,9 @@ class Upstream:
 
     async def _subscribe(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         try:
-            return await self._placement.watch(self._seat(self._as_shown(caller)), uri, notify)
+            return await self._placement.watch(
+                self._seat(self._as_shown(caller)), caller.principal, uri, notify
+            )
         except UpstreamError as error:
             raise self.refusal(error) from None
 
@@ -199,7 +238,9 @@ class Upstream:
     def end_session(self, caller: Caller) -> None:
         self._placement.pool.end_session(caller.session)
         if self.era_for(caller) and (seat := self._seat(self._as_shown(caller))).session is not None:
-            self._background.spawn(self._placement.end_orphan(seat), expected=(StoreError, UpstreamError))
+            self._background.spawn(
+                self._placement.end_orphan(seat, caller.principal), expected=(StoreError, UpstreamError)
+            )
 
     def roots_changed(self, caller: Caller) -> None:
         link = self._placement.pool.links.get(self._seating.for_calls(caller, "legacy"))

@@ -1,5 +1,6 @@
 """What causes triggers: proposed actions, decisions and calls. Each commits together with its cause."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -9,15 +10,16 @@ from msgspec.structs import replace
 from gateway.activity.events import Event
 from gateway.activity.recorder import Recorder, Trail
 from gateway.api import ApiError, invalid
-from gateway.approvals.decision import Case, Ending
+from gateway.approvals.decision import Case, Ending, Stale
 from gateway.approvals.ledger import Ledger, Revised
-from gateway.approvals.runner import Runner, Stale, trail_of
-from gateway.builtin import BuiltinTool, structured_result
+from gateway.approvals.runner import trail_of
+from gateway.builtin import ActionRoute, BuiltinTool, structured_result
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY, Call
 from gateway.protocol.errors import quoted
 from gateway.protocol.fields import raw, read
 from gateway.protocol.tools import Hints
+from gateway.sealing import Fingerprints
 from gateway.store.contract import Write
 from gateway.webhooks.handlers import Handler, Handlers
 from gateway.webhooks.triggers import Trigger, Triggers
@@ -47,13 +49,15 @@ class Sources:
         handlers: Handlers,
         triggers: Triggers,
         ledger: Ledger,
-        runner: Runner,
+        check: Callable[[Case, bool], Awaitable[None]],  # see Voiding
+        fingerprints: Fingerprints,
         recorder: Recorder,
     ) -> None:
         self._handlers = handlers
         self._triggers = triggers
         self._ledger = ledger
-        self._runner = runner
+        self._check = check
+        self._fingerprints = fingerprints
         self._recorder = recorder
 
     def tool(self) -> BuiltinTool:
@@ -101,13 +105,12 @@ class Sources:
         held, caller = case.decision, replace(GATEWAY, principal=case.requester)
         proposal = msgspec.json.decode(held.arguments, type=Proposal)
         try:
-            await self._handlers.refresh()
-            await self._runner.prepare(caller, case)
+            await self._check(case, True)
             handler = self._handlers.serving(case.requester).get(proposal.action)
             if handler is None or handler.id != held.handler_id:
                 raise Stale("The action no longer has the handler that was approved")
         except Stale as stale:
-            return case.after("cancel", note=str(stale)), ()
+            return case.voided(stale), ()
         trigger, writes = self._trigger(
             handler, proposal, principal=held.principal, decision_id=held.id, trust_id=held.trust_id
         )
@@ -129,8 +132,10 @@ class Sources:
         await self._triggers.commit(writes)
         return _proposed(trigger)
 
-    async def _vet(self, call: Call, proposal: Proposal) -> tuple[str, str]:
-        return proposal.action, (await self._handler_for(call, proposal)).id
+    async def _vet(self, call: Call, proposal: Proposal) -> ActionRoute:
+        handler = await self._handler_for(call, proposal)
+        url, _secrets = self._handlers.destination(self._handlers.entries[handler.id])
+        return ActionRoute(proposal.action, handler.id, self._fingerprints.of(url))
 
     async def _handler_for(self, call: Call, proposal: Proposal) -> Handler:
         if len(proposal.payload) > MAX_PAYLOAD_BYTES:

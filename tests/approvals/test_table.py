@@ -44,8 +44,9 @@ class Table(RuleBasedStateMachine):
 
     @invariant()
     def runs_only_approved_and_once(self):
+        sent = self.steps.count("start") - self.steps.count("abort")
         if self.case.decision.status == "running" or "start" in self.steps:
-            assert len(self.approvers) >= 2 and self.steps[0] == "start" and self.steps.count("start") == 1
+            assert len(self.approvers) >= 2 and self.steps[0] == "start" and sent in (0, 1)
         assert self.steps.count("resume") <= self.steps.count("ask")
         assert not {"deny", "expire", "cancel", "complete", "fail", "lose"} & set(self.steps[:-1])
 

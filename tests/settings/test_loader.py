@@ -32,6 +32,13 @@ def test_three_lines_are_enough(load, tmp_path):
     assert settings.store == f"sqlite:///{tmp_path}/data/gateway.db"
 
 
+@pytest.mark.parametrize(("name", "cause"), [("ci", "an earlier token has this name"), ("2", "use a letter")])
+def test_a_tokens_name_cannot_be_taken_for_anothers(load, name, cause):
+    tokens = [{"token": "a", "principal": "a", "name": "ci"}, {"token": "b", "principal": "b", "name": name}]
+    with pytest.raises(ConfigError, match=rf"tokens\[1\].name: {cause}"):
+        load(MINIMAL + f"auth: {json.dumps({'tokens': tokens})}")
+
+
 def test_variables_expand_and_take_the_type_of_their_key(load):
     settings = load(
         MINIMAL + "    timeout: ${T}\nserver:\n  port: ${P:-8080}\n  debug: ${D}\n  name: a-${N}-$${N}\n",

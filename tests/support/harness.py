@@ -9,6 +9,7 @@ from mcp.client.streamable_http import streamable_http_client
 from yarl import URL
 
 from tests.support.processes import cli
+from tests.support.waiting import eventually
 from tests.support.wire import MODERN, Wire
 
 ADMIN, ALICE, BOB = "admin-token-for-tests", "alice-token-for-tests", "bob-token-for-tests"
@@ -80,6 +81,16 @@ class Harness:
 
     async def pending(self):
         return [item["id"] for item in (await self.get("/v1/decisions", status="pending_approval"))["items"]]
+
+    async def until_listed_as(self, status, *decision_ids):
+        """Unlike asking for one decision, a list does not make the gateway check it."""
+
+        async def are_listed():
+            return {item["id"] for item in (await self.get("/v1/decisions", status=status))["items"]} == {
+                *decision_ids
+            }
+
+        await eventually(are_listed)
 
     async def mint(self, **fields):
         status, body = await self.rest("POST", "/v1/keys", json=fields)

@@ -54,6 +54,12 @@ class Answer:
                     return json.loads(line[6:])
         return None
 
+    async def next_update(self):
+        """The URI of the next resource that is said to have changed."""
+        while (message := await self.next())["method"] != "notifications/resources/updated":
+            pass
+        return message["params"]["uri"]
+
     async def rest(self):
         messages = []
         while (message := await self.next()) is not None:

@@ -74,6 +74,30 @@ async def test_an_approved_proposal_is_delivered_without_its_requester(hooked, r
     assert len((await gateway.get("/v1/triggers"))["items"]) == 1
 
 
+async def test_a_revoked_keys_proposal_is_never_delivered(hooked):
+    gateway = await hooked(rules=[HELD])
+    await gateway.register(actions=["deploy"])
+    key = await gateway.mint(principal="bot", kind="agent")
+    held = receipt_of(await gateway.wire("modern", key["key"]).call("action__propose", action="deploy"))
+    await gateway.rest("DELETE", f"/v1/keys/{key['id']}")
+    assert await gateway.decide(held) == 409 and (await gateway.get("/v1/triggers"))["items"] == []
+
+
+async def test_a_proposal_does_not_follow_its_handler_to_another_address(hooked, receiver):
+    def declared(path):
+        secret = "whsec_" + "A" * 44
+        return {
+            "handlers": [{"name": "ci", "url": receiver.url + path, "secret": secret, "actions": ["deploy"]}]
+        }
+
+    gateway = await hooked(rules=[HELD], webhooks=declared("/staging"))
+    held = receipt_of(await gateway.wire("modern").call("action__propose", action="deploy"))
+    await gateway.stop()
+    gateway = await hooked(rules=[HELD], webhooks=declared("/production"))
+    assert await gateway.decide(held) == 409
+    assert "changed its address" in text_of(await gateway.wire("modern").collect(held))
+
+
 async def test_events_go_only_to_owners_who_may_see_them(hooked, receiver, puppet):
     gateway = await hooked({"up": await puppet("modern")}, [HELD], {"register": "users"})
     events = ["decision.created", "decision.resolved", "tool_call.completed"]

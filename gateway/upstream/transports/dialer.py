@@ -8,6 +8,7 @@ from gateway.background import Background
 from gateway.clock import Clock
 from gateway.oauth import trusting
 from gateway.principal import Principal
+from gateway.protocol.call import GATEWAY
 from gateway.protocol.versions import Era
 from gateway.settings.document import ConfigError
 from gateway.settings.upstream import Upstream, UpstreamTls
@@ -55,7 +56,7 @@ class Dialer:
     def kind(self) -> str:
         return "stdio" if self.spawns else "sse" if self.use_sse else "http"
 
-    async def dial(self, era: Era, whom: Callable[[], Principal] = lambda: Principal("")) -> Transport:
+    async def dial(self, era: Era, whom: Callable[[], Principal] = lambda: GATEWAY.principal) -> Transport:
         """`whom` is who the transport's requests are for, where they do not say so themselves."""
         if (http := self._http) is None:
             return await StdioTransport.start(self._name, self._settings, self._limit)

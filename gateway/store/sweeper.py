@@ -1,0 +1,37 @@
+"""Goes through what is open or stored after something that it depends on has changed."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from gateway.clock import Clock
+from gateway.store.contract import StoreError
+
+PAUSE_SECONDS = 0.2  # so that a burst of changes causes few sweeps
+RETRY_SECONDS = 5.0
+
+
+class Unfinished(Exception):
+    """A sweep could not see to everything, and is to be tried again."""
+
+
+class Sweeper:
+    """It also sweeps at the start, for what changed while the gateway was not running."""
+
+    def __init__(self, sweep: Callable[[], Awaitable[None]], clock: Clock) -> None:
+        self._sweep = sweep
+        self._clock = clock
+        self._due = asyncio.Event()
+
+    def request(self) -> None:
+        self._due.set()
+
+    async def run(self) -> None:
+        while True:
+            self._due.clear()
+            try:
+                await self._sweep()
+            except (StoreError, Unfinished):
+                await self._clock.wait(self._due, RETRY_SECONDS)
+                self._due.set()
+            await self._clock.sleep(PAUSE_SECONDS)
+            await self._due.wait()
