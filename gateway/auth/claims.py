@@ -21,16 +21,11 @@ def grant_for(claims: Claims, issuer: Issuer, credential: str, now: float) -> Gr
         raise BadCredential("it has expired")
     if _moment(claims, "nbf", 0) > now + CLOCK_SKEW_SECONDS:
         raise BadCredential("it is not valid yet")
-    scopes = {word for name in ("scope", "scp") for text in _texts(claims.get(name)) for word in text.split()}
-    # Entra's clients ask for api://<application>/<scope>, and its tokens carry the last part alone.
-    needed = {
-        s.rpartition("/")[2] if s.startswith("api://") else s for s in set(issuer.required_scopes) - scopes
-    }
     return Grant(
         principal_for(claims, issuer, credential),
         expires,
         _endpoints(claims, issuer.audience),
-        () if needed <= scopes else issuer.required_scopes,
+        () if all(_has_scope(claims, scope) for scope in issuer.required_scopes) else issuer.required_scopes,
     )
 
 
@@ -59,6 +54,17 @@ def claim_at(claims: Any, path: str) -> Any:
         if path.startswith(f"{name}.") and (found := claim_at(inner, path[len(name) + 1 :])) is not None:
             return found
     return None
+
+
+def _has_scope(claims: Claims, required: str) -> bool:
+    """Entra's clients ask for `<identifier URI>/<name>`, and its tokens carry the name alone, in a `scp`
+    that is text. Other providers give a scope as it was asked for, whatever it looks like."""
+    granted = {
+        word for name in ("scope", "scp") for text in _texts(claims.get(name)) for word in text.split()
+    }
+    scheme, is_uri, rest = required.partition("://")
+    shortened = is_uri and (scheme == "api" or isinstance(claims.get("scp"), str))
+    return required in granted or bool(shortened and any(rest.endswith(f"/{name}") for name in granted))
 
 
 def _endpoints(claims: Claims, audience: str) -> frozenset[str] | None:

@@ -8,11 +8,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.claims import grant_for
+from gateway.auth.claims import claim_at, grant_for, principal_for
 from gateway.auth.grant import BadCredential
+from gateway.principal import Principal
+from gateway.settings.auth import Issuer
 
 if TYPE_CHECKING:
     from gateway.auth.provider import Provider
+
+OKTA_USER_PREFIX = "00u"
 
 
 class Flow(Struct, frozen=True):
@@ -27,11 +31,17 @@ class Flow(Struct, frozen=True):
 
 class Vouched(Struct, frozen=True):
     name: str
-    claims: dict[str, Any]
+    claims: dict[str, Any]  # of the ID token
+    access_claims: dict[str, Any] = {}  # of the access token that came with it, if they can be read
+
+
+class SplitIdentity(BadCredential):
+    """Signing in would make one person two principals, who could approve each other's calls."""
 
 
 class _Tokens(Struct):
     id_token: str
+    access_token: str = ""
 
 
 def login_providers(authenticator: Authenticator) -> dict[str, "Provider"]:
@@ -85,9 +95,47 @@ async def redeem(
     }
     tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, _Tokens)
     claims = await provider.verify(tokens.id_token)
-    grant = grant_for(claims, replace(issuer, audience=login.client_id), "login", now)
+    vouched = Vouched(flow.name, dict(claims), _readable_claims(tokens.access_token, issuer))
+    grant = grant_for(
+        _as_in_access_tokens(vouched, issuer), replace(issuer, audience=login.client_id), "login", now
+    )
     ours = grant.only_for is None and claims.get("azp", login.client_id) == login.client_id
     if not ours or claims.get("nonce") != flow.nonce:
         raise BadCredential("its ID token is for another client or another sign-in")
     await authenticator.issuers.admit(grant.principal)
-    return Vouched(flow.name, dict(claims))
+    return vouched
+
+
+def principal_of(vouched: Vouched, issuer: Issuer) -> Principal:
+    """Raises BadCredential."""
+    return principal_for(_as_in_access_tokens(vouched, issuer), issuer, "login")
+
+
+def _as_in_access_tokens(vouched: Vouched, issuer: Issuer) -> dict[str, Any]:
+    """The ID token's claims, naming the person as the access tokens of their MCP clients do."""
+    claims, naming = vouched.claims, issuer.principal_claim
+    subject = claims.get("sub")
+    if naming == "sub" and claims.get("oid", subject) != subject and issuer.has_separate_login:
+        raise SplitIdentity(
+            "Entra gives a person another `sub` in each application; set `principal_claim: oid`"
+        )
+    if (name := claim_at(vouched.access_claims, naming)) is not None:
+        return {**claims, naming: name}
+    if isinstance(subject, str) and subject.startswith(OKTA_USER_PREFIX):
+        if naming == "sub":
+            raise SplitIdentity(
+                "Okta's access tokens have another `sub` than its ID tokens; set `principal_claim: uid`"
+            )
+        return {"uid": subject, **claims}
+    return claims
+
+
+def _readable_claims(access_token: str, issuer: Issuer) -> dict[str, Any]:
+    """It has come straight from the issuer, beside an ID token that is verified, so it needs no check."""
+    import jwt  # it takes a while to import
+
+    try:
+        claims: dict[str, Any] = jwt.decode(access_token, options={"verify_signature": False})
+    except (jwt.PyJWTError, RecursionError):
+        return {}
+    return claims if claims.get("iss") == issuer.issuer else {}

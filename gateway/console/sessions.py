@@ -7,10 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.claims import principal_for
 from gateway.auth.grant import BadCredential
 from gateway.auth.keys import digest
-from gateway.auth.login import Vouched, login_provider
+from gateway.auth.login import Vouched, login_provider, principal_of
 from gateway.clock import Clock
 from gateway.principal import Principal
 from gateway.sealing import Sealer
@@ -67,7 +66,7 @@ class ConsoleSessions:
             provider = login_provider(self._authenticator, proof.name)
             if provider.settings.issuer != proof.claims["iss"]:
                 raise BadCredential("its issuer has changed")
-            return principal_for(proof.claims, provider.settings, "login")
+            return principal_of(proof, provider.settings)
         grant = await self._authenticator.verify(proof, afresh=True)
         if grant.principal.kind != "user" or grant.only_for is not None or grant.missing_scopes:
             raise BadCredential("it is not a user's, or not for the whole gateway")

@@ -9,7 +9,7 @@ from aiohttp import web
 from gateway.api import ApiError
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential
-from gateway.auth.login import Flow, Vouched, authorization_url, login_providers, redeem
+from gateway.auth.login import Flow, SplitIdentity, Vouched, authorization_url, login_providers, redeem
 from gateway.clock import Clock
 from gateway.console.browser import SESSION_COOKIE, Browser
 from gateway.console.sessions import ConsoleSessions
@@ -83,7 +83,12 @@ class SignIn:
             response = await self._admit(request, vouched, flow.then)
         except (BadCredential, ProviderError) as error:
             log.warning("console sign-in failed", issuer=flow.name, reason=str(error))
-            response = await self._page(flow.then, 401, "That sign-in failed. The gateway's log says why.")
+            why = (
+                f"{error} for this issuer"
+                if isinstance(error, SplitIdentity)
+                else "The gateway's log says why"
+            )
+            response = await self._page(flow.then, 401, f"That sign-in failed. {why}.")
         self._browser.set_cookie(response, FLOW_COOKIE, "", 0)
         return response
 

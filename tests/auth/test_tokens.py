@@ -62,6 +62,24 @@ def test_claims_map_to_a_principal(claims, settings, principal):
     )
 
 
+@pytest.mark.parametrize(
+    ("required", "claims", "enough"),
+    [
+        (f"{AUDIENCE}/access", {"scp": "User.Read access"}, True),
+        (f"{AUDIENCE}/tools/call", {"scp": "tools/call"}, True),
+        (f"{AUDIENCE}/access", {"scope": f"{AUDIENCE}/access"}, True),
+        (f"{AUDIENCE}/access", {"scp": "cess other"}, False),
+        (f"{AUDIENCE}/access", {"scope": "access"}, False),
+        (f"{AUDIENCE}/access", {"scp": ["access"]}, False),
+        ("files/access", {"scp": "access"}, False),
+        ("https://access", {"scp": "access"}, False),
+    ],
+)
+def test_only_entras_tokens_may_shorten_a_scope(required, claims, enough):
+    issuer = Issuer(issuer="https://id.example.com", audience="7f3a", required_scopes=(required,))
+    assert (not grant_for({"sub": "u", "aud": "7f3a", **claims}, issuer, "jwt_1", 0).missing_scopes) is enough
+
+
 def test_an_unverified_email_address_names_nobody():
     issuer = Issuer(issuer="https://id.example.com", audience=AUDIENCE, principal_claim="email")
     with pytest.raises(BadCredential, match="not verified"):

@@ -91,6 +91,7 @@ class IdentityProvider(AuthorizationServer):
         self.clock, self.port = clock, free_port()
         self.url = f"http://127.0.0.1:{self.port}/realm"
         self.user, self.id_claims = {"sub": "ada", "groups": ["finance"]}, {}
+        self.opaque_at_sign_in = False  # as the access token of Entra or Auth0 is to the gateway
         self.key_names, self.token_life = ["first"], 600
         self.clients = {"gateway": Client(**CLIENT)}
         self.codes, self.opaque, self.issued, self.hits = {}, {}, [], Counter()
@@ -122,6 +123,8 @@ class IdentityProvider(AuthorizationServer):
         token["expires_in"] = self.token_life
         if "openid" in (scope or "").split():
             token["id_token"] = self.jwt(**{"aud": "gateway", "nonce": request.user.nonce} | self.id_claims)
+            if self.opaque_at_sign_in:
+                token["access_token"] = secrets.token_urlsafe()
         self.issued.append(SimpleNamespace(token=token["access_token"], asked=asked))
 
     def create_oauth2_request(self, request):
