@@ -92,19 +92,20 @@ class OpenRequests:
             self._open.remove(bearer)
 
     async def _recheck(self, secret: str | None, bearers: list[Bearer], changes: int) -> None:
-        earlier, grant, lapsed = bearers[0].grant, None, False
+        earlier, grant, may_finish = bearers[0].grant, None, False
         try:
             grant = await self._authenticator.verify(secret)
         except (BadCredential, ProviderError) as error:
-            expired = isinstance(error, Expired) or earlier.expires <= self._clock.now()
-            lapsed = expired and not await self._revocations.is_withdrawn(earlier.principal)
+            # Neither an expiry nor the provider's outage is a reason to cut a call off.
+            blameless = isinstance(error, Expired | ProviderError) or earlier.expires <= self._clock.now()
+            may_finish = blameless and not await self._revocations.is_withdrawn(earlier.principal)
         finally:
             self._checking.discard(secret)
         for bearer in bearers:
             bearer.checked = changes
             if grant is not None and grant.principal.rights == bearer.grant.principal.rights:
                 bearer.grant = grant
-            elif (bearer.standing or not lapsed) and not bearer.withdrawn:
+            elif (bearer.standing or not may_finish) and not bearer.withdrawn:
                 bearer.withdrawn = True
                 for task in bearer.tasks:
                     task.cancel()

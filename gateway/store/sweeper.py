@@ -3,8 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+import structlog
+
 from gateway.clock import Clock
 from gateway.store.contract import StoreError
+
+log = structlog.get_logger()
 
 PAUSE_SECONDS = 0.2  # so that a burst of changes causes few sweeps
 RETRY_SECONDS = 5.0
@@ -30,7 +34,9 @@ class Sweeper:
             self._due.clear()
             try:
                 await self._sweep()
-            except (StoreError, Unfinished):
+            except Exception as error:
+                if not isinstance(error, StoreError | Unfinished):
+                    log.error("a sweep failed", exc_info=error)
                 await self._clock.wait(self._due, RETRY_SECONDS)
                 self._due.set()
             await self._clock.sleep(PAUSE_SECONDS)

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from gateway.store.contract import ABSENT, Store
+from gateway.store.contract import ABSENT, Page, Store
 
 T = TypeVar("T")
 FIRST_SLICE, SLICE = 16, 200
@@ -35,24 +35,34 @@ class Table(Generic[T]):
                 self.name, index, limit=min(limit - len(found), size), after=after, descending=True
             )
             found += filter(keep, (self._decode(record.value) for record in page.records))
-            room -= (read := sum(len(record.value) for record in page.records))
+            room -= _bytes_in(page)
             if (after := page.cursor) is None or len(found) == limit or room <= 0:
                 break
-            size = min(max(room * len(page.records) // (read + 1), 1), SLICE)
+            size = _slice_for(room, page)
         return found, after
 
     async def every(self, index: str) -> AsyncIterator[T]:
-        """Oldest first."""
-        after = None
+        """Oldest first. Large values are read a few at a time."""
+        after, size = None, FIRST_SLICE
         while True:
-            page = await self._store.scan(self.name, index, limit=SLICE, after=after)
+            page = await self._store.scan(self.name, index, limit=size, after=after)
             for record in page.records:
                 yield self._decode(record.value)
             if (after := page.cursor) is None:
                 return
+            size = _slice_for(MAX_PAGE_BYTES, page)
 
     async def count(self, index: str) -> int:
         return await self._store.count(self.name, index)
+
+
+def _bytes_in(page: Page) -> int:
+    return sum(len(record.value) for record in page.records)
+
+
+def _slice_for(room: int, last: Page) -> int:
+    """How many records like those of the last page fit into `room` bytes."""
+    return min(max(room * len(last.records) // (_bytes_in(last) + 1), 1), SLICE)
 
 
 def index(status: str | None, whose: str | None = None) -> str:

@@ -211,6 +211,18 @@ async def test_rotation_and_expiry_stop_neither_a_call_nor_a_decision(start, clo
     assert text_of(await gateway.wire("modern", carol.spare).collect(held)) == "done"
 
 
+async def test_nor_does_an_outage_of_the_identity_provider(start, provider):
+    gateway, carol = await start("jwt")
+    client = await gateway.connect("legacy", carol.secret)
+    stream = await client.listen()
+    request, _, finish = await running_call(gateway, client)
+    await provider.stop()
+    await gateway.reconfigure(auth={"tokens": TOKENS, "jwt": [provider.settings(groups_claim="teams")]})
+    await stream.rest()
+    finish.set_result(text("done"))
+    assert text_of((await (await request).last())["result"]) == "done"
+
+
 async def test_revoking_a_keys_successor_cancels_what_it_had_taken_over(start):
     gateway, carol = await start("key")
     held = receipt_of(await gateway.wire("modern", carol.secret).call("up__held"))
