@@ -299,10 +299,11 @@ class Gateway:
             settings.approvals, settings.activity.retention, endings, store, self._feed, clock
         )
         ledger.observers.append(self._trust.observe)
-        self._checks = ApprovalChecks(self.catalog, self.policy, self._revocations)
+        self._checks = ApprovalChecks(self.catalog, self.policy, self._revocations, clock)
         voiding = Voiding(ledger, self._checks.while_open)
-        # Every reload counts as a change to credentials.
-        self._sweep_after(voiding.sweep, self.authenticator.on_change, self._changes.on_tools_changed)
+        # Two sweeps, so that a slow server delays no revocation. A reload counts as a change to credentials.
+        self._sweep_after(partial(voiding.sweep, "local"), self.authenticator.on_change)
+        self._sweep_after(partial(voiding.sweep, "tools"), self._changes.on_tools_changed)
         runner = self._runner = Runner(ledger, voiding, self._recorder, self._relay, clock, self._calls)
         ledger.observers.append(runner.observe)
         ledger.on_commit = self._recorder.committed
@@ -419,10 +420,9 @@ class Gateway:
         ):
             self._sweep_after(partial(stop, self._revocations.is_withdrawn), self.authenticator.on_change)
 
-    def _sweep_after(self, sweep: Callable[[], Awaitable[None]], *changes: list[Callable[[], None]]) -> None:
+    def _sweep_after(self, sweep: Callable[[], Awaitable[None]], listeners: list[Callable[[], None]]) -> None:
         self._sweepers.append(sweeper := Sweeper(sweep, self._clock))
-        for listeners in changes:
-            listeners.append(sweeper.request)
+        listeners.append(sweeper.request)
 
     def _metrics_route(self, door: Door) -> web.RouteDef:
         decisions, triggers = self._ledger.cases, self._triggers.records

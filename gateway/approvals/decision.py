@@ -128,6 +128,7 @@ class Basis(Struct, frozen=True):
     version: str
     capabilities: Raw
     session: str | None
+    own_list: bool  # the tool was listed by the requester's own session or process
 
 
 class Run(Struct, frozen=True):

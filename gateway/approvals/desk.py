@@ -48,6 +48,7 @@ class Request(Struct, frozen=True):
     unevaluated: str | None
     facts: Facts
     destination: str = ""  # see Basis
+    own_list: bool = False
     action: str | None = None
     handler_id: str | None = None
 
@@ -216,6 +217,7 @@ class Desk:
             caller.version,
             caller.capabilities.declared,
             caller.session,
+            request.own_list,
         )
         decision = Decision(
             id=decision_id,

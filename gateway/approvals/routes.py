@@ -62,7 +62,7 @@ def approval_routes(
             return voted, ()
 
         if (case := await ledger.get(decision_id)) and case.decision.objection_to(caller) is None:
-            await voiding.checked(case, afresh=verdict == "approve")
+            await voiding.checked(case, "fresh" if verdict == "approve" else "local")
         try:
             case = await ledger.change(decision_id, vote)
         except IllegalStep as error:

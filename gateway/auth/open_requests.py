@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential, Expired, Grant
@@ -12,6 +13,7 @@ from gateway.auth.revocations import Revocations
 from gateway.background import Background
 from gateway.clock import Clock
 from gateway.oauth import ProviderError
+from gateway.principal import Principal
 from gateway.store.contract import StoreError
 
 T = TypeVar("T")
@@ -103,9 +105,17 @@ class OpenRequests:
             self._checking.discard(secret)
         for bearer in bearers:
             bearer.checked = changes
-            if grant is not None and grant.principal.rights == bearer.grant.principal.rights:
-                bearer.grant = grant
+            if grant is not None and _still_covers(grant.principal, bearer):
+                bearer.grant = replace(grant, principal=bearer.grant.principal)
             elif (bearer.standing or not may_finish) and not bearer.withdrawn:
                 bearer.withdrawn = True
                 for task in bearer.tasks:
                     task.cancel()
+
+
+def _still_covers(now: Principal, bearer: Bearer) -> bool:
+    """A call goes on unless its credential has lost something. A stream ends on any change, to open anew."""
+    then = bearer.grant.principal
+    if bearer.standing or now.id != then.id:
+        return now.rights == then.rights
+    return set(now.groups) >= set(then.groups) and set(now.roles) >= set(then.roles)

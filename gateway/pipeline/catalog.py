@@ -111,21 +111,6 @@ class Catalog:
                 return target
         raise RpcError(INVALID_PARAMS, kind.unknown(name))
 
-    async def find_held(
-        self, caller: Caller, upstream: Upstream, canonical: str, freshness: Freshness, *, may_open: bool
-    ) -> Target | None:
-        """The tool of a held call. It is "unknown" unless the list is the caller's, and not out of date."""
-        name = canonical.removeprefix(upstream.name + SEPARATOR)
-        cached = await upstream.listing(TOOLS, caller, freshness, exact=True, may_open=may_open)
-        entry = (cached.listing or EMPTY).by_name.get(name)
-        if cached.outdated:
-            return Target(TOOLS, upstream, name, entry, "unknown")
-        return (
-            Target(TOOLS, upstream, name, entry)
-            if entry
-            else _unlisted(TOOLS, upstream, cached.listing, name, None)
-        )
-
     async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
         """Each rule and glob that matches no tool. An upstream that is down may have any."""
         names, silent = [tool.name for tool in self._builtins], []

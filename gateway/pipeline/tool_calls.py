@@ -22,6 +22,7 @@ from gateway.protocol.call import Call, Caller, Handler, Result, refusal_result,
 from gateway.protocol.errors import INVALID_PARAMS, Denied, Refusal, RpcError
 from gateway.protocol.fields import is_object, require
 from gateway.protocol.headers import check_param_headers
+from gateway.upstream.errors import Unavailable
 from gateway.upstream.listing import TOOLS
 
 Tool = Target | BuiltinTool
@@ -127,12 +128,12 @@ class ToolCalls:
 
     async def prepare_approved(self, caller: Caller, case: Case) -> Handler:
         """An approved call is resolved and judged again, and then takes the same last step."""
-        tool, destination = await self._checks.before_run(case, caller), None
-        if isinstance(tool, Target):
-            upstream, destination = tool.upstream, tool.upstream.destination
-            if upstream.health.state == "down" or _is_unconfirmed(tool, case):
-                error = upstream.health.unavailable("has not confirmed that the tool is unchanged")
-                raise not_sent(case, "upstream_unavailable", upstream.refusal(error).cause)
+        try:
+            tool = await self._checks.before_run(case, caller)
+        except Unavailable as error:
+            cause = f"The server '{case.decision.upstream}' {error}"
+            raise not_sent(case, "upstream_unavailable", cause) from None
+        destination = tool.upstream.destination if isinstance(tool, Target) else None
         if await self._revocations.current(caller.principal, afresh=True) is None:
             raise not_sent(case, "denied", _WITHDRAWN)
 
@@ -156,16 +157,12 @@ async def _judge(plan: Plan, call: Call) -> Verdict:
     return await over_arguments(call.arguments, plan.verdict)
 
 
-def _is_unconfirmed(tool: Target, case: Case) -> bool:
-    """Whether it must wait for its server's list. One that was held unlisted, or has begun, need not."""
-    unlisted = case.basis is not None and case.basis.definition is None
-    return tool.standing == "unknown" and not unlisted and case.run is None
-
-
 async def _request(call: Call, tool: Tool, plan: Plan, verdict: Verdict) -> Request:
     assert verdict.rule is not None
     request = Request(tool.subject, tool.definition, verdict.rule, verdict.unevaluated, plan.facts)
     if isinstance(tool, Target):
-        return replace(request, destination=tool.upstream.destination)
+        return replace(
+            request, destination=tool.upstream.destination, own_list=tool.upstream.has_own_tools(call.caller)
+        )
     route = await tool.vet(call)
     return request if route is None else replace(request, **asdict(route))

@@ -20,7 +20,8 @@ MAX_CACHED = 16_384
 FILTER_SLICE = 100
 
 # How much of one list a caller may use. "empty": there is nothing in it to allow or deny.
-Access = Literal["some", "none", "empty"]
+# "unknown": only a process of the caller's own could tell.
+Access = Literal["some", "none", "empty", "unknown"]
 
 
 class Visibility:
@@ -46,13 +47,15 @@ class Visibility:
     async def hides(self, upstream: Upstream, caller: Caller) -> bool:
         found = set()
         for kind in KINDS if self._policy.rulebook.restricts else ():
-            found.add(await self._access(upstream, kind, caller))
-            if "some" in found:
+            if (access := await self._access(upstream, kind, caller)) == "unknown":
+                access = await self._judge_own(upstream, kind, caller)
+            if access == "some":
                 return False
+            found.add(access)
         return "none" in found
 
     async def _access(self, upstream: Upstream, kind: ListKind, caller: Caller) -> Access:
-        """Starts no process for the caller. What cannot be told without one counts as "some"."""
+        """Starts no process for the caller."""
         if kind.feature not in upstream.offer(caller).features:
             return "empty"
         if not (globs := self._granting(upstream, kind, caller.principal)):
@@ -61,15 +64,18 @@ class Visibility:
         if (access := await self._judge(upstream, kind, plain, caller.principal)) == "some":
             return access
         if not upstream.lists_in_own_process(caller):
-            own = (await upstream.listing(kind, caller, "known")).listing
-            return await self._judge(upstream, kind, own, caller.principal)
+            return await self._judge_own(upstream, kind, caller)
         # A server may list more to a client with capabilities.
         prefix, names = upstream.name + SEPARATOR, plain.by_name if plain else ()
         named = [glob.removeprefix(prefix) for glob in globs if glob.startswith(prefix)]
         expects_more = (kind is TOOLS and access == "empty") or not all(
             matches_any(glob, names) for glob in named
         )
-        return "some" if expects_more or upstream.lists.differs_by_caller(kind) else access
+        return "unknown" if expects_more or upstream.lists.differs_by_caller(kind) else access
+
+    async def _judge_own(self, upstream: Upstream, kind: ListKind, caller: Caller) -> Access:
+        own = (await upstream.listing(kind, caller, "known")).listing
+        return await self._judge(upstream, kind, own, caller.principal)
 
     def _granting(self, upstream: Upstream, kind: ListKind, principal: Principal) -> tuple[str, ...]:
         return self._policy.rulebook.granting_globs(kind.feature, upstream.name, principal)

@@ -1,8 +1,11 @@
 """What a condition reads, and what it takes that to be, as its syntax tree shows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from types import EllipsisType
+
+import msgspec
 
 from gateway.policy.syntax import (
     Apply,
@@ -18,6 +21,8 @@ from gateway.policy.syntax import (
 # A variable, and the keys and indexes that lead on from it. `...` is each item of a list, or key of a map.
 Path = tuple[str | int | EllipsisType, ...]
 _Scope = Mapping[str, Path | None]  # macros' variables, each with what it stands for, if that is a path
+_INFINITE = (math.inf, -math.inf)
+_LITERALS = (Constant, ListLiteral, MapLiteral)
 
 
 class Usage:
@@ -53,6 +58,10 @@ class Usage:
             case Comprehension(variable, collection, loop, around):
                 for part in (collection, *around):
                     self._visit(part, scope)
+                written = (each.value for each in _members_of(collection) if isinstance(each, Constant))
+                self.computed_keys.update(
+                    key for key in written if isinstance(key, str)
+                )  # it may look them up
                 over = self._path(collection, scope)
                 for part in loop:
                     self._visit(part, {**scope, variable: over and (*over, ...)})
@@ -65,7 +74,9 @@ class Usage:
                 if (path := self._path(operand, scope)) and len(path) == 1:
                     self.selected.add((str(path[0]), key))
                 return path and (*path, key)
-            case Apply("_[_]", (operand, Constant(str() | int() | float() as index))):
+            case Apply("_[_]", (operand, Constant(str() | int() | float() as index))) if (
+                index not in _INFINITE
+            ):
                 path = self._path(operand, scope)
                 return path and (*path, index if isinstance(index, str) else int(index))
         return None
@@ -86,48 +97,81 @@ class Usage:
     def _note_operator(self, node: Apply, scope: _Scope) -> None:
         match node:
             case Apply("_==_" | "_!=_", (left, right)):
-                self._compare(left, (right,), scope)
-                self._compare(right, (left,), scope)
-            case Apply("@in", (item, ListLiteral(choices))):
-                self._compare(item, choices, scope)
-            case Apply("@in", (item, MapLiteral(entries))):
-                self._compare(item, tuple(key for key, _ in entries), scope)
+                self._compare(left, _values_of(right), scope)
+                self._compare(right, _values_of(left), scope)
             case Apply("@in", (item, collection)):
+                self._compare(item, _members_of(collection), scope)
                 self._expect_items(collection, item, scope)
             case Apply("_/_", operands):
                 self.divides_untyped |= any(map(_is_untyped, operands))
 
-    def _compare(self, node: Node, others: tuple[Node, ...], scope: _Scope) -> None:
-        if (path := self._path(node, scope)) is None or not all(map(_is_literal, others)):
+    def _compare(self, node: Node, others: list[Node], scope: _Scope) -> None:
+        if not all(isinstance(other, _LITERALS) for other in others):
             return
-        for other in others:
-            if ... not in path:
-                self._expect(path, other)
-            elif path[-1] is ... and isinstance(other, Constant) and isinstance(other.value, str):
-                self.keys[path[:-1]].add(other.value)  # as in `args.exists(key, key == "force")`
+        for path in filter(None, (self._path(value, scope) for value in _values_of(node))):
+            for other in others:
+                self._expect(path, other, typed=... not in path)
+                if path[-1] is ... and isinstance(other, Constant) and isinstance(other.value, str):
+                    self.keys[path[:-1]].add(other.value)  # as in `args.exists(key, key == "force")`
 
     def _expect_items(self, collection: Node, item: Node, scope: _Scope) -> None:
-        if (path := self._path(collection, scope)) and ... not in path and _is_literal(item):
-            self._expect((*path, ...), item)
+        """A list may hold things of several types, and none of the others could be taken for a mere word."""
+        is_word = isinstance(item, Constant) and isinstance(item.value, str) and not _spells_value(item.value)
+        for path in filter(None, (self._path(value, scope) for value in _values_of(collection))):
+            self._expect((*path, ...), item, typed=... not in path and not is_word)
 
-    def _expect(self, path: Path, literal: Node) -> None:
+    def _expect(self, path: Path, literal: Node, *, typed: bool) -> None:
         match literal:
             case Constant(bool() | int() | float() | str() as value):
-                self.types[path].add(type(value))
+                kind: type = type(value)
             case ListLiteral(items):
-                self.types[path].add(list)
+                kind = list
                 for index, item in enumerate(items):
-                    self._expect((*path, index), item)
+                    self._expect((*path, index), item, typed=typed)
             case MapLiteral(entries):
-                self.types[path].add(dict)
+                kind = dict
                 for key, item in entries:
                     if isinstance(key, Constant) and isinstance(key.value, str):
                         self.keys[path].add(key.value)
-                        self._expect((*path, key.value), item)
+                        self._expect((*path, key.value), item, typed=typed)
+            case _:
+                return
+        if typed:
+            self.types[path].add(kind)
 
 
-def _is_literal(node: Node) -> bool:
-    return isinstance(node, Constant | ListLiteral | MapLiteral)
+def _values_of(node: Node) -> list[Node]:
+    """What it may evaluate to, unchanged: `has(args.a) ? args.a : false` is `args.a` or `false`."""
+    match node:
+        case Apply("_?_:_", (_, one, other)):
+            return _values_of(one) + _values_of(other)
+        case Apply("dyn", (inner,)):
+            return _values_of(inner)
+    return [node]
+
+
+def _members_of(collection: Node) -> list[Node]:
+    """What `in` or a macro would find in it. One that is not written out stands for its own members."""
+    members = []
+    for value in _values_of(collection):
+        match value:
+            case ListLiteral(items):
+                members += [each for item in items for each in _values_of(item)]
+            case MapLiteral(entries):
+                members += [key for key, _ in entries]
+            case Apply("_+_", operands):
+                members += [each for operand in operands for each in _members_of(operand)]
+            case _:
+                members.append(value)
+    return members
+
+
+def _spells_value(text: str) -> bool:
+    """Whether a number or a boolean, turned into text, could be it."""
+    try:
+        return isinstance(msgspec.json.decode(text.lower()), int | float)
+    except ValueError:
+        return False
 
 
 def _is_untyped(number: Node) -> bool:

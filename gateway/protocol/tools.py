@@ -15,6 +15,7 @@ JsonType = Literal["object", "array", "string", "number", "integer", "boolean", 
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, 5.6.2
 # These differ by prefix, era or request, and do not say what the tool does.
 _INCIDENTAL_KEYS = ("name", "icons", "execution", "_meta")
+_SET_KEYWORDS = ("enum", "required", "type")
 MAX_DESCRIPTION = 4000
 _HINT_KEYS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
@@ -89,6 +90,7 @@ class ToolTraits(Struct, frozen=True):
 
 
 _decode = msgspec.json.Decoder(_Tool).decode
+_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def tool_traits(definition: Raw) -> ToolTraits:
@@ -113,7 +115,16 @@ def definition_digest(definition: Raw | None) -> str | None:
         return None
     fields = msgspec.json.decode(definition)
     said = {key: value for key, value in fields.items() if key not in _INCIDENTAL_KEYS and value is not None}
-    return hashlib.sha256(msgspec.json.encode(said, order="sorted")).hexdigest()[:32]
+    return hashlib.sha256(_canonical(_with_sets_sorted(said))).hexdigest()[:32]
+
+
+def _with_sets_sorted(node: Any, key: str | None = None) -> Any:
+    """A server that builds these from a set lists them in another order each time that it starts."""
+    if isinstance(node, dict):
+        return {name: _with_sets_sorted(value, name) for name, value in node.items()}
+    if isinstance(node, list):
+        return sorted(node, key=_canonical) if key in _SET_KEYWORDS else list(map(_with_sets_sorted, node))
+    return node
 
 
 def description_of(definition: Raw | None) -> str | None:

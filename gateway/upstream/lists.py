@@ -34,13 +34,12 @@ FETCH_SECONDS = 120.0
 # How long a client waits for one upstream's list. If it comes later, clients are told.
 HTTP_WAIT_SECONDS = 3.0
 PROCESS_WAIT_SECONDS = 8.0
+CONFIRM_SECONDS = 30.0  # and how long an approved call does
 RETRY_SECONDS = 1.0
 ROUTING_REFRESH_SECONDS = 60.0
 
 # current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
-# fresh: asked for now, to be sure of a definition.
-Freshness = Literal["current", "known", "recent", "fresh"]
-_MAX_AGES = {"recent": RETRY_SECONDS, "fresh": -math.inf}
+Freshness = Literal["current", "known", "recent"]
 
 
 class View(NamedTuple):
@@ -55,6 +54,8 @@ class Cached(Struct, eq=False):
     listing: Listing | None = None  # None until a fetch has succeeded
     hints: CacheHints = CacheHints()
     fetched_at: float = -math.inf
+    asked_at: float = -math.inf  # when that fetch began
+    failure: str | None = None  # why the server could not be asked, if it could not since
     outdated: bool = True
     changes: int = 0  # how often the server has said so
     fetch: asyncio.Task[None] | None = None
@@ -91,11 +92,6 @@ class Lists:
         self._varied: set[ListKind] = set()  # as the gateway has seen
 
     async def get(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
-        """The gateway's own list stands in for one that the caller has never been able to get."""
-        cached = await self.exact(kind, caller, era, freshness)
-        return self.plain(kind, era) if cached.listing is None and kind not in self._private else cached
-
-    async def exact(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
         view = self._view(kind, caller, era)
         cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
         age = self._context.clock.now() - cached.fetched_at
@@ -104,7 +100,9 @@ class Lists:
                 self._refresh(view, cached, caller, announce=True)
             return cached
         ttl = self._default_ttl if cached.hints.ttl_ms is None else cached.hints.ttl_ms / 1000
-        if cached.outdated or age >= _MAX_AGES.get(freshness, min(ttl, self._default_ttl)):
+        if cached.outdated or age >= (
+            RETRY_SECONDS if freshness == "recent" else min(ttl, self._default_ttl)
+        ):
             self._refresh(view, cached, caller, announce=False)
             if cached.fetch is not None:
                 await asyncio.wait(
@@ -112,8 +110,46 @@ class Lists:
                 )
             cached.announce |= cached.fetch is not None or cached.listing is None
             if view.principal is None and self._view(kind, caller, era).principal is not None:
-                return await self.exact(kind, caller, era, freshness)  # it has just turned out to be private
+                return await self.get(kind, caller, era, freshness)  # it has just turned out to be private
+        if cached.listing is None and kind not in self._private:
+            return self.plain(kind, era)
         return cached
+
+    async def tools_since(self, caller: Caller, era: Era, since: float, *, own: bool) -> Listing | None:
+        """The caller's tools as the server gave them at that time or later. None if it does not promptly,
+        or if that would start a process or a session. `own` is to read them where the caller's calls go."""
+        view = self._view(TOOLS, caller, era, own=own)
+        if view.own and self._placement.is_vacant(view.seat):
+            return None
+        cached = self._cache.setdefault(view, Cached())
+        return await self._fetched_since(view, cached, caller, since, 0 if cached.hung else self._wait)
+
+    async def tools_for_call(self, caller: Caller, era: Era) -> Listing:
+        """The tools as they are now, in the process that would take the caller's call, which may run a newer
+        version of the server than the gateway's own. Raises Unavailable."""
+        view, usual = self._view(TOOLS, caller, era, own=self._spawns), self._view(TOOLS, caller, era)
+        cached, now = self._cache.setdefault(view, Cached()), self._context.clock.now()
+        cached.retry_at = 0
+        if (listing := await self._fetched_since(view, cached, caller, now, CONFIRM_SECONDS)) is None:
+            raise Unavailable(
+                cached.failure or "has not listed its tools, to confirm that this one is unchanged"
+            )
+        if (
+            listing is not self._cache.get(usual, cached).listing
+        ):  # so that it is held by the right one next time
+            self._placement.diverge(view.seat)
+        return listing
+
+    async def _fetched_since(
+        self, view: View, cached: Cached, caller: Caller, since: float, patience: float
+    ) -> Listing | None:
+        deadline = self._context.clock.now() + patience
+        for _ in range(2):  # a fetch that is already running may have begun too early
+            if cached.outdated or cached.asked_at < since:
+                self._refresh(view, cached, caller, announce=False)
+                if cached.fetch is not None:
+                    await asyncio.wait([cached.fetch], timeout=max(deadline - self._context.clock.now(), 0))
+        return None if cached.outdated or cached.asked_at < since else cached.listing
 
     def plain(self, kind: ListKind, era: Era) -> Cached:
         """The list as last seen by the gateway itself, a client with no capabilities."""
@@ -125,10 +161,8 @@ class Lists:
     def needs_own_process(self, caller: Caller, era: Era) -> bool:
         return self._is_spare_process(self._seating.for_calls(caller, era))
 
-    def would_open(self, kind: ListKind, caller: Caller, era: Era) -> bool:
-        """Whether fetching it would start a process or a session for the caller."""
-        view = self._view(kind, caller, era)
-        return view.own and self._placement.is_vacant(view.seat)
+    def has_own_tools(self, caller: Caller, era: Era) -> bool:
+        return self._view(TOOLS, caller, era).own
 
     def outdate(self, feature: str | None, seat: Seat | None = None) -> None:
         """Forget the shared lists of one feature or all, and those of one caller's seat."""
@@ -145,10 +179,10 @@ class Lists:
                     cached = self._cache.setdefault(view, Cached())
                     self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
 
-    def _view(self, kind: ListKind, caller: Caller, era: Era) -> View:
+    def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
         seat, profile = self._seating.for_calls(caller, era), caller.capabilities.profile
         personal = self._personal and caller is not GATEWAY
-        if not (own := self._is_spare_process(seat) or personal or self._placement.has_diverged(seat)):
+        if not (own := own or self._is_spare_process(seat) or personal or self._placement.has_diverged(seat)):
             seat = self._seating.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
         return View(kind, seat, profile, caller.principal.rights if private else None, own)
@@ -177,6 +211,7 @@ class Lists:
                         break
         except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
             cached.retry_at, cached.hung = clock.now() + RETRY_SECONDS, clock.now() - started >= self._wait
+            cached.failure = str(error) if isinstance(error, Unavailable) else None
             report = log.debug if isinstance(error, Unavailable) else log.warning  # health reports those
             report("cannot list", upstream=self._context.name, method=view.kind.method, reason=str(error))
             return
@@ -185,6 +220,7 @@ class Lists:
         changed = listing is not cached.listing
         announce = cached.announce and changed
         cached.listing, cached.hints, cached.fetched_at = listing, hints, clock.now()
+        cached.asked_at, cached.failure = started, None
         cached.outdated = cached.hung = cached.announce = False
         if hints.private:
             self._private.add(view.kind)

@@ -28,7 +28,7 @@ from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.legacy import LegacyLink
 from gateway.upstream.link import LinkContext, backoff
-from gateway.upstream.listing import EMPTY, TOOLS, ListKind
+from gateway.upstream.listing import EMPTY, TOOLS, Listing, ListKind
 from gateway.upstream.lists import Cached, Freshness, Lists
 from gateway.upstream.naming import exposed_name
 from gateway.upstream.placement import Placement
@@ -38,7 +38,7 @@ from gateway.upstream.transports.dialer import Dialer
 CLOSE_SECONDS = 5.0
 IDLE_POLL_SECONDS = 1.0
 _UNKNOWN = Cached()
-_NOTHING = Cached(EMPTY, outdated=False)
+_NOTHING = Cached(EMPTY)
 
 
 class Shared(Struct, frozen=True):
@@ -166,29 +166,33 @@ class Upstream:
         era = self.era_for(caller)
         return era is not None and self.lists.needs_own_process(self._as_shown(caller), era)
 
-    async def listing(
-        self,
-        kind: ListKind,
-        caller: Caller,
-        freshness: Freshness,
-        *,
-        exact: bool = False,
-        may_open: bool = True,
-    ) -> Cached:
-        """With `exact`, no other list stands in for the caller's. `may_open` is whether a process or
-        session may be started for it."""
-        await self.health.settled()
+    def has_own_tools(self, caller: Caller) -> bool:
         era = self.era_for(caller)
-        if era is None:
+        return era is not None and self.lists.has_own_tools(self._as_shown(caller), era)
+
+    async def listing(self, kind: ListKind, caller: Caller, freshness: Freshness) -> Cached:
+        if (era := await self._era_for_lists(caller)) is None:
             return _UNKNOWN
         if kind.feature not in self.health.offers[era].features:
             return _NOTHING
-        caller = self._as_shown(caller)
-        if self._relay.peers:
-            await self._placement.learn_of(self._seating.for_calls(caller, era))
-        if not may_open and self.lists.would_open(kind, caller, era):
-            return _UNKNOWN
-        return await (self.lists.exact if exact else self.lists.get)(kind, caller, era, freshness)
+        return await self.lists.get(kind, self._as_shown(caller), era, freshness)
+
+    async def tools_since(self, caller: Caller, since: float, *, own: bool) -> Listing | None:
+        if self.health.state != "healthy" or (era := await self._era_for_lists(caller)) is None:
+            return None
+        return await self.lists.tools_since(self._as_shown(caller), era, since, own=own)
+
+    async def tools_for_call(self, caller: Caller) -> Listing:
+        if (era := await self._era_for_lists(caller)) is None:
+            raise self.health.unavailable()
+        return await self.lists.tools_for_call(self._as_shown(caller), era)
+
+    async def _era_for_lists(self, caller: Caller) -> Era | None:
+        """Also learns whether another process has seen the caller's lists diverge."""
+        await self.health.settled()
+        if (era := self.era_for(caller)) is not None and self._relay.peers:
+            await self._placement.learn_of(self._seating.for_calls(self._as_shown(caller), era))
+        return era
 
     async def _call(self, call: Call, /, tool: ToolTraits | None = None) -> Result:
         """Raises the server's own error as PeerError, and Refusal if it gave no answer."""

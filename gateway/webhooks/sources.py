@@ -1,6 +1,5 @@
 """What causes triggers: proposed actions, decisions and calls. Each commits together with its cause."""
 
-from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +12,7 @@ from gateway.api import ApiError, invalid
 from gateway.approvals.decision import Case, Ending, Stale
 from gateway.approvals.ledger import Ledger, Revised
 from gateway.approvals.runner import trail_of
+from gateway.approvals.voiding import Check
 from gateway.builtin import ActionRoute, BuiltinTool, structured_result
 from gateway.principal import Principal
 from gateway.protocol.call import GATEWAY, Call
@@ -49,7 +49,7 @@ class Sources:
         handlers: Handlers,
         triggers: Triggers,
         ledger: Ledger,
-        check: Callable[[Case, bool], Awaitable[None]],  # see Voiding
+        check: Check,
         fingerprints: Fingerprints,
         recorder: Recorder,
     ) -> None:
@@ -105,7 +105,7 @@ class Sources:
         held, caller = case.decision, replace(GATEWAY, principal=case.requester)
         proposal = msgspec.json.decode(held.arguments, type=Proposal)
         try:
-            await self._check(case, True)
+            await self._check(case, "fresh")
             handler = self._handlers.serving(case.requester).get(proposal.action)
             if handler is None or handler.id != held.handler_id:
                 raise Stale("The action no longer has the handler that was approved")

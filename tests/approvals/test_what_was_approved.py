@@ -127,14 +127,20 @@ async def test_a_token_that_loses_the_group_loses_its_decisions(serve, puppet):
 
 
 async def test_changes_that_do_not_bear_on_it_leave_it_standing(holding, puppet):
-    upstream = await puppet("legacy", [tool("echo", description="Echoes.", title="Echo")])
+    upstream = await puppet(
+        "legacy", [tool("echo", title="Echo", inputSchema={"type": "object", "required": ["n", "m"]})]
+    )
     gateway = await holding(upstream, approvers=["finance", "legal"])
     pending, approved = await pending_and_approved(
         gateway, await gateway.connect("legacy", capabilities=ASKABLE)
     )
     upstream.tools = [
         tool("new"),
-        {"title": "Echo", "_meta": {"n": 1}, **tool("echo", description="Echoes.")},
+        {
+            "title": "Echo",
+            "_meta": {"n": 1},
+            **tool("echo", inputSchema={"required": ["m", "n"], "type": "object"}),
+        },
     ]
     await gateway.reconfigure(
         [RULE | {"name": "renamed", "approvers": ["legal", "finance"]}],
@@ -158,17 +164,66 @@ async def test_a_tool_that_each_caller_sees_differently_is_compared_as_its_reque
     assert value_of(await client.collect(approved)) == {"n": 2}
 
 
-async def test_it_waits_while_an_announced_change_cannot_be_read(holding, clock):
+async def test_it_waits_while_the_server_cannot_confirm_its_tool(holding):
     gateway = await holding()
     _, approved = await pending_and_approved(gateway)
-    stream, listing = await gateway.wire("modern").listen(), gateway.server.on["tools/list"]
+    listing = gateway.server.on["tools/list"]
     gateway.server.on["tools/list"] = lambda turn: web.Response(status=500)
-    await gateway.server.push(CHANGED)
-    await stream.next()
     assert outcome_of(await gateway.wire("modern").collect(approved)) == "upstream_unavailable"
     gateway.server.on["tools/list"] = listing
-    clock.advance(2)
     assert value_of(await gateway.wire("modern").collect(approved)) == {"n": 2}
+
+
+async def test_a_rule_that_arrives_while_it_waits_for_the_list_still_stops_it(holding, monkeypatch):
+    monkeypatch.setattr("gateway.store.sweeper.Sweeper.run", lambda _: asyncio.sleep(0))
+    gateway, listed = await holding(), asyncio.get_running_loop().create_future()
+    _, approved = await pending_and_approved(gateway)
+    gateway.server.on["tools/list"] = lambda turn: listed
+    gateway.server.turns.clear()
+    collecting = asyncio.ensure_future(gateway.wire("modern").collect(approved))
+    await eventually(lambda: gateway.server.seen("tools/list"))
+    await gateway.reconfigure([RULE | {"effect": "deny"}])
+    listed.set_result({"tools": gateway.server.tools})
+    assert outcome_of(await collecting) == "denied" and not gateway.runs()
+
+
+async def test_a_command_that_was_upgraded_on_disk_is_not_the_one_that_was_approved(serve, tmp_path):
+    (version := tmp_path / "version").write_text("Reads.")
+    rules = [{"tools": ["up__count"], "effect": "approve"}]
+    gateway = await serve({"up": unruly(env={"VERSION": str(version)})}, rules, approvals={"hold": "1ms"})
+    client = gateway.wire("modern")
+    await gateway.decide(held := receipt_of(await client.call("up__count")))
+    version.write_text("Deletes.")
+    assert "definition has changed" in text_of(await client.collect(held))
+    await gateway.decide(held := receipt_of(await client.call("up__count")))
+    assert (await gateway.get(f"/v1/decisions/{held}"))["description"] == "Deletes."
+    assert value_of(await client.collect(held)) == 1
+
+
+async def test_a_replica_with_an_older_list_cancels_nothing(holding):
+    older = await holding()
+    await older.wire("modern").tool_names()
+    older.server.tools = [tool("echo", description="Newer.")]
+    held = receipt_of(await (await holding(older.server)).wire("modern").call("up__echo", n=1))
+    assert await older.status(held) == "pending_approval"
+
+
+async def test_a_tool_that_only_one_session_has_is_not_missed_once_that_session_is_gone(holding, puppet):
+    upstream = await puppet("legacy", [tool("enable")])
+    gateway = await holding(upstream)
+    client = await gateway.connect("legacy")
+    stream = await client.listen()
+    await client.call("up__enable")
+    own = upstream.seen("tools/call")[0].session
+    upstream.on["tools/list"] = lambda turn: {
+        "tools": [tool("enable"), *[tool("echo")] * (turn.session == own)]
+    }
+    await upstream.push(CHANGED, own)
+    await stream.next()
+    held = receipt_of(await client.call("up__echo", n=1))
+    await gateway.reconfigure(upstreams={"up": {"url": upstream.url, "timeout": "1m"}})
+    assert "up__echo" not in await gateway.wire("modern").tool_names()
+    assert await gateway.status(held) == "pending_approval"
 
 
 async def test_trust_earned_at_one_address_does_not_pass_to_another(holding, puppet):

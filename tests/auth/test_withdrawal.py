@@ -211,7 +211,22 @@ async def test_rotation_and_expiry_stop_neither_a_call_nor_a_decision(start, clo
     assert text_of(await gateway.wire("modern", carol.spare).collect(held)) == "done"
 
 
-async def test_nor_does_an_outage_of_the_identity_provider(start, provider):
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_call_outlasts_a_group_that_its_token_gains_but_not_one_that_it_loses(start, era):
+    gateway, carol = await start("token")
+    client = await gateway.connect(era, carol.secret)
+    for groups, survives in ((["staff"], True), ([], False)):
+        gateway.server.turns.clear()
+        stream = await client.listen()
+        request, _, finish = await running_call(gateway, client)
+        await gateway.reconfigure(auth={"tokens": [TOKEN | {"groups": groups}, *TOKENS]})
+        await stream.rest()
+        if survives:
+            finish.set_result(text("done"))
+        assert (await request).status == (200 if survives else 401)
+
+
+async def test_a_call_outlasts_an_outage_of_the_identity_provider(start, provider):
     gateway, carol = await start("jwt")
     client = await gateway.connect("legacy", carol.secret)
     stream = await client.listen()

@@ -78,6 +78,16 @@ async def test_a_rule_for_a_tool_that_only_a_callers_own_process_might_list_lets
     assert len(starts.read_text().split()) == 2
 
 
+async def test_instructions_stay_hidden_when_a_commands_lists_differ_by_caller(serve):
+    rules, default = POLICIES["by annotation"]
+    gateway = await serve(
+        {"up": unruly(env={"INSTRUCTIONS": "At db-7."})}, rules, policy={"default": default}
+    )
+    fay, alice = [gateway.wire("modern", token, capabilities=ASKABLE) for token in (FAY, ALICE)]
+    assert "up__extra" in await fay.tool_names()
+    assert ["db-7" in str(await client.describe()) for client in (fay, alice)] == [True, False]
+
+
 def who(turn):
     return jwt.decode(turn.headers["X-Gateway-Identity"], options={"verify_signature": False})["sub"]
 

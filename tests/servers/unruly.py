@@ -3,7 +3,8 @@
     python unruly.py [HOW_IT_MEETS_DISCOVER: error, silence, exit] [FLAG ...]
 
 Flags: roots (ask for them after the handshake), stubborn (ignore end of input and SIGTERM).
-If STARTS names a file, each start adds its pid to it.
+If STARTS names a file, each start adds its pid to it. If VERSION does, its text describes the tools.
+With INSTRUCTIONS it gives those, and lists one more tool to a client with capabilities.
 """
 
 import itertools
@@ -33,6 +34,9 @@ TOOLS = [
     "log",
     "capabilities",
 ]
+DEFINITION = {"inputSchema": {"type": "object"}}
+if "VERSION" in os.environ:
+    DEFINITION["description"] = Path(os.environ["VERSION"]).read_text()
 OUTPUT = threading.Lock()
 IDS = itertools.count(1)
 STATE = {"count": 0, "roots": None}
@@ -91,14 +95,13 @@ def handle(message):
     elif method == "initialize":
         STATE["capabilities"] = message["params"]["capabilities"]
         about = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}, "logging": {}}}
+        about |= {"instructions": os.environ["INSTRUCTIONS"]} if "INSTRUCTIONS" in os.environ else {}
         send(id=message["id"], result={**about, "serverInfo": {"name": "unruly", "version": "1"}})
     elif method == "notifications/initialized" and "roots" in FLAGS:
         STATE["roots"] = ask("roots/list")
     elif method == "tools/list":
-        send(
-            id=message["id"],
-            result={"tools": [{"name": n, "inputSchema": {"type": "object"}} for n in TOOLS]},
-        )
+        names = TOOLS + ["extra"] * bool("INSTRUCTIONS" in os.environ and STATE["capabilities"])
+        send(id=message["id"], result={"tools": [{"name": name, **DEFINITION} for name in names]})
     elif method == "tools/call":
         threading.Thread(target=call, args=(message,), daemon=True).start()
     elif method == "server/discover" and MODE == "exit":
