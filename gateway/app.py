@@ -24,6 +24,7 @@ from gateway.approvals.routes import approval_routes
 from gateway.approvals.runner import Runner
 from gateway.approvals.tools import approval_tools, decision_task
 from gateway.approvals.trust import TrustBook
+from gateway.approvals.upgrade import bind_destinations
 from gateway.approvals.voiding import Voiding
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.keys import Keys
@@ -301,6 +302,7 @@ class Gateway:
         ledger.observers.append(self._trust.observe)
         self._checks = ApprovalChecks(self.catalog, self.policy, self._revocations, clock)
         voiding = Voiding(ledger, self._checks.while_open)
+        self._sweep_after(partial(bind_destinations, ledger, self._trust, self.catalog.destination_of), [])
         # Two sweeps, so that a slow server delays no revocation. A reload counts as a change to credentials.
         self._sweep_after(partial(voiding.sweep, "local"), self.authenticator.on_change)
         self._sweep_after(partial(voiding.sweep, "tools"), self._changes.on_tools_changed)

@@ -115,13 +115,12 @@ class TrustTerms(Struct, frozen=True):
     action: str | None
     after: int
     life: float
-    destination: str | None = None  # see Basis
+    destination: str | None = None  # see Case
 
 
 class Basis(Struct, frozen=True):
-    """Where the call was to go, and what its tool was, when it was held."""
+    """What the call's tool was when it was held."""
 
-    destination: str  # a fingerprint of the upstream's settings, or of the handler's address
     definition: str | None  # a digest of the tool's, if it is listed
     hints: Hints
     # The requester's, since a server may define its tools differently for another caller.
@@ -156,7 +155,9 @@ class Case(Struct, frozen=True):
     trust: TrustTerms | None = None
     run: Run | None = None
     sent_at: float | None = None  # when its ending first went to the requester
-    basis: Basis | None = None  # one from an earlier release has none
+    # One from an earlier release lacks these two.
+    destination: str | None = None  # a fingerprint of the upstream's settings, or of the handler's address
+    basis: Basis | None = None
     denied: bool = False  # see Stale
 
     def after(self, step: Step, **changes: Any) -> "Case":

@@ -47,8 +47,8 @@ class Request(Struct, frozen=True):
     rule: Rule
     unevaluated: str | None
     facts: Facts
-    destination: str = ""  # see Basis
-    own_list: bool = False
+    destination: str = ""  # see Case
+    own_list: bool = False  # see Basis
     action: str | None = None
     handler_id: str | None = None
 
@@ -211,7 +211,6 @@ class Desk:
         defined = bytes(request.definition or b"") + (request.handler_id or "").encode()
         trust = terms_of(rule, principal.id, subject.name, request.action, defined, request.destination)
         basis = Basis(
-            request.destination,
             definition_digest(request.definition),
             subject.hints,
             caller.version,
@@ -239,7 +238,14 @@ class Desk:
             created_at=self._clock.moment(),
             expires_at=self._clock.moment(self._ledger.settings.expire),
         )
-        return Case(decision, principal, _binding(call, subject.name, request.handler_id), trust, basis=basis)
+        return Case(
+            decision,
+            principal,
+            _binding(call, subject.name, request.handler_id),
+            trust,
+            destination=request.destination,
+            basis=basis,
+        )
 
 
 def _binding(call: Call, tool: str, handler_id: str | None) -> str:

@@ -36,7 +36,12 @@ def refusal_for(case: Case) -> Refusal:
                 "denied", f"{held.decided_by} denied this call ({held.id}){said}", reason=held.note, **details
             )
         case "expired" | "cancelled":
-            advice = f"{undone} If it is still needed, make the call again to ask anew."
+            again = (
+                "Tell the user why."
+                if case.denied
+                else "If it is still needed, make the call again to ask anew."
+            )
+            advice = f"{undone} {again}"
             verb = "has expired" if held.status == "expired" else "was cancelled"
             return Refusal(
                 "denied" if case.denied else held.status,

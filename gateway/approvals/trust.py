@@ -58,16 +58,21 @@ class TrustBook:
         self._clock = clock
 
     async def is_earned(self, terms: TrustTerms) -> bool:
-        trust, version = await self.records.get(terms.id)
+        trust, _ = await self.records.get(terms.id)
         if trust is None:
             return False
         if not trust.is_for(terms):  # and undoing that change must not revive it
             await self.reset(terms.id)
             return False
         if trust.destination is None:
-            with suppress(Conflict):
-                await self._store.commit([self._put(replace(trust, destination=terms.destination), version)])
+            await self.bind(trust.id, terms.destination)
         return trust.earned
+
+    async def bind(self, trust_id: str, destination: str | None) -> None:
+        trust, version = await self.records.get(trust_id)
+        if trust is not None and trust.destination is None:
+            with suppress(Conflict):
+                await self._store.commit([self._put(replace(trust, destination=destination), version)])
 
     async def reset(self, trust_id: str) -> None:
         await self._store.commit([self.resetting(trust_id)])
@@ -80,7 +85,9 @@ class TrustBook:
             return case, ()
         if case.decision.status in ("denied", "expired"):
             return case, [self.resetting(case.trust.id)]
-        return case, await self._counted(case, case.trust) if case.decision.status == "approved" else ()
+        if case.decision.status != "approved":
+            return case, ()
+        return case, await self._counted(case, replace(case.trust, destination=case.destination))
 
     async def _counted(self, case: Case, terms: TrustTerms) -> Sequence[Write]:
         earlier, version = await self.records.get(terms.id)

@@ -88,9 +88,9 @@ class ApprovalChecks:
             raise (
                 Stale("The action no longer has a handler") if held.handler_id else Stale(_GONE, denied=True)
             )
+        if case.destination not in (None, upstream.destination):
+            raise Stale(f"The upstream '{upstream.name}' has changed its address, command or credentials")
         if basis is not None:
-            if basis.destination != upstream.destination:
-                raise Stale(f"The upstream '{upstream.name}' has changed its address, command or credentials")
             subject = Subject("tools", held.tool, held.upstream, basis.hints, basis.definition is not None)
             await self._check_policy(case, subject, caller.principal)
         return upstream
@@ -104,7 +104,7 @@ class ApprovalChecks:
             route = None
         if route is None or route.handler_id != case.decision.handler_id:
             raise Stale("The action no longer has the handler that was named")
-        if case.basis is not None and route.destination != case.basis.destination:
+        if case.destination not in (None, route.destination):
             raise Stale("The action's handler has changed its address")
 
     async def _check_policy(self, case: Case, subject: Subject, principal: Principal) -> None:
@@ -115,7 +115,9 @@ class ApprovalChecks:
         if verdict.effect == "approve" and (rule := verdict.rule) is not None:
             terms = [(set(each.approvers), each.quorum, each.owner_may_approve) for each in (rule, held)]
             if terms[0] != terms[1]:
-                raise Stale("Policy now wants other approvers or another quorum for this call", denied=True)
+                raise Stale(
+                    "Policy has changed who must approve this call, so it has to be made again", denied=True
+                )
 
 
 def _unchanged(case: Case, upstream: Upstream, listing: Listing) -> Target:

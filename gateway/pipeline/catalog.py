@@ -60,6 +60,10 @@ class Catalog:
             return self._all
         return (self.upstreams[caller.scope],) if caller.scope in self.upstreams else ()
 
+    def destination_of(self, tool: str) -> str | None:
+        upstream = self.upstreams.get(tool.partition(SEPARATOR)[0])
+        return upstream.destination if upstream else None
+
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
         return CacheHints.strictest([self._hints, *upstreams])
 

@@ -105,7 +105,7 @@ async def test_other_terms_cancel_before_a_vote_is_taken(holding, change):
     assert await gateway.decide(pending) == 409
     await gateway.until_listed_as("cancelled", pending, approved)
     decision = await gateway.get(f"/v1/decisions/{pending}")
-    assert decision["votes"] == [] and decision["note"].startswith("Policy now")
+    assert decision["votes"] == [] and decision["note"].startswith("Policy")
 
 
 async def test_a_waiter_is_told_as_soon_as_its_decision_is_void(holding, puppet):
@@ -280,26 +280,49 @@ async def test_an_answer_that_could_not_be_sent_can_be_given_again(holding):
     assert text_of(await client.result("tools/call", **retry)) == "ran"
 
 
-async def test_decisions_and_trust_stored_without_a_basis_still_work(holding, puppet, clock, store_url):
+@pytest.fixture
+async def upgraded(holding, puppet, clock, store_url):
+    """Its decisions and trust have only the fields of the first release."""
     gateway = await holding(
         await puppet("modern", [tool("echo", description="Echoes.")]), earn_trust={"after": 1}
     )
-    pending, approved = await pending_and_approved(gateway)
+    decisions = await pending_and_approved(gateway)
     await gateway.stop()
     store = await open_store(store_url, clock)
     for write in [
         write async for write in store.dump() if getattr(write, "table", "") in ("decisions", "trust")
     ]:
-        added = ("basis", "denied") * (write.table == "decisions") + ("fingerprint", "destination")
         record = json.loads(write.value)
-        for part in (record, record.get("requester", {}), record.get("trust", {})):
-            for key in added[-2:] if part is not record else added:
-                part.pop(key, None)
+        del record["destination"]
+        if write.table == "decisions":
+            del (
+                record["basis"],
+                record["denied"],
+                record["requester"]["fingerprint"],
+                record["trust"]["destination"],
+            )
         await store.commit([Put(write.table, write.key, json.dumps(record).encode(), indexes=write.indexes)])
     await store.close()
-    gateway = await holding(gateway.server, earn_trust={"after": 1})
+    return await holding(gateway.server, earn_trust={"after": 1}), *decisions
+
+
+async def test_decisions_and_trust_from_the_first_release_still_work(upgraded):
+    gateway, pending, approved = upgraded
     client = gateway.wire("modern")
     assert value_of(await client.collect(approved)) == {"n": 2}
     assert value_of(await client.call("up__echo", n=3)) == {"n": 3}
     gateway.server.tools = [tool("echo", description="Now it deletes.")]
     assert await gateway.decide(pending) == 409
+
+
+async def test_they_are_bound_to_the_upstream_as_it_is_at_the_upgrade(upgraded, puppet):
+    gateway, pending, approved = upgraded
+
+    async def is_bound():
+        return (await gateway.get("/v1/trust"))["items"][0]["destination"]
+
+    await eventually(is_bound)
+    production = await puppet("modern", gateway.server.tools)
+    await gateway.reconfigure(upstreams={"up": {"url": production.url}})
+    await gateway.until_listed_as("cancelled", pending, approved)
+    receipt_of(await gateway.wire("modern").call("up__echo", n=3))
