@@ -15,11 +15,11 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.memory.entries import Entries, Memory
+from gateway.memory.index import Search
 from gateway.memory.memories import Memories
-from gateway.memory.search import Search
-from gateway.principal import Principal
 from gateway.settings import model
 from gateway.store.sqlite import SqliteStore
 
@@ -85,7 +85,7 @@ def main():
             len({text for _, text in search(q)} & evidence) / len(evidence) for q, evidence in asked
         ]
     if options.model:
-        from gateway.memory.embeddings import Embedder
+        from gateway.search.embeddings import Embedder
 
         results["with embeddings"] = asyncio.run(recalls(options.file, Embedder(options.model)))
     for name, found in results.items():

@@ -16,7 +16,7 @@ import uvloop
 from benchmarks.stage import Stage, memory_of
 from benchmarks.wire import Client, measure
 from gateway.activity.events import LOG
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.store.contract import Append
 from gateway.store.sqlite import SqliteStore
 

@@ -14,14 +14,15 @@ from gateway.activity import events
 from gateway.activity.journal import Journal
 from gateway.activity.recorder import Recorder
 from gateway.activity.routes import activity_routes
-from gateway.api import Api, Route
-from gateway.approvals.desk import Desk
-from gateway.approvals.endings import Endings
+from gateway.api.routes import Api, Route
+from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.feed import Feed
-from gateway.approvals.ledger import QUEUE, RUN_CHECK_SECONDS, Ledger
 from gateway.approvals.receipts import GUIDANCE
+from gateway.approvals.results import Endings
 from gateway.approvals.routes import approval_routes
 from gateway.approvals.runner import Runner
+from gateway.approvals.service import Desk
+from gateway.approvals.store import QUEUE, RUN_CHECK_SECONDS, Ledger
 from gateway.approvals.tools import approval_tools, decision_task
 from gateway.approvals.trust import TrustBook
 from gateway.approvals.upgrade import bind_destinations
@@ -31,48 +32,47 @@ from gateway.auth.keys import Keys
 from gateway.auth.open_requests import OpenRequests
 from gateway.auth.revocations import Revocations
 from gateway.auth.routes import auth_routes
-from gateway.background import Background
-from gateway.builtin import BuiltinTool
-from gateway.clock import Clock
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
+from gateway.base.sealing import Fingerprints, Sealer, earlier_secret, stored_secret
+from gateway.catalog.builtin import BuiltinTool
+from gateway.catalog.changes import Changes
+from gateway.catalog.instructions import Guidance, Instructions
+from gateway.catalog.lists import Catalog
+from gateway.catalog.resources import ResourceRoutes
+from gateway.catalog.routes import upstream_routes
 from gateway.cluster.relay import Relay
 from gateway.console.browser import Browser
 from gateway.console.sessions import ConsoleSessions
 from gateway.console.sign_in import SignIn
 from gateway.console.site import Console
-from gateway.frontend.door import Door
 from gateway.frontend.endpoint import Endpoint
-from gateway.frontend.legacy import LegacyFrontend
-from gateway.frontend.legacy_methods import LegacyMethods
-from gateway.frontend.legacy_tasks import LegacyTasks
+from gateway.frontend.legacy.methods import LegacyMethods
+from gateway.frontend.legacy.sessions import Sessions
+from gateway.frontend.legacy.tasks import LegacyTasks
+from gateway.frontend.legacy.transport import LegacyFrontend
+from gateway.frontend.legacy.watches import SessionWatches
 from gateway.frontend.modern import ModernFrontend
-from gateway.frontend.openapi import openapi_route
-from gateway.frontend.session_watches import SessionWatches
-from gateway.frontend.sessions import Sessions
-from gateway.frontend.site import build_site
 from gateway.frontend.subscriptions import Subscriptions
-from gateway.frontend.throttle import Throttle
-from gateway.frontend.well_known import well_known_routes
+from gateway.http.authentication import Door
+from gateway.http.openapi import openapi_route
+from gateway.http.site import build_site
+from gateway.http.throttle import Throttle
+from gateway.http.well_known import well_known_routes
 from gateway.memory import entries, tools
+from gateway.memory.index import Search
 from gateway.memory.memories import Memories
 from gateway.memory.routes import memory_routes
-from gateway.memory.search import Search
-from gateway.pipeline.approval_checks import ApprovalChecks
-from gateway.pipeline.catalog import Catalog
-from gateway.pipeline.changes import Changes
-from gateway.pipeline.instructions import Guidance, Instructions
-from gateway.pipeline.invoke import Invoker
-from gateway.pipeline.resources import ResourceRoutes
-from gateway.pipeline.roster import Roster
+from gateway.outbound.addresses import resolve_name
+from gateway.pipeline.forwarding import Invoker
 from gateway.pipeline.router import Router
-from gateway.pipeline.routes import upstream_routes
 from gateway.pipeline.tasks import Tasks
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.rate_limits import RateLimits
 from gateway.policy.rulebook import InForce, load_rulebook
 from gateway.protocol.call import Traced, untraced
 from gateway.protocol.fields import raw
-from gateway.redaction import Redactor
-from gateway.sealing import Fingerprints, Sealer, earlier_secret, stored_secret
 from gateway.settings.document import ConfigError
 from gateway.settings.model import Settings
 from gateway.store.backup import require_whole
@@ -83,14 +83,14 @@ from gateway.store.sweeper import Sweeper
 from gateway.store.table import index
 from gateway.telemetry.event_lines import EventLines
 from gateway.telemetry.metrics import Metrics
-from gateway.upstream.credentials import IdentitySigner
+from gateway.upstream.auth.access_tokens import IdentitySigner
+from gateway.upstream.registry import Roster
 from gateway.upstream.server import Shared
+from gateway.webhooks.actions import Sources
 from gateway.webhooks.dispatcher import Dispatcher
-from gateway.webhooks.guard import resolve_name
 from gateway.webhooks.handlers import Handlers
 from gateway.webhooks.routes import handler_routes, trigger_routes
 from gateway.webhooks.sender import Sender
-from gateway.webhooks.sources import Sources
 from gateway.webhooks.tools import webhook_tools
 from gateway.webhooks.triggers import Triggers
 
@@ -278,7 +278,7 @@ class Gateway:
             return
         if settings.embeddings is not None:
             try:
-                from gateway.memory.embeddings import Embedder
+                from gateway.search.embeddings import Embedder
             except ImportError:
                 raise ConfigError('memory.embeddings needs an extra: pip install ".[semantic]"') from None
             embedder = await asyncio.to_thread(Embedder, settings.embeddings.model)

@@ -10,9 +10,9 @@ import structlog
 import uvloop
 from hypothesis import settings
 
-from gateway.redaction import Redactor
-from gateway.reload import Reloader, merged
-from gateway.server import bind, serving
+from gateway.base.redaction import Redactor
+from gateway.server.reload import Reloader, merged
+from gateway.server.serving import bind, serving
 from gateway.settings.loader import load_settings
 from gateway.store.redis import RedisStore
 from gateway.store.sqlite import SqliteStore
@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(items):
 def patience_for_processes(monkeypatch):
     """On a busy machine, a child can take longer to start than the gateway would wait for it."""
     monkeypatch.setattr("gateway.upstream.health.PROCESS_GRACE_SECONDS", 60)
-    monkeypatch.setattr("gateway.upstream.lists.PROCESS_WAIT_SECONDS", 60)
+    monkeypatch.setattr("gateway.upstream.lists.cache.PROCESS_WAIT_SECONDS", 60)
 
 
 @pytest.fixture

@@ -12,27 +12,27 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.api import ApiError, moment_in
-from gateway.cli.client_configs import Importer
-from gateway.cli.variables import Respeller, Variables
-from gateway.memory.terms import query_terms, terms_of
-from gateway.pipeline.resources import template_fit, uris_in
+from gateway.api.routes import ApiError, moment_in
+from gateway.base.escaping import visible, visible_json
+from gateway.base.principal import Principal
+from gateway.base.redaction import Redactor
+from gateway.catalog.resources import template_fit, uris_in
+from gateway.cli.mcp_clients.importer import Importer
+from gateway.cli.mcp_clients.variables import Respeller, Variables
 from gateway.policy.arguments import parse_arguments
 from gateway.policy.conditions import Condition
 from gateway.policy.model import PolicyFile, Rule
 from gateway.policy.rulebook import Rulebook, Subject
-from gateway.principal import Principal
 from gateway.protocol.classify import accepts, classify
 from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import from_header, to_header
 from gateway.protocol.measure import holds_more_than, nests_deeper_than
 from gateway.protocol.messages import parse, parse_mending
 from gateway.protocol.sse import EventParser
-from gateway.redaction import Redactor
+from gateway.search.terms import query_terms, terms_of
 from gateway.settings.document import ConfigError, read_document
 from gateway.settings.loader import load_settings
-from gateway.upstream.listing import TOOLS, build_listing
-from gateway.visible import visible, visible_json
+from gateway.upstream.lists.listing import TOOLS, build_listing
 
 ROOT = Path(__file__).parents[1]
 CALL = (

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from gateway.principal import Kind, Role
+from gateway.base.principal import Kind, Role
 
 LOG = "activity"
 

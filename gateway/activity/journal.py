@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import structlog
 
-from gateway.background import Background
-from gateway.clock import Clock
+from gateway.base.background import Background
+from gateway.base.clock import Clock
 from gateway.store.contract import Append, Put, Store, StoreError, Write
 
 log = structlog.get_logger()

@@ -15,12 +15,12 @@ from msgspec.structs import astuple
 
 from gateway.activity.events import LOG, Event, Facts, Outcome, tags
 from gateway.activity.journal import Journal
-from gateway.clock import Clock
+from gateway.base.clock import Clock
+from gateway.base.redaction import MASK, Redactor
 from gateway.protocol.call import Call, Result
 from gateway.protocol.errors import Denied, NoAnswer, PeerError, Refusal, RpcError
 from gateway.protocol.fields import encode, opened, raw, read
 from gateway.protocol.tools import Hints
-from gateway.redaction import MASK, Redactor
 from gateway.settings.model import Activity
 from gateway.store.contract import Append, Write
 

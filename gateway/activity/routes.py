@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from gateway.activity.events import LOG, Event, Outcome, tags
 from gateway.activity.summary import MAX_EVENTS, Summary, Tally
-from gateway.api import Listed, PageQuery, Route, bad_cursor, listed, moment_in
-from gateway.clock import Clock
-from gateway.principal import Principal
+from gateway.api.routes import Listed, PageQuery, Route, bad_cursor, listed, moment_in
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.store.contract import Entry, Store
 
 SLICE = 500

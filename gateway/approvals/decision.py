@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 from gateway.protocol.call import Result
 from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody

@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 import structlog
 from msgspec import Meta, Struct
 
-from gateway.api import ApiError, Listed, PageQuery, Route, listed, not_found
+from gateway.api.routes import ApiError, Listed, PageQuery, Route, listed, not_found
 from gateway.approvals.decision import Case, Decision, IllegalStep, Status, Vote
-from gateway.approvals.ledger import Ledger, Revised
+from gateway.approvals.store import Ledger, Revised
 from gateway.approvals.trust import Trust, TrustBook
 from gateway.approvals.voiding import Voiding
-from gateway.clock import Clock
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.policy.rulebook import InForce
-from gateway.principal import Principal
 from gateway.store.table import index
 
 log = structlog.get_logger()

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from gateway.activity.events import Outcome
 from gateway.activity.recorder import Recorder, Trail, outcome_of
 from gateway.approvals.decision import Case, Ending, IllegalStep, Run, Stale
-from gateway.approvals.ledger import Ledger, Revised
 from gateway.approvals.receipts import not_sent, refusal_for
+from gateway.approvals.store import Ledger, Revised
 from gateway.approvals.voiding import Voiding
-from gateway.background import Background
-from gateway.clock import Clock
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.cluster.relay import Relay
-from gateway.principal import Principal
 from gateway.protocol.call import Call, Caller, Handler
 from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
 from gateway.protocol.errors import PeerError, Refusal, RpcError

@@ -7,13 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.recorder import Trail
-from gateway.api import ApiError, not_found
+from gateway.api.routes import ApiError, not_found
 from gateway.approvals.decision import Case, IllegalStep, Status
-from gateway.approvals.desk import Desk
-from gateway.approvals.ledger import Ledger, Revised
 from gateway.approvals.runner import Attendance, Standing
+from gateway.approvals.service import Desk
+from gateway.approvals.store import Ledger, Revised
 from gateway.approvals.tasks import as_task
-from gateway.builtin import ADDS, READS, BuiltinTool
+from gateway.catalog.builtin import ADDS, READS, BuiltinTool
 from gateway.policy.rulebook import InForce
 from gateway.protocol.call import Call, Result
 from gateway.protocol.errors import Refusal

@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.approvals.decision import Case, TrustTerms
-from gateway.approvals.ledger import Revised
-from gateway.clock import Clock
+from gateway.approvals.store import Revised
+from gateway.base.clock import Clock
 from gateway.policy.model import Rule
 from gateway.protocol.fields import encode
 from gateway.store.contract import Conflict, Delete, Put, Store, Write, time_rank

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from gateway.approvals.decision import CANCELLABLE, Case
-from gateway.approvals.ledger import Ledger, Revised
+from gateway.approvals.store import Ledger, Revised
 from gateway.approvals.trust import TrustBook
 from gateway.store.table import index
 

@@ -7,7 +7,7 @@ from typing import Literal
 import structlog
 
 from gateway.approvals.decision import CANCELLABLE, Case, Stale
-from gateway.approvals.ledger import Ledger, Revised
+from gateway.approvals.store import Ledger, Revised
 from gateway.store.table import index
 
 log = structlog.get_logger()

@@ -11,16 +11,16 @@ from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 from multidict import CIMultiDictProxy
 
-from gateway.api import ApiError
+from gateway.api.routes import ApiError
 from gateway.auth.grant import BadCredential, Grant
 from gateway.auth.identities import enrol
 from gateway.auth.keys import PREFIXES, Keys, digest
-from gateway.auth.resource import ProtectedResource
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.oauth import ProviderError
-from gateway.principal import ANONYMOUS, Principal
-from gateway.sealing import Fingerprints
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import ANONYMOUS, Principal
+from gateway.base.sealing import Fingerprints
+from gateway.http.resource import ProtectedResource
+from gateway.outbound.oauth import ProviderError
 from gateway.settings.model import Settings
 from gateway.store.contract import Store
 

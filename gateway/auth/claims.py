@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.auth.grant import BadCredential, Grant
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 from gateway.settings.auth import Issuer
 
 # For a provider whose clock is ahead. An expiry gets no such slack.

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 
 
 class Grant(Struct, frozen=True):

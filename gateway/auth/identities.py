@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from gateway.principal import Kind, Principal
+from gateway.base.principal import Kind, Principal
 from gateway.store.contract import ABSENT, Conflict, Put, Store
 
 _TABLE = "principals"

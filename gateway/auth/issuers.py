@@ -11,10 +11,10 @@ from gateway.auth.claims import grant_for
 from gateway.auth.grant import BadCredential, Grant
 from gateway.auth.identities import IdentityConflict, enrol
 from gateway.auth.provider import Provider
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.oauth import ProviderError
-from gateway.principal import Principal
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.outbound.oauth import ProviderError
 from gateway.settings.auth import Issuer
 from gateway.store.contract import Store
 

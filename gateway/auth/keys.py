@@ -11,12 +11,12 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from gateway.api import ApiError, not_found
+from gateway.api.routes import ApiError, not_found
 from gateway.auth.grant import BadCredential, Expired
 from gateway.auth.identities import register
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.principal import Kind, Principal, Role
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Kind, Principal, Role
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError, Write, time_rank
 from gateway.store.table import Table
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.claims import claim_at, grant_for, principal_for
 from gateway.auth.grant import BadCredential
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 from gateway.settings.auth import Issuer
 
 if TYPE_CHECKING:

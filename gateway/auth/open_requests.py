@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential, Expired, Grant
 from gateway.auth.revocations import Revocations
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.oauth import ProviderError
-from gateway.principal import Principal
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.outbound.oauth import ProviderError
 from gateway.store.contract import StoreError
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from gateway.auth.claims import Claims
 from gateway.auth.grant import BadCredential
-from gateway.background import Background
-from gateway.clock import Clock, Timer
-from gateway.oauth import Metadata, ProviderClient, ProviderError, trusting
+from gateway.base.background import Background
+from gateway.base.clock import Clock, Timer
+from gateway.outbound.oauth import Metadata, ProviderClient, ProviderError, trusting
 from gateway.settings.auth import Issuer
 
 log = structlog.get_logger()

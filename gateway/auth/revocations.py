@@ -10,8 +10,8 @@ from cachetools import LRUCache
 
 from gateway.auth.authenticator import MAX_CACHED, Authenticator
 from gateway.auth.keys import Keys, key_id_of
-from gateway.clock import Clock
-from gateway.principal import Principal
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.store.contract import StoreError
 
 POLL_SECONDS = 0.3

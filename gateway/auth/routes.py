@@ -4,10 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, convert
 
-from gateway.api import ApiError, Listed, PageQuery, Route, Seconds, invalid, listed, seconds_in
+from gateway.api.routes import ApiError, Listed, PageQuery, Route, Seconds, invalid, listed, seconds_in
 from gateway.auth.identities import IdentityConflict
 from gateway.auth.keys import Key, Keys, MintedKey
-from gateway.principal import MAX_ID_LENGTH, Kind, Principal, Role
+from gateway.base.principal import MAX_ID_LENGTH, Kind, Principal, Role
 
 Group = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 

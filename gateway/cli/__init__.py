@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
-from gateway.cli import activity, approvals, handlers, keys, memory, policy, setup, triggers
-from gateway.cli.options import DEFAULT_CONFIG, Config, Json
-from gateway.visible import visible
+from gateway.base.escaping import visible
+from gateway.cli.commands import activity, approvals, handlers, keys, memory, policy, setup, triggers
+from gateway.cli.commands.options import DEFAULT_CONFIG, Config, Json
 
 # Python's default of 700 is less than an import makes or a few open calls hold, so it would trace
 # those again and again.
@@ -51,8 +51,8 @@ def _options(
 @app.command()
 def serve(config: Config = DEFAULT_CONFIG) -> None:
     """Run the gateway. It reloads on SIGHUP and when its files change, and ends on SIGINT or SIGTERM."""
+    from gateway.cli.actions.serve import run
     from gateway.cli.failures import one_line_errors
-    from gateway.cli.serve import run
 
     with one_line_errors():
         run(config)
@@ -65,7 +65,7 @@ def export_store(
     json: Json = False,
 ) -> None:
     """Write everything in the configured store to a file."""
-    from gateway.cli.store import run_export
+    from gateway.cli.actions.store import run_export
 
     run_export(config, file, json)
 
@@ -77,7 +77,7 @@ def import_store(
     json: Json = False,
 ) -> None:
     """Fill the configured store, which must be empty, from a file."""
-    from gateway.cli.store import run_import
+    from gateway.cli.actions.store import run_import
 
     run_import(config, file, json)
 

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gateway.api import ApiError
+from gateway.api.routes import ApiError
 from gateway.auth.identities import IdentityConflict
+from gateway.base.escaping import visible
 from gateway.settings.document import ConfigError
 from gateway.store.contract import StoreError
-from gateway.visible import visible
 
 
 @contextmanager

@@ -14,9 +14,9 @@ import msgspec
 from cachetools import TTLCache
 from msgspec import Struct
 
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.cluster.post import EVERYONE, Post
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.cluster.bus import EVERYONE, Post
 from gateway.store.contract import Store, StoreError
 
 T = TypeVar("T")

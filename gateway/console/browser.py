@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 from yarl import URL
 
-from gateway.api import ApiError, read_body
+from gateway.api.routes import ApiError, read_body
 
 PATH = "/console"
 SESSION_COOKIE = "mcp_gateway_console"

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from gateway.activity.events import Outcome
-from gateway.visible import visible, visible_json
+from gateway.base.escaping import visible, visible_json
 
 MAX_MARKS = 2000
 _RTL = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]"

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct
 from yarl import URL
 
-from gateway.api import Api, ApiError
+from gateway.api.routes import Api, ApiError
+from gateway.base.principal import Principal
 from gateway.console.chart import chart_of
-from gateway.principal import Principal
 
 PAGE_SIZE = 50
 ACTIVITY_FILTERS = ("principal", "tool", "outcome")

@@ -10,9 +10,9 @@ from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential
 from gateway.auth.keys import digest
 from gateway.auth.login import Vouched, login_provider, principal_of
-from gateway.clock import Clock
-from gateway.principal import Principal
-from gateway.sealing import Sealer
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.base.sealing import Sealer
 from gateway.store.contract import Delete, Put, Store
 
 TABLE = "console-sessions"

@@ -6,15 +6,15 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from gateway.api import ApiError
+from gateway.api.routes import ApiError
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential
 from gateway.auth.login import Flow, SplitIdentity, Vouched, authorization_url, login_providers, redeem
-from gateway.clock import Clock
+from gateway.base.clock import Clock
+from gateway.base.sealing import Sealer
 from gateway.console.browser import SESSION_COOKIE, Browser
 from gateway.console.sessions import ConsoleSessions
-from gateway.oauth import ProviderError
-from gateway.sealing import Sealer
+from gateway.outbound.oauth import ProviderError
 
 log = structlog.get_logger()
 

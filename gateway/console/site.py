@@ -10,17 +10,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from gateway.api import ID_PATTERN, Api, ApiError, store_unavailable
+from gateway.api.routes import ID_PATTERN, Api, ApiError, store_unavailable
 from gateway.approvals.feed import Change, Feed
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.console.browser import HEADERS, PATH, SESSION_COOKIE, Browser, forged
 from gateway.console.export import FORMATS, export_activity
 from gateway.console.pages import PAGES, Page, Visit
 from gateway.console.sessions import ConsoleSessions, Session
 from gateway.console.sign_in import SignIn
 from gateway.frontend.reply import Reply
-from gateway.frontend.throttle import Throttle
-from gateway.oauth import ProviderError
+from gateway.http.throttle import Throttle
+from gateway.outbound.oauth import ProviderError
 from gateway.protocol.classify import Accepts
 from gateway.store.contract import StoreError
 

@@ -9,13 +9,13 @@ from aiohttp import web
 from msgspec import Raw
 
 from gateway.activity.events import Outcome
-from gateway.api import ApiError, json_response, read_body
+from gateway.api.routes import ApiError, json_response, read_body
 from gateway.auth.open_requests import Bearer
+from gateway.base.lockstep import Lockstep
 from gateway.frontend.exchange import Exchange
-from gateway.frontend.legacy import LegacyFrontend
+from gateway.frontend.legacy.transport import LegacyFrontend
 from gateway.frontend.modern import ModernFrontend
-from gateway.frontend.throttle import Throttle
-from gateway.lockstep import Lockstep
+from gateway.http.throttle import Throttle
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.protocol import headers as names
 from gateway.protocol import versions

@@ -4,7 +4,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gateway.auth.open_requests import Bearer
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 from gateway.protocol.classify import Accepts
 
 

@@ -3,7 +3,7 @@
 from aiohttp import web
 from msgspec import Raw
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.frontend.exchange import Exchange
 from gateway.frontend.reply import Reply
 from gateway.frontend.subscriptions import Subscriptions

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 from aiohttp import web
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.protocol import sse
 from gateway.protocol.classify import Accepts
 from gateway.protocol.fields import encode

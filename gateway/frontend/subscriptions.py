@@ -8,9 +8,9 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from gateway.approvals.feed import Feed
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.pipeline.changes import Changes
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.catalog.changes import Changes
 from gateway.pipeline.router import Router
 from gateway.protocol.call import Call, Caller, Notify, Result
 from gateway.protocol.errors import NoAnswer, RpcError, missing_capability
@@ -18,7 +18,7 @@ from gateway.protocol.fields import Fields, fields_of, raw, require, with_meta
 from gateway.protocol.messages import Notification, RequestId
 from gateway.protocol.tasks import TERMINAL, status_of
 from gateway.protocol.versions import SUBSCRIPTION_KEY, TASKS_EXTENSION
-from gateway.upstream.polling import poll_interval
+from gateway.upstream.adapters.polling import poll_interval
 
 MAX_SUBSCRIPTIONS = 256  # resources or tasks, per stream or session
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.protocol.fields import encode
 from gateway.store.contract import ABSENT, Append, Delete, Put, Store, StoreError, Write, time_rank
 from gateway.store.table import Table

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gateway.api import ApiError, invalid, not_found
-from gateway.clock import Clock
+from gateway.api.routes import ApiError, invalid, not_found
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.memory.entries import SHARED, Entries, Memory, Scope, private_space, text_index
-from gateway.memory.search import Search
-from gateway.principal import Principal
+from gateway.memory.index import Search
 from gateway.protocol.errors import quoted
 from gateway.settings import model
 from gateway.store.contract import ABSENT, Conflict, Write

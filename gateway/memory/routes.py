@@ -10,11 +10,11 @@ import msgspec
 import structlog
 from msgspec import Meta, Struct
 
-from gateway.api import Listed, PageQuery, Route, invalid, listed
-from gateway.clock import Clock
+from gateway.api.routes import Listed, PageQuery, Route, invalid, listed
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.memory.entries import Memory, Scope, Stored, rank_of, tag_index
 from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, spaces_of
-from gateway.principal import Principal
 from gateway.store.contract import position_of
 
 log = structlog.get_logger()

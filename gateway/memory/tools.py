@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from gateway.activity.recorder import Trail
-from gateway.api import Listed
-from gateway.builtin import ADDS, DESTROYS, READS, BuiltinTool
+from gateway.api.routes import Listed
+from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool
 from gateway.memory.entries import Memory, Scope
 from gateway.memory.memories import Memories
 from gateway.memory.routes import Links, MemoryQuery, Tags, page_of

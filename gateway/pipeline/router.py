@@ -8,16 +8,16 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.base.principal import Principal
+from gateway.catalog.instructions import Instructions
+from gateway.catalog.lists import Catalog
+from gateway.catalog.resources import ResourceRoutes, resource_not_found
+from gateway.catalog.target import Target
 from gateway.pipeline import tasks
-from gateway.pipeline.catalog import Catalog
-from gateway.pipeline.instructions import Instructions
-from gateway.pipeline.invoke import Invoker
-from gateway.pipeline.resources import ResourceRoutes, resource_not_found
-from gateway.pipeline.target import Target
+from gateway.pipeline.forwarding import Invoker
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.arguments import over_arguments
 from gateway.policy.rulebook import InForce, Subject, denial
-from gateway.principal import Principal
 from gateway.protocol.call import (
     Call,
     Caller,
@@ -42,7 +42,7 @@ from gateway.protocol.errors import (
 from gateway.protocol.fields import Fields, fields_of, raw, read, require
 from gateway.protocol.messages import Notification
 from gateway.store.contract import StoreError
-from gateway.upstream.listing import KINDS, PROMPTS, RESOURCES
+from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES
 from gateway.upstream.server import Upstream
 
 log = structlog.get_logger()

@@ -10,10 +10,10 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gateway.approvals.decision import ID_PREFIX
-from gateway.clock import Clock
-from gateway.pipeline.catalog import Catalog
-from gateway.pipeline.resources import ResourceRoutes
-from gateway.principal import Principal
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.catalog.lists import Catalog
+from gateway.catalog.resources import ResourceRoutes
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError, missing_capability, quoted

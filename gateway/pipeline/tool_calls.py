@@ -4,17 +4,17 @@ from msgspec.structs import asdict, replace
 
 from gateway.activity.events import Outcome
 from gateway.activity.recorder import Recorder, Trail, outcome_of
-from gateway.api import ApiError
+from gateway.api.routes import ApiError
+from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.decision import Case
-from gateway.approvals.desk import Desk, Request, resumes_decision
 from gateway.approvals.receipts import not_sent
+from gateway.approvals.service import Desk, Request, resumes_decision
 from gateway.auth.revocations import Revocations
-from gateway.builtin import BuiltinTool, error_result
-from gateway.lockstep import Lockstep
-from gateway.pipeline.approval_checks import ApprovalChecks
-from gateway.pipeline.catalog import Catalog
-from gateway.pipeline.invoke import Invoker
-from gateway.pipeline.target import Target
+from gateway.base.lockstep import Lockstep
+from gateway.catalog.builtin import BuiltinTool, error_result
+from gateway.catalog.lists import Catalog
+from gateway.catalog.target import Target
+from gateway.pipeline.forwarding import Invoker
 from gateway.policy.arguments import over_arguments
 from gateway.policy.rate_limits import RateLimits
 from gateway.policy.rulebook import InForce, Plan, Verdict, denial
@@ -23,7 +23,7 @@ from gateway.protocol.errors import INVALID_PARAMS, Denied, Refusal, RpcError
 from gateway.protocol.fields import is_object, require
 from gateway.protocol.headers import check_param_headers
 from gateway.upstream.errors import Unavailable
-from gateway.upstream.listing import TOOLS
+from gateway.upstream.lists.listing import TOOLS
 
 Tool = Target | BuiltinTool
 _WITHDRAWN = "The credential of this request was revoked or removed"

@@ -6,13 +6,13 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from gateway.base.redaction import is_altered
 from gateway.policy.arguments import Arguments, parse_arguments
 from gateway.policy.conditions import Condition, Unknown
 from gateway.policy.model import Category, Effect, Example, Rule
 from gateway.policy.rulebook import Plan, Rulebook, Subject, Verdict
 from gateway.protocol.errors import RpcError
 from gateway.protocol.tools import Hints
-from gateway.redaction import is_altered
 
 
 class Considered(Struct):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import field
 
+from gateway.base.principal import Kind, Principal, Role
 from gateway.policy.conditions import compiled
-from gateway.principal import Kind, Principal, Role
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about
 

@@ -4,9 +4,9 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.policy.model import RateLimit
-from gateway.principal import Principal
 from gateway.protocol.call import REQUEST_STATE_SECONDS
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import encode

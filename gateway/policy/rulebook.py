@@ -13,10 +13,10 @@ from urllib.parse import unquote
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from gateway.base.principal import ANONYMOUS, Principal
 from gateway.policy.arguments import Arguments
 from gateway.policy.conditions import FIELDS, Condition, Facts, Unknown, compiled
 from gateway.policy.model import Category, Effect, PolicyFile, RateLimit, Rule
-from gateway.principal import ANONYMOUS, Principal
 from gateway.protocol.call import Caller
 from gateway.protocol.errors import Refusal
 from gateway.protocol.tools import Hints

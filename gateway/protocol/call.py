@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, get_args
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 from gateway.protocol.capabilities import NO_CAPABILITIES, ClientCapabilities
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NoAnswer, Refusal, RpcError, quoted
 from gateway.protocol.fields import Fields, fields_of, read

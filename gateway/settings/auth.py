@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from cryptography.exceptions import UnsupportedAlgorithm
 from msgspec import field
 
-from gateway.principal import Kind, Principal, Role
+from gateway.base.principal import Kind, Principal, Role
 from gateway.settings.document import Invalid, Pem
 from gateway.settings.section import Section, about, protected_url
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec.structs import asdict
 from yarl import URL
 
-from gateway.redaction import is_secret_key
+from gateway.base.redaction import is_secret_key
 from gateway.settings.auth import OAuthClient, check_scopes
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, protected_url, web_url

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-from gateway.background import Background
-from gateway.clock import Clock
+from gateway.base.background import Background
+from gateway.base.clock import Clock
 from gateway.store.contract import Store, StoreError
 
 log = structlog.get_logger()

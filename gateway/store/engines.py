@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.store.contract import Store
 from gateway.store.sqlite import SqliteStore
 

@@ -9,7 +9,7 @@ from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import RedisError
 
-from gateway.background import Background
+from gateway.base.background import Background
 from gateway.store.contract import StoreError, Subscriber
 from gateway.store.redis_client import PREFIX, WAIT_SECONDS, as_store_error
 from gateway.store.subscribers import Subscribers

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.store.contract import (
     ABSENT,
     Append,

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gateway.background import Background
+from gateway.base.background import Background
 from gateway.store.contract import StoreError, Subscriber
 from gateway.store.sqlite_thread import SqliteThread
 from gateway.store.subscribers import Subscribers

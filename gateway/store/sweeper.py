@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 from gateway.store.contract import StoreError
 
 log = structlog.get_logger()

@@ -13,9 +13,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from gateway.activity.events import Event
-from gateway.api import ApiError
+from gateway.api.routes import ApiError
 from gateway.auth.open_requests import Bearer
-from gateway.frontend.door import Door
+from gateway.http.authentication import Door
 from gateway.store.contract import StoreError
 from gateway.upstream.server import Upstream
 

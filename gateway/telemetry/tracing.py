@@ -11,10 +11,10 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from gateway import __version__
+from gateway.base.redaction import Redactor
 from gateway.protocol.call import OUTCOME_KEY, Call, P, Result, Traceable
 from gateway.protocol.errors import Refusal, RpcError
 from gateway.protocol.fields import fields_of, opened, read, without
-from gateway.redaction import Redactor
 
 EXPORT_SECONDS = 3
 MAX_NAME = 128

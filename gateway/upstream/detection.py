@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.protocol.versions import Era
+from gateway.upstream.adapters.connection import Link, LinkContext
+from gateway.upstream.adapters.modern import discover
 from gateway.upstream.errors import Declined, UpstreamError
-from gateway.upstream.link import Link, LinkContext
-from gateway.upstream.modern import discover
 from gateway.upstream.transports.contract import Transport
 from gateway.upstream.transports.http_client import is_outage
 

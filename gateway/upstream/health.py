@@ -8,10 +8,10 @@ import structlog
 
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.versions import Era
+from gateway.upstream.adapters.connection import RESTART_WAIT_SECONDS, LinkContext, backoff
 from gateway.upstream.detection import Scout, detect
 from gateway.upstream.errors import Unavailable, UpstreamError
-from gateway.upstream.link import RESTART_WAIT_SECONDS, LinkContext, backoff
-from gateway.upstream.pool import Pool
+from gateway.upstream.sessions.pool import Pool
 
 log = structlog.get_logger()
 

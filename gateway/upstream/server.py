@@ -8,10 +8,11 @@ from functools import partial
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gateway.background import Background
-from gateway.clock import Clock
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.base.sealing import Fingerprints
 from gateway.cluster.relay import Relay
-from gateway.principal import Principal
 from gateway.protocol.call import ANSWER_SECONDS, Call, Caller, Notify, Result, Traced
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode, RpcError
@@ -19,20 +20,19 @@ from gateway.protocol.fields import fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
-from gateway.sealing import Fingerprints
 from gateway.settings import upstream as model
 from gateway.store.contract import Store, StoreError
-from gateway.upstream.announcer import Announcer, Notice
-from gateway.upstream.credentials import IdentitySigner
+from gateway.upstream.adapters.connection import LinkContext, backoff
+from gateway.upstream.adapters.legacy import LegacyLink
+from gateway.upstream.auth.access_tokens import IdentitySigner
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
-from gateway.upstream.legacy import LegacyLink
-from gateway.upstream.link import LinkContext, backoff
-from gateway.upstream.listing import EMPTY, TOOLS, Listing, ListKind
-from gateway.upstream.lists import Cached, Freshness, Lists
-from gateway.upstream.naming import exposed_name
-from gateway.upstream.placement import Placement
-from gateway.upstream.seats import Seat, Seating
+from gateway.upstream.lists.cache import Cached, Freshness, Lists
+from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing, ListKind
+from gateway.upstream.lists.naming import exposed_name
+from gateway.upstream.notifier import Announcer, Notice
+from gateway.upstream.session_keys import Seat, Seating
+from gateway.upstream.sessions.router import Placement
 from gateway.upstream.transports.dialer import Dialer
 
 CLOSE_SECONDS = 5.0

@@ -6,8 +6,8 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from gateway.background import Background
-from gateway.clock import Clock
+from gateway.base.background import Background
+from gateway.base.clock import Clock
 from gateway.protocol.fields import encode
 from gateway.settings.webhooks import Webhooks
 from gateway.store.contract import Store, Unschedule

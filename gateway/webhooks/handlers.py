@@ -12,12 +12,12 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from yarl import URL
 
-from gateway.api import ApiError, not_found
-from gateway.clock import Clock
+from gateway.api.routes import ApiError, not_found
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.base.sealing import Sealer
 from gateway.cluster.relay import Emit, Relay
-from gateway.principal import Principal
 from gateway.protocol.fields import encode
-from gateway.sealing import Sealer
 from gateway.settings.webhooks import DeclaredHandler, EventName, Webhooks
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Schedule, Store, StoreError, Write
 from gateway.store.table import Table

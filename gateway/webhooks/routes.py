@@ -9,7 +9,7 @@ import structlog
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from gateway.api import (
+from gateway.api.routes import (
     ApiError,
     Listed,
     PageQuery,
@@ -22,12 +22,12 @@ from gateway.api import (
     seconds_in,
 )
 from gateway.approvals.trust import TrustBook
-from gateway.clock import Clock
-from gateway.principal import Principal
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.outbound.addresses import Networks, Resolve, check_url
 from gateway.protocol.fields import read
 from gateway.settings.webhooks import ACTION_PATTERN, EventName
 from gateway.store.table import index
-from gateway.webhooks.guard import Networks, Resolve, check_url
 from gateway.webhooks.handlers import Handler, Handlers, HandlerWithSecret
 from gateway.webhooks.triggers import FOLLOWS, NULL, Reversal, Revised, Status, Trigger, Triggers
 

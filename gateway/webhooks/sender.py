@@ -11,11 +11,11 @@ import aiohttp
 from msgspec import Struct
 
 from gateway import __version__
-from gateway.clock import Clock
-from gateway.oauth import trusting
-from gateway.redaction import Redactor
+from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
+from gateway.outbound.addresses import ForbiddenDestination, Networks, check_address
+from gateway.outbound.oauth import trusting
 from gateway.settings.webhooks import Webhooks
-from gateway.webhooks.guard import ForbiddenDestination, Networks, check_address
 
 RESPONSE_BYTES = 1024
 # The status has decided by then, so a body that dawdles is not waited for.

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.visible import visible, visible_json
+from gateway.base.escaping import visible, visible_json
 from gateway.webhooks.envelope import TriggerEnvelope
 
 MAX_ARGUMENT_CHARACTERS = 1500

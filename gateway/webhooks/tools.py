@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.activity.recorder import Trail
-from gateway.api import Api, Listed, invalid
-from gateway.builtin import ADDS, DESTROYS, READS, BuiltinTool, structured_result
+from gateway.api.routes import Api, Listed, invalid
+from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool, structured_result
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.tools import Hints
 from gateway.webhooks.handlers import Handlers

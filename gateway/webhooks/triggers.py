@@ -9,8 +9,8 @@ from typing import Any, Literal
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from gateway.clock import Clock
-from gateway.principal import Principal
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.protocol.fields import encode, raw
 from gateway.settings.webhooks import EventName
 from gateway.store.contract import Conflict, Put, Schedule, Store, Unschedule, Write, time_rank

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec import Raw
 
 from gateway.approvals.decision import Case, Decision, IllegalStep, Step, Vote
-from gateway.principal import Principal
+from gateway.base.principal import Principal
 from tests.support.harness import FAY, GUS
 from tests.support.wire import receipt_of
 

@@ -3,9 +3,9 @@ import tomllib
 
 import pytest
 
-from gateway.cli.client_configs import Importer
-from gateway.cli.init import run_init
-from gateway.cli.snippets import ClientName, snippet_for
+from gateway.cli.actions.init import run_init
+from gateway.cli.mcp_clients.importer import Importer
+from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
 from gateway.settings.document import ConfigError
 from gateway.settings.loader import load_settings
 from tests.support.processes import cli

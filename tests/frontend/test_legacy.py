@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gateway.frontend import sessions
+from gateway.frontend.legacy import sessions
 from tests.servers.puppet import text
 from tests.support.harness import BOB
 from tests.support.waiting import eventually

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gateway.memory import search
+from gateway.memory import index as search
 from gateway.settings.document import ConfigError
 from tests.support.harness import ALICE
 from tests.support.processes import missing

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from gateway.base.principal import ANONYMOUS, Principal
 from gateway.policy.rulebook import Subject, load_rulebook
-from gateway.principal import ANONYMOUS, Principal
 from gateway.settings.document import ConfigError
 
 ADA, BOT = Principal("ada", groups=("finance",)), Principal("bot", "agent", "ada")

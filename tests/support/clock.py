@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from gateway.clock import Clock
+from gateway.base.clock import Clock
 
 
 class MovableClock(Clock):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from gateway.upstream import parking
+from gateway.upstream.adapters import suspended as parking
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import ALICE, BOB
 from tests.support.processes import unruly

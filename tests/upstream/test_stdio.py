@@ -58,7 +58,7 @@ async def test_a_crash_fails_only_the_calls_on_that_process_and_it_restarts(serv
 
 
 async def test_a_process_that_keeps_crashing_is_restarted_ever_more_slowly(serve, clock, monkeypatch):
-    monkeypatch.setattr("gateway.upstream.link.RESTART_WAIT_SECONDS", 0)
+    monkeypatch.setattr("gateway.upstream.adapters.connection.RESTART_WAIT_SECONDS", 0)
     client = (await serve({"up": unruly()})).wire("modern")
     assert [outcome_of(await client.call("up__crash")) for _ in range(2)] == ["outcome_unknown"] * 2
     for delay in (0.5, 1, 2, 4, 8):

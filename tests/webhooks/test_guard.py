@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from gateway.webhooks.guard import check_url, is_public
+from gateway.outbound.addresses import check_url, is_public
 
 NOT_PUBLIC = """
     0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.1 169.254.1.1 172.16.0.1 192.0.0.8 192.168.1.1

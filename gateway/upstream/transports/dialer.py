@@ -4,15 +4,15 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 
-from gateway.background import Background
-from gateway.clock import Clock
-from gateway.oauth import trusting
-from gateway.principal import Principal
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.outbound.oauth import trusting
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.versions import Era
 from gateway.settings.document import ConfigError
 from gateway.settings.upstream import Upstream, UpstreamTls
-from gateway.upstream.credentials import AccessTokens, IdentitySigner, bare_url
+from gateway.upstream.auth.access_tokens import AccessTokens, IdentitySigner, bare_url
 from gateway.upstream.transports.contract import Headers, Transport
 from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_sse import HttpSse

@@ -20,9 +20,9 @@ from multidict import CIMultiDictProxy
 from yarl import URL
 
 from gateway import __version__
-from gateway.lockstep import Lockstep
+from gateway.base.lockstep import Lockstep
 from gateway.protocol import sse
-from gateway.upstream.credentials import AccessTokens
+from gateway.upstream.auth.access_tokens import AccessTokens
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.transports.channel import TOO_LARGE
 from gateway.upstream.transports.contract import Headers

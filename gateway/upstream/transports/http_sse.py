@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from yarl import URL
 
-from gateway.background import Background
+from gateway.base.background import Background
 from gateway.protocol import sse
 from gateway.protocol.fields import encode
 from gateway.protocol.lines import Oversized

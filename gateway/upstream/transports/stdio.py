@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from gateway.background import Background
+from gateway.base.background import Background
 from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, one_line
 from gateway.settings.upstream import Upstream

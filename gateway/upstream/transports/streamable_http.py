@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from gateway.background import Background
+from gateway.base.background import Background
 from gateway.protocol import headers as names
 from gateway.protocol import sse
 from gateway.protocol.errors import Rejection, quoted

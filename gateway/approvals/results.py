@@ -1,0 +1,50 @@
+"""The stored results of approved calls."""
+
+from collections.abc import Container
+
+import msgspec
+
+from gateway.approvals.decision import Decision, Ending
+from gateway.base.clock import Clock
+from gateway.base.sealing import Sealer
+from gateway.protocol.fields import encode
+from gateway.settings.model import Approvals
+from gateway.store.contract import Put, Store
+
+MIN_SECONDS = 86400.0
+_TABLE = "decision-endings"
+
+
+class Endings:
+    """A confidential tool's result holds a secret or a memory. It is encrypted, and kept only for
+    `approvals.dedupe` once it has been sent."""
+
+    def __init__(
+        self, settings: Approvals, confidential: Container[str], sealer: Sealer, store: Store, clock: Clock
+    ) -> None:
+        self.life = max(MIN_SECONDS, settings.expire, settings.dedupe)
+        self._dedupe = settings.dedupe
+        self._confidential = confidential
+        self._sealer = sealer
+        self._store = store
+        self._clock = clock
+
+    def keep(self, decision: Decision, ending: Ending, life: float | None = None) -> Put:
+        value, life = encode(ending), life or self.life
+        if decision.tool in self._confidential:
+            value = self._sealer.seal(value.decode(), ("ending", decision.id), life).encode()
+        return Put(_TABLE, decision.id, value, expires=self._clock.now() + life)
+
+    def once_sent(self, decision: Decision, ending: Ending | None) -> list[Put]:
+        return (
+            [self.keep(decision, ending, self._dedupe)]
+            if ending and decision.tool in self._confidential
+            else []
+        )
+
+    async def get(self, decision_id: str) -> Ending | None:
+        if (record := await self._store.get(_TABLE, decision_id)) is None:
+            return None
+        plain = record.value.startswith(b"{")
+        value = record.value if plain else self._sealer.open(record.value.decode(), ("ending", decision_id))
+        return None if value is None else msgspec.json.decode(value, type=Ending)

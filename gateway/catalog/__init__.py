@@ -1,0 +1,1 @@
+"""What the gateway offers: the upstreams' lists merged, its own tools, and what a name leads to."""

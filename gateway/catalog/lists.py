@@ -1,0 +1,188 @@
+"""The upstreams' lists as one, and the way from an exposed name back to its upstream."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+
+import structlog
+from cachetools import LRUCache
+from msgspec import Raw
+
+from gateway.base.principal import ANONYMOUS, Principal
+from gateway.catalog.builtin import BuiltinTool
+from gateway.catalog.target import Target
+from gateway.catalog.visibility import FILTER_SLICE, Visibility
+from gateway.policy.rulebook import InForce, Rulebook
+from gateway.protocol.call import GATEWAY, Caller, Result
+from gateway.protocol.capabilities import CacheHints
+from gateway.protocol.errors import INVALID_PARAMS, RpcError
+from gateway.protocol.fields import raw
+from gateway.settings.model import ListCache
+from gateway.upstream.lists.cache import Freshness
+from gateway.upstream.lists.listing import EMPTY, TOOLS, Entry, Listing, ListKind
+from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.server import Upstream
+
+log = structlog.get_logger()
+
+MAX_MERGED_BYTES = 64 << 20
+# A name that is not in the lists as last seen may have been added since.
+_LOOKS: tuple[Freshness, ...] = ("known", "recent")
+
+
+class Catalog:
+    def __init__(self, settings: ListCache, policy: InForce) -> None:
+        self.upstreams: dict[str, Upstream] = {}
+        self._hints = CacheHints(settings.ttl_ms, settings.scope == "private")
+        self._policy = policy
+        self.visibility = Visibility(policy)
+        self._builtins: list[BuiltinTool] = []
+        self._builtin_names: dict[str, BuiltinTool] = {}
+        self._merged: LRUCache[object, Raw] = LRUCache(MAX_MERGED_BYTES, lambda items: len(items) + 4096)
+        self.use([])
+
+    def use(self, upstreams: Sequence[Upstream]) -> None:
+        self.upstreams.clear()
+        self.upstreams.update({upstream.name: upstream for upstream in upstreams})
+        self._all = tuple(upstreams)
+        self._unprefixed = tuple(upstream for upstream in upstreams if not upstream.prefix)
+        self._by_prefix = {
+            prefix: tuple(upstream for upstream in upstreams if upstream.prefix in (prefix, ""))
+            for prefix in {upstream.prefix for upstream in upstreams}
+        }
+        self._merged.clear()
+
+    def add_builtins(self, tools: Sequence[BuiltinTool]) -> None:
+        self._builtins += tools
+        self._builtin_names |= {name: tool for tool in tools for name in (tool.name, tool.alias) if name}
+
+    def visible(self, caller: Caller) -> Sequence[Upstream]:
+        if caller.scope is None:
+            return self._all
+        return (self.upstreams[caller.scope],) if caller.scope in self.upstreams else ()
+
+    def destination_of(self, tool: str) -> str | None:
+        upstream = self.upstreams.get(tool.partition(SEPARATOR)[0])
+        return upstream.destination if upstream else None
+
+    def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
+        return CacheHints.strictest([self._hints, *upstreams])
+
+    async def merged(self, kind: ListKind, caller: Caller) -> Result:
+        upstreams, rulebook, principal = self.visible(caller), self._policy.rulebook, caller.principal
+        found = await asyncio.gather(
+            *(self.visibility.listing(upstream, kind, caller, "current") for upstream in upstreams)
+        )
+        listings = tuple(cached.listing or EMPTY for cached in found)
+        own = tuple(
+            bytes(tool.shown_to(caller)) for tool in self._own(kind, caller) if self.offers(tool, caller)
+        )
+        judged_as = principal.rights if rulebook.reads_principal else principal.id == ANONYMOUS.id
+        key = (kind, caller.era, caller.scope, listings, own, rulebook, judged_as)
+        if (items := self._merged.get(key)) is None:
+            items = await self._merge(kind, caller, upstreams, listings, own)
+            if len(items) < MAX_MERGED_BYTES / 2:
+                self._merged[key] = items
+        varies = self._policy.differs_by_caller or any(tool.personal for tool in self._own(kind, caller))
+        private = CacheHints(private=varies or any(up.lists.differs_by_caller(kind) for up in upstreams))
+        return Result({kind.field: items, **self.hints([private, *(c.hints for c in found)]).as_fields()})
+
+    def offers(self, tool: BuiltinTool, caller: Caller) -> bool:
+        usable = not tool.governed or self._policy.rulebook.plan(tool.subject, caller.principal).usable
+        return usable and tool.open_to(caller) and (tool.listed is None or tool.listed(caller))
+
+    def builtin(self, caller: Caller, name: str) -> BuiltinTool | None:
+        tool = self._builtin_names.get(name)
+        return tool if tool is not None and tool.open_to(caller) else None
+
+    async def find(self, kind: ListKind, caller: Caller, name: str) -> Target:
+        """Only upstreams whose prefix fits are consulted, so the cost does not grow with the catalog."""
+        scoped = caller.scope is not None
+        prefix, separated, _ = name.partition(SEPARATOR)
+        fitting = self._by_prefix.get(prefix, self._unprefixed) if separated else self._unprefixed
+        candidates = self.visible(caller) if scoped else fitting
+        for freshness in _LOOKS:
+            listings = {}
+            for upstream in candidates:
+                listing = listings[upstream] = (
+                    await self.visibility.listing(upstream, kind, caller, freshness)
+                ).listing
+                if listing and (entry := (listing.by_name if scoped else listing.by_exposed).get(name)):
+                    return Target(kind, upstream, entry.name, entry)
+        # One that the name points to by its prefix goes before one that takes any name.
+        for upstream in sorted(candidates, key=lambda upstream: not upstream.prefix):
+            own = name if scoped or not upstream.prefix else name.partition(SEPARATOR)[2]
+            if target := _unlisted(kind, upstream, listings[upstream], own, None if scoped else name):
+                return target
+        raise RpcError(INVALID_PARAMS, kind.unknown(name))
+
+    async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
+        """Each rule and glob that matches no tool. An upstream that is down may have any."""
+        names, silent = [tool.name for tool in self._builtins], []
+        for upstream in self._all:
+            listing = (await upstream.listing(TOOLS, GATEWAY, "known")).listing
+            names += [upstream.name + SEPARATOR + name for name in (listing or EMPTY).by_name]
+            silent += [upstream.name] * (listing is None)
+        return list(rulebook.idle_globs(names, silent))
+
+    def _own(self, kind: ListKind, caller: Caller) -> Iterator[BuiltinTool]:
+        return (
+            tool for tool in self._builtins if kind is TOOLS and (caller.scope is None or not tool.governed)
+        )
+
+    async def _merge(
+        self,
+        kind: ListKind,
+        caller: Caller,
+        upstreams: Sequence[Upstream],
+        listings: Sequence[Listing],
+        own: Sequence[bytes],
+    ) -> Raw:
+        rulebook, renamed = self._policy.rulebook, caller.scope is None
+        entries, clashes = merge(upstreams, listings)
+        items = []
+        for number, (upstream, entry) in enumerate(entries, start=1):
+            if kind is TOOLS and self.builtin(caller, entry.exposed if renamed else entry.name):
+                clashes[upstream.name, entry.name] = "the gateway"
+            elif not rulebook.restricts or _is_usable(
+                rulebook, Target(kind, upstream, entry.name, entry), caller.principal
+            ):
+                items.append(entry.definition(caller.era, renamed=renamed))
+            if rulebook.restricts and number % FILTER_SLICE == 0:
+                await asyncio.sleep(0)
+        for (loser, name), winner in clashes.items():
+            log.warning("name clash", of=kind.field, name=name, upstream=loser, kept=winner)
+        return raw(items + [Raw(definition) for definition in own])
+
+
+def _is_usable(rulebook: Rulebook, target: Target, principal: Principal) -> bool:
+    return rulebook.fresh_plan(target.subject, principal).usable
+
+
+def _unlisted(
+    kind: ListKind, upstream: Upstream, listing: Listing | None, own: str, exposed: str | None
+) -> Target | None:
+    if listing is not None:
+        own = listing.withheld_exposed.get(exposed or "", own)
+        if own in listing.withheld:
+            return Target(kind, upstream, own, standing="withheld")
+    if kind is TOOLS and upstream.settings.unlisted_tools == "forward":
+        return Target(
+            kind, upstream, own, (listing or EMPTY).by_name.get(own)
+        )  # its name may have had to change
+    return Target(kind, upstream, own, standing="unknown") if listing is None else None
+
+
+def merge(
+    upstreams: Sequence[Upstream], listings: Sequence[Listing]
+) -> tuple[list[tuple[Upstream, Entry]], dict[tuple[str, str], str]]:
+    """The entries in a stable order, and those that lost their name to an earlier upstream:
+    (upstream, name) to the winner."""
+    owners: dict[str, str] = {}
+    entries, clashes = [], {}
+    for upstream, listing in zip(upstreams, listings, strict=True):
+        for exposed, entry in listing.by_exposed.items():
+            if (owner := owners.setdefault(exposed, upstream.name)) == upstream.name:
+                entries.append((upstream, entry))
+            else:
+                clashes[upstream.name, entry.name] = owner
+    return entries, clashes

@@ -1,0 +1,109 @@
+"""`/v1/upstreams`."""
+
+import asyncio
+from datetime import UTC, datetime
+from itertools import dropwhile
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from gateway.api.routes import Listed, PageQuery, Route, bad_cursor, listed, not_found
+from gateway.base.principal import Principal
+from gateway.base.redaction import Redactor
+from gateway.catalog.lists import Catalog, merge
+from gateway.catalog.target import Target
+from gateway.policy.rulebook import InForce
+from gateway.protocol.call import GATEWAY
+from gateway.protocol.fields import opened, read
+from gateway.protocol.versions import Era
+from gateway.upstream.health import State
+from gateway.upstream.lists.listing import EMPTY, TOOLS
+from gateway.upstream.server import Upstream
+
+
+class Withheld(Struct):
+    name: str
+    reason: str
+
+
+class UpstreamStatus(Struct):
+    id: str
+    name: str
+    transport: str
+    era: Era | Literal["both"] | None
+    health: State
+    last_error: str | None
+    last_error_at: datetime | None
+    tools: list[str]  # as exposed to a client with no capabilities
+    withheld: list[Withheld]
+
+
+class ToolSummary(Struct):
+    name: str  # as exposed
+    policy_name: str  # what rules and activity call it
+    description: str | None
+    read_only: bool
+    destructive: bool
+
+
+class UpstreamDetail(UpstreamStatus):
+    details: list[ToolSummary]
+
+
+async def survey(
+    catalog: Catalog, policy: InForce, redactor: Redactor, caller: Principal, upstream: Upstream
+) -> tuple[UpstreamStatus, list[Target]]:
+    """An admin is shown every tool, and others those that they may use."""
+    rivals = [each for each in catalog.upstreams.values() if each.prefix in (upstream.prefix, "")]
+    rivals = rivals if upstream.prefix else list(catalog.upstreams.values())
+    found = await asyncio.gather(*(rival.listing(TOOLS, GATEWAY, "known") for rival in rivals))
+    listings = {rival: cached.listing or EMPTY for rival, cached in zip(rivals, found, strict=True)}
+    entries, clashes = merge(rivals, list(listings.values()))
+    lost = {name: f"'{first}' has the name" for (up, name), first in clashes.items() if up == upstream.name}
+    withheld = listings.get(upstream, EMPTY).withheld | lost if caller.is_admin else {}
+    own = [Target(TOOLS, upstream, entry.name, entry) for owner, entry in entries if owner is upstream]
+    shown = [tool for tool in own if caller.is_admin or policy.rulebook.plan(tool.subject, caller).usable]
+    health = upstream.health
+    error = health.last_error if caller.is_admin else None
+    status = UpstreamStatus(
+        id=upstream.name,
+        name=upstream.name,
+        transport=upstream.dialer.kind,
+        era="both" if len(health.offers) > 1 else next(iter(health.offers), None),
+        health=health.state,
+        last_error=error and redactor.text(f"The server {error}"),
+        last_error_at=datetime.fromtimestamp(health.last_error_at or 0, UTC) if error else None,
+        tools=[tool.entry.exposed for tool in shown if tool.entry],
+        withheld=[Withheld(name, reason) for name, reason in withheld.items()],
+    )
+    return status, shown
+
+
+def upstream_routes(catalog: Catalog, policy: InForce, redactor: Redactor) -> list[Route]:
+    async def list_upstreams(caller: Principal, query: PageQuery) -> Listed[UpstreamStatus]:
+        """Each upstream's era, health and tools."""
+        first = query.position()
+        rest = list(
+            dropwhile(lambda upstream: first not in (None, upstream.name), catalog.upstreams.values())
+        )
+        if first and not rest:
+            raise bad_cursor()
+        items = [
+            (await survey(catalog, policy, redactor, caller, upstream))[0] for upstream in rest[: query.limit]
+        ]
+        return listed(items, rest[query.limit].name if len(rest) > query.limit else None)
+
+    async def get_upstream(caller: Principal, id: str) -> UpstreamDetail:
+        """One upstream, with its tools' descriptions."""
+        if id not in catalog.upstreams:
+            raise not_found("upstream")
+        status, tools = await survey(catalog, policy, redactor, caller, catalog.upstreams[id])
+        return UpstreamDetail(**asdict(status), details=list(map(_summary, status.tools, tools)))
+
+    return [Route("GET", "/v1/upstreams", list_upstreams), Route("GET", "/v1/upstreams/{id}", get_upstream)]
+
+
+def _summary(exposed: str, tool: Target) -> ToolSummary:
+    subject, description = tool.subject, read(opened(tool.definition).get("description"), str)
+    return ToolSummary(exposed, subject.name, description, subject.hints.read_only, subject.hints.destructive)

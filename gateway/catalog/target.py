@@ -1,0 +1,52 @@
+"""What a name or a URI leads to."""
+
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from gateway.base.principal import Principal
+from gateway.policy.rulebook import Rulebook, Subject
+from gateway.protocol.errors import INVALID_PARAMS, Denied
+from gateway.protocol.tools import Hints, ToolTraits
+from gateway.upstream.lists.listing import Entry, ListKind
+from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.server import Upstream
+
+
+class Target(Struct, frozen=True):
+    kind: ListKind
+    upstream: Upstream
+    name: str  # the upstream's own, or a URI
+    entry: Entry | None = None  # if it is listed
+    # unknown: the name points to an upstream that could not say what it has.
+    standing: Literal["callable", "withheld", "unknown"] = "callable"
+    governed: bool = True
+
+    @property
+    def traits(self) -> ToolTraits | None:
+        return self.entry.traits if self.entry else None
+
+    @property
+    def definition(self) -> Raw | None:
+        return self.entry.definitions["modern"] if self.entry else None
+
+    @property
+    def subject(self) -> Subject:
+        """What policy and activity call it, so that a change of prefix dodges nothing."""
+        category, upstream, traits = self.kind.feature, self.upstream.name, self.traits
+        if category == "resources":
+            return Subject(category, self.name, upstream, listed=False)
+        name, hints = upstream + SEPARATOR + self.name, traits.hints if traits else Hints()
+        return Subject(category, name, upstream, hints, self.entry is not None)
+
+    def require_callable(self, asked_for: str, rulebook: Rulebook, principal: Principal) -> None:
+        """That a server is away is told only to those who might use it."""
+        if self.standing == "withheld" or (
+            self.standing == "unknown"
+            and not rulebook.granting_globs(self.kind.feature, self.upstream.name, principal)
+        ):
+            raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
+        if self.standing == "unknown":
+            raise self.upstream.refusal(
+                self.upstream.health.unavailable(f"has not listed its {self.kind.field} yet")
+            )

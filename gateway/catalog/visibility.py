@@ -1,0 +1,99 @@
+"""Whether policy leaves a caller anything of an upstream. If not, none of it is shown or started for them."""
+
+import asyncio
+import weakref
+from typing import Literal
+
+from cachetools import LRUCache
+
+from gateway.base.principal import Principal
+from gateway.catalog.target import Target
+from gateway.policy.rulebook import InForce, matches_any
+from gateway.protocol.call import GATEWAY, Caller
+from gateway.upstream.lists.cache import Cached, Freshness
+from gateway.upstream.lists.listing import KINDS, TOOLS, Listing, ListKind
+from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.server import Upstream
+
+MAX_CACHED = 16_384
+# Policy is applied to this many items at a time, so that a long list does not hold up calls.
+FILTER_SLICE = 100
+
+# How much of one list a caller may use. "empty": there is nothing in it to allow or deny.
+# "unknown": only a process of the caller's own could tell.
+Access = Literal["some", "none", "empty", "unknown"]
+
+
+class Visibility:
+    def __init__(self, policy: InForce) -> None:
+        self._policy = policy
+        self._judged: LRUCache[object, Access] = LRUCache(MAX_CACHED)
+
+    async def listing(
+        self, upstream: Upstream, kind: ListKind, caller: Caller, freshness: Freshness
+    ) -> Cached:
+        """For a caller who may use none of it, the gateway's own, which policy then filters to nothing."""
+        if self._policy.rulebook.restricts:
+            if upstream.dialer.spawns:
+                await upstream.health.settled()
+                if upstream.lists_in_own_process(caller):
+                    access = await self._access(upstream, kind, caller)
+                    if access == "none" or (access == "empty" and await self.hides(upstream, caller)):
+                        caller = GATEWAY
+            elif upstream.settings.forward_identity and not self._granting(upstream, kind, caller.principal):
+                caller = GATEWAY
+        return await upstream.listing(kind, caller, freshness)
+
+    async def hides(self, upstream: Upstream, caller: Caller) -> bool:
+        found = set()
+        for kind in KINDS if self._policy.rulebook.restricts else ():
+            if (access := await self._access(upstream, kind, caller)) == "unknown":
+                access = await self._judge_own(upstream, kind, caller)
+            if access == "some":
+                return False
+            found.add(access)
+        return "none" in found
+
+    async def _access(self, upstream: Upstream, kind: ListKind, caller: Caller) -> Access:
+        """Starts no process for the caller."""
+        if kind.feature not in upstream.offer(caller).features:
+            return "empty"
+        if not (globs := self._granting(upstream, kind, caller.principal)):
+            return "none"
+        plain = (await upstream.listing(kind, GATEWAY, "known")).listing
+        if (access := await self._judge(upstream, kind, plain, caller.principal)) == "some":
+            return access
+        if not upstream.lists_in_own_process(caller):
+            return await self._judge_own(upstream, kind, caller)
+        # A server may list more to a client with capabilities.
+        prefix, names = upstream.name + SEPARATOR, plain.by_name if plain else ()
+        named = [glob.removeprefix(prefix) for glob in globs if glob.startswith(prefix)]
+        expects_more = (kind is TOOLS and access == "empty") or not all(
+            matches_any(glob, names) for glob in named
+        )
+        return "unknown" if expects_more or upstream.lists.differs_by_caller(kind) else access
+
+    async def _judge_own(self, upstream: Upstream, kind: ListKind, caller: Caller) -> Access:
+        own = (await upstream.listing(kind, caller, "known")).listing
+        return await self._judge(upstream, kind, own, caller.principal)
+
+    def _granting(self, upstream: Upstream, kind: ListKind, principal: Principal) -> tuple[str, ...]:
+        return self._policy.rulebook.granting_globs(kind.feature, upstream.name, principal)
+
+    async def _judge(
+        self, upstream: Upstream, kind: ListKind, listing: Listing | None, principal: Principal
+    ) -> Access:
+        if listing is None or (kind is TOOLS and upstream.settings.unlisted_tools == "forward"):
+            return "some"
+        rulebook = self._policy.rulebook
+        key = (upstream.name, kind, weakref.ref(listing), weakref.ref(rulebook), principal.rights)
+        if (access := self._judged.get(key)) is None:
+            access = "none" if listing.by_name else "empty"
+            for number, entry in enumerate(listing.by_name.values(), start=1):
+                if rulebook.fresh_plan(Target(kind, upstream, entry.name, entry).subject, principal).usable:
+                    access = "some"
+                    break
+                if number % FILTER_SLICE == 0:
+                    await asyncio.sleep(0)
+            self._judged[key] = access
+        return access

@@ -1,0 +1,64 @@
+"""What `mcp-gateway activity --follow` does."""
+
+import asyncio
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gateway.api.routes import ApiError
+from gateway.cli.api_client import Client, run
+from gateway.cli.commands.options import Connection
+from gateway.cli.output import print_line
+from gateway.store.contract import StoreError
+
+POLL_SECONDS = 0.5
+MAX_AT_ONCE = 100_000
+_ROUTE = "GET /v1/activity"
+_WIDTHS = (20, 16, 32, 16, 11, 0)
+
+
+def run_follow(
+    connection: Connection,
+    filters: Mapping[str, Any],
+    since: str | None,
+    limit: int,
+    columns: Sequence[str],
+    as_json: bool,
+) -> None:
+    async def follow(client: Client) -> None:
+        newest = await client.first(1, _ROUTE, **filters)
+        events, down = await client.first(limit, _ROUTE, since=since, **filters), False
+        widths = dict(zip(columns, _WIDTHS, strict=True))
+        if not as_json:
+            print_line({column: column for column in columns}, widths, False)
+        while True:
+            for event in reversed(events):
+                print_line(event, widths, as_json)
+            newest, events = events[:1] or newest, []
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                events, down = await _after(client, newest[0]["id"] if newest else None, filters), False
+            except (ApiError, StoreError) as error:
+                if isinstance(error, ApiError) and error.status < 429:
+                    raise
+                if not down:
+                    print("The gateway does not answer; still trying", file=sys.stderr)
+                down = True
+
+    with suppress(KeyboardInterrupt):
+        run(connection, follow)
+
+
+async def _after(client: Client, last: str | None, filters: Mapping[str, Any]) -> list[Any]:
+    """Events come newest first in the order they were stored, so all those before `last` are new."""
+    events = []
+    if [event["id"] for event in await client.first(1, _ROUTE, **filters)] != [last]:
+        async for event in client.items(_ROUTE, **filters):
+            if event["id"] == last:
+                break
+            events.append(event)
+            if len(events) == MAX_AT_ONCE:
+                print(f"More than {MAX_AT_ONCE:,} events behind; some are skipped", file=sys.stderr)
+                break
+    return events

@@ -1,0 +1,153 @@
+"""What the `policy` commands do."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gateway.activity.events import Event
+from gateway.base.escaping import visible
+from gateway.base.principal import Principal
+from gateway.cli.api_client import Client, run
+from gateway.cli.commands.options import DEFAULT_CONFIG, Connection
+from gateway.cli.failures import one_line_errors
+from gateway.cli.output import counting, print_json, print_rows
+from gateway.policy.arguments import parse_arguments
+from gateway.policy.examples import explain, rejudge, subject_of
+from gateway.policy.model import Effect, Example
+from gateway.policy.rulebook import Rulebook, load_files, load_rulebook
+from gateway.protocol.errors import RpcError
+from gateway.protocol.tools import Hints
+from gateway.settings.loader import load_settings
+
+_UNGOVERNED = ("action__wait", "action__pending", "action__cancel")
+
+
+def _chosen(files: list[Path] | None, default: str | None, config: Path | None) -> tuple[list[Path], Effect]:
+    if config or not files:
+        policy = load_settings(config or DEFAULT_CONFIG, os.environ).policy
+        files, default = files or list(policy.files), default or policy.default
+    return files, "deny" if default == "deny" else "allow"
+
+
+def run_tests(named: list[Path] | None, default: str | None, config: Path | None, as_json: bool) -> None:
+    results = []
+    with one_line_errors():
+        paths, effect = _chosen(named, default, config)
+        for group in [[path] for path in paths] if named else [paths]:
+            results += example_results(group, effect)
+            for rule, reason in load_rulebook(group, effect).warnings():
+                print(visible(f"warning: in {rule}, {reason}"), file=sys.stderr)
+    failed = [result for result in results if not result["passed"]]
+    if as_json:
+        print_json({"items": results, "passed": len(results) - len(failed), "failed": len(failed)})
+    else:
+        for result in failed:
+            print(visible("FAIL {file}: {test}: expected {expected}, got {got}".format(**result)))
+        print(f"{len(results) - len(failed)} passed, {len(failed)} failed")
+    if not results:
+        print("warning: the files have no `tests:`", file=sys.stderr)
+    sys.exit(1 if failed else 0)
+
+
+def example_results(paths: Sequence[Path], default: Effect) -> list[dict[str, Any]]:
+    files = load_files(paths, os.environ)
+    rulebook = Rulebook(files, default)
+    return [
+        _outcome(rulebook, path, number, example)
+        for path, file in zip(paths, files, strict=True)
+        for number, example in enumerate(file.tests, 1)
+    ]
+
+
+def _outcome(rulebook: Rulebook, path: Path, number: int, example: Example) -> dict[str, Any]:
+    found = explain(rulebook, example)
+    return {
+        "file": str(path),
+        "test": example.name or f"test {number} ({found.subject})",
+        "expected": example.expect + (f" by {example.rule}" if example.rule else ""),
+        "got": f"{found.effect} by {found.rule or 'the default'}",
+        "passed": found.effect == example.expect and example.rule in (None, found.rule),
+    }
+
+
+def run_explain(
+    files: list[Path] | None,
+    default: str | None,
+    config: Path | None,
+    described: dict[str, Any],
+    args: str,
+    as_json: bool,
+) -> None:
+    with one_line_errors():
+        rulebook = load_rulebook(*_chosen(files, default, config))
+    try:
+        arguments = parse_arguments(args.encode(errors="replace"))
+    except (ValueError, RpcError) as error:
+        sys.exit(f"error: --args must be a JSON object: {visible(str(error))}")
+    try:
+        example = msgspec.convert({**described, "args": arguments, "expect": "allow"}, Example)
+    except ValueError as error:
+        sys.exit(f"error: {visible(str(error))}")
+    if example.tool in _UNGOVERNED:
+        sys.exit(f"error: {example.tool} is outside the rules")
+    if "__" not in (example.tool or example.prompt or "__"):
+        sys.exit("error: name it as rules do: <upstream>__<original name>")
+    found = explain(rulebook, example)
+    if as_json:
+        print_json(msgspec.to_builtins(found))
+        return
+    by = f"the rule '{found.rule}'" if found.rule else "the default, since no rule matches"
+    print(visible(f"{found.effect}: decided by {by}. {found.reason or ''}".strip()))
+    print("" if found.listed else "No arguments could change that, so this caller is not shown it.\n")
+    print_rows(
+        msgspec.to_builtins(found.rules), ("rule", "effect", "outcome", "why"), False, "There are no rules."
+    )
+
+
+def run_replay(
+    files: list[Path], default: str | None, connection: Connection, since: str | None, as_json: bool
+) -> None:
+    with one_line_errors():
+        rulebook = load_rulebook(*_chosen(files, default, connection.config))
+    tally: Counter[tuple[str, str, str, str | None]] = Counter()
+
+    async def replay(client: Client) -> None:
+        with counting("events") as progress:
+            async for item in client.items("GET /v1/activity", since=since, limit=1000):
+                progress()
+                if change := _change(rulebook, msgspec.json.decode(msgspec.json.encode(item), type=Event)):
+                    tally[change] += 1
+
+    run(connection, replay)
+    columns = ("tool", "was", "would_be", "rule", "calls")
+    rows = [dict(zip(columns, (*key, n), strict=True)) for key, n in tally.most_common() if key[1] != key[2]]
+    unknown = sum(n for key, n in tally.items() if key[2] == "unknown")
+    changed = sum(n for key, n in tally.items() if key[2] not in (key[1], "unknown"))
+    if as_json:
+        print_json({"calls": tally.total(), "changed": changed, "unknown": unknown, "items": rows})
+        return
+    print_rows(rows, columns, False, "No verdict would change.")
+    print(f"\n{changed} of {tally.total()} calls would get another verdict.")
+    if unknown:
+        print(f"For {unknown} it is unknown: a condition reads arguments that were redacted or not recorded.")
+
+
+def _change(rulebook: Rulebook, event: Event) -> tuple[str, str, str, str | None] | None:
+    """The tool, its verdict then and now, and the rule now. None for an event that policy did not judge."""
+    facts = event.facts
+    unjudged = event.outcome in ("invalid", "rate_limited") and event.rule is None
+    if facts is None or event.tool is None or event.type != "call" or event.tool in _UNGOVERNED or unjudged:
+        return None
+    principal = Principal(event.principal, facts.kind, facts.owner, facts.groups, facts.roles)
+    hints = Hints(facts.read_only, facts.destructive, facts.idempotent, facts.open_world)
+    plan = rulebook.plan(subject_of("tools", event.tool, hints, event.upstream), principal)
+    held = event.decision_id or event.decided_by or event.outcome == "rate_limited"
+    was = "approve" if held else "deny" if event.outcome == "denied" else "allow"
+    if (verdict := rejudge(plan, msgspec.json.decode(event.arguments))) is None:
+        return event.tool, was, "unknown", None
+    return event.tool, was, verdict.effect, verdict.rule.name if verdict.rule else None

@@ -1,0 +1,133 @@
+"""How a command reaches the REST API: over HTTP, or with no gateway running, on the store itself."""
+
+import asyncio
+import getpass
+import json
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+
+from gateway.api.routes import Api, ApiError
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.base.redaction import Redactor
+from gateway.cli.commands.options import DEFAULT_CONFIG, DEFAULT_URL, Connection
+from gateway.cli.failures import one_line_errors
+from gateway.settings.loader import load_server, load_settings
+from gateway.store.contract import StoreError
+from gateway.store.engines import open_store, sqlite_path
+from gateway.telemetry.logs import logging_to_stderr
+
+T = TypeVar("T")
+WAIT_SECONDS = 30
+
+
+class Client:
+    """Routes read like "GET /v1/keys/{id}". Answers are plain JSON values."""
+
+    def __init__(self, send: Callable[[str, str | None, Any, dict[str, Any]], Awaitable[Any]]) -> None:
+        self._send = send
+
+    async def call(self, route: str, record_id: str | None = None, body: Any = None, **query: Any) -> Any:
+        return await self._send(route, record_id, body, {k: v for k, v in query.items() if v is not None})
+
+    async def items(self, route: str, **query: Any) -> AsyncIterator[Any]:
+        cursor = None
+        while True:
+            page = await self.call(route, **{"limit": 500, **query}, cursor=cursor)
+            for item in page["items"]:
+                yield item
+            if (cursor := page["next_cursor"]) is None:
+                return
+
+    async def first(self, limit: int, route: str, **query: Any) -> list[Any]:
+        found = []
+        async for item in self.items(route, limit=min(limit, 500), **query):
+            found.append(item)
+            if len(found) == limit:
+                break
+        return found
+
+
+def run(connection: Connection, work: Callable[[Client], Awaitable[T]]) -> T:
+    """A command that can work on the store does so if it names a configuration file, or has no key."""
+
+    async def main() -> T:
+        async with AsyncExitStack() as stack:
+            if connection.on_store and (connection.config or not (connection.url or connection.key)):
+                return await work(await _on_store(stack, connection))
+            return await work(await _over_http(stack, connection))
+
+    with one_line_errors():
+        return asyncio.run(main())
+
+
+async def _on_store(stack: AsyncExitStack, connection: Connection) -> Client:
+    from gateway.app import store_routes
+
+    settings, clock, background = (
+        load_settings(connection.config or DEFAULT_CONFIG, os.environ),
+        Clock(),
+        Background(),
+    )
+    if (path := sqlite_path(settings.store)) and not path.exists() and connection.config is None:
+        raise StoreError(f"{path} does not exist; name the gateway's configuration file with -c")
+    print(f"Working directly on the store {path or 'in Redis'}", file=sys.stderr)
+    stack.enter_context(logging_to_stderr(Redactor(settings.secrets()), debug=False))
+    store = await open_store(settings.store, clock)
+    stack.push_async_callback(store.close)
+    stack.push_async_callback(background.close)
+    api = Api(store_routes(settings, store, clock, background))
+    operator = Principal(f"cli:{getpass.getuser()}", roles=("admin",))
+
+    async def send(route: str, record_id: str | None, body: Any, query: dict[str, Any]) -> Any:
+        return _decode(msgspec.json.encode(await api.call(operator, route, record_id, body, **query)))
+
+    return Client(send)
+
+
+async def _over_http(stack: AsyncExitStack, connection: Connection) -> Client:
+    if not connection.key or not connection.key.strip().isprintable():
+        sys.exit("error: this needs a key or token: set MCP_GATEWAY_KEY, or pass --key")
+    base = connection.url or (
+        load_server(connection.config, os.environ).base_url if connection.config else DEFAULT_URL
+    )
+    base = base.rstrip("/").removesuffix("/mcp")
+    headers = {"Authorization": f"Bearer {connection.key.strip()}", "Content-Type": "application/json"}
+    session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(WAIT_SECONDS))
+    await stack.enter_async_context(session)
+
+    async def send(route: str, record_id: str | None, body: Any, query: dict[str, Any]) -> Any:
+        method, path = route.format(id=quote(record_id or "", safe="")).split()
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            async with session.request(
+                method, base + path, params=query, data=data, allow_redirects=False
+            ) as response:
+                answer = _decode(await response.read() or b"null")
+            if response.status < 300:
+                return answer
+            raise ApiError(response.status, answer["error"]["code"], answer["error"]["message"])
+        except (aiohttp.ClientError, OSError) as error:
+            cause = str(error) or "no answer in time"
+            raise ApiError(503, "unreachable", f"cannot reach {base} (--url): {cause}") from None
+        except (ValueError, KeyError, TypeError):
+            raise ApiError(502, "unreadable", f"{base} does not answer like a gateway; check --url") from None
+
+    return Client(send)
+
+
+def _decode(document: bytes) -> Any:
+    """Numbers that Python would round or refuse stay as they were written: an approver must see those."""
+    return json.loads(
+        document,
+        parse_float=msgspec.Raw,
+        parse_int=lambda text: int(text) if len(text) < 19 else msgspec.Raw(text),
+    )

@@ -1,0 +1,67 @@
+"""`mcp-gateway approvals`."""
+
+from typing import Annotated
+
+import typer
+
+from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+
+app = typer.Typer(
+    no_args_is_help=True, help="Review and decide held calls. Needs an approver's key or token."
+)
+
+DecisionId = Annotated[str, typer.Argument(help="From `approvals list`, or from a receipt.")]
+Reason = Annotated[
+    str | None, typer.Option("--reason", "-r", help="Kept with your vote. A denial's goes to the agent.")
+]
+_COLUMNS = ("id", "status", "principal", "tool", "rule", "expires_at")
+
+
+@app.command("list")
+def list_decisions(
+    status: Annotated[str, typer.Option(help="Such as denied or completed; or all.")] = "pending_approval",
+    limit: Limit = 100,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Show the calls that wait for a decision, newest first."""
+    wanted = {"all": None, "pending": "pending_approval"}.get(status.lower(), status.lower())
+    Connection(config, url, key).list(json, "GET /v1/decisions", _COLUMNS, limit, status=wanted)
+
+
+@app.command()
+def show(
+    decision_id: DecisionId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
+) -> None:
+    """Show one, with its complete arguments."""
+    Connection(config, url, key).show(json, "GET /v1/decisions/{id}", decision_id)
+
+
+@app.command()
+def approve(
+    decision_id: DecisionId,
+    reason: Reason = None,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Let a held call run."""
+    Connection(config, url, key).show(
+        json, "POST /v1/decisions/{id}/approve", decision_id, {"reason": reason}
+    )
+
+
+@app.command()
+def deny(
+    decision_id: DecisionId,
+    reason: Reason = None,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Refuse a held call."""
+    Connection(config, url, key).show(json, "POST /v1/decisions/{id}/deny", decision_id, {"reason": reason})

@@ -1,0 +1,108 @@
+"""`mcp-gateway keys`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+
+app = typer.Typer(
+    no_args_is_help=True,
+    help="Manage keys.\n\nWith --key, through the running gateway. With -c, or with no key, on the store "
+    "itself, which is how an admin who is locked out gets back in.",
+)
+
+KeyId = Annotated[str, typer.Argument(help="The key's id, from `keys list`.")]
+ExpiresIn = Annotated[str | None, typer.Option(help="Such as 90d.")]
+_COLUMNS = ("id", "principal", "kind", "roles", "last_four", "last_used_at", "expires_at")
+
+
+def _change(connection: Connection, as_json: bool, route: str, key_id: str | None, **body: Any) -> None:
+    connection.show(as_json, route, key_id, body or None)
+
+
+@app.command()
+def create(
+    principal: Annotated[str, typer.Argument(help="Whose key it is: a new or an existing id.")],
+    kind: Annotated[
+        str | None, typer.Option(help="user or agent.", show_default="agent with --owner")
+    ] = None,
+    owner: Annotated[str | None, typer.Option(help="An agent's user.")] = None,
+    group: Annotated[list[str] | None, typer.Option(help="Repeat for several.")] = None,
+    role: Annotated[list[str] | None, typer.Option(help="admin or approver; repeat for both.")] = None,
+    expires_in: ExpiresIn = None,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Mint a key. It is shown only once."""
+    _change(
+        Connection(config, url, key, on_store=True),
+        json,
+        "POST /v1/keys",
+        None,
+        principal=principal,
+        kind=(kind or ("agent" if owner else "user")).lower(),
+        owner=owner,
+        groups=group or [],
+        roles=[name.lower() for name in role or ()],
+        expires_in=expires_in,
+    )
+
+
+@app.command("list")
+def list_keys(
+    limit: Limit = 1000, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
+) -> None:
+    """Show the keys, newest first."""
+    Connection(config, url, key, on_store=True).list(json, "GET /v1/keys", _COLUMNS, limit)
+
+
+@app.command()
+def rotate(
+    key_id: KeyId,
+    overlap: Annotated[str, typer.Option(help="How long the old key goes on working.")] = "24h",
+    expires_in: ExpiresIn = None,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Replace a key with a new one for the same principal."""
+    route = "POST /v1/keys/{id}/rotate"
+    _change(
+        Connection(config, url, key, on_store=True),
+        json,
+        route,
+        key_id,
+        overlap=overlap,
+        expires_in=expires_in,
+    )
+
+
+@app.command()
+def expire(
+    key_id: KeyId,
+    expires_in: Annotated[str, typer.Option(help="Such as 7d; 0 is now.")] = "0",
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Set when a key expires."""
+    _change(
+        Connection(config, url, key, on_store=True),
+        json,
+        "POST /v1/keys/{id}/expire",
+        key_id,
+        expires_in=expires_in,
+    )
+
+
+@app.command()
+def revoke(
+    key_id: KeyId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
+) -> None:
+    """Revoke a key, and end its open requests."""
+    _change(Connection(config, url, key, on_store=True), json, "DELETE /v1/keys/{id}", key_id)

@@ -1,0 +1,65 @@
+"""`mcp-gateway triggers`."""
+
+from typing import Annotated
+
+import typer
+
+from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+
+app = typer.Typer(no_args_is_help=True, help="See webhook deliveries, and replay the dead ones.")
+
+HandlerId = Annotated[str | None, typer.Option(help="Only this handler's.")]
+
+
+@app.command("list")
+def list_triggers(
+    status: Annotated[
+        str | None, typer.Option(help="pending, delivered, completed, reversed or dead.")
+    ] = None,
+    handler: HandlerId = None,
+    limit: Limit = 100,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Show triggers, newest first."""
+    columns = ("id", "status", "type", "action", "handler_id", "failures", "created_at")
+    Connection(config, url, key).list(
+        json, "GET /v1/triggers", columns, limit, status=status and status.lower(), handler_id=handler
+    )
+
+
+@app.command()
+def show(
+    trigger_id: Annotated[str, typer.Argument(help="From `triggers list`.")],
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Show one, with each attempt."""
+    Connection(config, url, key).show(json, "GET /v1/triggers/{id}", trigger_id)
+
+
+@app.command()
+def replay(
+    trigger_id: Annotated[str | None, typer.Argument(help="A dead trigger.")] = None,
+    since: Annotated[
+        str | None, typer.Option(help="Instead: all that died since a time, or a duration such as 24h.")
+    ] = None,
+    handler: HandlerId = None,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
+) -> None:
+    """Deliver dead triggers again, under their old idempotency keys."""
+    if (trigger_id is None) == (since is None):
+        raise typer.BadParameter("give either a trigger's id or --since")
+    if trigger_id is None:
+        Connection(config, url, key).show(
+            json, "POST /v1/triggers/replay", None, {"since": since, "handler_id": handler}
+        )
+    else:
+        Connection(config, url, key).show(json, "POST /v1/triggers/{id}/replay", trigger_id)

@@ -1,0 +1,1 @@
+"""The configuration files of MCP clients: read by `init --from`, and written by `connect`."""

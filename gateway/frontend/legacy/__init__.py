@@ -1,0 +1,1 @@
+"""Serves the revisions that have sessions."""

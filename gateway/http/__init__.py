@@ -1,0 +1,1 @@
+"""The HTTP site, and what all of its routes have in common."""

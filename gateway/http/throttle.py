@@ -1,0 +1,64 @@
+"""Each principal's share of this process: requests per second, and requests open at once."""
+
+import asyncio
+import math
+from collections import Counter
+from typing import Any
+
+from cachetools import LRUCache
+from msgspec import Struct
+
+from gateway.api.routes import ApiError
+from gateway.base.clock import Clock
+from gateway.settings.model import Limits
+
+MAX_TRACKED = 100_000
+
+
+class _Bucket(Struct):
+    tokens: float
+    filled_at: float
+
+
+class Throttle:
+    def __init__(self, limits: Limits, clock: Clock) -> None:
+        self._rate = limits.requests_per_second
+        self._max_open = limits.open_requests
+        self._clock = clock
+        self._buckets: LRUCache[str, _Bucket] = LRUCache(MAX_TRACKED)
+        self._open: Counter[str] = Counter()
+
+    def enter(self, principal: str) -> None:
+        """Admit a request, or raise 429. An admitted one must `leave`."""
+        now = self._clock.now()
+        bucket = self._buckets.get(principal)
+        if bucket is None:
+            bucket = self._buckets[principal] = _Bucket(self._rate, now)
+        bucket.tokens = min(bucket.tokens + max(now - bucket.filled_at, 0) * self._rate, self._rate)
+        bucket.filled_at = now
+        if bucket.tokens < 1:
+            message = f"More than {self._rate} requests a second (limits.requests_per_second)"
+            raise _too_many(message, (1 - bucket.tokens) / self._rate)
+        if self._open[principal] >= self._max_open:
+            raise _too_many(f"More than {self._max_open} requests open at once (limits.open_requests)", 1)
+        bucket.tokens -= 1
+        self._open[principal] += 1
+
+    def spend(self, principal: str, requests: int) -> None:
+        """Charge for the rest of an admitted batch. Later requests wait until that is paid off."""
+        if bucket := self._buckets.get(principal):
+            bucket.tokens -= requests
+
+    def hold(self, principal: str, task: asyncio.Task[Any]) -> None:
+        """Count a call that goes on after its HTTP request has left."""
+        self._open[principal] += 1
+        task.add_done_callback(lambda _: self.leave(principal))
+
+    def leave(self, principal: str) -> None:
+        self._open[principal] -= 1
+        if not self._open[principal]:
+            del self._open[principal]
+
+
+def _too_many(message: str, wait: float) -> ApiError:
+    return ApiError(429, "rate_limited", message, {"Retry-After": str(math.ceil(wait))})

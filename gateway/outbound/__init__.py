@@ -1,0 +1,1 @@
+"""What the gateway's own HTTP requests have in common, whoever they go to."""

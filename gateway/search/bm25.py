@@ -1,0 +1,114 @@
+"""A BM25 index in a temporary SQLite database. Use it from one thread, off the event loop.
+
+FTS5 was rejected because its word statistics cover a whole table: the order of one user's results
+would then tell what words are in another's private entries. Here they cover just the searched spaces.
+"""
+
+import math
+import sqlite3
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from gateway.memory.entries import Memory
+from gateway.search.terms import query_terms, terms_of
+
+K1, B = 0.9, 0.4
+MAX_QUERY_TERMS = 64
+_SCHEMA = """
+PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE;
+CREATE TABLE docs (
+    doc INTEGER PRIMARY KEY, space INTEGER, id TEXT, length INTEGER, counts TEXT, entry TEXT,
+    UNIQUE (space, id));
+CREATE TABLE postings (
+    space INTEGER, term TEXT, doc INTEGER, count INTEGER, length INTEGER,
+    PRIMARY KEY (space, term, doc)) WITHOUT ROWID;
+CREATE TABLE spaces (space INTEGER PRIMARY KEY, docs INTEGER, length INTEGER);
+CREATE TRIGGER added AFTER INSERT ON docs BEGIN
+    INSERT INTO postings SELECT new.space, key, new.doc, value, new.length FROM json_each(new.counts);
+    INSERT INTO spaces VALUES (new.space, 1, new.length)
+        ON CONFLICT (space) DO UPDATE SET docs = docs + 1, length = length + new.length;
+END;
+CREATE TRIGGER removed AFTER DELETE ON docs BEGIN
+    DELETE FROM postings WHERE space = old.space AND doc = old.doc
+        AND term IN (SELECT key FROM json_each(old.counts));
+    UPDATE spaces SET docs = docs - 1, length = length - old.length WHERE space = old.space;
+END;
+"""
+# Equal scores are ordered by id, and rounded so that the order of a sum cannot tell them apart.
+_RANKED = """
+WITH weights (term, weight) AS MATERIALIZED (SELECT key, value FROM json_each(:weights)),
+scores AS MATERIALIZED (
+    SELECT doc, round(sum(weight * count / (count + :fixed + :per_word * length)), 9) AS score
+    FROM weights CROSS JOIN postings USING (term) WHERE space IN ({spaces}) GROUP BY doc)
+SELECT id, score FROM scores CROSS JOIN docs USING (doc)
+WHERE score >= (SELECT min(score) FROM (SELECT score FROM scores ORDER BY score DESC LIMIT :limit))
+ORDER BY score DESC, id DESC LIMIT :limit
+"""
+
+
+class Postings:
+    """Each call is a few statements, during which SQLite does not hold the interpreter's lock."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def replace(self, space: int, removed: Sequence[str], added: Sequence[Memory]) -> None:
+        counted = [(entry, Counter(terms_of(entry.searchable))) for entry in added]
+        rows = [(entry.id, counts.total(), counts, entry) for entry, counts in counted]
+        names = _json([*removed, *(entry.id for entry in added)])
+        self._db.execute(
+            "DELETE FROM docs WHERE space = ? AND id IN (SELECT value FROM json_each(?))", (space, names)
+        )
+        self._db.execute(
+            "INSERT INTO docs SELECT NULL, ?, json_extract(value, '$[0]'), json_extract(value, '$[1]'),"
+            " json_extract(value, '$[2]'), json_extract(value, '$[3]') FROM json_each(?)",
+            (space, _json(rows)),
+        )
+
+    def drop(self, space: int) -> None:
+        for table in ("postings", "docs", "spaces"):
+            self._db.execute(f"DELETE FROM {table} WHERE space = ?", (space,))
+
+    def entries(self, spaces: Sequence[int], ids: Sequence[str]) -> dict[str, Memory]:
+        (found,) = self._db.execute(
+            "SELECT json_group_object(id, json(entry)) FROM docs"
+            f" WHERE space IN ({','.join(map(str, spaces))}) AND id IN (SELECT value FROM json_each(?))",
+            (_json(ids),),
+        ).fetchone()
+        return msgspec.json.decode(found, type=dict[str, Memory])
+
+    def search(self, spaces: Sequence[int], query: str, limit: int) -> list[tuple[str, float]]:
+        among = ",".join(map(str, spaces))
+        docs, length = self._db.execute(
+            f"SELECT total(docs), total(length) FROM spaces WHERE space IN ({among})"
+        ).fetchone()
+        (counted,) = self._db.execute(
+            "SELECT json_group_object(value, (SELECT count(*) FROM postings"
+            f" WHERE space IN ({among}) AND term = value)) FROM json_each(?)",
+            (_json(query_terms(query)),),
+        ).fetchone()
+        found = sorted(
+            (n, term) for term, n in msgspec.json.decode(counted, type=dict[str, int]).items() if n
+        )
+        if not found:
+            return []
+        weights = {
+            term: (K1 + 1) * math.log(1 + (docs - n + 0.5) / (n + 0.5)) for n, term in found[:MAX_QUERY_TERMS]
+        }
+        values = {
+            "weights": _json(weights),
+            "fixed": K1 * (1 - B),
+            "per_word": K1 * B * docs / length,
+            "limit": limit,
+        }
+        return self._db.execute(_RANKED.format(spaces=among), values).fetchall()
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

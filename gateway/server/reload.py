@@ -1,0 +1,82 @@
+"""Reads the configuration again when it or a policy file changes, or when asked to."""
+
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+from msgspec.structs import replace
+
+from gateway.app import Gateway
+from gateway.auth.identities import IdentityConflict
+from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
+from gateway.settings.document import ConfigError, Invalid
+from gateway.settings.loader import load_settings
+from gateway.settings.model import Settings
+from gateway.store.contract import StoreError
+
+log = structlog.get_logger()
+
+POLL_SECONDS = 0.5
+RELOADED = ("upstreams", "policy", "auth", "instructions")
+Stamps = dict[Path, tuple[int, ...] | None]
+
+
+def merged(running: Settings, read: Settings, file: Path) -> Settings:
+    """`running`, with those sections of `read` that need no restart."""
+    try:
+        return replace(running, **{name: getattr(read, name) for name in RELOADED})
+    except Invalid as error:
+        key = ".".join(map(str, error.path))
+        raise ConfigError(f"{file}: until a restart, {key}: {error}") from None
+
+
+class Reloader:
+    def __init__(self, file: Path, started: Settings, gateway: Gateway, logs: Redactor, clock: Clock) -> None:
+        self.asked = asyncio.Event()
+        self._file = file
+        self._started = self._read = started
+        self._gateway = gateway
+        self._logs = logs
+        self._clock = clock
+
+    async def run(self) -> None:
+        """Polling sees every way of saving a file, also a swapped link, as Kubernetes does it."""
+        if not await asyncio.to_thread(self._file.is_file):  # a pipe can be read only once
+            return
+        seen: Stamps | None = None
+        tried = None  # so the first look also catches a change during start-up
+        while True:
+            earlier, seen = seen, await asyncio.to_thread(self._stamps)
+            # A file must stay the same for a moment, or it may be half written.
+            if (asked := self.asked.is_set()) or (seen == earlier and seen != tried):
+                self.asked.clear()
+                tried = seen if await self._reload(asked) else None
+            await self._clock.wait(self.asked, POLL_SECONDS)
+
+    async def _reload(self, asked: bool) -> bool:
+        """False if trying the same files again might succeed."""
+        try:
+            earlier, self._read = self._read, await asyncio.to_thread(load_settings, self._file, os.environ)
+            self._logs.learn(self._read.secrets())
+            changed = await self._gateway.reload(merged(self._gateway.settings, self._read, self._file))
+        except (ConfigError, IdentityConflict, StoreError) as error:
+            log.error("reload failed; the earlier configuration stays in force", reason=str(error))
+            return not isinstance(error, StoreError)
+        if changed or asked:
+            log.info("configuration reloaded", changed=changed)
+        fixed = [name for name in Settings.__struct_fields__ if name not in RELOADED]
+        waiting = [name for name in fixed if getattr(self._read, name) != getattr(self._started, name)]
+        if waiting and (asked or earlier != self._read):
+            log.warning("these sections take effect only after a restart", sections=waiting)
+        return True
+
+    def _stamps(self) -> Stamps:
+        stamps: Stamps = dict.fromkeys((self._file, *self._read.policy.files))
+        for path in stamps:
+            with suppress(OSError):
+                status = path.stat()
+                stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamps

@@ -1,0 +1,87 @@
+"""Log output: readable on a terminal, JSON anywhere else, with secrets masked in both."""
+
+import logging
+import queue
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler, QueueListener
+from typing import Any
+
+import structlog
+from aiohttp.http_exceptions import HttpProcessingError
+from structlog.typing import EventDict, Processor
+
+from gateway.base.redaction import Redactor
+from gateway.protocol.fields import encode
+
+MAX_WAITING_LINES = 10_000
+MAX_TRACEBACK = 16_000
+
+
+class _DroppingHandler(QueueHandler):
+    """Hands lines to a thread, so that a stalled reader of stderr costs lines and never calls."""
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            super().enqueue(record)
+
+
+def _unquote_bad_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the bytes that it cannot parse, and they may be a credential that no pattern finds."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "a request was not valid HTTP: %s", (type(error).__name__,)
+        record.exc_info = None
+    return True
+
+
+@contextmanager
+def logging_to_stderr(redactor: Redactor, *, debug: bool) -> Iterator[None]:
+    def mask(_logger: Any, _method: str, event: EventDict) -> EventDict:
+        traceback = event.pop("exception", None)
+        masked: EventDict = {key: redactor.value(value) for key, value in event.items() if key != "message"}
+        if (
+            "message" in event
+        ):  # a protocol message, passed as it is so that it costs nothing unless debug is on
+            message = event["message"]
+            masked["message"] = redactor.document(message if isinstance(message, bytes) else encode(message))
+        if traceback:
+            masked["exception"] = redactor.text(traceback, MAX_TRACEBACK)
+        return masked
+
+    # Both renderers escape control characters, so an upstream's text cannot steer the terminal.
+    renderer: Processor = (
+        structlog.dev.ConsoleRenderer(repr_native_str=True, exception_formatter=structlog.dev.plain_traceback)
+        if sys.stderr.isatty()
+        else structlog.processors.JSONRenderer()
+    )
+    lines: queue.Queue[logging.LogRecord] = queue.Queue(MAX_WAITING_LINES)
+    handler = _DroppingHandler(lines)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processors=[
+                structlog.stdlib.add_log_level,
+                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                structlog.processors.format_exc_info,
+                mask,
+                structlog.processors.TimeStamper(fmt="iso"),
+                renderer,
+            ]
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("gateway").setLevel(logging.DEBUG)
+    logging.getLogger("aiohttp.server").addFilter(_unquote_bad_request)
+    structlog.configure(
+        processors=[structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        logger_factory=lambda *_: logging.getLogger("gateway"),
+        wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG if debug else logging.INFO),
+        cache_logger_on_first_use=True,
+    )
+    writer = QueueListener(lines, logging.StreamHandler(sys.stderr))
+    writer.start()
+    try:
+        yield
+    finally:
+        with suppress(queue.Full):
+            writer.stop()

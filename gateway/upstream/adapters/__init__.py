@@ -1,0 +1,1 @@
+"""One connection to a server, and the translation between its era and a call."""

@@ -1,0 +1,1 @@
+"""What the gateway shows an upstream to be let in."""

@@ -1,0 +1,1 @@
+"""An upstream's tools, prompts and resources: fetched, checked, named and cached."""

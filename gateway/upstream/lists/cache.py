@@ -1,0 +1,270 @@
+"""Fetches and caches an upstream's lists, sharing each among exactly the callers it holds for."""
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
+
+import structlog
+from cachetools import LRUCache
+from msgspec import Raw, Struct
+
+from gateway.base.principal import Principal
+from gateway.protocol.call import GATEWAY, Call, Caller
+from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
+from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError, RpcError
+from gateway.protocol.fields import Fields, encode, fields_of, read
+from gateway.protocol.versions import Era
+from gateway.store.contract import StoreError
+from gateway.upstream.adapters.connection import LinkContext
+from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
+from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind, build_listing
+from gateway.upstream.session_keys import Seat, Seating
+from gateway.upstream.sessions.router import Placement
+
+log = structlog.get_logger()
+
+MAX_VIEWS = 4096
+MAX_PAGES = 1000
+MAX_ITEMS = 20_000
+MAX_BYTES = 32 << 20
+FETCH_SECONDS = 120.0
+# How long a client waits for one upstream's list. If it comes later, clients are told.
+HTTP_WAIT_SECONDS = 3.0
+PROCESS_WAIT_SECONDS = 8.0
+CONFIRM_SECONDS = 30.0  # and how long an approved call does
+RETRY_SECONDS = 1.0
+ROUTING_REFRESH_SECONDS = 60.0
+
+# current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
+Freshness = Literal["current", "known", "recent"]
+
+
+class View(NamedTuple):
+    kind: ListKind
+    seat: Seat
+    profile: bytes
+    principal: Principal | None  # its groups and roles may be forwarded too
+    own: bool  # read where the caller's calls go
+
+
+class Cached(Struct, eq=False):
+    listing: Listing | None = None  # None until a fetch has succeeded
+    hints: CacheHints = CacheHints()
+    fetched_at: float = -math.inf
+    asked_at: float = -math.inf  # when that fetch began
+    failure: str | None = None  # why the server could not be asked, if it could not since
+    outdated: bool = True
+    changes: int = 0  # how often the server has said so
+    fetch: asyncio.Task[None] | None = None
+    wait_until: float = 0.0  # for the running fetch
+    retry_at: float = 0.0
+    hung: bool = False  # the last fetch made its callers wait in vain
+    announce: bool = False  # clients have an older list, and must hear if the next one differs
+
+
+class Lists:
+    def __init__(
+        self,
+        context: LinkContext,
+        placement: Placement,
+        seating: Seating,
+        rename: Callable[[str], str],
+        default_ttl: float,
+        on_change: Callable[[str], None],
+        on_tools_fetched: Callable[[], None],
+    ) -> None:
+        self._context = context
+        self._placement = placement
+        self._seating = seating
+        self._rename = rename
+        self._default_ttl = default_ttl
+        self._on_change = on_change
+        self._on_tools_fetched = on_tools_fetched
+        self._spawns = context.dialer.spawns
+        self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
+        self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
+        self._built: WeakValueDictionary[bytes, Listing] = WeakValueDictionary()  # equal lists are one object
+        self._personal = context.settings.forward_identity
+        self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
+        self._varied: set[ListKind] = set()  # as the gateway has seen
+
+    async def get(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
+        view = self._view(kind, caller, era)
+        cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
+        age = self._context.clock.now() - cached.fetched_at
+        if freshness == "known" and not cached.outdated:
+            if age > ROUTING_REFRESH_SECONDS:
+                self._refresh(view, cached, caller, announce=True)
+            return cached
+        ttl = self._default_ttl if cached.hints.ttl_ms is None else cached.hints.ttl_ms / 1000
+        if cached.outdated or age >= (
+            RETRY_SECONDS if freshness == "recent" else min(ttl, self._default_ttl)
+        ):
+            self._refresh(view, cached, caller, announce=False)
+            if cached.fetch is not None:
+                await asyncio.wait(
+                    [cached.fetch], timeout=max(cached.wait_until - self._context.clock.now(), 0)
+                )
+            cached.announce |= cached.fetch is not None or cached.listing is None
+            if view.principal is None and self._view(kind, caller, era).principal is not None:
+                return await self.get(kind, caller, era, freshness)  # it has just turned out to be private
+        if cached.listing is None and kind not in self._private:
+            return self.plain(kind, era)
+        return cached
+
+    async def tools_since(self, caller: Caller, era: Era, since: float, *, own: bool) -> Listing | None:
+        """The caller's tools as the server gave them at that time or later. None if it does not promptly,
+        or if that would start a process or a session. `own` is to read them where the caller's calls go."""
+        view = self._view(TOOLS, caller, era, own=own)
+        if view.own and self._placement.is_vacant(view.seat):
+            return None
+        cached = self._cache.setdefault(view, Cached())
+        return await self._fetched_since(view, cached, caller, since, 0 if cached.hung else self._wait)
+
+    async def tools_for_call(self, caller: Caller, era: Era) -> Listing:
+        """The tools as they are now, in the process that would take the caller's call, which may run a newer
+        version of the server than the gateway's own. Raises Unavailable."""
+        view, usual = self._view(TOOLS, caller, era, own=self._spawns), self._view(TOOLS, caller, era)
+        cached, now = self._cache.setdefault(view, Cached()), self._context.clock.now()
+        cached.retry_at = 0
+        if (listing := await self._fetched_since(view, cached, caller, now, CONFIRM_SECONDS)) is None:
+            raise Unavailable(
+                cached.failure or "has not listed its tools, to confirm that this one is unchanged"
+            )
+        if (
+            listing is not self._cache.get(usual, cached).listing
+        ):  # so that it is held by the right one next time
+            self._placement.diverge(view.seat)
+        return listing
+
+    async def _fetched_since(
+        self, view: View, cached: Cached, caller: Caller, since: float, patience: float
+    ) -> Listing | None:
+        deadline = self._context.clock.now() + patience
+        for _ in range(2):  # a fetch that is already running may have begun too early
+            if cached.outdated or cached.asked_at < since:
+                self._refresh(view, cached, caller, announce=False)
+                if cached.fetch is not None:
+                    await asyncio.wait([cached.fetch], timeout=max(deadline - self._context.clock.now(), 0))
+        return None if cached.outdated or cached.asked_at < since else cached.listing
+
+    def plain(self, kind: ListKind, era: Era) -> Cached:
+        """The list as last seen by the gateway itself, a client with no capabilities."""
+        return self._cache.get(self._view(kind, GATEWAY, era)) or Cached()
+
+    def differs_by_caller(self, kind: ListKind) -> bool:
+        return kind in self._private or kind in self._varied
+
+    def needs_own_process(self, caller: Caller, era: Era) -> bool:
+        return self._is_spare_process(self._seating.for_calls(caller, era))
+
+    def has_own_tools(self, caller: Caller, era: Era) -> bool:
+        return self._view(TOOLS, caller, era).own
+
+    def outdate(self, feature: str | None, seat: Seat | None = None) -> None:
+        """Forget the shared lists of one feature or all, and those of one caller's seat."""
+        for view, cached in self._cache.items():
+            if feature in (None, view.kind.feature) and (view.seat.principal is None or view.seat == seat):
+                cached.outdated, cached.retry_at, cached.changes = True, 0.0, cached.changes + 1
+
+    def recheck(self, kinds: tuple[ListKind, ...], offers: dict[Era, Offer], *, announce: bool) -> None:
+        """Fetch the gateway's own view in the background."""
+        for era, offer in offers.items():
+            for kind in kinds:
+                if kind.feature in offer.features:
+                    view = self._view(kind, GATEWAY, era)
+                    cached = self._cache.setdefault(view, Cached())
+                    self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
+
+    def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
+        seat, profile = self._seating.for_calls(caller, era), caller.capabilities.profile
+        personal = self._personal and caller is not GATEWAY
+        if not (own := own or self._is_spare_process(seat) or personal or self._placement.has_diverged(seat)):
+            seat = self._seating.for_lists(era, profile)
+        private = kind in self._private and caller is not GATEWAY
+        return View(kind, seat, profile, caller.principal.rights if private else None, own)
+
+    def _is_spare_process(self, seat: Seat) -> bool:
+        """One more process for each capability set would cost more than not sharing its lists."""
+        return (
+            self._spawns and seat.principal is not None and seat.profile not in (b"", NO_CAPABILITIES.profile)
+        )
+
+    def _refresh(self, view: View, cached: Cached, caller: Caller, *, announce: bool) -> None:
+        now = self._context.clock.now()
+        cached.announce |= announce
+        if cached.fetch is None and now >= cached.retry_at:
+            cached.wait_until = now if cached.hung else now + self._wait
+            cached.fetch = self._context.background.spawn(self._fetch(view, cached, caller))
+
+    async def _fetch(self, view: View, cached: Cached, caller: Caller) -> None:
+        clock, started = self._context.clock, self._context.clock.now()
+        try:
+            async with asyncio.timeout(FETCH_SECONDS):
+                for _ in range(3):  # again, if it changed while it was being read
+                    changes = cached.changes
+                    listing, hints = await self._read(view, caller)
+                    if changes == cached.changes:
+                        break
+        except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
+            cached.retry_at, cached.hung = clock.now() + RETRY_SECONDS, clock.now() - started >= self._wait
+            cached.failure = str(error) if isinstance(error, Unavailable) else None
+            report = log.debug if isinstance(error, Unavailable) else log.warning  # health reports those
+            report("cannot list", upstream=self._context.name, method=view.kind.method, reason=str(error))
+            return
+        finally:
+            cached.fetch = None
+        changed = listing is not cached.listing
+        announce = cached.announce and changed
+        cached.listing, cached.hints, cached.fetched_at = listing, hints, clock.now()
+        cached.asked_at, cached.failure = started, None
+        cached.outdated = cached.hung = cached.announce = False
+        if hints.private:
+            self._private.add(view.kind)
+        plain = self.plain(view.kind, view.seat.era)
+        if not plain.outdated and plain.listing is not listing:
+            self._varied.add(view.kind)
+        if announce:
+            self._on_change(view.kind.feature)
+        if changed and view.kind is TOOLS:
+            self._on_tools_fetched()
+
+    async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
+        """All pages, since some clients never follow a cursor."""
+        kind, send = view.kind, self._placement.call if view.own else self._placement.call_here
+        asker = Caller(caller.principal, caller.version, caller.capabilities)
+        items: list[Raw] = []
+        pages: list[CacheHints] = []
+        params: Fields = {}
+        while True:
+            try:
+                page = (await send(view.seat, Call(asker, kind.method, params), None)).fields
+            except PeerError as error:
+                if error.code == METHOD_NOT_FOUND:  # many servers with resources have no templates
+                    return EMPTY, CacheHints()
+                raise
+            found = read(page.get(kind.field), list[Raw])
+            if found is None:
+                raise OutcomeUnknown(f"answered {kind.method} without a list")
+            items += found
+            pages.append(CacheHints.of(page))
+            if len(pages) > MAX_PAGES or len(items) > MAX_ITEMS or sum(map(len, items)) > MAX_BYTES:
+                raise OutcomeUnknown(
+                    f"lists more than {MAX_ITEMS} items, {MAX_PAGES} pages or {MAX_BYTES} bytes"
+                )
+            if not (cursor := read(page.get("nextCursor"), str)):
+                tasks = view.seat.era == "modern" and self._placement.scout("modern").offer.tasks
+                return self._listing(kind, items, tasks), CacheHints.strictest(pages)
+            params = fields_of(cursor=cursor)
+
+    def _listing(self, kind: ListKind, items: list[Raw], tasks: bool) -> Listing:
+        digest = hashlib.sha256(encode((kind.method, tasks, items))).digest()
+        listing = self._built.get(digest)
+        if listing is None:
+            listing = self._built[digest] = build_listing(kind, items, self._rename, tasks=tasks)
+            for name, reason in listing.withheld.items():
+                log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
+        return listing

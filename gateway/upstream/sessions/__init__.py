@@ -1,0 +1,1 @@
+"""Which connection takes a call, and in which gateway process."""
