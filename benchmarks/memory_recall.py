@@ -18,8 +18,9 @@ from pathlib import Path
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.memory.entries import Entries, Memory
-from gateway.memory.index import Search
+from gateway.memory.index import MemoryIndex
 from gateway.memory.memories import Memories
+from gateway.search.index import SearchIndex
 from gateway.settings import model
 from gateway.store.sqlite import SqliteStore
 
@@ -56,8 +57,8 @@ async def recalls(file, embedder):
     with tempfile.TemporaryDirectory() as folder:
         store = await SqliteStore.open(Path(folder, "store.db"), clock)
         entries = Entries(store, clock)
-        search = Search(entries, embedder, store, clock)
-        memories, now = Memories(model.Memory(), entries, search, clock), clock.moment()
+        search = MemoryIndex(entries, SearchIndex(embedder), store, clock)
+        memories, now = Memories(model.MemorySettings(), entries, search, clock), clock.moment()
         for owner, (texts, asked) in enumerate(conversations(file)):
             user = Principal(str(owner))
             made = [

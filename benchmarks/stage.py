@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+ROOT = Path(__file__).parents[1]
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -28,23 +30,29 @@ def memory_of(process):
     return [int(re.search(rf"{name}:\s+(\d+)", status)[1]) / 1024 for name in ("VmRSS", "VmHWM")]
 
 
+def processor_seconds(process):
+    """Of all its threads, in the kernel too."""
+    threads = Path(f"/proc/{process.pid}/task").iterdir()
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
 class Stage(ExitStack):
     def __init__(self, folder, pinned=True):
         super().__init__()
         self.folder = folder
-        compileall.compile_dir(Path(__file__).parents[1] / "gateway", quiet=1)  # as pip does on installing
         cores = sorted(os.sched_getaffinity(0))
         self._subject, self._load = ({cores[0]}, {cores[1]}) if pinned else (cores, cores)
         self.callback(os.sched_setaffinity, 0, cores)
         os.sched_setaffinity(0, self._load)
 
-    def start(self, port, *command, subject=False):
+    def start(self, port, *command, subject=False, cwd=ROOT):
         cores = self._subject if subject else self._load
         process = subprocess.Popen(
             list(map(str, command)),
             stdout=subprocess.PIPE,
             stderr=self.enter_context((self.folder / f"{port}.log").open("a")),
             text=True,
+            cwd=cwd,
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
         )
         self.enter_context(process)
@@ -73,7 +81,8 @@ class Stage(ExitStack):
         self.start(port, "redis-server", *options.split(), "--save", "", "--dir", self.folder)
         return f"redis://127.0.0.1:{port}"
 
-    def gateway(self, upstreams, **config):
+    def gateway(self, upstreams, source=ROOT, **config):
+        compileall.compile_dir(source / "gateway", quiet=1)  # as pip does on installing
         port, started = free_port(), time.perf_counter()
         file = self.folder / f"{port}.yaml"
         own = {
@@ -83,7 +92,8 @@ class Stage(ExitStack):
             "upstreams": upstreams,
         }
         file.write_text(json.dumps(own | config | {"server": {"port": port, **config.get("server", {})}}))
-        process = self.start(port, sys.executable, "-m", "gateway", "serve", "-c", file, subject=True)
+        command = sys.executable, "-m", "gateway", "serve", "-c", file
+        process = self.start(port, *command, subject=True, cwd=source)
         printed = ""
         while "Try it" not in printed:
             printed += process.stdout.readline() or sys.exit((self.folder / f"{port}.log").read_text())

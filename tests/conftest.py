@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import os
 from contextlib import AsyncExitStack, ExitStack
@@ -11,6 +12,7 @@ import uvloop
 from hypothesis import settings
 
 from gateway.base.redaction import Redactor
+from gateway.cli import YOUNG_OBJECTS
 from gateway.server.reload import Reloader, merged
 from gateway.server.serving import bind, serving
 from gateway.settings.loader import load_settings
@@ -22,6 +24,9 @@ from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
 from tests.support.processes import GatewayProcess, RedisServer, sdk_http, sdk_stdio
 
+ENGINES = ("sqlite", "redis")
+MAX_WORKERS = 12  # each starts servers of its own
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 
@@ -30,13 +35,35 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
-def pytest_collection_modifyitems(items):
-    """An SDK server takes seconds to start, so its stdio variants run on one store, and the rest on both."""
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="every test on every store, and the slow ones too")
 
-    def is_spare(item):
-        return item.path.parent.name == "translation" and "stdio" in item.name and "redis" in item.name
 
-    items[:] = [item for item in items if not is_spare(item)]
+def pytest_generate_tests(metafunc):
+    """On SQLite, and on the other engines too if it is marked `every_store`."""
+    marks = list(metafunc.definition.iter_markers())
+    chosen = any(mark.name == "parametrize" and "store_url" in mark.args[0] for mark in marks)
+    if "store_url" in metafunc.fixturenames and not chosen:
+        everywhere = metafunc.config.getoption("full") or any(m.name == "every_store" for m in marks)
+        metafunc.parametrize("store_url", ENGINES if everywhere else ENGINES[:1], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """Or each full collection would trace every module that the tests import, and stall the event loop."""
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+
+
+def pytest_xdist_auto_num_workers():
+    """Two for each core, since a test spends half of its time waiting for another process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(2 * cores, MAX_WORKERS)
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +84,8 @@ def shared_redis(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture
 def store_url(request, tmp_path):
-    """Every test that needs a store runs on both."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/gateway.db"
     server = request.getfixturevalue("shared_redis")
@@ -85,22 +111,13 @@ async def http():
 
 
 @pytest.fixture
-async def puppet():
-    async with AsyncExitStack() as stack:
-
-        async def start(*arguments, **options):
-            started = await Puppet(*arguments, **options).start()
-            stack.push_async_callback(started.stop)
-            return started
-
-        yield start
+def puppet(aiohttp_server):
+    return lambda *arguments, **options: Puppet(aiohttp_server, *arguments, **options).start()
 
 
 @pytest.fixture
-async def provider(clock):
-    started = await IdentityProvider(clock).start()
-    yield started
-    await started.stop()
+async def provider(aiohttp_server, clock):
+    return await IdentityProvider(aiohttp_server, clock).start()
 
 
 @pytest.fixture

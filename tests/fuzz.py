@@ -12,7 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.api.routes import ApiError, moment_in
+from gateway.api.times import moment_in
+from gateway.base.errors import RequestError
 from gateway.base.escaping import visible, visible_json
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
@@ -22,7 +23,8 @@ from gateway.cli.mcp_clients.variables import Respeller, Variables
 from gateway.policy.arguments import parse_arguments
 from gateway.policy.conditions import Condition
 from gateway.policy.model import PolicyFile, Rule
-from gateway.policy.rulebook import Rulebook, Subject
+from gateway.policy.plan import Subject
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.classify import accepts, classify
 from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import from_header, to_header
@@ -82,7 +84,7 @@ def text(data):
     Respeller(Variables(), "a", ROOT, ROOT, {}).arguments(words.split("\n"), ())
     rules = PolicyFile(rules=(Rule(resources=("file:///a/*",), effect="allow"),))
     Rulebook([rules], "deny").plan(Subject("resources", words, "a", listed=False), Principal("a"))
-    with suppress(ApiError):
+    with suppress(RequestError):
         moment_in("since", words, 0)
     with suppress(RpcError):
         from_header(words)

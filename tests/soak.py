@@ -19,6 +19,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from gateway.protocol.call import ANSWER_SECONDS
 from gateway.store.redis_client import MAX_CONNECTIONS
@@ -166,8 +167,14 @@ class Soak:
         print(f"  {len(self.answered)} answered calls, each with one event; outcomes: {dict(outcomes)}")
 
 
+async def aiohttp_server(app, port, **options):
+    """As the fixture of that name, which is not to be had outside pytest."""
+    await (server := TestServer(app, port=port)).start_server(**options)
+    return server
+
+
 async def soak(folder, store, rounds, seconds, questions):
-    puppets = [await Puppet(era).start() for era in ERAS]
+    puppets = [await Puppet(aiohttp_server, era).start() for era in ERAS]
     brief = {"timeout": "1s", "idle_timeout": "2s"}
     for puppet in puppets:
         puppet.on["tools/call"] = misbehave

@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -36,7 +36,11 @@ _REFUSED: dict[str, Outcome] = {
 }
 
 
-class Trail(Struct):
+EventObserver = Callable[[Event, bool], None]  # also told whether its tool is listed
+Consequences = Callable[[Event], Sequence[Write]]  # to commit together with the event
+
+
+class CallRecord(Struct):
     """What the steps learn about a call, for its event."""
 
     call: Call
@@ -50,29 +54,46 @@ class Trail(Struct):
     listed: bool = False  # if not, the tool's name is only the caller's word
     started: float = field(default_factory=time.perf_counter)
 
+    def take_changes(self, before: "CallRecord", after: "CallRecord") -> None:
+        """What the steps have noted in another record of the same call."""
+        for name in self.__struct_fields__:
+            if (value := getattr(after, name)) is not getattr(before, name):
+                setattr(self, name, value)
 
-def outcome_of(ending: Result | BaseException) -> Outcome:
-    if isinstance(ending, Result):
-        if ending.kind == "complete":
-            return "tool_error" if ending.fields.get("isError") == _TRUE else "ok"
-        return "task" if ending.kind == "task" else "input_required"
-    if isinstance(ending, asyncio.CancelledError):
+
+def outcome_of(end: Result | BaseException) -> Outcome:
+    if isinstance(end, Result):
+        if end.kind == "complete":
+            return "tool_error" if end.fields.get("isError") == _TRUE else "ok"
+        return "task" if end.kind == "task" else "input_required"
+    if isinstance(end, asyncio.CancelledError):
         return "cancelled"
-    if isinstance(ending, Refusal):
-        return _REFUSED.get(ending.code, "upstream_error")
-    if isinstance(ending, Denied):
+    if isinstance(end, Refusal):
+        return _REFUSED.get(end.code, "upstream_error")
+    if isinstance(end, Denied):
         return "denied"
-    if isinstance(ending, RpcError) and not isinstance(ending, PeerError | NoAnswer):
+    if isinstance(end, RpcError) and not isinstance(end, PeerError | NoAnswer):
         return "invalid"
     return "upstream_error"
 
 
 class Recorder:
-    def __init__(self, settings: Activity, journal: Journal, redactor: Redactor, clock: Clock) -> None:
-        self.consequences: Callable[[Event], list[Write]] = lambda _: []  # to commit with each event
-        self.observers: list[Callable[[Event, bool], None]] = []  # also told whether its tool is listed
+    def __init__(
+        self,
+        settings: Activity,
+        journal: Journal,
+        redactor: Redactor,
+        clock: Clock,
+        *,
+        kept: Mapping[str, tuple[str, ...]],
+        observers: Sequence[EventObserver],
+        consequences: Sequence[Consequences],
+    ) -> None:
+        """`kept` has, for some tools, the only arguments to keep."""
+        self._observers = observers
+        self._consequences = consequences
         self._keep = settings.arguments
-        self._kept: dict[str, tuple[str, ...]] = {}  # for some tools, the only arguments to keep
+        self._kept = {_letters(tool): keys for tool, keys in kept.items()}
         self._journal = journal
         self._redactor = redactor
         self._clock = clock
@@ -86,16 +107,18 @@ class Recorder:
     def keeps_up(self) -> bool:
         return not self._journal.full
 
-    def record(self, trail: Trail, outcome: Outcome, result: Result | None = None) -> asyncio.Future[None]:
+    def record(
+        self, record: CallRecord, outcome: Outcome, result: Result | None = None
+    ) -> asyncio.Future[None]:
         """Await the future before replying. The event is written even if nobody does."""
-        event = self._event(trail, outcome, result)
-        for observe in self.observers:
-            observe(event, trail.listed)
+        event = self._event(record, outcome, result)
+        for observe in self._observers:
+            observe(event, record.listed)
         return self._journal.add(self._writes(event))
 
-    def execution(self, trail: Trail, outcome: Outcome, result: Result | None) -> list[Write]:
+    def execution(self, record: CallRecord, outcome: Outcome, result: Result | None) -> list[Write]:
         """The event of an approved call that ran outside its own request, to commit with its decision."""
-        event = self._event(trail, outcome, result)
+        event = self._event(record, outcome, result)
         event.type = "execution"
         return self._writes(event)
 
@@ -103,14 +126,14 @@ class Recorder:
         """Tell the observers of any execution among writes that have been stored."""
         for write in writes:
             if isinstance(write, Append) and write.log == LOG:
-                for observe in self.observers:
+                for observe in self._observers:
                     observe(decode(write.value, type=Event), True)
 
-    def _event(self, trail: Trail, outcome: Outcome, result: Result | None) -> Event:
-        call, now = trail.call, self._clock.now()
+    def _event(self, record: CallRecord, outcome: Outcome, result: Result | None) -> Event:
+        call, now = record.call, self._clock.now()
         principal = call.caller.principal
-        tool = trail.tool or read(call.params.get("name"), str)
-        if tool is not None and (trail.tool is None or len(tool) > MAX_TOOL_NAME):
+        tool = record.tool or read(call.params.get("name"), str)
+        if tool is not None and (record.tool is None or len(tool) > MAX_TOOL_NAME):
             tool = self._redactor.text(tool, MAX_TOOL_NAME)
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
         who = (principal.kind, principal.owner, principal.groups, principal.roles)
@@ -119,23 +142,20 @@ class Recorder:
             time=datetime.fromtimestamp(now, UTC),
             principal=principal.id,
             credential=principal.credential,
-            upstream=trail.upstream,
+            upstream=record.upstream,
             tool=tool,
             outcome=outcome,
-            rule=trail.rule,
-            decision_id=trail.decision_id,
-            decided_by=trail.decided_by,
-            duration_ms=round((time.perf_counter() - trail.started) * 1000, 3),
+            rule=record.rule,
+            decision_id=record.decision_id,
+            decided_by=record.decided_by,
+            duration_ms=round((time.perf_counter() - record.started) * 1000, 3),
             protocol_version=call.caller.version,
             request_bytes=call.size,
             response_bytes=_encoded_size(result) if result else 0,
             trace_id=trace[1] if trace else None,
             arguments=raw(self._arguments(call, tool)),
-            facts=Facts(*who, *astuple(trail.hints)) if trail.hints else None,
+            facts=Facts(*who, *astuple(record.hints)) if record.hints else None,
         )
-
-    def keep_only(self, tool: str, keys: tuple[str, ...]) -> None:
-        self._kept[_letters(tool)] = keys
 
     def redacted(self, tool: str | None, arguments: Raw) -> Any:
         if (kept := self._kept.get(_letters(tool or ""))) is not None:
@@ -151,7 +171,10 @@ class Recorder:
 
     def _writes(self, event: Event) -> list[Write]:
         labels = tags(principal=event.principal, tool=event.tool, outcome=event.outcome)
-        return [Append(LOG, event.time.timestamp(), encode(event), labels), *self.consequences(event)]
+        writes: list[Write] = [Append(LOG, event.time.timestamp(), encode(event), labels)]
+        for consequences in self._consequences:
+            writes += consequences(event)
+        return writes
 
 
 @lru_cache(maxsize=4096)

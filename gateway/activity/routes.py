@@ -8,10 +8,12 @@ from msgspec import Struct
 
 from gateway.activity.events import LOG, Event, Outcome, tags
 from gateway.activity.summary import MAX_EVENTS, Summary, Tally
-from gateway.api.routes import Listed, PageQuery, Route, bad_cursor, listed, moment_in
+from gateway.api.paging import Listed, PageQuery, bad_cursor, listed
+from gateway.api.routes import Route
+from gateway.api.times import moment_in
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
-from gateway.store.contract import Entry, Store
+from gateway.store.contract import LogEntry, Store
 
 SLICE = 500
 _decode = msgspec.json.Decoder(Event).decode
@@ -38,7 +40,7 @@ def activity_routes(store: Store, clock: Clock) -> list[Route]:
         since: float | None,
         after: int | None,
         limit: int,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         if not caller.is_admin and query.principal not in (None, caller.id):
             return []
         principal = query.principal if caller.is_admin else caller.id

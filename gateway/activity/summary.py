@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.activity.events import Outcome
-from gateway.store.contract import Entry
+from gateway.store.contract import LogEntry
 
 MAX_EVENTS = 50_000
 MAX_BUCKETS = 60
@@ -55,7 +55,7 @@ class Tally:
         self.times: list[tuple[float, Outcome]] = []
         self._durations: defaultdict[str, list[float]] = defaultdict(list)
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[LogEntry]) -> None:
         for entry in entries:
             event = _decode(entry.value)
             self.times.append((entry.time, event.outcome))

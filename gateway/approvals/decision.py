@@ -24,12 +24,12 @@ Status = Literal[
     "expired",
     "cancelled",
 ]
-Step = Literal[
+Transition = Literal[
     "approve", "deny", "start", "abort", "ask", "resume", "complete", "fail", "lose", "expire", "cancel"
 ]
 
 # Only "start" sends the call. "abort" leads back to "approved", if the call certainly did not run.
-TRANSITIONS: dict[Status, dict[Step, Status]] = {
+TRANSITIONS: dict[Status, dict[Transition, Status]] = {
     "pending_approval": {"approve": "approved", "deny": "denied", "expire": "expired", "cancel": "cancelled"},
     "approved": {"start": "running", "expire": "expired", "cancel": "cancelled"},
     "running": {
@@ -41,11 +41,11 @@ TRANSITIONS: dict[Status, dict[Step, Status]] = {
     },
     "awaiting_input": {"resume": "running", "expire": "expired", "cancel": "cancelled"},
 }
-CANCELLABLE = tuple(status for status, steps in TRANSITIONS.items() if "cancel" in steps)
+CANCELLABLE = tuple(status for status, transitions in TRANSITIONS.items() if "cancel" in transitions)
 ID_PREFIX = "dec_"
 
 
-class IllegalStep(Exception):
+class IllegalTransition(Exception):
     def __init__(self, decision: "Decision") -> None:
         because = f" ({decision.note})" if decision.status == "cancelled" and decision.note else ""
         super().__init__(f"The decision is already {decision.status.replace('_', ' ')}{because}")
@@ -115,7 +115,7 @@ class TrustTerms(Struct, frozen=True):
     action: str | None
     after: int
     life: float
-    destination: str | None = None  # see Case
+    destination: str | None = None  # see DecisionRecord
 
 
 class Basis(Struct, frozen=True):
@@ -146,7 +146,7 @@ class Run(Struct, frozen=True):
     answers: Fields = {}
 
 
-class Case(Struct, frozen=True):
+class DecisionRecord(Struct, frozen=True):
     """A decision with what only the gateway needs to know of it."""
 
     decision: Decision
@@ -154,22 +154,22 @@ class Case(Struct, frozen=True):
     binding: str  # a digest of principal, tool and arguments
     trust: TrustTerms | None = None
     run: Run | None = None
-    sent_at: float | None = None  # when its ending first went to the requester
+    sent_at: float | None = None  # when its result first went to the requester
     # One from an earlier release lacks these two.
     destination: str | None = None  # a fingerprint of the upstream's settings, or of the handler's address
     basis: Basis | None = None
     denied: bool = False  # see Stale
 
-    def after(self, step: Step, **changes: Any) -> "Case":
-        status = TRANSITIONS.get(self.decision.status, {}).get(step)
+    def after(self, transition: Transition, **changes: Any) -> "DecisionRecord":
+        status = TRANSITIONS.get(self.decision.status, {}).get(transition)
         if status is None:
-            raise IllegalStep(self.decision)
+            raise IllegalTransition(self.decision)
         return replace(self, decision=replace(self.decision, status=status, **changes))
 
-    def voided(self, stale: Stale) -> "Case":
+    def voided(self, stale: Stale) -> "DecisionRecord":
         return replace(self.after("cancel", note=str(stale)), denied=stale.denied)
 
-    def after_vote(self, vote: Vote, expires_at: datetime) -> "Case":
+    def after_vote(self, vote: Vote, expires_at: datetime) -> "DecisionRecord":
         """One denial settles it. `expires_at` is its new end, if this vote approves it."""
         votes = (*self.decision.votes, vote)
         if vote.verdict == "deny":
@@ -183,7 +183,7 @@ class Case(Struct, frozen=True):
         )
 
 
-class Ending(Struct, frozen=True, omit_defaults=True):
+class StoredResult(Struct, frozen=True, omit_defaults=True):
     """What the upstream answered. With neither, the call did not reach it."""
 
     result: Result | None = None

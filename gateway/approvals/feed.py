@@ -23,7 +23,7 @@ class Change(Struct, frozen=True):
     created: bool
 
 
-class Feed:
+class DecisionFeed:
     def __init__(self, store: Store) -> None:
         self.stopping = False
         self._store = store
@@ -72,7 +72,7 @@ class Feed:
         def listener(change: Change) -> None:
             held, principal = change.decision, caller.principal
             concerned = held.principal == principal.id or held.objection_to(principal) is None
-            if change.created and concerned and caller.scope in (None, held.upstream):
+            if change.created and concerned and caller.endpoint.serves(held.upstream):
                 shown = ("status", "principal", "tool", "rule", "reason", "review_url", "expires_at")
                 notify(
                     Notification(

@@ -2,7 +2,7 @@
 
 from msgspec import Raw
 
-from gateway.approvals.decision import Case, Ending
+from gateway.approvals.decision import DecisionRecord, StoredResult
 from gateway.protocol.call import Result
 from gateway.protocol.errors import Refusal, RefusalCode
 from gateway.protocol.fields import fields_of, raw, read, with_meta
@@ -16,13 +16,13 @@ GUIDANCE = (
 _REPLAY = "This is the stored result of an identical call. The tool did not run again."
 
 
-def refusal_for(case: Case) -> Refusal:
+def refusal_for(record: DecisionRecord) -> Refusal:
     """For a decision that has no result to give, or none yet."""
-    held = case.decision
+    held = record.decision
     details = {"decision_id": held.id, "status": held.status, "rule": held.rule}
     said = f": {held.note.rstrip('. ')}" if held.note else ""
     wait = f'Call action__wait with {{"decision_id": "{held.id}"}} to get its result.'
-    undone = "It did not finish; check what it had done." if case.run else "It did not run."
+    undone = "It did not finish; check what it had done." if record.run else "It did not run."
     match held.status:
         case "pending_approval":
             because = f" ({held.reason.rstrip('. ')})" if held.reason else ""
@@ -38,13 +38,13 @@ def refusal_for(case: Case) -> Refusal:
         case "expired" | "cancelled":
             again = (
                 "Tell the user why."
-                if case.denied
+                if record.denied
                 else "If it is still needed, make the call again to ask anew."
             )
             advice = f"{undone} {again}"
             verb = "has expired" if held.status == "expired" else "was cancelled"
             return Refusal(
-                "denied" if case.denied else held.status,
+                "denied" if record.denied else held.status,
                 f"The request {held.id} {verb}{said}",
                 advice,
                 **details,
@@ -58,27 +58,27 @@ def refusal_for(case: Case) -> Refusal:
     return Refusal("expired", f"The result of {held.id} is no longer kept", advice, **details)
 
 
-def not_sent(case: Case, code: RefusalCode, cause: str) -> Refusal:
+def not_sent(record: DecisionRecord, code: RefusalCode, cause: str) -> Refusal:
     """For an approved call that could not be sent just now."""
-    held = case.decision
+    held = record.decision
     advice = f'The approval stands. Call action__wait with {{"decision_id": "{held.id}"}} shortly.'
     return Refusal(code, cause, advice, decision_id=held.id)
 
 
-def result_of(case: Case, ending: Ending | None, *, repeated_call: bool = False) -> Result:
+def result_of(record: DecisionRecord, stored: StoredResult | None, *, repeated_call: bool = False) -> Result:
     """Raises the upstream's own error, or a Refusal."""
-    if ending is not None and ending.error is not None:
-        raise ending.error.as_error()
-    if ending is None or ending.result is None:
-        raise _marked(refusal_for(case), case)
-    fields, replay = ending.result.fields, case.sent_at is not None
+    if stored is not None and stored.error is not None:
+        raise stored.error.as_error()
+    if stored is None or stored.result is None:
+        raise _marked(refusal_for(record), record)
+    fields, replay = stored.result.fields, record.sent_at is not None
     if replay and repeated_call and (content := read(fields.get("content"), list[Raw])) is not None:
         fields = fields | fields_of(content=[*content, {"type": "text", "text": _REPLAY}])
-    about = raw({"decision_id": case.decision.id, "replay": replay})
-    return Result(with_meta(fields, DECISION_KEY, about), boxed=ending.result.boxed)
+    about = raw({"decision_id": record.decision.id, "replay": replay})
+    return Result(with_meta(fields, DECISION_KEY, about), boxed=stored.result.boxed)
 
 
-def _marked(refusal: Refusal, case: Case) -> Refusal:
-    if case.sent_at is not None:
+def _marked(refusal: Refusal, record: DecisionRecord) -> Refusal:
+    if record.sent_at is not None:
         refusal.details["replay"] = True
     return refusal

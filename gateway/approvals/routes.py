@@ -1,18 +1,20 @@
 """`/v1/decisions` and `/v1/trust`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import structlog
 from msgspec import Meta, Struct
 
-from gateway.api.routes import ApiError, Listed, PageQuery, Route, listed, not_found
-from gateway.approvals.decision import Case, Decision, IllegalStep, Status, Vote
-from gateway.approvals.store import Ledger, Revised
-from gateway.approvals.trust import Trust, TrustBook
+from gateway.api.paging import Listed, PageQuery, listed
+from gateway.api.routes import Route
+from gateway.approvals.decision import Decision, Status
+from gateway.approvals.store import DecisionStore
+from gateway.approvals.trust import Trust, TrustStore
 from gateway.approvals.voiding import Voiding
-from gateway.base.clock import Clock
+from gateway.approvals.voting import Voting
+from gateway.base.errors import not_found
 from gateway.base.principal import Principal
-from gateway.policy.rulebook import InForce
+from gateway.policy.current import CurrentPolicy
 from gateway.store.table import index
 
 log = structlog.get_logger()
@@ -27,60 +29,37 @@ class Reason(Struct, forbid_unknown_fields=True):
 
 
 def approval_routes(
-    ledger: Ledger, voiding: Voiding, trust: TrustBook, policy: InForce, clock: Clock
+    decisions: DecisionStore, voiding: Voiding, voting: Voting, trust: TrustStore, policy: CurrentPolicy
 ) -> list[Route]:
     async def list_decisions(caller: Principal, query: DecisionQuery) -> Listed[Decision]:
         """Held calls: the caller's own, and those that it may decide. An admin sees all."""
         name = index(query.status, None if caller.roles else caller.id)
-        cases, position = await ledger.cases.newest(
-            name, query.limit, query.position(), lambda case: case.decision.is_visible_to(caller)
+        records, position = await decisions.records.newest(
+            name, query.limit, query.position(), lambda record: record.decision.is_visible_to(caller)
         )
         current = [
-            await ledger.get(case.decision.id) or case if ledger.has_lapsed(case) else case for case in cases
+            await decisions.get(record.decision.id) or record if decisions.has_lapsed(record) else record
+            for record in records
         ]
         return listed(
-            [case.decision for case in current if query.status in (None, case.decision.status)], position
+            [record.decision for record in current if query.status in (None, record.decision.status)],
+            position,
         )
 
     async def get_decision(caller: Principal, id: str) -> Decision:
         """One held call, with its complete arguments."""
-        case = await ledger.get(id)
-        if case is None or not case.decision.is_visible_to(caller):
+        record = await decisions.get(id)
+        if record is None or not record.decision.is_visible_to(caller):
             raise not_found("decision")
-        return (await voiding.checked(case)).decision
-
-    async def decide(
-        caller: Principal, decision_id: str, verdict: Literal["approve", "deny"], body: Reason
-    ) -> Decision:
-        def vote(case: Case) -> Revised:
-            if objection := case.decision.objection_to(caller):
-                raise ApiError(403, "forbidden", objection)
-            cast = Vote(caller.id, verdict, (body.reason or "").strip() or None, clock.moment())
-            voted = case.after_vote(cast, clock.moment(ledger.settings.expire))
-            if verdict == "approve" and any(earlier.by == caller.id for earlier in case.decision.votes):
-                raise ApiError(409, "already_voted", "You have approved this; it needs someone else too")
-            return voted, ()
-
-        if (case := await ledger.get(decision_id)) and case.decision.objection_to(caller) is None:
-            await voiding.checked(case, "fresh" if verdict == "approve" else "local")
-        try:
-            case = await ledger.change(decision_id, vote)
-        except IllegalStep as error:
-            raise ApiError(409, "already_settled", str(error)) from None
-        if case is None:
-            raise not_found("decision")
-        log.info(
-            "vote cast", decision_id=decision_id, verdict=verdict, by=caller.id, status=case.decision.status
-        )
-        return case.decision
+        return (await voiding.checked(record)).decision
 
     async def approve(caller: Principal, id: str, body: Reason) -> Decision:
         """Vote to let a held call run."""
-        return await decide(caller, id, "approve", body)
+        return await voting.vote(caller, id, "approve", body.reason)
 
     async def deny(caller: Principal, id: str, body: Reason) -> Decision:
         """Deny a held call. Its requester is told the reason."""
-        return await decide(caller, id, "deny", body)
+        return await voting.vote(caller, id, "deny", body.reason)
 
     def may_see(caller: Principal, record: Trust) -> bool:
         decides = "approver" in caller.roles and (

@@ -3,28 +3,36 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 
 import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.events import Outcome
-from gateway.activity.recorder import Recorder, Trail, outcome_of
-from gateway.approvals.decision import Case, Ending, IllegalStep, Run, Stale
+from gateway.activity.recorder import CallRecord, Recorder, outcome_of
+from gateway.approvals.checks import ApprovalChecks
+from gateway.approvals.decision import DecisionRecord, IllegalTransition, Run, Stale, StoredResult
+from gateway.approvals.executions import event_without_result
 from gateway.approvals.receipts import not_sent, refusal_for
-from gateway.approvals.store import Ledger, Revised
+from gateway.approvals.store import DecisionStore, Revised
 from gateway.approvals.voiding import Voiding
+from gateway.auth.revocations import IsWithdrawn
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.errors import RequestError
 from gateway.base.principal import Principal
+from gateway.catalog.builtin import error_result
 from gateway.cluster.relay import Relay
-from gateway.protocol.call import Call, Caller, Handler
-from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
-from gateway.protocol.errors import PeerError, Refusal, RpcError
+from gateway.pipeline.call import ToolCall
+from gateway.pipeline.chain import Pipeline
+from gateway.pipeline.router import as_rpc_error
+from gateway.protocol.call import Call, Caller
+from gateway.protocol.capabilities import client_capabilities
+from gateway.protocol.errors import PeerError, Refusal
 from gateway.protocol.fields import Fields, fields_of, opened, read
 from gateway.protocol.messages import ErrorBody
-from gateway.protocol.versions import MODERN
 from gateway.store.contract import StoreError, Write
 
 log = structlog.get_logger()
@@ -34,38 +42,37 @@ _HARMLESS_META = ("progressToken", "traceparent", "tracestate")
 STORE_RETRIES, STORE_RETRY_SECONDS = 600, 1.0
 _LOST = "The gateway process that was running it stopped"
 _STOPPED = "The credential that was running it was revoked or removed"
+_STORE_FAILED = "The gateway's store failed while it ran"
 _UNSENT = ("upstream_unavailable", "denied")  # the refusals of a call that certainly did not run
 
-# Checks a decision against today's catalog and policy, and gives the function that sends its call.
-# Raises Stale if the approval no longer holds, and Refusal if the call cannot be sent just now.
-Prepare = Callable[[Caller, Case], Awaitable[Handler]]
+
+class DecisionState(Struct, frozen=True):
+    record: DecisionRecord
+    stored: StoredResult | None = None  # if it is at hand
 
 
-class Standing(Struct, frozen=True):
-    case: Case
-    ending: Ending | None = None  # if it is at hand
+class OriginalRequest(Struct):
+    """The request that opened the decision. While it is still there, its own event will tell."""
 
-
-class Attendance(Struct):
-    """Whether the request that opened the decision is still there, so that its own event will tell."""
-
-    own: bool
+    record: CallRecord | None  # None once it has gone
 
 
 class Runner:
-    prepare: Prepare
-
     def __init__(
         self,
-        ledger: Ledger,
+        decisions: DecisionStore,
         voiding: Voiding,
+        checks: ApprovalChecks,
+        execute: Pipeline,
         recorder: Recorder,
         relay: Relay,
         clock: Clock,
         calls: Background,
     ) -> None:
-        self._ledger = ledger
+        self._decisions = decisions
         self._voiding = voiding
+        self._checks = checks
+        self._execute = execute
         self._recorder = recorder
         self._relay = relay
         self._clock = clock
@@ -74,86 +81,79 @@ class Runner:
         self._sending: dict[asyncio.Timeout, Principal] = {}  # each can be cut short
 
     async def advance(
-        self, call: Call, case: Case, attendance: Attendance, answers: Fields | None = None
-    ) -> asyncio.Future[Standing | None]:
+        self, call: Call, record: DecisionRecord, original: OriginalRequest, answers: Fields | None = None
+    ) -> asyncio.Future[DecisionState | None]:
         """Start the call, or resume it with `answers`. The future gives None if another request did."""
         caller = replace(call.caller, capabilities=call.caller.capabilities.without_tasks())
-        if (run := case.run) is not None:
+        if (run := record.run) is not None:
             capabilities = client_capabilities(run.capabilities, "modern")
             caller = replace(caller, version=run.version, capabilities=capabilities, session=run.session)
-        params = {"arguments": case.decision.arguments}
+        params = {"arguments": record.decision.arguments}
         if run is not None:
             params |= fields_of(inputResponses=answers or None, requestState=run.state)
         meta = {key: call.meta[key] for key in _HARMLESS_META if key in call.meta}
-        approved = Call(caller, "tools/call", params, meta, call.notify, size=len(case.decision.arguments))
-        ended: asyncio.Future[Standing | None] = asyncio.get_running_loop().create_future()
+        approved = Call(caller, "tools/call", params, meta, call.notify, size=len(record.decision.arguments))
+        ended: asyncio.Future[DecisionState | None] = asyncio.get_running_loop().create_future()
         try:
-            send = await self.prepare(caller, case)
+            checked = await self._checks.before_run(record, approved)
         except Stale as stale:
-            raise refusal_for(await self._voiding.cancel(case, stale)) from None
-        self._calls.spawn(self._round(approved, case, send, attendance, ended))
+            raise refusal_for(await self._voiding.cancel(record, stale)) from None
+        except Refusal as refusal:
+            raise not_sent(record, refusal.code, refusal.cause) from None
+        self._calls.spawn(self._round(checked, record, original, ended))
         return ended
 
-    async def stop_all(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+    async def stop_all(self, is_withdrawn: IsWithdrawn) -> None:
         for scope, principal in list(self._sending.items()):
             if await is_withdrawn(principal) and scope in self._sending and not scope.expired():
                 scope.reschedule(0)
 
-    async def observe(self, before: Case | None, case: Case) -> Revised:
-        """A call that is given up in the middle of its questions has still run in part."""
-        abandoned = before and before.decision.status == "awaiting_input" and not case.decision.is_open
-        return case, self._event_without_result(case, "cancelled") if abandoned else ()
-
-    def _event_without_result(self, case: Case, outcome: Outcome) -> list[Write]:
-        caller = Caller(case.requester, case.run.version if case.run else MODERN, NO_CAPABILITIES)
-        call = Call(caller, "tools/call", {"arguments": case.decision.arguments})
-        return self._recorder.execution(trail_of(call, case), outcome, None)
-
     async def check(self, decision_id: str) -> None:
         """The due job of a decision: reading it expires it, and a run whose process has gone is lost."""
-        case = await self._ledger.get(decision_id)
-        if case is None or case.decision.status != "running" or (run := case.run) is None:
+        record = await self._decisions.get(decision_id)
+        if record is None or record.decision.status != "running" or (run := record.run) is None:
             return
         here = run.node == self._relay.node
         if not (decision_id in self._running if here else await self._relay.is_alive(run.node)):
-            event = self._event_without_result(case, "upstream_error")
-            await self._ledger.change(
+            event = event_without_result(self._recorder, record, "upstream_error")
+            await self._decisions.change(
                 decision_id,
-                lambda now: (now.after("lose", note=_LOST), event) if now == case else (now, ()),
+                lambda now: (now.after("lose", note=_LOST), event) if now == record else (now, ()),
             )
 
     async def _round(
         self,
-        call: Call,
-        seen: Case,
-        send: Handler,
-        attendance: Attendance,
-        ended: asyncio.Future[Standing | None],
+        call: ToolCall,
+        seen: DecisionRecord,
+        original: OriginalRequest,
+        ended: asyncio.Future[DecisionState | None],
     ) -> None:
         decision_id = seen.decision.id
         self._running[decision_id] += 1
         try:
-            if (case := await self._begin(call.caller, seen)) is not None:
-                trail = trail_of(call, case)
+            if (record := await self._begin(call.request.caller, seen)) is not None:
+                before = copy(call.record)
                 try:
-                    revised, ending, outcome = await self._perform(call, case, send)
+                    revised, stored, outcome = await self._perform(call, record)
                 except Refusal as refusal:
-                    unsent = not_sent(case, refusal.code, refusal.cause)
+                    unsent = not_sent(record, refusal.code, refusal.cause)
                     restored = replace(
-                        case.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
+                        record.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
                     )
-                    await self._store(case, (restored, ()), lambda: _give(ended, unsent))
+                    await self._store(record, (restored, ()), lambda: _give(ended, unsent))
                     return
                 writes = (
-                    [self._ledger.endings.keep(case.decision, ending)]
-                    if ending.result or ending.error
+                    [self._decisions.results.keep(record.decision, stored)]
+                    if stored.result or stored.error
                     else []
                 )
                 event: Sequence[Write] = ()
-                if not revised.decision.is_open and not attendance.own:
-                    event = self._recorder.execution(trail, outcome, ending.result)
+                if original.record is not None:
+                    original.record.take_changes(before, call.record)
+                elif not revised.decision.is_open:
+                    event = self._recorder.execution(call.record, outcome, stored.result)
                 await self._store(
-                    case, (revised, [*writes, *event]), lambda: _give(ended, Standing(revised, ending))
+                    record, (revised, [*writes, *event]), lambda: _give(ended, DecisionState(revised, stored))
                 )
         except StoreError as error:
             _give(ended, error)
@@ -161,7 +161,7 @@ class Runner:
             self._running -= Counter([decision_id])
             _give(ended, None)
 
-    async def _begin(self, caller: Caller, seen: Case) -> Case | None:
+    async def _begin(self, caller: Caller, seen: DecisionRecord) -> DecisionRecord | None:
         """Of all who try with the same approval or the same ticket, one wins."""
         run = Run(
             self._relay.node,
@@ -171,57 +171,61 @@ class Runner:
             seen.run.round + 1 if seen.run else 0,
         )
 
-        def begin(case: Case) -> Revised:
-            if (case.run and case.run.ticket) != (seen.run and seen.run.ticket):
-                raise IllegalStep(case.decision)
+        def begin(record: DecisionRecord) -> Revised:
+            if (record.run and record.run.ticket) != (seen.run and seen.run.ticket):
+                raise IllegalTransition(record.decision)
             return replace(
-                case.after("resume" if seen.run else "start"), run=run, requester=caller.principal
+                record.after("resume" if seen.run else "start"), run=run, requester=caller.principal
             ), ()
 
         try:
-            return await self._ledger.change(seen.decision.id, begin)
-        except IllegalStep:
+            return await self._decisions.change(seen.decision.id, begin)
+        except IllegalTransition:
             return None
 
-    async def _perform(self, call: Call, case: Case, send: Handler) -> tuple[Case, Ending, Outcome]:
+    async def _perform(
+        self, call: ToolCall, record: DecisionRecord
+    ) -> tuple[DecisionRecord, StoredResult, Outcome]:
         """Raises the Refusal of a call that certainly did not run."""
-        assert case.run is not None
+        assert record.run is not None
         scope = asyncio.timeout(None)
-        self._sending[scope] = call.caller.principal
+        self._sending[scope] = call.request.caller.principal
         try:
             async with scope:
-                result = await send(call)
+                result = await self._execute.run(call)
         except TimeoutError:
             if not scope.expired():
                 raise
-            return case.after("lose", note=_STOPPED), Ending(), "cancelled"
+            return record.after("lose", note=_STOPPED), StoredResult(), "cancelled"
         except PeerError as error:
-            return case.after("fail"), Ending(error=ErrorBody.of(error)), "upstream_error"
+            return record.after("fail"), StoredResult(error=ErrorBody.of(error)), "upstream_error"
         except Refusal as refusal:
             if refusal.code in _UNSENT:
                 raise
-            return case.after("lose", note=refusal.cause), Ending(), "upstream_error"
-        except (RpcError, StoreError) as error:
-            note = str(error) if isinstance(error, RpcError) else "The gateway's store failed while it ran"
-            return case.after("lose", note=note), Ending(), "upstream_error"
+            return record.after("lose", note=refusal.cause), StoredResult(), "upstream_error"
+        except RequestError as error:
+            result = error_result(error)
+        except Exception as error:
+            note = _STORE_FAILED if isinstance(error, StoreError) else str(as_rpc_error(error))
+            return record.after("lose", note=note), StoredResult(), "upstream_error"
         finally:
             del self._sending[scope]
         if result.kind != "input_required":
-            return case.after("complete"), Ending(result), outcome_of(result)
+            return record.after("complete"), StoredResult(result), outcome_of(result)
         run = replace(
-            case.run,
-            ticket=f"{case.decision.id}.{secrets.token_hex(16)}",
+            record.run,
+            ticket=f"{record.decision.id}.{secrets.token_hex(16)}",
             state=read(result.fields.get("requestState"), str),
             questions=opened(result.fields.get("inputRequests")),
         )
-        asking = case.after("ask", expires_at=self._clock.moment(self._ledger.settings.expire))
-        return replace(asking, run=run), Ending(), "input_required"
+        asking = record.after("ask", expires_at=self._clock.moment(self._decisions.settings.expire))
+        return replace(asking, run=run), StoredResult(), "input_required"
 
-    async def _store(self, running: Case, revised: Revised, tell: Callable[[], None]) -> None:
+    async def _store(self, running: DecisionRecord, revised: Revised, tell: Callable[[], None]) -> None:
         """The call has run, so its requester is told even while the store is down."""
         for _ in range(STORE_RETRIES):
             try:
-                await self._ledger.change(
+                await self._decisions.change(
                     running.decision.id, lambda now: revised if now == running else (now, ())
                 )
                 return
@@ -233,12 +237,7 @@ class Runner:
         log.error("cannot store the result of an approved call", decision_id=running.decision.id)
 
 
-def trail_of(call: Call, case: Case) -> Trail:
-    held = case.decision
-    return Trail(call, held.upstream, held.tool, held.rule, held.id, held.decided_by)
-
-
-def _give(ended: asyncio.Future[Standing | None], outcome: Standing | Exception | None) -> None:
+def _give(ended: asyncio.Future[DecisionState | None], outcome: DecisionState | Exception | None) -> None:
     if ended.done():
         return
     if isinstance(outcome, Exception):

@@ -10,14 +10,14 @@ import msgspec
 import structlog
 from msgspec import Raw, Struct
 
-from gateway.activity.recorder import Trail
-from gateway.approvals.decision import ID_PREFIX, Basis, Case, Decision
-from gateway.approvals.feed import Feed
+from gateway.activity.recorder import CallRecord
+from gateway.approvals.decision import ID_PREFIX, Basis, Decision, DecisionRecord
+from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.receipts import not_sent, result_of
-from gateway.approvals.runner import Attendance, Runner, Standing
-from gateway.approvals.store import Ledger
+from gateway.approvals.runner import DecisionState, OriginalRequest, Runner
+from gateway.approvals.store import DecisionStore
 from gateway.approvals.tasks import as_task
-from gateway.approvals.trust import DECIDER, TrustBook, terms_of
+from gateway.approvals.trust import DECIDER, TrustStore, terms_of
 from gateway.approvals.voiding import Voiding
 from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
@@ -25,13 +25,12 @@ from gateway.pipeline.rounds import through_all_rounds
 from gateway.policy.arguments import over_arguments
 from gateway.policy.conditions import Facts, compiled
 from gateway.policy.model import Rule
-from gateway.policy.rulebook import Subject
-from gateway.protocol.call import Call, Caller, Result
+from gateway.policy.plan import Subject
+from gateway.protocol.call import Call, Caller, Result, answers_in
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
 from gateway.protocol.fields import Fields, fields_of, raw, read, require
 from gateway.protocol.tools import definition_digest, description_of
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.suspended import answers_in
 
 log = structlog.get_logger()
 
@@ -39,7 +38,7 @@ MAX_ARGUMENT_BYTES = 1 << 20
 _BAD_STATE = "The requestState was already used, or was not issued for this request"
 
 
-class Request(Struct, frozen=True):
+class ApprovalRequest(Struct, frozen=True):
     """A call that a rule says must be approved."""
 
     subject: Subject
@@ -47,7 +46,7 @@ class Request(Struct, frozen=True):
     rule: Rule
     unevaluated: str | None
     facts: Facts
-    destination: str = ""  # see Case
+    destination: str = ""  # see DecisionRecord
     own_list: bool = False  # see Basis
     action: str | None = None
     handler_id: str | None = None
@@ -59,19 +58,19 @@ def resumes_decision(call: Call) -> bool:
     )
 
 
-class Desk:
+class Approvals:
     def __init__(
         self,
-        ledger: Ledger,
+        decisions: DecisionStore,
         runner: Runner,
         voiding: Voiding,
-        trust: TrustBook,
-        feed: Feed,
+        trust: TrustStore,
+        feed: DecisionFeed,
         keys: Keys,
         base_url: str,
         clock: Clock,
     ) -> None:
-        self._ledger = ledger
+        self._decisions = decisions
         self._runner = runner
         self._voiding = voiding
         self._trust = trust
@@ -80,132 +79,148 @@ class Desk:
         self._base_url = base_url
         self._clock = clock
 
-    async def submit(self, call: Call, request: Request, trail: Trail) -> Result | None:
+    async def submit(self, call: Call, request: ApprovalRequest, call_record: CallRecord) -> Result | None:
         """None if earned trust lets the call pass unheld."""
         if len(call.arguments) > MAX_ARGUMENT_BYTES:
             cause = f"This call needs approval, and nobody can review over {MAX_ARGUMENT_BYTES} bytes"
             raise Refusal("denied", cause, rule=request.rule.name)
-        new = self._new_case(call, request)
-        case = None if "requestState" in call.params else await self._ledger.attachable(new.binding)
-        if case is not None and (await self._voiding.checked(case)).decision.status == "cancelled":
-            case = None
+        new = self._new_record(call, request)
+        record = None if "requestState" in call.params else await self._decisions.attachable(new.binding)
+        if record is not None and (await self._voiding.checked(record)).decision.status == "cancelled":
+            record = None
         if (
-            case is None
+            record is None
             and new.trust
             and await self._trust.is_earned(new.trust)
             and await _is_trustable(call, request)
         ):
-            trail.decided_by, trail.trust_id = DECIDER, new.trust.id
+            call_record.decided_by, call_record.trust_id = DECIDER, new.trust.id
             return None
         if "requestState" in call.params:
             raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        case = case or await self._ledger.open(new)
-        if own := case.decision.id == new.decision.id:
+        record = record or await self._decisions.open(new)
+        if own := record.decision.id == new.decision.id:
             log.info(
                 "call held",
-                decision_id=case.decision.id,
-                principal=case.decision.principal,
-                tool=case.decision.tool,
+                decision_id=record.decision.id,
+                principal=record.decision.principal,
+                tool=record.decision.tool,
             )
-        return await self.wait(call, case, trail, own=own, repeated_call=not case.decision.is_open)
+        return await self.wait(call, record, call_record, own=own, repeated_call=not record.decision.is_open)
 
-    async def resume(self, call: Call, tool: str, trail: Trail) -> Result:
+    async def resume(self, call: Call, tool: str, call_record: CallRecord) -> Result:
         """A retry of the original call, with the answers to its questions."""
-        case = await self.owned(call.caller, require(call.params, "requestState", str).partition(".")[0])
-        if case is None or case.binding != _binding(call, tool, case.decision.handler_id):
+        record = await self.owned(call.caller, require(call.params, "requestState", str).partition(".")[0])
+        if record is None or record.binding != _binding(call, tool, record.decision.handler_id):
             raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        return await self.wait(call, case, trail)
+        return await self.wait(call, record, call_record)
 
-    async def owned(self, caller: Caller, decision_id: str) -> Case | None:
-        case = await self._ledger.get(decision_id) if len(decision_id) < 100 else None
+    async def owned(self, caller: Caller, decision_id: str) -> DecisionRecord | None:
+        record = await self._decisions.get(decision_id) if len(decision_id) < 100 else None
         mine = (
-            case
-            and case.decision.principal == caller.principal.id
-            and caller.scope in (None, case.decision.upstream)
+            record
+            and record.decision.principal == caller.principal.id
+            and caller.endpoint.serves(record.decision.upstream)
         )
-        return case if mine else None
+        return record if mine else None
 
     async def wait(
-        self, call: Call, case: Case, trail: Trail, *, own: bool = False, repeated_call: bool = False
+        self,
+        call: Call,
+        record: DecisionRecord,
+        call_record: CallRecord,
+        *,
+        own: bool = False,
+        repeated_call: bool = False,
     ) -> Result:
         """The call's result, a question from it, a task, or a raised Refusal."""
-        trail.decision_id, trail.rule = case.decision.id, case.decision.rule
-        attendance = Attendance(own)
+        call_record.decision_id, call_record.rule = record.decision.id, record.decision.rule
+        original = OriginalRequest(call_record if own else None)
         try:
             return await through_all_rounds(
-                call, partial(self._wait_once, case.decision.id, trail, attendance, repeated_call)
+                call, partial(self._wait_once, record.decision.id, call_record, original, repeated_call)
             )
         finally:
-            attendance.own = False
+            original.record = None
 
     async def _wait_once(
-        self, decision_id: str, trail: Trail, attendance: Attendance, repeated_call: bool, call: Call
+        self,
+        decision_id: str,
+        call_record: CallRecord,
+        original: OriginalRequest,
+        repeated_call: bool,
+        call: Call,
     ) -> Result:
-        standing = None
+        state = None
         if "requestState" in call.params:
-            case = await self._ledger.get(decision_id)
-            ticket = case.run.ticket if case and case.run else None
+            record = await self._decisions.get(decision_id)
+            ticket = record.run.ticket if record and record.run else None
             valid = ticket == require(call.params, "requestState", str)
-            if case and valid and case.decision.status == "awaiting_input":
+            if record and valid and record.decision.status == "awaiting_input":
                 answers = {key: raw(answer) for key, answer in answers_in(call).items()}
-                standing = await self.advance(call, case, attendance, answers)
-                valid = standing is not None
+                state = await self.advance(call, record, original, answers)
+                valid = state is not None
             if not valid and call.ask is None:  # a legacy client sent none: another just answered first
                 raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        standing = standing or await self.collect(call, decision_id, attendance, self._ledger.settings.hold)
-        case = standing.case
-        trail.decided_by = case.decision.decided_by
-        if case.decision.status == "awaiting_input" and case.run is not None:
-            asked = fields_of(inputRequests=case.run.questions or None, requestState=case.run.ticket)
+        state = state or await self.collect(call, decision_id, original, self._decisions.settings.hold)
+        record = state.record
+        call_record.decided_by = record.decision.decided_by
+        if record.decision.status == "awaiting_input" and record.run is not None:
+            asked = fields_of(inputRequests=record.run.questions or None, requestState=record.run.ticket)
             return Result(asked, "input_required")
-        if case.decision.is_open and call.caller.capabilities.tasks:
-            return Result(as_task(standing), "task")
-        return result_of(case, (await self.hand_over(standing)).ending, repeated_call=repeated_call)
+        if record.decision.is_open and call.caller.capabilities.tasks:
+            return Result(as_task(state), "task")
+        return result_of(record, (await self.hand_over(state)).stored, repeated_call=repeated_call)
 
     async def collect(
-        self, call: Call, decision_id: str, attendance: Attendance, hold: float, patience: float | None = None
-    ) -> Standing:
+        self,
+        call: Call,
+        decision_id: str,
+        original: OriginalRequest,
+        hold: float,
+        patience: float | None = None,
+    ) -> DecisionState:
         """Wait up to `hold` for a verdict or for another request's run, and `patience` for one's own."""
         deadline = self._clock.now() + hold
-        with self._feed.watching(decision_id) as stirred:
+        with self._feed.watching(decision_id) as woken:
             while True:
-                stirred.clear()
-                if (case := await self._ledger.get(decision_id)) is None:
+                woken.clear()
+                if (record := await self._decisions.get(decision_id)) is None:
                     raise RpcError(INVALID_PARAMS, "The decision is no longer kept")
-                status, left = case.decision.status, deadline - self._clock.now()
+                status, left = record.decision.status, deadline - self._clock.now()
                 if status == "approved" and not self._feed.stopping:
-                    if standing := await self.advance(call, case, attendance, patience=patience):
-                        return standing
+                    if state := await self.advance(call, record, original, patience=patience):
+                        return state
                 elif status in ("pending_approval", "running") and left > 0 and not self._feed.stopping:
-                    await self._clock.wait(stirred, left)
+                    await self._clock.wait(woken, left)
                 else:
-                    return Standing(case)
+                    return DecisionState(record)
 
     async def advance(
         self,
         call: Call,
-        case: Case,
-        attendance: Attendance,
+        record: DecisionRecord,
+        original: OriginalRequest,
         answers: Fields | None = None,
         patience: float | None = None,
-    ) -> Standing | None:
+    ) -> DecisionState | None:
         if await self._keys.has_expired(call.caller.principal):
-            raise not_sent(case, "denied", "The key of this request has expired")
-        ended = await self._runner.advance(call, case, attendance, answers)
+            raise not_sent(record, "denied", "The key of this request has expired")
+        ended = await self._runner.advance(call, record, original, answers)
         await asyncio.wait([ended], timeout=patience)
         return ended.result() if ended.done() else None
 
-    async def hand_over(self, standing: Standing) -> Standing:
-        """With its ending, which from now on counts as sent."""
-        case, ending = standing.case, standing.ending
-        if ending is None and case.decision.status in ("completed", "failed"):
-            ending = await self._ledger.endings.get(case.decision.id)
-        if not case.decision.is_open and case.sent_at is None:
+    async def hand_over(self, state: DecisionState) -> DecisionState:
+        """With its result, which from now on counts as sent."""
+        record, stored = state.record, state.stored
+        if stored is None and record.decision.status in ("completed", "failed"):
+            stored = await self._decisions.results.get(record.decision.id)
+        if not record.decision.is_open and record.sent_at is None:
             with suppress(StoreError):
-                await self._ledger.mark_sent(case.decision, ending)
-        return Standing(case, ending)
+                await self._decisions.mark_sent(record.decision, stored)
+        return DecisionState(record, stored)
 
-    def _new_case(self, call: Call, request: Request) -> Case:
+    def _new_record(self, call: Call, request: ApprovalRequest) -> DecisionRecord:
         principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
         caller, subject = call.caller, request.subject
         defined = bytes(request.definition or b"") + (request.handler_id or "").encode()
@@ -236,9 +251,9 @@ class Desk:
             trust_id=trust.id if trust else None,
             review_url=f"{self._base_url}/console/decisions/{decision_id}",
             created_at=self._clock.moment(),
-            expires_at=self._clock.moment(self._ledger.settings.expire),
+            expires_at=self._clock.moment(self._decisions.settings.expire),
         )
-        return Case(
+        return DecisionRecord(
             decision,
             principal,
             _binding(call, subject.name, request.handler_id),
@@ -254,7 +269,7 @@ def _binding(call: Call, tool: str, handler_id: str | None) -> str:
     ).hexdigest()
 
 
-async def _is_trustable(call: Call, request: Request) -> bool:
+async def _is_trustable(call: Call, request: ApprovalRequest) -> bool:
     when = request.rule.earn_trust.when if request.rule.earn_trust else None
     if request.unevaluated is not None or when is None:
         return request.unevaluated is None

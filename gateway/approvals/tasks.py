@@ -1,7 +1,7 @@
 """A decision in the shape of a task, for a client that takes them. Its id is the decision's."""
 
 from gateway.approvals.receipts import refusal_for, result_of
-from gateway.approvals.runner import Standing
+from gateway.approvals.runner import DecisionState
 from gateway.protocol.call import refusal_result
 from gateway.protocol.errors import PeerError, Refusal
 from gateway.protocol.fields import Fields, fields_of, raw
@@ -10,8 +10,8 @@ from gateway.protocol.messages import ErrorBody
 POLL_MS = 1000
 
 
-def as_task(standing: Standing) -> Fields:
-    case, held = standing.case, standing.case.decision
+def as_task(state: DecisionState) -> Fields:
+    record, held = state.record, state.record.decision
     task = {"ttlMs": raw(None)} | fields_of(
         taskId=held.id,
         status="working",
@@ -19,19 +19,21 @@ def as_task(standing: Standing) -> Fields:
         lastUpdatedAt=held.votes[-1].time if held.votes else held.created_at,
         pollIntervalMs=POLL_MS,
     )
-    if held.status == "awaiting_input" and case.run is not None and case.run.questions:
-        unanswered = {key: asked for key, asked in case.run.questions.items() if key not in case.run.answers}
+    if held.status == "awaiting_input" and record.run is not None and record.run.questions:
+        unanswered = {
+            key: asked for key, asked in record.run.questions.items() if key not in record.run.answers
+        }
         # A task never uses a key twice, and a server may in each round.
-        keyed = {f"{case.run.round}.{key}": asked for key, asked in unanswered.items()}
+        keyed = {f"{record.run.round}.{key}": asked for key, asked in unanswered.items()}
         return task | fields_of(status="input_required", inputRequests=keyed)
     if held.status == "pending_approval":
-        return task | fields_of(statusMessage=f"{refusal_for(case).cause}. Review it at {held.review_url}")
+        return task | fields_of(statusMessage=f"{refusal_for(record).cause}. Review it at {held.review_url}")
     if held.is_open:
-        return task | fields_of(statusMessage=refusal_for(case).cause)
+        return task | fields_of(statusMessage=refusal_for(record).cause)
     if held.status == "cancelled":
         return task | fields_of(status="cancelled", statusMessage=held.note)
     try:
-        result = result_of(case, standing.ending)
+        result = result_of(record, state.stored)
     except Refusal as refusal:
         result = refusal_result(refusal)
     except PeerError as error:

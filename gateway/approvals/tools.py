@@ -6,15 +6,15 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.activity.recorder import Trail
-from gateway.api.routes import ApiError, not_found
-from gateway.approvals.decision import Case, IllegalStep, Status
-from gateway.approvals.runner import Attendance, Standing
-from gateway.approvals.service import Desk
-from gateway.approvals.store import Ledger, Revised
+from gateway.activity.recorder import CallRecord
+from gateway.approvals.decision import ID_PREFIX, DecisionRecord, IllegalTransition, Status
+from gateway.approvals.runner import DecisionState, OriginalRequest
+from gateway.approvals.service import Approvals
+from gateway.approvals.store import DecisionStore, Revised
 from gateway.approvals.tasks import as_task
+from gateway.base.errors import WrongState, not_found
 from gateway.catalog.builtin import ADDS, READS, BuiltinTool
-from gateway.policy.rulebook import InForce
+from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import Call, Result
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import opened, require
@@ -26,15 +26,15 @@ POLL_PATIENCE_SECONDS = 1.0
 _WITHDRAWN = "Its requester withdrew it"
 
 
-class Named(Struct):
+class DecisionId(Struct):
     decision_id: str
 
 
-class Nothing(Struct):
+class NoArguments(Struct):
     pass
 
 
-class Summary(Struct):
+class DecisionSummary(Struct):
     id: str
     decision_id: str
     tool: str
@@ -43,36 +43,38 @@ class Summary(Struct):
     expires_at: datetime
 
 
-class Summaries(Struct):
-    items: list[Summary]
+class DecisionSummaries(Struct):
+    items: list[DecisionSummary]
 
 
-def approval_tools(desk: Desk, ledger: Ledger, policy: InForce) -> list[BuiltinTool]:
-    async def owned(call: Call, named: Named) -> Case:
-        if (case := await desk.owned(call.caller, named.decision_id)) is None:
+def approval_tools(
+    approvals: Approvals, decisions: DecisionStore, policy: CurrentPolicy
+) -> list[BuiltinTool]:
+    async def owned(call: Call, named: DecisionId) -> DecisionRecord:
+        if (record := await approvals.owned(call.caller, named.decision_id)) is None:
             raise not_found("decision of yours")
-        return case
+        return record
 
-    async def wait(call: Call, named: Named, trail: Trail) -> Result:
+    async def wait(call: Call, named: DecisionId, call_record: CallRecord) -> Result:
         """Wait for a call that is held for approval. Returns that tool's result, a denial, or a new
         receipt; after a receipt, call this again."""
-        return await desk.wait(call, await owned(call, named), trail)
+        return await approvals.wait(call, await owned(call, named), call_record)
 
-    async def pending(call: Call, _: Nothing, trail: Trail) -> Summaries:
+    async def pending(call: Call, _: NoArguments, call_record: CallRecord) -> DecisionSummaries:
         """List your calls that are held for approval, or are approved and not yet collected."""
-        cases, _cursor = await ledger.cases.newest(index("open", call.caller.principal.id), MAX_LISTED)
-        return Summaries(
-            [_summary(case) for case in cases if call.caller.scope in (None, case.decision.upstream)]
+        records, _cursor = await decisions.records.newest(index("open", call.caller.principal.id), MAX_LISTED)
+        return DecisionSummaries(
+            [_summary(record) for record in records if call.caller.endpoint.serves(record.decision.upstream)]
         )
 
-    async def cancel(call: Call, named: Named, trail: Trail) -> Summary:
+    async def cancel(call: Call, named: DecisionId, call_record: CallRecord) -> DecisionSummary:
         """Withdraw a held call of yours, so that it never runs."""
-        case = await owned(call, named)
-        trail.decision_id = case.decision.id
+        record = await owned(call, named)
+        call_record.decision_id = record.decision.id
         try:
-            return _summary(await ledger.change(case.decision.id, _withdrawn) or case)
-        except IllegalStep as error:
-            raise ApiError(409, "already_settled", f"{error}, so it cannot be cancelled") from None
+            return _summary(await decisions.change(record.decision.id, _withdrawn) or record)
+        except IllegalTransition as error:
+            raise WrongState("already_settled", f"{error}, so it cannot be cancelled") from None
 
     return [
         BuiltinTool("action__wait", wait, ADDS, listed=policy.can_hold, governed=False),
@@ -83,45 +85,46 @@ def approval_tools(desk: Desk, ledger: Ledger, policy: InForce) -> list[BuiltinT
     ]
 
 
-async def decision_task(desk: Desk, ledger: Ledger, call: Call) -> Result | None:
+async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Call) -> Result | None:
     """Serves the task methods; `tasks/get` counts as waiting. None if it is not the caller's."""
-    if (case := await desk.owned(call.caller, require(call.params, "taskId", str))) is None:
+    task_id = require(call.params, "taskId", str)
+    if not task_id.startswith(ID_PREFIX) or (record := await approvals.owned(call.caller, task_id)) is None:
         return None
-    decision_id, attendance = case.decision.id, Attendance(own=False)
+    decision_id, original = record.decision.id, OriginalRequest(None)
     if call.method == "tasks/cancel":
-        with suppress(IllegalStep):
-            await ledger.change(decision_id, _withdrawn)
+        with suppress(IllegalTransition):
+            await decisions.change(decision_id, _withdrawn)
         return Result({})
     if call.method == "tasks/update":
-        case = await ledger.change(decision_id, lambda now: _answered(now, call)) or case
-    run = case.run if case.decision.status == "awaiting_input" else None
+        record = await decisions.change(decision_id, lambda now: _answered(now, call)) or record
+    run = record.run if record.decision.status == "awaiting_input" else None
     try:
         if run is not None and run.questions.keys() <= run.answers.keys():
-            await desk.advance(call, case, attendance, run.answers, POLL_PATIENCE_SECONDS)
-        standing = await desk.collect(call, decision_id, attendance, 0, POLL_PATIENCE_SECONDS)
+            await approvals.advance(call, record, original, run.answers, POLL_PATIENCE_SECONDS)
+        state = await approvals.collect(call, decision_id, original, 0, POLL_PATIENCE_SECONDS)
     except Refusal:  # it cannot run just now, or no longer may; its status tells which
-        standing = Standing(await ledger.get(decision_id) or case)
+        state = DecisionState(await decisions.get(decision_id) or record)
     if call.method == "tasks/update":
         return Result({})
-    standing = await desk.hand_over(standing)
+    state = await approvals.hand_over(state)
     return Result(
-        as_task(standing),
-        boxed=bool(standing.ending and standing.ending.result and standing.ending.result.boxed),
+        as_task(state),
+        boxed=bool(state.stored and state.stored.result and state.stored.result.boxed),
     )
 
 
-def _answered(case: Case, call: Call) -> Revised:
-    if case.decision.status != "awaiting_input" or (run := case.run) is None:
-        return case, ()
+def _answered(record: DecisionRecord, call: Call) -> Revised:
+    if record.decision.status != "awaiting_input" or (run := record.run) is None:
+        return record, ()
     given = opened(call.params.get("inputResponses"))
     answers = {key: given[keyed] for key in run.questions if (keyed := f"{run.round}.{key}") in given}
-    return replace(case, run=replace(run, answers=answers | run.answers)), ()
+    return replace(record, run=replace(run, answers=answers | run.answers)), ()
 
 
-def _withdrawn(case: Case) -> Revised:
-    return case.after("cancel", note=_WITHDRAWN), ()
+def _withdrawn(record: DecisionRecord) -> Revised:
+    return record.after("cancel", note=_WITHDRAWN), ()
 
 
-def _summary(case: Case) -> Summary:
-    held = case.decision
-    return Summary(held.id, held.id, held.tool, held.status, held.review_url, held.expires_at)
+def _summary(record: DecisionRecord) -> DecisionSummary:
+    held = record.decision
+    return DecisionSummary(held.id, held.id, held.tool, held.status, held.review_url, held.expires_at)

@@ -8,8 +8,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.approvals.decision import Case, TrustTerms
-from gateway.approvals.store import Revised
+from gateway.approvals.decision import DecisionRecord, TrustTerms
 from gateway.base.clock import Clock
 from gateway.policy.model import Rule
 from gateway.protocol.fields import encode
@@ -17,6 +16,8 @@ from gateway.store.contract import Conflict, Delete, Put, Store, Write, time_ran
 from gateway.store.table import Table
 
 DECIDER = "trust"
+
+_TABLE = "trust"
 
 
 class Trust(Struct, frozen=True):
@@ -51,9 +52,13 @@ def terms_of(
     )
 
 
-class TrustBook:
+def resetting(trust_id: str) -> Write:
+    return Delete(_TABLE, trust_id)
+
+
+class TrustStore:
     def __init__(self, store: Store, clock: Clock) -> None:
-        self.records = Table(store, "trust", Trust)
+        self.records = Table(store, _TABLE, Trust)
         self._store = store
         self._clock = clock
 
@@ -75,24 +80,21 @@ class TrustBook:
                 await self._store.commit([self._put(replace(trust, destination=destination), version)])
 
     async def reset(self, trust_id: str) -> None:
-        await self._store.commit([self.resetting(trust_id)])
+        await self._store.commit([resetting(trust_id)])
 
-    def resetting(self, trust_id: str) -> Write:
-        return Delete(self.records.name, trust_id)
+    async def observe(self, before: DecisionRecord | None, record: DecisionRecord) -> Sequence[Write]:
+        if record.trust is None or before is None or before.decision.status != "pending_approval":
+            return ()
+        if record.decision.status in ("denied", "expired"):
+            return [resetting(record.trust.id)]
+        if record.decision.status != "approved":
+            return ()
+        return await self._counted(record, replace(record.trust, destination=record.destination))
 
-    async def observe(self, before: Case | None, case: Case) -> Revised:
-        if case.trust is None or before is None or before.decision.status != "pending_approval":
-            return case, ()
-        if case.decision.status in ("denied", "expired"):
-            return case, [self.resetting(case.trust.id)]
-        if case.decision.status != "approved":
-            return case, ()
-        return case, await self._counted(case, replace(case.trust, destination=case.destination))
-
-    async def _counted(self, case: Case, terms: TrustTerms) -> Sequence[Write]:
+    async def _counted(self, record: DecisionRecord, terms: TrustTerms) -> Sequence[Write]:
         earlier, version = await self.records.get(terms.id)
         count = 1 + (earlier.approvals if earlier and earlier.is_for(terms) else 0)
-        decision = case.decision
+        decision = record.decision
         trust = Trust(
             id=terms.id,
             principal=decision.principal,

@@ -6,42 +6,42 @@ from typing import Literal
 
 import structlog
 
-from gateway.approvals.decision import CANCELLABLE, Case, Stale
-from gateway.approvals.store import Ledger, Revised
+from gateway.approvals.decision import CANCELLABLE, DecisionRecord, Stale
+from gateway.approvals.store import DecisionStore, Revised
 from gateway.store.table import index
 
 log = structlog.get_logger()
 
 # local: with no word from the server. tools: by its list too. fresh: asking it, and the store, anew.
 Depth = Literal["local", "tools", "fresh"]
-Check = Callable[[Case, Depth], Awaitable[None]]  # raises Stale
+Check = Callable[[DecisionRecord, Depth], Awaitable[None]]  # raises Stale
 
 
 class Voiding:
-    def __init__(self, ledger: Ledger, check: Check) -> None:
-        self._ledger = ledger
+    def __init__(self, decisions: DecisionStore, check: Check) -> None:
+        self._decisions = decisions
         self._check = check
 
-    async def checked(self, case: Case, depth: Depth = "tools") -> Case:
-        """The case, cancelled if it is void."""
+    async def checked(self, record: DecisionRecord, depth: Depth = "tools") -> DecisionRecord:
+        """The record, cancelled if it is void."""
         try:
-            if case.decision.status in CANCELLABLE:
-                await self._check(case, depth)
+            if record.decision.status in CANCELLABLE:
+                await self._check(record, depth)
         except Stale as stale:
-            return await self.cancel(case, stale)
-        return case
+            return await self.cancel(record, stale)
+        return record
 
-    async def cancel(self, case: Case, stale: Stale) -> Case:
-        def revise(now: Case) -> Revised:
+    async def cancel(self, record: DecisionRecord, stale: Stale) -> DecisionRecord:
+        def revise(now: DecisionRecord) -> Revised:
             return now.voided(stale) if now.decision.status in CANCELLABLE else now, ()
 
-        case = await self._ledger.change(case.decision.id, revise) or case
-        log.info("decision is void", decision_id=case.decision.id, reason=str(stale))
-        return case
+        record = await self._decisions.change(record.decision.id, revise) or record
+        log.info("decision is void", decision_id=record.decision.id, reason=str(stale))
+        return record
 
     async def sweep(self, depth: Depth) -> None:
         # In the order in which decisions move, so that none slips from an index ahead to one behind.
         for status in CANCELLABLE:
-            async for case in self._ledger.cases.every(index(status)):
-                await self.checked(case, depth)
+            async for record in self._decisions.records.every(index(status)):
+                await self.checked(record, depth)
                 await asyncio.sleep(0)

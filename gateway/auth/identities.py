@@ -1,12 +1,11 @@
 """Remembers each principal's kind and owner, so that no later credential can redefine them."""
 
-from contextlib import suppress
-
 import msgspec
 from msgspec import Struct
 
 from gateway.base.principal import Kind, Principal
-from gateway.store.contract import ABSENT, Conflict, Put, Store
+from gateway.store.contract import ABSENT, Put, Store
+from gateway.store.retry import retry_on_conflict
 
 _TABLE = "principals"
 
@@ -40,7 +39,7 @@ async def register(store: Store, principal: Principal) -> list[Put]:
     return writes
 
 
+@retry_on_conflict
 async def enrol(store: Store, principal: Principal) -> None:
-    while writes := await register(store, principal):
-        with suppress(Conflict):
-            await store.commit(writes)
+    if writes := await register(store, principal):
+        await store.commit(writes)

@@ -2,8 +2,6 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 import msgspec
@@ -11,18 +9,21 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from gateway.api.routes import ApiError, not_found
 from gateway.auth.grant import BadCredential, Expired
 from gateway.auth.identities import register
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.errors import WrongState, not_found
 from gateway.base.principal import Kind, Principal, Role
+from gateway.base.signals import Signal
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError, Write, time_rank
+from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 
 log = structlog.get_logger()
 
 PREFIXES: dict[Kind, str] = {"user": "sk-cs-", "agent": "sk-csa-"}
+ID_PREFIX = "key_"
 FIRST_USER = Principal("admin", roles=("admin", "approver"))
 FIRST_AGENT = Principal("agent", kind="agent", owner=FIRST_USER.id)
 LAST_USE_PRECISION = timedelta(minutes=1)
@@ -60,7 +61,7 @@ class FirstKeys(Struct, frozen=True):
     agent: str
 
 
-class _Stored(Struct, frozen=True):
+class _KeyRecord(Struct, frozen=True):
     key: Key
     digest: str
     life: float | None  # as it was minted
@@ -71,25 +72,20 @@ def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def key_id_of(principal: Principal) -> str | None:
-    return principal.credential if (principal.credential or "").startswith("key_") else None
-
-
 class Keys:
     def __init__(self, store: Store, clock: Clock, background: Background) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+        self.changes: Signal[[]] = Signal()  # after which what was verified may no longer hold
         self._store = store
-        self._table = Table(store, "keys", _Stored)
+        self._table = Table(store, "keys", _KeyRecord)
         self._clock = clock
         self._background = background
 
+    @retry_on_conflict
     async def mint(self, principal: Principal, *, by: str, life: float | None = None) -> MintedKey:
         key, write = self._new(principal, by, life)
-        while True:  # a conflict means that the principal now exists, so the next round settles it
-            with suppress(Conflict):
-                await self._store.commit([*await register(self._store, principal), write])
-                log.info("key created", key=key.id, principal=key.principal, roles=key.roles, by=by)
-                return key
+        await self._store.commit([*await register(self._store, principal), write])
+        log.info("key created", key=key.id, principal=key.principal, roles=key.roles, by=by)
+        return key
 
     async def mint_first(self) -> FirstKeys | None:
         """Keys for a store that has never had a credential. Only one process gets them."""
@@ -133,7 +129,8 @@ class Keys:
 
     async def has_expired(self, principal: Principal) -> bool:
         """Whether it came with a key that has run out since."""
-        stored = (await self._table.get(key_id))[0] if (key_id := key_id_of(principal)) else None
+        name = principal.credential or ""
+        stored = (await self._table.get(name))[0] if name.startswith(ID_PREFIX) else None
         return stored is not None and stored.key.has_expired(self._clock.moment())
 
     async def last_change(self) -> str:
@@ -150,33 +147,31 @@ class Keys:
         await self._change(Delete(self._table.name, key_id))
         log.info("key revoked", key=key_id, principal=stored.key.principal, by=by)
 
+    @retry_on_conflict
     async def expire(self, key_id: str, life: float, *, by: str) -> Key:
-        while True:
-            stored, version = await self._load(key_id)
-            end = self._clock.moment(life)
-            if stored.key.replaced_by and stored.key.expires_at and stored.key.expires_at < end:
-                raise ApiError(409, "already_rotated", "A key that has been replaced cannot be extended")
-            key = replace(stored.key, expires_at=end)
-            with suppress(Conflict):
-                await self._change(self._put(replace(stored, key=key), version))
-                log.info("key expiry set", key=key_id, principal=key.principal, seconds=life, by=by)
-                return key
+        stored, version = await self._load(key_id)
+        end = self._clock.moment(life)
+        if stored.key.replaced_by and stored.key.expires_at and stored.key.expires_at < end:
+            raise WrongState("already_rotated", "A key that has been replaced cannot be extended")
+        key = replace(stored.key, expires_at=end)
+        await self._change(self._put(replace(stored, key=key), version))
+        log.info("key expiry set", key=key_id, principal=key.principal, seconds=life, by=by)
+        return key
 
+    @retry_on_conflict
     async def rotate(self, key_id: str, overlap: float, life: float | None, *, by: str) -> MintedKey:
         """The new key lasts as long as the old one was meant to, unless `life` is given."""
-        while True:
-            stored, version = await self._load(key_id)
-            old, end = stored.key, self._clock.moment(overlap)
-            if old.replaced_by is not None:
-                raise ApiError(409, "already_rotated", f"The key has been replaced by {old.replaced_by}")
-            new, write = self._new(old.as_principal(), by, life or stored.life)
-            old = replace(old, expires_at=min(old.expires_at or end, end), replaced_by=new.id)
-            with suppress(Conflict):
-                await self._change(self._put(replace(stored, key=old), version), write)
-                log.info("key rotated", key=key_id, new_key=new.id, principal=new.principal, by=by)
-                return new
+        stored, version = await self._load(key_id)
+        old, end = stored.key, self._clock.moment(overlap)
+        if old.replaced_by is not None:
+            raise WrongState("already_rotated", f"The key has been replaced by {old.replaced_by}")
+        new, write = self._new(old.as_principal(), by, life or stored.life)
+        old = replace(old, expires_at=min(old.expires_at or end, end), replaced_by=new.id)
+        await self._change(self._put(replace(stored, key=old), version), write)
+        log.info("key rotated", key=key_id, new_key=new.id, principal=new.principal, by=by)
+        return new
 
-    async def _load(self, key_id: str) -> tuple[_Stored, str]:
+    async def _load(self, key_id: str) -> tuple[_KeyRecord, str]:
         stored, version = await self._table.get(key_id)
         if stored is None:
             raise not_found("key")
@@ -184,7 +179,7 @@ class Keys:
 
     async def _change(self, *writes: Write) -> None:
         await self._store.commit([*writes, Put(*_CHANGED, b"")])
-        self.on_change()
+        self.changes.send()
 
     async def _note_use(self, key_id: str, now: datetime) -> None:
         stored, version = await self._table.get(key_id)
@@ -195,7 +190,7 @@ class Keys:
     def _new(self, principal: Principal, by: str | None, life: float | None) -> tuple[MintedKey, Put]:
         secret = PREFIXES[principal.kind] + secrets.token_hex(24)
         key = Key(
-            id=f"key_{secrets.token_hex(8)}",
+            id=ID_PREFIX + secrets.token_hex(8),
             principal=principal.id,
             kind=principal.kind,
             owner=principal.owner,
@@ -208,8 +203,8 @@ class Keys:
             last_used_at=None,
             replaced_by=None,
         )
-        return MintedKey(**asdict(key), key=secret), self._put(_Stored(key, digest(secret), life), None)
+        return MintedKey(**asdict(key), key=secret), self._put(_KeyRecord(key, digest(secret), life), None)
 
-    def _put(self, stored: _Stored, expect: str | None) -> Put:
+    def _put(self, stored: _KeyRecord, expect: str | None) -> Put:
         indexes = {"all": time_rank(stored.key.created_at.timestamp()), f"digest:{stored.digest}": ""}
         return Put(self._table.name, stored.key.id, msgspec.json.encode(stored), expect, indexes=indexes)

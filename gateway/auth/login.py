@@ -29,7 +29,7 @@ class Flow(Struct, frozen=True):
     verifier: str = field(default_factory=secrets.token_urlsafe)
 
 
-class Vouched(Struct, frozen=True):
+class VerifiedLogin(Struct, frozen=True):
     name: str
     claims: dict[str, Any]  # of the ID token
     access_claims: dict[str, Any] = {}  # of the access token that came with it, if they can be read
@@ -78,7 +78,7 @@ async def authorization_url(authenticator: Authenticator, flow: Flow, callback: 
 
 async def redeem(
     authenticator: Authenticator, flow: Flow, callback: str, answer: Mapping[str, str], now: float
-) -> Vouched:
+) -> VerifiedLogin:
     """`answer` is the callback's query. Raises BadCredential or ProviderError."""
     provider = login_provider(authenticator, flow.name)
     issuer, login = provider.settings, provider.settings.login
@@ -95,31 +95,31 @@ async def redeem(
     }
     tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, _Tokens)
     claims = await provider.verify(tokens.id_token)
-    vouched = Vouched(flow.name, dict(claims), _readable_claims(tokens.access_token, issuer))
+    verified = VerifiedLogin(flow.name, dict(claims), _readable_claims(tokens.access_token, issuer))
     grant = grant_for(
-        _as_in_access_tokens(vouched, issuer), replace(issuer, audience=login.client_id), "login", now
+        _as_in_access_tokens(verified, issuer), replace(issuer, audience=login.client_id), "login", now
     )
     ours = grant.only_for is None and claims.get("azp", login.client_id) == login.client_id
     if not ours or claims.get("nonce") != flow.nonce:
         raise BadCredential("its ID token is for another client or another sign-in")
     await authenticator.issuers.admit(grant.principal)
-    return vouched
+    return verified
 
 
-def principal_of(vouched: Vouched, issuer: Issuer) -> Principal:
+def principal_of(verified: VerifiedLogin, issuer: Issuer) -> Principal:
     """Raises BadCredential."""
-    return principal_for(_as_in_access_tokens(vouched, issuer), issuer, "login")
+    return principal_for(_as_in_access_tokens(verified, issuer), issuer, "login")
 
 
-def _as_in_access_tokens(vouched: Vouched, issuer: Issuer) -> dict[str, Any]:
+def _as_in_access_tokens(verified: VerifiedLogin, issuer: Issuer) -> dict[str, Any]:
     """The ID token's claims, naming the person as the access tokens of their MCP clients do."""
-    claims, naming = vouched.claims, issuer.principal_claim
+    claims, naming = verified.claims, issuer.principal_claim
     subject = claims.get("sub")
     if naming == "sub" and claims.get("oid", subject) != subject and issuer.has_separate_login:
         raise SplitIdentity(
             "Entra gives a person another `sub` in each application; set `principal_claim: oid`"
         )
-    if (name := claim_at(vouched.access_claims, naming)) is not None:
+    if (name := claim_at(verified.access_claims, naming)) is not None:
         return {**claims, naming: name}
     if isinstance(subject, str) and subject.startswith(OKTA_USER_PREFIX):
         if naming == "sub":

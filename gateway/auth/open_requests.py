@@ -25,14 +25,14 @@ class Withdrawn(Exception):
     """The request's credential is no longer valid."""
 
 
-class Bearer(Struct, eq=False):
-    """One request's hold on its credential."""
+class OpenRequest(Struct, eq=False):
+    """A request that is being served, and the credential that it came with."""
 
     grant: Grant
     secret: str | None
     checked: int  # as of which of the authenticator's changes
     # It has no end of its own. Only such a stream ends when a token expires: a call may finish.
-    standing: bool = False
+    is_stream: bool = False
     withdrawn: bool = False
     tasks: set[asyncio.Task[Any]] = set()  # the request's own, and those of its calls
 
@@ -47,54 +47,56 @@ class OpenRequests:
         self._revocations = revocations
         self._clock = clock
         self._background = background
-        self._open: set[Bearer] = set()
+        self._open: set[OpenRequest] = set()
         self._checking: set[str | None] = set()
         self._changed = asyncio.Event()
-        authenticator.on_change.append(self._changed.set)
+        authenticator.changes.connect(self._changed.set)
 
-    async def run(self, bearer: Bearer, work: Awaitable[T]) -> T:
+    async def run(self, open_request: OpenRequest, work: Awaitable[T]) -> T:
         task = asyncio.current_task()
         assert task is not None
-        self._add(bearer, task)
+        self._add(open_request, task)
         try:
             return await work
         except asyncio.CancelledError:
-            if bearer.withdrawn and not task.uncancel():
+            if open_request.withdrawn and not task.uncancel():
                 raise Withdrawn from None
             raise
         finally:
-            self._remove(bearer, task)
+            self._remove(open_request, task)
 
-    def adopt(self, bearer: Bearer, task: asyncio.Task[Any]) -> None:
+    def adopt(self, open_request: OpenRequest, task: asyncio.Task[Any]) -> None:
         """For a call that can outlive its request, and must not outlive that request's credential."""
-        self._add(bearer, task)
-        task.add_done_callback(lambda _: self._remove(bearer, task))
+        self._add(open_request, task)
+        task.add_done_callback(lambda _: self._remove(open_request, task))
 
     async def watch_forever(self) -> None:
         while True:
             await self._clock.wait(self._changed, CHECK_SECONDS)
             self._changed.clear()
-            changes, now = self._authenticator.changes, self._clock.now()
-            due: dict[str | None, list[Bearer]] = {}
-            for bearer in self._open:
-                if bearer.checked != changes or (bearer.standing and bearer.grant.expires <= now):
-                    due.setdefault(bearer.secret, []).append(bearer)
+            changes, now = self._authenticator.changes.count, self._clock.now()
+            due: dict[str | None, list[OpenRequest]] = {}
+            for open_request in self._open:
+                if open_request.checked != changes or (
+                    open_request.is_stream and open_request.grant.expires <= now
+                ):
+                    due.setdefault(open_request.secret, []).append(open_request)
             # Each by itself, so that a slow identity provider delays no revocation.
             for secret in list(due.keys() - self._checking)[:MAX_CHECKS_PER_ROUND]:
                 self._checking.add(secret)
                 self._background.spawn(self._recheck(secret, due[secret], changes), expected=(StoreError,))
 
-    def _add(self, bearer: Bearer, task: asyncio.Task[Any]) -> None:
-        bearer.tasks.add(task)
-        self._open.add(bearer)
+    def _add(self, open_request: OpenRequest, task: asyncio.Task[Any]) -> None:
+        open_request.tasks.add(task)
+        self._open.add(open_request)
 
-    def _remove(self, bearer: Bearer, task: asyncio.Task[Any]) -> None:
-        bearer.tasks.remove(task)
-        if not bearer.tasks:
-            self._open.remove(bearer)
+    def _remove(self, open_request: OpenRequest, task: asyncio.Task[Any]) -> None:
+        open_request.tasks.remove(task)
+        if not open_request.tasks:
+            self._open.remove(open_request)
 
-    async def _recheck(self, secret: str | None, bearers: list[Bearer], changes: int) -> None:
-        earlier, grant, may_finish = bearers[0].grant, None, False
+    async def _recheck(self, secret: str | None, open_requests: list[OpenRequest], changes: int) -> None:
+        earlier, grant, may_finish = open_requests[0].grant, None, False
         try:
             grant = await self._authenticator.verify(secret)
         except (BadCredential, ProviderError) as error:
@@ -103,19 +105,19 @@ class OpenRequests:
             may_finish = blameless and not await self._revocations.is_withdrawn(earlier.principal)
         finally:
             self._checking.discard(secret)
-        for bearer in bearers:
-            bearer.checked = changes
-            if grant is not None and _still_covers(grant.principal, bearer):
-                bearer.grant = replace(grant, principal=bearer.grant.principal)
-            elif (bearer.standing or not may_finish) and not bearer.withdrawn:
-                bearer.withdrawn = True
-                for task in bearer.tasks:
+        for open_request in open_requests:
+            open_request.checked = changes
+            if grant is not None and _still_covers(grant.principal, open_request):
+                open_request.grant = replace(grant, principal=open_request.grant.principal)
+            elif (open_request.is_stream or not may_finish) and not open_request.withdrawn:
+                open_request.withdrawn = True
+                for task in open_request.tasks:
                     task.cancel()
 
 
-def _still_covers(now: Principal, bearer: Bearer) -> bool:
+def _still_covers(now: Principal, open_request: OpenRequest) -> bool:
     """A call goes on unless its credential has lost something. A stream ends on any change, to open anew."""
-    then = bearer.grant.principal
-    if bearer.standing or now.id != then.id:
+    then = open_request.grant.principal
+    if open_request.is_stream or now.id != then.id:
         return now.rights == then.rights
     return set(now.groups) >= set(then.groups) and set(now.roles) >= set(then.roles)

@@ -14,7 +14,8 @@ from gateway.auth.claims import Claims
 from gateway.auth.grant import BadCredential
 from gateway.base.background import Background
 from gateway.base.clock import Clock, Timer
-from gateway.outbound.oauth import Metadata, ProviderClient, ProviderError, trusting
+from gateway.outbound.oauth import Metadata, ProviderClient, ProviderError
+from gateway.outbound.tls import trusting
 from gateway.settings.auth import Issuer
 
 log = structlog.get_logger()

@@ -4,17 +4,19 @@ A key is withdrawn by revoking it, and a static token or an issuer by taking it 
 Expiry and rotation withdraw nothing: the principal's next credential goes on with the work.
 """
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from cachetools import LRUCache
-
-from gateway.auth.authenticator import MAX_CACHED, Authenticator
-from gateway.auth.keys import Keys, key_id_of
+from gateway.auth.authenticator import Authenticator
+from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.store.contract import StoreError
 
 POLL_SECONDS = 0.3
+WITHDRAWN = "The credential of this request was revoked or removed"
+
+IsWithdrawn = Callable[[Principal], Awaitable[bool]]
 
 
 class Revocations:
@@ -22,19 +24,16 @@ class Revocations:
         self._authenticator = authenticator
         self._keys = keys
         self._clock = clock
-        self._revoked: LRUCache[str, bool] = LRUCache(MAX_CACHED)  # by key, until any credential changes
-        authenticator.on_change.append(self._revoked.clear)
 
     async def current(self, principal: Principal, *, afresh: bool = False) -> Principal | None:
         """The principal with the rights that its credential now gives, or None if that is withdrawn.
         Another process's revocation shows within POLL_SECONDS, or with `afresh` at once."""
-        if (key_id := key_id_of(principal)) is None:
-            return self._authenticator.as_configured(principal)
-        if afresh or (revoked := self._revoked.get(key_id)) is None:
-            changes, revoked = self._authenticator.changes, await self._keys.is_revoked(key_id)
-            if changes == self._authenticator.changes:
-                self._revoked[key_id] = revoked
-        return None if revoked else principal
+        if principal.credential is None:
+            return principal if self._authenticator.admits_anonymous else None
+        for verifier in self._authenticator.verifiers:
+            if verifier.issued(principal.credential):
+                return await verifier.current(principal, afresh=afresh)
+        return None
 
     async def is_withdrawn(self, principal: Principal) -> bool:
         return await self.current(principal) is None
@@ -45,5 +44,5 @@ class Revocations:
         while True:
             with suppress(StoreError):
                 if seen != (seen := await self._keys.last_change()):
-                    self._authenticator.forget()
+                    self._keys.changes.send()
             await self._clock.sleep(POLL_SECONDS)

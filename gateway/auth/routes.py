@@ -4,9 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, convert
 
-from gateway.api.routes import ApiError, Listed, PageQuery, Route, Seconds, invalid, listed, seconds_in
+from gateway.api.paging import Listed, PageQuery, listed
+from gateway.api.routes import Route
+from gateway.api.times import Seconds, seconds_in
 from gateway.auth.identities import IdentityConflict
 from gateway.auth.keys import Key, Keys, MintedKey
+from gateway.base.errors import InvalidRequest, WrongState
 from gateway.base.principal import MAX_ID_LENGTH, Kind, Principal, Role
 
 Group = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -48,11 +51,11 @@ def auth_routes(keys: Keys) -> list[Route]:
         """Mint a key. It is shown only in this answer."""
         principal = Principal(body.principal, body.kind, body.owner, body.groups, body.roles)
         if flaw := principal.flaw():
-            raise invalid(f"{flaw[0]}: {flaw[1]}")
+            raise InvalidRequest(f"{flaw[0]}: {flaw[1]}")
         try:
             return await keys.mint(principal, by=caller.id, life=_life(body.expires_in))
         except IdentityConflict as error:
-            raise ApiError(409, "principal_conflict", str(error)) from None
+            raise WrongState("principal_conflict", str(error)) from None
 
     async def list_keys(caller: Principal, query: PageQuery) -> Listed[Key]:
         """Keys, without their secrets."""

@@ -1,30 +1,40 @@
-"""Lets requests that arrive together take each step together."""
+"""Lets calls that arrive together take the same stretch of their path together.
 
-from collections.abc import Generator
+A call's whole path does not fit the processor's caches. Running one stretch of it for every waiting call,
+and only then the next, is quicker than running each call through; docs/architecture.md has the figure.
+It decides nothing, and the gateway is correct without it.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
 
 # The first of a burst is alone too, and must not run ahead of the rest.
 QUIET_AFTER = 4
 
+Arguments = TypeVarTuple("Arguments")
+T = TypeVar("T")
 
-class Lockstep:
-    """Use in a `with` block around a request, and await it between that request's steps.
 
-    A call's whole path does not fit the processor's caches. Running one step for every waiting call,
-    and only then the next, is much quicker than running each call through. Calls that come one
-    at a time do not pause.
-    """
+def in_lockstep(
+    function: Callable[[*Arguments], Awaitable[T]], *, and_after: bool = False
+) -> Callable[[*Arguments], Awaitable[T]]:
+    """A caller pauses for one turn of the event loop before the function, and perhaps after it.
+    Callers that come one at a time do not pause."""
+    inside, alone_in_a_row = 0, QUIET_AFTER
 
-    def __init__(self) -> None:
-        self._inside = 0
-        self._alone = QUIET_AFTER  # requests in a row
+    async def paused(*arguments: *Arguments) -> T:
+        nonlocal inside, alone_in_a_row
+        alone_in_a_row = 0 if inside else alone_in_a_row + 1
+        inside += 1
+        try:
+            if alone_in_a_row < QUIET_AFTER:
+                await asyncio.sleep(0)
+            result = await function(*arguments)
+            if and_after and alone_in_a_row < QUIET_AFTER:
+                await asyncio.sleep(0)
+            return result
+        finally:
+            inside -= 1
 
-    def __enter__(self) -> None:
-        self._alone = 0 if self._inside else self._alone + 1
-        self._inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._inside -= 1
-
-    def __await__(self) -> Generator[None, None, None]:
-        if self._alone < QUIET_AFTER:
-            yield  # for one turn of the event loop
+    return paused

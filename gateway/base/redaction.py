@@ -105,9 +105,8 @@ class Redactor:
             name = self.text(key, 200)
             # Environments and headers are often given as {"name": ..., "value": ...}.
             label = str(value.get("name") or value.get("key"))[:200] if key == "value" else name
-            secret = is_secret_key(label) and not (
-                isinstance(item, int) and "token" in label.lower()
-            )  # a count
+            # A number of tokens is no secret.
+            secret = is_secret_key(label) and not (isinstance(item, int) and "token" in label.lower())
             fields[name] = self._copy(MASK if secret else item, depth - 1, budget)
         return fields
 

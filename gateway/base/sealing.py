@@ -4,7 +4,6 @@ import base64
 import hmac
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -13,7 +12,6 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from gateway.base.clock import Clock
-from gateway.store.contract import ABSENT, Conflict, Put, Store
 
 _NONCE_BYTES = 12
 
@@ -56,17 +54,3 @@ class Sealer:
         # Base64 decoding forgives stray characters; a seal does not.
         unchanged = base64.urlsafe_b64encode(data).decode() == handle
         return text if unchanged and self._clock.now() < expires else None
-
-
-async def earlier_secret(store: Store) -> bytes | None:
-    """The one that was generated before the configuration named one. What it encrypted must still open."""
-    record = await store.get("gateway", "secret")
-    return record.value if record else None
-
-
-async def stored_secret(store: Store, proposed: bytes | None = None) -> bytes:
-    """The secret of a gateway whose configuration names none. The first process to start makes it."""
-    while (record := await store.get("gateway", "secret")) is None:
-        with suppress(Conflict):
-            await store.commit([Put("gateway", "secret", proposed or secrets.token_bytes(32), expect=ABSENT)])
-    return record.value

@@ -1,21 +1,27 @@
 """A tool that the gateway itself provides, declared as a typed function."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, get_type_hints
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from gateway.activity.recorder import Trail
-from gateway.api.routes import ApiError, invalid
-from gateway.base.principal import ANONYMOUS
-from gateway.policy.rulebook import Subject
+from gateway.activity.recorder import CallRecord
+from gateway.base.errors import InvalidRequest, RequestError
+from gateway.base.principal import ANONYMOUS, Principal
+from gateway.policy.plan import Plan, Subject
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import Call, Caller, Result
+from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.fields import encode, fields_of, opened, raw
 from gateway.protocol.tools import Hints, schema_of
+from gateway.store.contract import Write
 
 READS = Hints(read_only=True, destructive=False, idempotent=True, open_world=False)
 ADDS = Hints(destructive=False, open_world=False)
 DESTROYS = Hints(idempotent=True, open_world=False)
+
+
+T = TypeVar("T")
 
 
 class ActionRoute(msgspec.Struct, frozen=True):
@@ -26,14 +32,23 @@ class ActionRoute(msgspec.Struct, frozen=True):
     destination: str  # a fingerprint of the handler's address
 
 
+class Uncommitted(msgspec.Struct, Generic[T], frozen=True):
+    """A tool's answer, which is true once the writes are committed. The pipeline does that, so that
+    an approved call's effect can share one commit with its decision."""
+
+    value: T
+    writes: Sequence[Write]
+
+
 class BuiltinTool:
-    """Its handler takes the call, its typed arguments and its trail. It returns a struct, which becomes
-    the structured result, or a Result of its own. An ApiError is reported to the model."""
+    """Its handler takes the call, its typed arguments and its record. It returns a struct, which becomes
+    the structured result, an Uncommitted one, or a Result of its own.
+    A RequestError is reported to the model."""
 
     def __init__(
         self,
         name: str,
-        handler: Callable[[Call, Any, Trail], Awaitable[Any]],
+        handler: Callable[[Call, Any, CallRecord], Awaitable[Any]],
         hints: Hints,
         *,
         admits: Callable[[Caller], bool] | None = None,  # who may call it, if not everyone with a credential
@@ -46,7 +61,8 @@ class BuiltinTool:
     ) -> None:
         self.name = name
         self.subject = Subject("tools", name, name.partition("__")[0], hints)
-        self.listed = listed
+        self._listed = listed
+        self._unruled = Plan.allowing(self.subject)
         self.alias = alias
         self.governed = governed
         self.recorded = recorded
@@ -57,6 +73,7 @@ class BuiltinTool:
         self._handler = handler
         self._description = " ".join((handler.__doc__ or "").split())
         _, self._takes, _, gives = get_type_hints(handler).values()
+        gives = get_args(gives)[0] if get_origin(gives) is Uncommitted else gives
         self.definition = raw(
             fields_of(
                 name=name,
@@ -67,9 +84,19 @@ class BuiltinTool:
             )
         )
 
-    def open_to(self, caller: Caller) -> bool:
-        here = caller.scope is None or not self.governed
-        return here and caller.principal.id != ANONYMOUS.id and (self._admits is None or self._admits(caller))
+    def plan(self, rulebook: Rulebook, principal: Principal) -> Plan:
+        return rulebook.plan(self.subject, principal) if self.governed else self._unruled
+
+    def is_served_at(self, endpoint: Endpoint) -> bool:
+        return endpoint.builtins or not self.governed
+
+    def is_open_to(self, caller: Caller) -> bool:
+        admitted = caller.principal.id != ANONYMOUS.id and (self._admits is None or self._admits(caller))
+        return admitted and self.is_served_at(caller.endpoint)
+
+    def is_listed(self, caller: Caller, rulebook: Rulebook) -> bool:
+        usable = self.plan(rulebook, caller.principal).usable and self.is_open_to(caller)
+        return usable and (self._listed is None or self._listed(caller))
 
     def shown_to(self, caller: Caller) -> msgspec.Raw:
         if self._addendum is None:
@@ -83,18 +110,33 @@ class BuiltinTool:
         arguments = self._arguments(call)
         return await self._proposes(call, arguments) if self._proposes else None
 
-    async def run(self, call: Call, trail: Trail) -> Result:
+    async def run(self, call: Call, record: CallRecord) -> Result | Uncommitted[Result]:
         try:
-            value = await self._handler(call, self._arguments(call), trail)
-        except ApiError as error:
+            value = await self._handler(call, self._arguments(call), record)
+        except RequestError as error:
             return error_result(error)
+        if isinstance(value, Uncommitted):
+            return Uncommitted(structured_result(value.value), value.writes)
         return value if isinstance(value, Result) else structured_result(value)
 
     def _arguments(self, call: Call) -> Any:
         try:
             return msgspec.json.decode(call.arguments, type=self._takes)
         except (ValueError, RecursionError) as error:
-            raise invalid(f"The arguments are invalid: {str(error)[:300]}") from None
+            raise InvalidRequest(f"The arguments are invalid: {str(error)[:300]}") from None
+
+
+class BuiltinTools:
+    def __init__(self, tools: Sequence[BuiltinTool]) -> None:
+        self.all = tuple(tools)
+        self._by_name = {name: tool for tool in tools for name in (tool.name, tool.alias) if name}
+
+    def served_at(self, endpoint: Endpoint) -> list[BuiltinTool]:
+        return [tool for tool in self.all if tool.is_served_at(endpoint)]
+
+    def find(self, caller: Caller, name: str) -> BuiltinTool | None:
+        tool = self._by_name.get(name)
+        return tool if tool is not None and tool.is_open_to(caller) else None
 
 
 def structured_result(value: Any) -> Result:
@@ -104,5 +146,5 @@ def structured_result(value: Any) -> Result:
     )
 
 
-def error_result(error: ApiError) -> Result:
+def error_result(error: RequestError) -> Result:
     return Result(fields_of(content=[{"type": "text", "text": str(error)}], isError=True))

@@ -1,25 +1,28 @@
 """The upstreams' lists as one, and the way from an exposed name back to its upstream."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import structlog
 from cachetools import LRUCache
 from msgspec import Raw
 
 from gateway.base.principal import ANONYMOUS, Principal
-from gateway.catalog.builtin import BuiltinTool
+from gateway.catalog.builtin import BuiltinTools
 from gateway.catalog.target import Target
 from gateway.catalog.visibility import FILTER_SLICE, Visibility
-from gateway.policy.rulebook import InForce, Rulebook
+from gateway.policy.current import CurrentPolicy
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import GATEWAY, Caller, Result
 from gateway.protocol.capabilities import CacheHints
+from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import raw
 from gateway.settings.model import ListCache
 from gateway.upstream.lists.cache import Freshness
-from gateway.upstream.lists.listing import EMPTY, TOOLS, Entry, Listing, ListKind
+from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing, ListItem, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
 log = structlog.get_logger()
@@ -30,39 +33,37 @@ _LOOKS: tuple[Freshness, ...] = ("known", "recent")
 
 
 class Catalog:
-    def __init__(self, settings: ListCache, policy: InForce) -> None:
-        self.upstreams: dict[str, Upstream] = {}
+    def __init__(
+        self,
+        settings: ListCache,
+        upstreams: UpstreamRegistry,
+        builtins: BuiltinTools,
+        visibility: Visibility,
+        policy: CurrentPolicy,
+    ) -> None:
+        self.upstreams = upstreams
+        self.builtins = builtins
+        self.visibility = visibility
         self._hints = CacheHints(settings.ttl_ms, settings.scope == "private")
         self._policy = policy
-        self.visibility = Visibility(policy)
-        self._builtins: list[BuiltinTool] = []
-        self._builtin_names: dict[str, BuiltinTool] = {}
         self._merged: LRUCache[object, Raw] = LRUCache(MAX_MERGED_BYTES, lambda items: len(items) + 4096)
-        self.use([])
+        self._index_prefixes()
+        upstreams.changed.connect(self._index_prefixes)
+        upstreams.changed.connect(self._merged.clear)
 
-    def use(self, upstreams: Sequence[Upstream]) -> None:
-        self.upstreams.clear()
-        self.upstreams.update({upstream.name: upstream for upstream in upstreams})
-        self._all = tuple(upstreams)
-        self._unprefixed = tuple(upstream for upstream in upstreams if not upstream.prefix)
+    def _index_prefixes(self) -> None:
+        upstreams = self.upstreams.by_name.values()
         self._by_prefix = {
-            prefix: tuple(upstream for upstream in upstreams if upstream.prefix in (prefix, ""))
-            for prefix in {upstream.prefix for upstream in upstreams}
+            prefix: [upstream for upstream in upstreams if upstream.prefix in (prefix, "")]
+            for prefix in {"", *(upstream.prefix for upstream in upstreams)}
         }
-        self._merged.clear()
 
-    def add_builtins(self, tools: Sequence[BuiltinTool]) -> None:
-        self._builtins += tools
-        self._builtin_names |= {name: tool for tool in tools for name in (tool.name, tool.alias) if name}
+    def endpoint(self, name: str) -> Endpoint | None:
+        """What is served at /mcp/<name>."""
+        return Endpoint.of_upstream(name) if name in self.upstreams.by_name else None
 
     def visible(self, caller: Caller) -> Sequence[Upstream]:
-        if caller.scope is None:
-            return self._all
-        return (self.upstreams[caller.scope],) if caller.scope in self.upstreams else ()
-
-    def destination_of(self, tool: str) -> str | None:
-        upstream = self.upstreams.get(tool.partition(SEPARATOR)[0])
-        return upstream.destination if upstream else None
+        return self.upstreams.serving(caller.endpoint)
 
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
         return CacheHints.strictest([self._hints, *upstreams])
@@ -73,61 +74,50 @@ class Catalog:
             *(self.visibility.listing(upstream, kind, caller, "current") for upstream in upstreams)
         )
         listings = tuple(cached.listing or EMPTY for cached in found)
-        own = tuple(
-            bytes(tool.shown_to(caller)) for tool in self._own(kind, caller) if self.offers(tool, caller)
-        )
+        builtins = self.builtins.served_at(caller.endpoint) if kind is TOOLS else ()
+        own = tuple(bytes(tool.shown_to(caller)) for tool in builtins if tool.is_listed(caller, rulebook))
         judged_as = principal.rights if rulebook.reads_principal else principal.id == ANONYMOUS.id
-        key = (kind, caller.era, caller.scope, listings, own, rulebook, judged_as)
+        key = (kind, caller.era, caller.endpoint, listings, own, rulebook, judged_as)
         if (items := self._merged.get(key)) is None:
             items = await self._merge(kind, caller, upstreams, listings, own)
             if len(items) < MAX_MERGED_BYTES / 2:
                 self._merged[key] = items
-        varies = self._policy.differs_by_caller or any(tool.personal for tool in self._own(kind, caller))
+        varies = self._policy.differs_by_caller or any(tool.personal for tool in builtins)
         private = CacheHints(private=varies or any(up.lists.differs_by_caller(kind) for up in upstreams))
         return Result({kind.field: items, **self.hints([private, *(c.hints for c in found)]).as_fields()})
 
-    def offers(self, tool: BuiltinTool, caller: Caller) -> bool:
-        usable = not tool.governed or self._policy.rulebook.plan(tool.subject, caller.principal).usable
-        return usable and tool.open_to(caller) and (tool.listed is None or tool.listed(caller))
-
-    def builtin(self, caller: Caller, name: str) -> BuiltinTool | None:
-        tool = self._builtin_names.get(name)
-        return tool if tool is not None and tool.open_to(caller) else None
-
     async def find(self, kind: ListKind, caller: Caller, name: str) -> Target:
         """Only upstreams whose prefix fits are consulted, so the cost does not grow with the catalog."""
-        scoped = caller.scope is not None
-        prefix, separated, _ = name.partition(SEPARATOR)
-        fitting = self._by_prefix.get(prefix, self._unprefixed) if separated else self._unprefixed
-        candidates = self.visible(caller) if scoped else fitting
+        endpoint = caller.endpoint
+        if prefixed := endpoint.prefixed:
+            prefix, separated, _ = name.partition(SEPARATOR)
+            fitting = self._by_prefix.get(prefix if separated else "", self._by_prefix[""])
+            candidates = [upstream for upstream in fitting if endpoint.serves(upstream.name)]
+        else:
+            candidates = self.upstreams.serving(endpoint)
         for freshness in _LOOKS:
             listings = {}
             for upstream in candidates:
                 listing = listings[upstream] = (
                     await self.visibility.listing(upstream, kind, caller, freshness)
                 ).listing
-                if listing and (entry := (listing.by_name if scoped else listing.by_exposed).get(name)):
+                if listing and (entry := (listing.by_exposed if prefixed else listing.by_name).get(name)):
                     return Target(kind, upstream, entry.name, entry)
         # One that the name points to by its prefix goes before one that takes any name.
         for upstream in sorted(candidates, key=lambda upstream: not upstream.prefix):
-            own = name if scoped or not upstream.prefix else name.partition(SEPARATOR)[2]
-            if target := _unlisted(kind, upstream, listings[upstream], own, None if scoped else name):
+            own = name.partition(SEPARATOR)[2] if prefixed and upstream.prefix else name
+            if target := _unlisted(kind, upstream, listings[upstream], own, name if prefixed else None):
                 return target
         raise RpcError(INVALID_PARAMS, kind.unknown(name))
 
     async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
         """Each rule and glob that matches no tool. An upstream that is down may have any."""
-        names, silent = [tool.name for tool in self._builtins], []
-        for upstream in self._all:
+        names, silent = [tool.name for tool in self.builtins.all], []
+        for upstream in list(self.upstreams.by_name.values()):
             listing = (await upstream.listing(TOOLS, GATEWAY, "known")).listing
             names += [upstream.name + SEPARATOR + name for name in (listing or EMPTY).by_name]
             silent += [upstream.name] * (listing is None)
         return list(rulebook.idle_globs(names, silent))
-
-    def _own(self, kind: ListKind, caller: Caller) -> Iterator[BuiltinTool]:
-        return (
-            tool for tool in self._builtins if kind is TOOLS and (caller.scope is None or not tool.governed)
-        )
 
     async def _merge(
         self,
@@ -137,11 +127,11 @@ class Catalog:
         listings: Sequence[Listing],
         own: Sequence[bytes],
     ) -> Raw:
-        rulebook, renamed = self._policy.rulebook, caller.scope is None
+        rulebook, renamed = self._policy.rulebook, caller.endpoint.prefixed
         entries, clashes = merge(upstreams, listings)
         items = []
         for number, (upstream, entry) in enumerate(entries, start=1):
-            if kind is TOOLS and self.builtin(caller, entry.exposed if renamed else entry.name):
+            if kind is TOOLS and self.builtins.find(caller, entry.exposed if renamed else entry.name):
                 clashes[upstream.name, entry.name] = "the gateway"
             elif not rulebook.restricts or _is_usable(
                 rulebook, Target(kind, upstream, entry.name, entry), caller.principal
@@ -164,17 +154,16 @@ def _unlisted(
     if listing is not None:
         own = listing.withheld_exposed.get(exposed or "", own)
         if own in listing.withheld:
-            return Target(kind, upstream, own, standing="withheld")
+            return Target(kind, upstream, own, status="withheld")
     if kind is TOOLS and upstream.settings.unlisted_tools == "forward":
-        return Target(
-            kind, upstream, own, (listing or EMPTY).by_name.get(own)
-        )  # its name may have had to change
-    return Target(kind, upstream, own, standing="unknown") if listing is None else None
+        # It may be listed after all, under a name that had to change.
+        return Target(kind, upstream, own, (listing or EMPTY).by_name.get(own))
+    return Target(kind, upstream, own, status="unknown") if listing is None else None
 
 
 def merge(
     upstreams: Sequence[Upstream], listings: Sequence[Listing]
-) -> tuple[list[tuple[Upstream, Entry]], dict[tuple[str, str], str]]:
+) -> tuple[list[tuple[Upstream, ListItem]], dict[tuple[str, str], str]]:
     """The entries in a stable order, and those that lost their name to an earlier upstream:
     (upstream, name) to the winner."""
     owners: dict[str, str] = {}

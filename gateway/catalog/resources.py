@@ -11,13 +11,14 @@ from cachetools import TTLCache
 from msgspec import Raw
 
 from gateway.base.clock import Clock
-from gateway.catalog.lists import Catalog
+from gateway.catalog.visibility import Visibility
 from gateway.protocol.call import Caller, Result
 from gateway.protocol.errors import INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError, quoted
 from gateway.protocol.fields import encode, read, without
 from gateway.store.contract import Put, Store, StoreError
 from gateway.upstream.lists.cache import Freshness
 from gateway.upstream.lists.listing import EMPTY, RESOURCES, TEMPLATES, TOOLS, Listing, ListKind
+from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
 HANDOUT_SECONDS = 7 * 86400
@@ -61,14 +62,17 @@ def _named_by_tools(tools: Listing) -> frozenset[str]:
 
 
 class ResourceRoutes:
-    def __init__(self, catalog: Catalog, store: Store, clock: Clock) -> None:
-        self._catalog = catalog
+    def __init__(
+        self, upstreams: UpstreamRegistry, visibility: Visibility, store: Store, clock: Clock
+    ) -> None:
+        self._upstreams = upstreams
+        self._visibility = visibility
         self._store = store
         self._clock = clock
         self._stored: TTLCache[str, str] = TTLCache(MAX_REMEMBERED, HANDOUT_SECONDS / 7, clock.now)
 
     async def find(self, caller: Caller, uri: str) -> Upstream:
-        upstreams = self._catalog.visible(caller)
+        upstreams = self._upstreams.serving(caller.endpoint)
         if len(upstreams) == 1:
             await upstreams[0].health.settled()
             return upstreams[0]
@@ -83,7 +87,7 @@ class ResourceRoutes:
 
     async def note(self, caller: Caller, upstream: Upstream, result: Result) -> None:
         """Remember who handed out the URIs in a result, for this principal alone."""
-        if len(self._catalog.upstreams) == 1 or "resources" not in upstream.offer(caller).features:
+        if len(self._upstreams.by_name) == 1 or "resources" not in upstream.offer(caller).features:
             return
         # Structured output is a tool's own data, in which a "uri" can be anything.
         searched = without(result.fields, "structuredContent").values()
@@ -98,12 +102,9 @@ class ResourceRoutes:
 
     async def _claimant(self, caller: Caller, uri: str, freshness: Freshness) -> Upstream | None:
         async def listings(kind: ListKind) -> list[tuple[Upstream, Listing]]:
-            upstreams = self._catalog.visible(caller)
+            upstreams = self._upstreams.serving(caller.endpoint)
             found = await asyncio.gather(
-                *(
-                    self._catalog.visibility.listing(upstream, kind, caller, freshness)
-                    for upstream in upstreams
-                )
+                *(self._visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
             )
             return [
                 (upstream, cached.listing or EMPTY) for upstream, cached in zip(upstreams, found, strict=True)
@@ -113,8 +114,8 @@ class ResourceRoutes:
             if uri in listing.by_name:
                 return upstream
         record = await self._store.get(_TABLE, _key(caller, uri))
-        giver = self._catalog.upstreams.get(record.value.decode()) if record else None
-        if giver is not None:
+        giver = self._upstreams.by_name.get(record.value.decode()) if record else None
+        if giver is not None and caller.endpoint.serves(giver.name):
             return giver
         best, best_fit = None, -1
         for upstream, listing in await listings(TEMPLATES):

@@ -8,17 +8,20 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from gateway.api.routes import Listed, PageQuery, Route, bad_cursor, listed, not_found
+from gateway.api.paging import Listed, PageQuery, bad_cursor, listed
+from gateway.api.routes import Route
+from gateway.base.errors import not_found
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
-from gateway.catalog.lists import Catalog, merge
+from gateway.catalog.lists import merge
 from gateway.catalog.target import Target
-from gateway.policy.rulebook import InForce
+from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.fields import opened, read
 from gateway.protocol.versions import Era
 from gateway.upstream.health import State
 from gateway.upstream.lists.listing import EMPTY, TOOLS
+from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
 
@@ -52,11 +55,15 @@ class UpstreamDetail(UpstreamStatus):
 
 
 async def survey(
-    catalog: Catalog, policy: InForce, redactor: Redactor, caller: Principal, upstream: Upstream
+    upstreams: UpstreamRegistry,
+    policy: CurrentPolicy,
+    redactor: Redactor,
+    caller: Principal,
+    upstream: Upstream,
 ) -> tuple[UpstreamStatus, list[Target]]:
     """An admin is shown every tool, and others those that they may use."""
-    rivals = [each for each in catalog.upstreams.values() if each.prefix in (upstream.prefix, "")]
-    rivals = rivals if upstream.prefix else list(catalog.upstreams.values())
+    rivals = [each for each in upstreams.by_name.values() if each.prefix in (upstream.prefix, "")]
+    rivals = rivals if upstream.prefix else list(upstreams.by_name.values())
     found = await asyncio.gather(*(rival.listing(TOOLS, GATEWAY, "known") for rival in rivals))
     listings = {rival: cached.listing or EMPTY for rival, cached in zip(rivals, found, strict=True)}
     entries, clashes = merge(rivals, list(listings.values()))
@@ -80,25 +87,26 @@ async def survey(
     return status, shown
 
 
-def upstream_routes(catalog: Catalog, policy: InForce, redactor: Redactor) -> list[Route]:
+def upstream_routes(upstreams: UpstreamRegistry, policy: CurrentPolicy, redactor: Redactor) -> list[Route]:
     async def list_upstreams(caller: Principal, query: PageQuery) -> Listed[UpstreamStatus]:
         """Each upstream's era, health and tools."""
         first = query.position()
         rest = list(
-            dropwhile(lambda upstream: first not in (None, upstream.name), catalog.upstreams.values())
+            dropwhile(lambda upstream: first not in (None, upstream.name), upstreams.by_name.values())
         )
         if first and not rest:
             raise bad_cursor()
         items = [
-            (await survey(catalog, policy, redactor, caller, upstream))[0] for upstream in rest[: query.limit]
+            (await survey(upstreams, policy, redactor, caller, upstream))[0]
+            for upstream in rest[: query.limit]
         ]
         return listed(items, rest[query.limit].name if len(rest) > query.limit else None)
 
     async def get_upstream(caller: Principal, id: str) -> UpstreamDetail:
         """One upstream, with its tools' descriptions."""
-        if id not in catalog.upstreams:
+        if id not in upstreams.by_name:
             raise not_found("upstream")
-        status, tools = await survey(catalog, policy, redactor, caller, catalog.upstreams[id])
+        status, tools = await survey(upstreams, policy, redactor, caller, upstreams.by_name[id])
         return UpstreamDetail(**asdict(status), details=list(map(_summary, status.tools, tools)))
 
     return [Route("GET", "/v1/upstreams", list_upstreams), Route("GET", "/v1/upstreams/{id}", get_upstream)]

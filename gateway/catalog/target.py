@@ -1,14 +1,15 @@
 """What a name or a URI leads to."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Raw, Struct
 
 from gateway.base.principal import Principal
-from gateway.policy.rulebook import Rulebook, Subject
+from gateway.policy.plan import Plan, Subject
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import INVALID_PARAMS, Denied
 from gateway.protocol.tools import Hints, ToolTraits
-from gateway.upstream.lists.listing import Entry, ListKind
+from gateway.upstream.lists.listing import ListItem, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.server import Upstream
 
@@ -17,10 +18,10 @@ class Target(Struct, frozen=True):
     kind: ListKind
     upstream: Upstream
     name: str  # the upstream's own, or a URI
-    entry: Entry | None = None  # if it is listed
+    entry: ListItem | None = None  # if it is listed
     # unknown: the name points to an upstream that could not say what it has.
-    standing: Literal["callable", "withheld", "unknown"] = "callable"
-    governed: bool = True
+    status: Literal["callable", "withheld", "unknown"] = "callable"
+    governed: ClassVar[bool] = True  # see BuiltinTool
 
     @property
     def traits(self) -> ToolTraits | None:
@@ -39,14 +40,17 @@ class Target(Struct, frozen=True):
         name, hints = upstream + SEPARATOR + self.name, traits.hints if traits else Hints()
         return Subject(category, name, upstream, hints, self.entry is not None)
 
+    def plan(self, rulebook: Rulebook, principal: Principal) -> Plan:
+        return rulebook.plan(self.subject, principal)
+
     def require_callable(self, asked_for: str, rulebook: Rulebook, principal: Principal) -> None:
         """That a server is away is told only to those who might use it."""
-        if self.standing == "withheld" or (
-            self.standing == "unknown"
+        if self.status == "withheld" or (
+            self.status == "unknown"
             and not rulebook.granting_globs(self.kind.feature, self.upstream.name, principal)
         ):
             raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
-        if self.standing == "unknown":
+        if self.status == "unknown":
             raise self.upstream.refusal(
                 self.upstream.health.unavailable(f"has not listed its {self.kind.field} yet")
             )

@@ -8,7 +8,8 @@ from cachetools import LRUCache
 
 from gateway.base.principal import Principal
 from gateway.catalog.target import Target
-from gateway.policy.rulebook import InForce, matches_any
+from gateway.policy.current import CurrentPolicy
+from gateway.policy.globs import matches_any
 from gateway.protocol.call import GATEWAY, Caller
 from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import KINDS, TOOLS, Listing, ListKind
@@ -25,7 +26,7 @@ Access = Literal["some", "none", "empty", "unknown"]
 
 
 class Visibility:
-    def __init__(self, policy: InForce) -> None:
+    def __init__(self, policy: CurrentPolicy) -> None:
         self._policy = policy
         self._judged: LRUCache[object, Access] = LRUCache(MAX_CACHED)
 
@@ -40,7 +41,7 @@ class Visibility:
                     access = await self._access(upstream, kind, caller)
                     if access == "none" or (access == "empty" and await self.hides(upstream, caller)):
                         caller = GATEWAY
-            elif upstream.settings.forward_identity and not self._granting(upstream, kind, caller.principal):
+            elif upstream.credentials.per_principal and not self._granting(upstream, kind, caller.principal):
                 caller = GATEWAY
         return await upstream.listing(kind, caller, freshness)
 

@@ -13,13 +13,15 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from gateway.api.routes import Api, ApiError
+from gateway.api.routes import Api
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
-from gateway.cli.commands.options import DEFAULT_CONFIG, DEFAULT_URL, Connection
+from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL, GatewayAccess
 from gateway.cli.failures import one_line_errors
+from gateway.cluster.upgrade import upgrade_store
+from gateway.http.errors import HttpError
 from gateway.settings.loader import load_server, load_settings
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
@@ -56,33 +58,34 @@ class Client:
         return found
 
 
-def run(connection: Connection, work: Callable[[Client], Awaitable[T]]) -> T:
+def run(access: GatewayAccess, work: Callable[[Client], Awaitable[T]]) -> T:
     """A command that can work on the store does so if it names a configuration file, or has no key."""
 
     async def main() -> T:
         async with AsyncExitStack() as stack:
-            if connection.on_store and (connection.config or not (connection.url or connection.key)):
-                return await work(await _on_store(stack, connection))
-            return await work(await _over_http(stack, connection))
+            if access.on_store and (access.config or not (access.url or access.key)):
+                return await work(await _on_store(stack, access))
+            return await work(await _over_http(stack, access))
 
     with one_line_errors():
         return asyncio.run(main())
 
 
-async def _on_store(stack: AsyncExitStack, connection: Connection) -> Client:
-    from gateway.app import store_routes
+async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:
+    from gateway.features.offline import store_routes
 
     settings, clock, background = (
-        load_settings(connection.config or DEFAULT_CONFIG, os.environ),
+        load_settings(access.config or DEFAULT_CONFIG, os.environ),
         Clock(),
         Background(),
     )
-    if (path := sqlite_path(settings.store)) and not path.exists() and connection.config is None:
+    if (path := sqlite_path(settings.store)) and not path.exists() and access.config is None:
         raise StoreError(f"{path} does not exist; name the gateway's configuration file with -c")
     print(f"Working directly on the store {path or 'in Redis'}", file=sys.stderr)
     stack.enter_context(logging_to_stderr(Redactor(settings.secrets()), debug=False))
     store = await open_store(settings.store, clock)
     stack.push_async_callback(store.close)
+    await upgrade_store(store)
     stack.push_async_callback(background.close)
     api = Api(store_routes(settings, store, clock, background))
     operator = Principal(f"cli:{getpass.getuser()}", roles=("admin",))
@@ -93,14 +96,12 @@ async def _on_store(stack: AsyncExitStack, connection: Connection) -> Client:
     return Client(send)
 
 
-async def _over_http(stack: AsyncExitStack, connection: Connection) -> Client:
-    if not connection.key or not connection.key.strip().isprintable():
+async def _over_http(stack: AsyncExitStack, access: GatewayAccess) -> Client:
+    if not access.key or not access.key.strip().isprintable():
         sys.exit("error: this needs a key or token: set MCP_GATEWAY_KEY, or pass --key")
-    base = connection.url or (
-        load_server(connection.config, os.environ).base_url if connection.config else DEFAULT_URL
-    )
+    base = access.url or (load_server(access.config, os.environ).base_url if access.config else DEFAULT_URL)
     base = base.rstrip("/").removesuffix("/mcp")
-    headers = {"Authorization": f"Bearer {connection.key.strip()}", "Content-Type": "application/json"}
+    headers = {"Authorization": f"Bearer {access.key.strip()}", "Content-Type": "application/json"}
     session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(WAIT_SECONDS))
     await stack.enter_async_context(session)
 
@@ -114,12 +115,14 @@ async def _over_http(stack: AsyncExitStack, connection: Connection) -> Client:
                 answer = _decode(await response.read() or b"null")
             if response.status < 300:
                 return answer
-            raise ApiError(response.status, answer["error"]["code"], answer["error"]["message"])
+            raise HttpError(response.status, answer["error"]["code"], answer["error"]["message"])
         except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or "no answer in time"
-            raise ApiError(503, "unreachable", f"cannot reach {base} (--url): {cause}") from None
+            raise HttpError(503, "unreachable", f"cannot reach {base} (--url): {cause}") from None
         except (ValueError, KeyError, TypeError):
-            raise ApiError(502, "unreadable", f"{base} does not answer like a gateway; check --url") from None
+            raise HttpError(
+                502, "unreadable", f"{base} does not answer like a gateway; check --url"
+            ) from None
 
     return Client(send)
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gateway.api.routes import ApiError
 from gateway.auth.identities import IdentityConflict
+from gateway.base.errors import RequestError
 from gateway.base.escaping import visible
 from gateway.settings.document import ConfigError
 from gateway.store.contract import StoreError
@@ -17,7 +17,7 @@ def one_line_errors() -> Iterator[None]:
         yield
     except ConfigError as error:
         sys.exit(f"error: {error}")
-    except ApiError as error:
+    except RequestError as error:
         sys.exit(f"error: {visible(str(error))}")
     except StoreError as error:
         sys.exit(f"error: store: {error}")

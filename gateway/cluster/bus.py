@@ -1,4 +1,4 @@
-"""Carries letters between processes over the store's channels: in order, at most once, and of any size."""
+"""Carries messages between processes over the store's channels: in order, at most once, and of any size."""
 
 import asyncio
 import secrets
@@ -22,24 +22,24 @@ EVERYONE = "everyone"
 # Redis disconnects a subscriber that it has to buffer megabytes for, so more than this goes by a record.
 MAX_INLINE_BYTES = 256 * 1024
 MAX_WAITING_BYTES = 256 << 20  # in each direction
-PARCEL_SECONDS = 120
-_PARCELS = "parcels"
+BLOB_SECONDS = 120
+_BLOBS = "parcels"
 
 
 class _Packet(Struct, array_like=True):
     sender: str
-    letters: list[bytes]
-    parcel: str | None = None  # the record that holds the letters instead
+    messages: list[bytes]
+    blob: str | None = None  # the record that holds the messages instead
 
 
-class Post(Generic[T]):
+class MessageBus(Generic[T]):
     def __init__(
         self,
         node: str,
         store: Store,
         clock: Clock,
         decode: Callable[[bytes], T],
-        on_letter: Callable[[str, T], None],
+        on_message: Callable[[str, T], None],
         on_undelivered: Callable[[str], None],
     ) -> None:
         self.failing = False
@@ -47,7 +47,7 @@ class Post(Generic[T]):
         self._store = store
         self._clock = clock
         self._decode = decode
-        self._on_letter = on_letter
+        self._on_message = on_message
         self._on_undelivered = on_undelivered
         self._outgoing: deque[tuple[str, bytes]] = deque()
         self._incoming: deque[bytes] = deque()
@@ -67,10 +67,10 @@ class Post(Generic[T]):
         await self._background.close(grace)
 
     async def is_heard(self, address: str) -> bool:
-        return await self._store.publish(_channel(address), msgspec.msgpack.encode(_Packet(self._node, [])))
+        return await has_listener(self._store, address)
 
-    def send(self, address: str, letter: T) -> None:
-        data = msgspec.msgpack.encode(letter)
+    def send(self, address: str, message: T) -> None:
+        data = msgspec.msgpack.encode(message)
         if self._outgoing_bytes > MAX_WAITING_BYTES:
             self._on_undelivered(address)
             return
@@ -81,23 +81,23 @@ class Post(Generic[T]):
 
     async def _send_all(self) -> None:
         while self._outgoing:
-            address, letters, size = self._outgoing[0][0], list[bytes](), 0
+            address, messages, size = self._outgoing[0][0], list[bytes](), 0
             while self._outgoing and self._outgoing[0][0] == address and size < MAX_INLINE_BYTES / 2:
-                letters.append(self._outgoing.popleft()[1])
-                size += len(letters[-1])
+                messages.append(self._outgoing.popleft()[1])
+                size += len(messages[-1])
             self._outgoing_bytes -= size
             try:
-                heard, self.failing = await self._publish(address, letters, size), False
+                heard, self.failing = await self._publish(address, messages, size), False
             except StoreError:
                 heard, self.failing = False, True
             if not heard:
                 self._on_undelivered(address)
 
-    async def _publish(self, address: str, letters: list[bytes], size: int) -> bool:
-        packet = _Packet(self._node, letters)
+    async def _publish(self, address: str, messages: list[bytes], size: int) -> bool:
+        packet = _Packet(self._node, messages)
         if size > MAX_INLINE_BYTES:
-            key, expires = f"{address} {secrets.token_hex(8)}", self._clock.now() + PARCEL_SECONDS
-            await self._store.commit([Put(_PARCELS, key, msgspec.msgpack.encode(letters), expires=expires)])
+            key, expires = f"{address} {secrets.token_hex(8)}", self._clock.now() + BLOB_SECONDS
+            await self._store.commit([Put(_BLOBS, key, msgspec.msgpack.encode(messages), expires=expires)])
             packet = _Packet(self._node, [], key)
         return await self._store.publish(_channel(address), msgspec.msgpack.encode(packet))
 
@@ -114,20 +114,22 @@ class Post(Generic[T]):
             self._incoming_bytes -= len(data)
             try:
                 packet = msgspec.msgpack.decode(data, type=_Packet)
-                for letter in await self._fetch(packet.parcel) if packet.parcel else packet.letters:
-                    self._on_letter(packet.sender, self._decode(letter))
+                for message in await self._fetch(packet.blob) if packet.blob else packet.messages:
+                    self._on_message(packet.sender, self._decode(message))
             except Exception:  # as from a release that speaks differently; the next may be fine
                 log.exception("cannot handle a message from another gateway process")
 
-    async def _fetch(self, parcel: str) -> list[bytes]:
+    async def _fetch(self, blob: str) -> list[bytes]:
         with suppress(StoreError):
-            if record := await self._store.get(_PARCELS, parcel):
-                if parcel.startswith(self._node):
-                    self._background.spawn(
-                        self._store.commit([Delete(_PARCELS, parcel)]), expected=(StoreError,)
-                    )
+            if record := await self._store.get(_BLOBS, blob):
+                if blob.startswith(self._node):
+                    self._background.spawn(self._store.commit([Delete(_BLOBS, blob)]), expected=(StoreError,))
                 return msgspec.msgpack.decode(record.value, type=list[bytes])
         return []
+
+
+async def has_listener(store: Store, address: str) -> bool:
+    return await store.publish(_channel(address), msgspec.msgpack.encode(_Packet("", [])))
 
 
 def _channel(address: str) -> str:

@@ -1,6 +1,6 @@
 """Notes and requests between gateway processes (nodes), and knowing which of them are alive.
 
-Letters can be lost, so nothing here waits on one alone: nodes beat, and compare their open requests.
+Messages can be lost, so nothing here waits on one alone: nodes send beats, and compare open requests.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
-from gateway.cluster.bus import EVERYONE, Post
+from gateway.cluster.bus import EVERYONE, MessageBus
 from gateway.store.contract import Store, StoreError
 
 T = TypeVar("T")
@@ -44,45 +44,45 @@ class Interrupted(Exception):
     """The other node may have started the request, but its answer will not come."""
 
 
-class _Letter(Struct, array_like=True, tag=True):
+class _Message(Struct, array_like=True, tag=True):
     pass
 
 
-class _Beat(_Letter):
+class _Beat(_Message):
     leaving: bool
 
 
-class _Note(_Letter):
+class _Note(_Message):
     topic: str
     body: bytes
 
 
-class _Begin(_Letter):
+class _Begin(_Message):
     id: str
     topic: str
     body: bytes
 
 
-class _Item(_Letter):
+class _Item(_Message):
     id: str
     body: bytes
 
 
-class _End(_Letter):
+class _End(_Message):
     id: str
     body: bytes | None  # None: there will be no answer
 
 
-class _Cancel(_Letter):
+class _Cancel(_Message):
     id: str
 
 
-class _Compare(_Letter):
+class _Compare(_Message):
     awaiting: list[str]
     serving: list[str]
 
 
-Letter = _Beat | _Note | _Begin | _Item | _End | _Cancel | _Compare
+Message = _Beat | _Note | _Begin | _Item | _End | _Cancel | _Compare
 
 
 class _Awaited(Struct):
@@ -97,37 +97,39 @@ class Relay:
         self.peers: set[str] = set()  # that take requests
         self._store = store
         self._clock = clock
-        decode = msgspec.msgpack.Decoder(Letter).decode
-        self._post: Post[Letter] = Post(self.node, store, clock, decode, self._receive, self._undelivered)
-        self._silence: Counter[str] = Counter()  # our beats since each node's last letter
+        decode = msgspec.msgpack.Decoder(Message).decode
+        self._bus: MessageBus[Message] = MessageBus(
+            self.node, store, clock, decode, self._receive, self._undelivered
+        )
+        self._silence: Counter[str] = Counter()  # our beats since each node's last message
         self._gone: TTLCache[str, bool] = TTLCache(10_000, 86400)
         self._doubts: dict[str, asyncio.Task[bool]] = {}
         self._listeners: dict[str, Callable[[bytes], None]] = {}
         self._services: dict[str, Callable[[bytes, Emit], Awaitable[Any]]] = {}
         self._awaited: dict[str, _Awaited] = {}
         self._serving: dict[str, tuple[str, asyncio.Task[bytes | None]]] = {}
-        self._work, self._chores = Background(), Background()
+        self._work, self._tasks = Background(), Background()
         self._leaving = False
 
     async def join(self) -> None:
-        others = await self._post.is_heard(EVERYONE)
-        await self._post.open()
-        self._chores.spawn(self._beat_forever())
+        others = await self._bus.is_heard(EVERYONE)
+        await self._bus.open()
+        self._tasks.spawn(self._beat_forever())
         if others:
             await asyncio.sleep(JOIN_SECONDS)  # for them to answer our first beat
 
     def leave(self) -> None:
         """Take no more requests. Those that are being served go on."""
         self._leaving = True
-        self._post.send(EVERYONE, _Beat(leaving=True))
+        self._bus.send(EVERYONE, _Beat(leaving=True))
 
     async def finish_serving(self) -> None:
         await self._work.finish()
 
     async def close(self) -> None:
         await self._work.close()
-        await self._chores.close()
-        await self._post.close(grace=1)
+        await self._tasks.close()
+        await self._bus.close(grace=1)
 
     def on(self, topic: str, kind: type[T], listener: Callable[[T], None]) -> None:
         decode = msgspec.json.Decoder(kind).decode
@@ -136,7 +138,7 @@ class Relay:
     def tell(self, topic: str, value: Any, node: str | None = None) -> None:
         """A note to one node or to all others. It may be lost."""
         if node is not None or self.peers:
-            self._post.send(node or EVERYONE, _Note(topic, msgspec.json.encode(value)))
+            self._bus.send(node or EVERYONE, _Note(topic, msgspec.json.encode(value)))
 
     def serve(self, topic: str, kind: type[T], service: Callable[[T, Emit], Awaitable[Any]]) -> None:
         decode = msgspec.json.Decoder(kind).decode
@@ -146,18 +148,18 @@ class Relay:
         self, node: str, topic: str, value: Any, on_item: Callable[[bytes], None] | None = None
     ) -> bytes:
         """The service's answer, encoded. Cancelling this cancels the service."""
-        if self._post.failing:
-            await self._post.is_heard(node)  # raises StoreError, unless the store is back
+        if self._bus.failing:
+            await self._bus.is_heard(node)  # raises StoreError, unless the store is back
         request_id, answer = secrets.token_hex(12), asyncio.get_running_loop().create_future()
         self._awaited[request_id] = _Awaited(node, on_item, answer)
         self._silence.setdefault(node, 0)
         try:
-            self._post.send(node, _Begin(request_id, topic, msgspec.json.encode(value)))
+            self._bus.send(node, _Begin(request_id, topic, msgspec.json.encode(value)))
             body: bytes | None = await answer
         finally:
             del self._awaited[request_id]
             if answer.cancelled():
-                self._post.send(node, _Cancel(request_id))
+                self._bus.send(node, _Cancel(request_id))
         if body is not None:
             return body
         with suppress(StoreError):
@@ -184,7 +186,7 @@ class Relay:
         async def check() -> bool:
             try:
                 for _ in range(3):
-                    if await self._post.is_heard(node):
+                    if await self._bus.is_heard(node):
                         return True
                     await asyncio.sleep(ABSENT_SECONDS / 3)
                 self._lose(node)
@@ -192,7 +194,7 @@ class Relay:
             finally:
                 del self._doubts[node]
 
-        self._doubts[node] = self._chores.spawn(check(), expected=(StoreError,))
+        self._doubts[node] = self._tasks.spawn(check(), expected=(StoreError,))
 
     async def _claim(self, request_id: str) -> bool:
         """The node that serves a request and the one that gives up on it race for this. One wins."""
@@ -200,45 +202,45 @@ class Relay:
             await self._store.increment(f"relay:{request_id}", expires=self._clock.now() + CLAIM_SECONDS) == 1
         )
 
-    def _receive(self, sender: str, letter: Letter) -> None:
+    def _receive(self, sender: str, message: Message) -> None:
         if sender == self.node:
-            if isinstance(letter, _Beat):
+            if isinstance(message, _Beat):
                 self._silence.update(self._silence.keys())
                 for node in [node for node, beats in self._silence.items() if beats > SILENT_BEATS]:
                     self._lose(node)
             return
         self._silence[sender] = 0
-        match letter:
+        match message:
             case _Beat(leaving=True):
                 self.peers.discard(sender)
                 self._gone[sender] = True
             case _Beat() if sender not in self.peers:
                 self.peers.add(sender)
                 self._gone.pop(sender, None)
-                self._post.send(sender, _Beat(self._leaving))
-            case _Note() if letter.topic in self._listeners:
-                self._listeners[letter.topic](letter.body)
+                self._bus.send(sender, _Beat(self._leaving))
+            case _Note() if message.topic in self._listeners:
+                self._listeners[message.topic](message.body)
             case _Begin() if (
-                self._leaving or letter.topic not in self._services or len(self._serving) >= MAX_SERVING
+                self._leaving or message.topic not in self._services or len(self._serving) >= MAX_SERVING
             ):
-                self._post.send(sender, _End(letter.id, None))
+                self._bus.send(sender, _End(message.id, None))
             case _Begin():
-                self._start_serving(sender, letter)
-            case _Item() if (awaited := self._awaited.get(letter.id)) and awaited.on_item:
-                awaited.on_item(letter.body)
-            case _End() if (awaited := self._awaited.get(letter.id)) and not awaited.answer.done():
-                awaited.answer.set_result(letter.body)
-            case _Cancel() if letter.id in self._serving:
-                self._serving[letter.id][1].cancel()
+                self._start_serving(sender, message)
+            case _Item() if (awaited := self._awaited.get(message.id)) and awaited.on_item:
+                awaited.on_item(message.body)
+            case _End() if (awaited := self._awaited.get(message.id)) and not awaited.answer.done():
+                awaited.answer.set_result(message.body)
+            case _Cancel() if message.id in self._serving:
+                self._serving[message.id][1].cancel()
             case _Compare():
-                for request_id in set(letter.awaiting) - self._serving.keys():
-                    self._post.send(sender, _End(request_id, None))
-                for request_id in set(letter.serving) - self._awaited.keys():
-                    self._post.send(sender, _Cancel(request_id))
+                for request_id in set(message.awaiting) - self._serving.keys():
+                    self._bus.send(sender, _End(request_id, None))
+                for request_id in set(message.serving) - self._awaited.keys():
+                    self._bus.send(sender, _Cancel(request_id))
 
     def _start_serving(self, sender: str, begin: _Begin) -> None:
         def emit(item: Any) -> None:
-            self._post.send(sender, _Item(begin.id, msgspec.json.encode(item)))
+            self._bus.send(sender, _Item(begin.id, msgspec.json.encode(item)))
 
         async def serve() -> bytes | None:
             if not await self._claim(begin.id):
@@ -247,7 +249,7 @@ class Relay:
 
         def finished(task: asyncio.Task[bytes | None]) -> None:
             del self._serving[begin.id]
-            self._post.send(
+            self._bus.send(
                 sender, _End(begin.id, None if task.cancelled() or task.exception() else task.result())
             )
 
@@ -277,18 +279,18 @@ class Relay:
     async def _beat_forever(self) -> None:
         beat = failures = 0
         while True:
-            if self._silence or self._post.failing or beat % LONELY_BEATS == 0:
-                self._post.send(EVERYONE, _Beat(self._leaving))
-            # Also when there is nothing to compare, since a letter that nobody takes shows a death.
-            letters = {node: _Compare([], []) for node in self._silence}
+            if self._silence or self._bus.failing or beat % LONELY_BEATS == 0:
+                self._bus.send(EVERYONE, _Beat(self._leaving))
+            # Also when there is nothing to compare, since a message that nobody takes shows a death.
+            messages = {node: _Compare([], []) for node in self._silence}
             if beat % COMPARE_BEATS == 0:
                 for request_id, awaited in self._awaited.items():
-                    letters.setdefault(awaited.node, _Compare([], [])).awaiting.append(request_id)
+                    messages.setdefault(awaited.node, _Compare([], [])).awaiting.append(request_id)
                 for request_id, (sender, _) in self._serving.items():
-                    letters.setdefault(sender, _Compare([], [])).serving.append(request_id)
-            for node, letter in letters.items():
-                self._post.send(node, letter)
-            failures = failures + 1 if self._post.failing else 0
+                    messages.setdefault(sender, _Compare([], [])).serving.append(request_id)
+            for node, message in messages.items():
+                self._bus.send(node, message)
+            failures = failures + 1 if self._bus.failing else 0
             if failures > SILENT_BEATS:
                 self._abandon(None)
             beat += 1

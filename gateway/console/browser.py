@@ -7,7 +7,8 @@ from urllib.parse import parse_qsl
 from aiohttp import web
 from yarl import URL
 
-from gateway.api.routes import ApiError, read_body
+from gateway.base.errors import Forbidden
+from gateway.http.bodies import read_body
 
 PATH = "/console"
 SESSION_COOKIE = "mcp_gateway_console"
@@ -24,8 +25,8 @@ HEADERS = {
 }
 
 
-def forged() -> ApiError:
-    return ApiError(403, "forbidden", "This form is out of date, or came from another site. Try again")
+def forged() -> Forbidden:
+    return Forbidden("This form is out of date, or came from another site. Try again")
 
 
 class Browser:

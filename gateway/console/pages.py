@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 from yarl import URL
 
-from gateway.api.routes import Api, ApiError
+from gateway.api.routes import Api
+from gateway.base.errors import RequestError
 from gateway.base.principal import Principal
 from gateway.console.chart import chart_of
 
@@ -51,7 +52,7 @@ class Action(Struct, frozen=True):
     body: Callable[[Mapping[str, str]], Any] = lambda _: None
 
 
-class Page(Struct, frozen=True):
+class ConsolePage(Struct, frozen=True):
     path: str
     template: str
     needs: str  # the route without which it is not offered
@@ -70,7 +71,7 @@ async def _inbox(visit: Visit) -> Values:
 async def _decision(visit: Visit) -> Values:
     decision, trust = await visit.call("GET /v1/decisions/{id}", visit.id), None
     if decision.trust_id:
-        with suppress(ApiError):  # the count is at zero
+        with suppress(RequestError):  # the count is at zero
             trust = await visit.call("GET /v1/trust/{id}", decision.trust_id)
     return {"decision": decision, "trust": trust}
 
@@ -140,14 +141,14 @@ _RESET = {"reset": Action("DELETE /v1/trust/{id}", "The count is back at zero.")
 _ERASE = {"delete": Action("DELETE /v1/memories/{id}", "The memory is erased.")}
 
 PAGES = (
-    Page("", "inbox", "GET /v1/decisions", _inbox, title="Inbox"),
-    Page("/decisions/{id}", "decision", "GET /v1/decisions", _decision, _VOTES, section="Inbox"),
-    Page("/activity", "activity", "GET /v1/activity", _activity, title="Activity"),
-    Page("/upstreams", "upstreams", "GET /v1/upstreams", _upstreams, title="Upstreams"),
-    Page("/upstreams/{id}", "upstream", "GET /v1/upstreams", _upstream, section="Upstreams"),
-    Page("/keys", "keys", "GET /v1/keys", _keys, _KEYS, "Keys"),
-    Page("/webhooks", "webhooks", "GET /v1/triggers", _webhooks, _WEBHOOKS, "Webhooks"),
-    Page("/triggers/{id}", "trigger", "GET /v1/triggers", _trigger, _WEBHOOKS, section="Webhooks"),
-    Page("/trust", "trust", "GET /v1/trust", _trust, _RESET, "Trust"),
-    Page("/memories", "memories", "GET /v1/memories", _memories, _ERASE, "Memories"),
+    ConsolePage("", "inbox", "GET /v1/decisions", _inbox, title="Inbox"),
+    ConsolePage("/decisions/{id}", "decision", "GET /v1/decisions", _decision, _VOTES, section="Inbox"),
+    ConsolePage("/activity", "activity", "GET /v1/activity", _activity, title="Activity"),
+    ConsolePage("/upstreams", "upstreams", "GET /v1/upstreams", _upstreams, title="Upstreams"),
+    ConsolePage("/upstreams/{id}", "upstream", "GET /v1/upstreams", _upstream, section="Upstreams"),
+    ConsolePage("/keys", "keys", "GET /v1/keys", _keys, _KEYS, "Keys"),
+    ConsolePage("/webhooks", "webhooks", "GET /v1/triggers", _webhooks, _WEBHOOKS, "Webhooks"),
+    ConsolePage("/triggers/{id}", "trigger", "GET /v1/triggers", _trigger, _WEBHOOKS, section="Webhooks"),
+    ConsolePage("/trust", "trust", "GET /v1/trust", _trust, _RESET, "Trust"),
+    ConsolePage("/memories", "memories", "GET /v1/memories", _memories, _ERASE, "Memories"),
 )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential
 from gateway.auth.keys import digest
-from gateway.auth.login import Vouched, login_provider, principal_of
+from gateway.auth.login import VerifiedLogin, login_provider, principal_of
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.base.sealing import Sealer
@@ -21,7 +21,7 @@ KEY_SECONDS = 12 * 3600
 OIDC_SECONDS = 3600
 
 
-class Session(Struct, frozen=True):
+class ConsoleSession(Struct, frozen=True):
     cookie: str
     principal: Principal
 
@@ -39,30 +39,32 @@ class ConsoleSessions:
         self._store = store
         self._clock = clock
 
-    async def start(self, proof: str | Vouched) -> Session:
+    async def start(self, proof: str | VerifiedLogin) -> ConsoleSession:
         """Raises BadCredential."""
         principal, cookie = await self._principal(proof), secrets.token_urlsafe(32)
         life = KEY_SECONDS if isinstance(proof, str) else OIDC_SECONDS
         sealed = Sealer(cookie.encode(), self._clock).seal(msgspec.json.encode(proof).decode(), (), life)
         expires = self._clock.now() + life
         await self._store.commit([Put(TABLE, digest(cookie), sealed.encode(), expires=expires)])
-        return Session(cookie, principal)
+        return ConsoleSession(cookie, principal)
 
-    async def find(self, cookie: str) -> Session | None:
+    async def find(self, cookie: str) -> ConsoleSession | None:
         record = await self._store.get(TABLE, digest(cookie)) if cookie else None
         proof = Sealer(cookie.encode(), self._clock).open(record.value.decode(), ()) if record else None
         if proof is None:
             return None
         try:
-            return Session(cookie, await self._principal(msgspec.json.decode(proof, type=str | Vouched)))
+            return ConsoleSession(
+                cookie, await self._principal(msgspec.json.decode(proof, type=str | VerifiedLogin))
+            )
         except BadCredential:
             return None
 
     async def end(self, cookie: str) -> None:
         await self._store.commit([Delete(TABLE, digest(cookie))])
 
-    async def _principal(self, proof: str | Vouched) -> Principal:
-        if isinstance(proof, Vouched):
+    async def _principal(self, proof: str | VerifiedLogin) -> Principal:
+        if isinstance(proof, VerifiedLogin):
             provider = login_provider(self._authenticator, proof.name)
             if provider.settings.issuer != proof.claims["iss"]:
                 raise BadCredential("its issuer has changed")

@@ -6,11 +6,11 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from gateway.api.routes import ApiError
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.grant import BadCredential
-from gateway.auth.login import Flow, SplitIdentity, Vouched, authorization_url, login_providers, redeem
+from gateway.auth.login import Flow, SplitIdentity, VerifiedLogin, authorization_url, login_providers, redeem
 from gateway.base.clock import Clock
+from gateway.base.errors import NotFound
 from gateway.base.sealing import Sealer
 from gateway.console.browser import SESSION_COOKIE, Browser
 from gateway.console.sessions import ConsoleSessions
@@ -65,7 +65,7 @@ class SignIn:
         try:
             url = await authorization_url(self._authenticator, flow, self._callback)
         except BadCredential:
-            raise ApiError(404, "not_found", "There is no such identity provider") from None
+            raise NotFound("There is no such identity provider") from None
         response = self._browser.send_to(url)
         sealed = self._sealer.seal(msgspec.json.encode(flow).decode(), ("login",), FLOW_SECONDS)
         self._browser.set_cookie(response, FLOW_COOKIE, sealed, FLOW_SECONDS)
@@ -77,10 +77,10 @@ class SignIn:
             return await self._page("", 401, "That sign-in took too long, or began in another browser.")
         flow = msgspec.json.decode(opened, type=Flow)
         try:
-            vouched = await redeem(
+            verified = await redeem(
                 self._authenticator, flow, self._callback, request.query, self._clock.now()
             )
-            response = await self._admit(request, vouched, flow.then)
+            response = await self._admit(request, verified, flow.then)
         except (BadCredential, ProviderError) as error:
             log.warning("console sign-in failed", issuer=flow.name, reason=str(error))
             why = (
@@ -92,7 +92,7 @@ class SignIn:
         self._browser.set_cookie(response, FLOW_COOKIE, "", 0)
         return response
 
-    async def _admit(self, request: web.Request, proof: str | Vouched, then: str) -> web.Response:
+    async def _admit(self, request: web.Request, proof: str | VerifiedLogin, then: str) -> web.Response:
         session = await self._sessions.start(proof)
         if earlier := request.cookies.get(SESSION_COOKIE):
             await self._sessions.end(earlier)

@@ -10,15 +10,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from gateway.api.routes import ID_PATTERN, Api, ApiError, store_unavailable
-from gateway.approvals.feed import Change, Feed
+from gateway.api.routes import ID_PATTERN, Api
+from gateway.approvals.feed import Change, DecisionFeed
 from gateway.base.clock import Clock
+from gateway.base.errors import NotFound, RequestError
 from gateway.console.browser import HEADERS, PATH, SESSION_COOKIE, Browser, forged
 from gateway.console.export import FORMATS, export_activity
-from gateway.console.pages import PAGES, Page, Visit
-from gateway.console.sessions import ConsoleSessions, Session
+from gateway.console.pages import PAGES, ConsolePage, Visit
+from gateway.console.sessions import ConsoleSession, ConsoleSessions
 from gateway.console.sign_in import SignIn
 from gateway.frontend.reply import Reply
+from gateway.http.errors import HttpError, as_http_error
 from gateway.http.throttle import Throttle
 from gateway.outbound.oauth import ProviderError
 from gateway.protocol.classify import Accepts
@@ -27,7 +29,7 @@ from gateway.store.contract import StoreError
 RECHECK_SECONDS = 5.0  # between checks of a quiet stream's session
 _STREAM_ONLY = Accepts(json=False, stream=True, names_stream=True)
 _STATIC = Path(__file__).with_name("static")
-SignedIn = Callable[[web.Request, Session], Awaitable[web.StreamResponse]]
+SignedIn = Callable[[web.Request, ConsoleSession], Awaitable[web.StreamResponse]]
 
 
 class Console:
@@ -36,7 +38,7 @@ class Console:
         browser: Browser,
         sessions: ConsoleSessions,
         api: Api,
-        feed: Feed,
+        feed: DecisionFeed,
         throttle: Throttle,
         clock: Clock,
     ) -> None:
@@ -71,12 +73,10 @@ class Console:
         async def handle(request: web.Request) -> web.StreamResponse:
             try:
                 return await handler(request)
-            except StoreError as error:
-                fault = store_unavailable(error)
             except ProviderError as error:
-                fault = ApiError(503, "identity_provider_unavailable", f"The identity provider {error}")
-            except ApiError as error:
-                fault = error
+                fault = HttpError(503, "identity_provider_unavailable", f"The identity provider {error}")
+            except (RequestError, StoreError) as error:
+                fault = as_http_error(error)
             return await self._browser.page("error", fault.status, fault=fault)
 
         return handle
@@ -97,58 +97,59 @@ class Console:
 
         return handle
 
-    async def _show(self, page: Page, request: web.Request, session: Session) -> web.Response:
+    async def _show(self, page: ConsolePage, request: web.Request, session: ConsoleSession) -> web.Response:
         visit = self._visit(request, session, {})
         done = page.actions.get(request.query.get("done", ""))
         own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"  # not someone's link
         return await self._render(page, visit, session, 200, notice=done.notice if done and own else None)
 
-    async def _act(self, page: Page, request: web.Request, session: Session) -> web.Response:
+    async def _act(self, page: ConsolePage, request: web.Request, session: ConsoleSession) -> web.Response:
         visit = self._visit(request, session, form := await self._form(request, session))
         if (action := page.actions.get(form.get("do", ""))) is None:
             raise forged()
         try:
             answer = await visit.call(action.route, form.get("id", visit.id), action.body(form))
-        except ApiError as error:
-            return await self._render(page, visit, session, error.status, error=f"{error}.")
+        except RequestError as error:
+            return await self._render(page, visit, session, as_http_error(error).status, error=f"{error}.")
         if action.notice is None:
             return await self._render(page, self._visit(request, session, {}), session, 200, answer=answer)
         return self._browser.send_to(str(request.rel_url.update_query(done=form["do"])).removeprefix(PATH))
 
     async def _render(
-        self, page: Page, visit: Visit, session: Session, status: int, **told: object
+        self, page: ConsolePage, visit: Visit, session: ConsoleSession, status: int, **told: object
     ) -> web.Response:
         sections = [each for each in self._pages if each.title and visit.may(each.needs)]
         shared = {"visit": visit, "token": session.form_token, "sections": sections, "page": page}
         try:
             values = await page.load(visit)
-        except ApiError as fault:
+        except RequestError as error:
+            fault = as_http_error(error)
             return await self._browser.page("error", fault.status, fault=fault, **shared)
         now = self._clock.moment()
         return await self._browser.page(page.template, status, now=now, **shared, **values, **told)
 
-    def _visit(self, request: web.Request, session: Session, form: dict[str, str]) -> Visit:
+    def _visit(self, request: web.Request, session: ConsoleSession, form: dict[str, str]) -> Visit:
         query = {name: value.strip() for name, value in request.query.items() if name != "done"}
         return Visit(self._api, session.principal, request.match_info.get("id"), query, form)
 
-    async def _form(self, request: web.Request, session: Session) -> dict[str, str]:
+    async def _form(self, request: web.Request, session: ConsoleSession) -> dict[str, str]:
         form = await self._browser.form(request)
         if not hmac.compare_digest(form.get("token", "").encode(), session.form_token.encode()):
             raise forged()
         return form
 
-    async def _sign_out(self, request: web.Request, session: Session) -> web.Response:
+    async def _sign_out(self, request: web.Request, session: ConsoleSession) -> web.Response:
         await self._form(request, session)
         await self._sessions.end(session.cookie)
         response = self._browser.send_to("/sign-in")
         self._browser.set_cookie(response, SESSION_COOKIE, "", 0)
         return response
 
-    async def _export(self, request: web.Request, session: Session) -> web.StreamResponse:
+    async def _export(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
         visit = self._visit(request, session, {})
         return await export_activity(request, visit, partial(self._is_current, session))
 
-    async def _changes(self, request: web.Request, session: Session) -> web.StreamResponse:
+    async def _changes(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
         """Says only that something has changed. The page then loads itself again, with all checks."""
         with self._feed.watching(None) as due, Reply(request, _STREAM_ONLY, self._clock) as reply:
 
@@ -165,7 +166,7 @@ class Console:
                         reply.write(b"data: changed\n\n")
             return await reply.finish("ended")
 
-    async def _is_current(self, session: Session) -> bool:
+    async def _is_current(self, session: ConsoleSession) -> bool:
         try:
             return await self._sessions.find(session.cookie) == session
         except (StoreError, ProviderError):
@@ -174,7 +175,7 @@ class Console:
     async def _elsewhere(self, request: web.Request) -> web.Response:
         if not request.match_info["rest"]:
             return self._browser.send_to("")
-        raise ApiError(404, "not_found", "There is no such page")
+        raise NotFound("There is no such page")
 
 
 async def _static(request: web.Request) -> web.FileResponse:

@@ -1,7 +1,7 @@
 """The MCP endpoint: the checks that both eras share, and the hand-over to one of them."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -9,12 +9,16 @@ from aiohttp import web
 from msgspec import Raw
 
 from gateway.activity.events import Outcome
-from gateway.api.routes import ApiError, json_response, read_body
-from gateway.auth.open_requests import Bearer
-from gateway.base.lockstep import Lockstep
+from gateway.auth.open_requests import OpenRequest
+from gateway.base.errors import RequestError
+from gateway.base.lockstep import in_lockstep
+from gateway.base.principal import Principal
 from gateway.frontend.exchange import Exchange
 from gateway.frontend.legacy.transport import LegacyFrontend
 from gateway.frontend.modern import ModernFrontend
+from gateway.http.authentication import Authentication
+from gateway.http.bodies import json_response, read_body
+from gateway.http.errors import HttpError
 from gateway.http.throttle import Throttle
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.protocol import headers as names
@@ -22,6 +26,7 @@ from gateway.protocol import versions
 from gateway.protocol.call import Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES
 from gateway.protocol.classify import Legacy, accepts, classify, mcp_headers, stated_version
+from gateway.protocol.endpoint import MAIN_ENDPOINT, Endpoint
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Rejection, quoted
 from gateway.protocol.fields import opened
 from gateway.protocol.measure import holds_more_than, nests_deeper_than
@@ -37,83 +42,93 @@ MAX_RECORDED_MEMBERS = 1000  # of a batch that is refused whole
 _BOM = b"\xef\xbb\xbf"
 
 
-class Endpoint:
+class EndpointHandler:
     def __init__(
         self,
         limits: Limits,
-        upstreams: Collection[str],
+        find_endpoint: Callable[[str], Endpoint | None],
         throttle: Throttle,
         modern: ModernFrontend,
         legacy: LegacyFrontend,
         tool_calls: ToolCalls,
     ) -> None:
         self._limits = limits
-        self._upstreams = upstreams
+        self._find_endpoint = find_endpoint
         self._throttle = throttle
         self._modern = modern
         self._legacy = legacy
         self._tool_calls = tool_calls
-        self._lockstep = Lockstep()
 
-    async def post(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
-        principal = bearer.grant.principal
+    def routes(self, path: str, authentication: Authentication) -> list[web.RouteDef]:
+        post = in_lockstep(self._post, and_after=True)
+        handlers = {"POST": post, "GET": self._get_or_delete, "DELETE": self._get_or_delete}
+        return [
+            web.RouteDef(
+                method,
+                path + suffix,
+                authentication.require_auth(handler, mcp=True),
+                {"allow_head": False} if method == "GET" else {},
+            )
+            for suffix in ("", "/", "/{endpoint}", "/{endpoint}/")
+            for method, handler in handlers.items()
+        ]
+
+    async def _post(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
+        principal = open_request.grant.principal
         data = (await read_body(http)).removeprefix(_BOM)
         values = self._limits.json_values
         if len(data) > values and await _measure(holds_more_than, data, values):
             message = f"The request holds more than {values} JSON values (limits.json_values)"
-            raise ApiError(413, "request_too_large", message)
+            raise HttpError(413, "request_too_large", message)
         log.debug("request", principal=principal.id, path=http.path, message=data)
-        exchange = _exchange(http, bearer, len(data))
         try:
             self._throttle.enter(principal.id)
             try:
-                with self._lockstep:
-                    response = await self._dispatch(exchange, data)
-                    await self._lockstep
-                return response
+                return await self._dispatch(self._exchange(http, open_request, len(data)), data)
             finally:
                 self._throttle.leave(principal.id)
-        except (Rejection, ApiError, StoreError) as error:
+        except (Rejection, RequestError, StoreError) as error:
             body: Message | list[Raw] = []
             with suppress(Rejection):
                 body = _parse(data)
-            await self._record(exchange, body, _outcome(error))
+            await self._record(http, principal, len(data), body, _outcome(error))
             if isinstance(error, Rejection):
                 return _rejected(error, body)
             raise
 
-    async def get_or_delete(self, http: web.Request, bearer: Bearer) -> web.StreamResponse:
-        principal, bearer.standing = bearer.grant.principal, True
-        exchange = _exchange(http, bearer, 0)
-        self._check_scope(exchange)
+    async def _get_or_delete(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
+        principal, open_request.is_stream = open_request.grant.principal, True
+        exchange = self._exchange(http, open_request, 0)
         log.debug("request", principal=principal.id, path=http.path, method=http.method)
         self._throttle.enter(principal.id)
         try:
             version = stated_version(mcp_headers(http.headers.items()))
             if version == versions.MODERN:
                 message = f"Revision {version} has no sessions and no GET stream; use POST"
-                raise ApiError(405, "method_not_allowed", message, {"Allow": "POST"})
+                raise HttpError(405, "method_not_allowed", message, {"Allow": "POST"})
             if http.method == "DELETE":
                 return await self._legacy.delete(exchange)
             if not exchange.accepts.stream:
-                raise ApiError(406, "not_acceptable", "Accept must admit text/event-stream")
+                raise HttpError(406, "not_acceptable", "Accept must admit text/event-stream")
             return await self._legacy.get(exchange)
         except Rejection as rejection:
             return _rejected(rejection, [])
         finally:
             self._throttle.leave(principal.id)
 
-    def _check_scope(self, exchange: Exchange) -> None:
-        if exchange.scope is not None and exchange.scope not in self._upstreams:
-            raise ApiError(404, "unknown_upstream", f"There is no upstream named {quoted(exchange.scope)}")
+    def _exchange(self, http: web.Request, open_request: OpenRequest, size: int) -> Exchange:
+        name = http.match_info.get("endpoint")
+        if (endpoint := MAIN_ENDPOINT if name is None else self._find_endpoint(name)) is None:
+            raise HttpError(404, "unknown_upstream", f"There is no upstream named {quoted(name or '')}")
+        accepted = accepts(http.headers.get("Accept", ""))
+        return Exchange(http, open_request.grant.principal, open_request, endpoint, accepted, size)
 
     async def _dispatch(self, exchange: Exchange, data: bytes) -> web.StreamResponse:
-        self._check_scope(exchange)
         media_type = exchange.http.headers.get("Content-Type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
-            raise ApiError(415, "unsupported_media_type", "The Content-Type must be application/json")
+            raise HttpError(415, "unsupported_media_type", "The Content-Type must be application/json")
         if not exchange.accepts.json and not exchange.accepts.stream:
-            raise ApiError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
+            raise HttpError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
         body, depth, batch = _parse(data), self._limits.json_depth, self._limits.batch
         if await _measure(nests_deeper_than, data, depth):
             raise Rejection(
@@ -124,23 +139,24 @@ class Endpoint:
                 raise Rejection(INVALID_REQUEST, f"A batch holds 1 to {batch} messages (limits.batch)")
             self._throttle.spend(exchange.principal.id, len(body) - 1)
         route = classify(mcp_headers(exchange.http.headers.items()), body)
-        await self._lockstep
         if route is None:
             return web.Response(status=202)
         if isinstance(route, Legacy):
             return await self._legacy.post(exchange, route.version, body)
-        exchange.bearer.standing = route.request.method == "subscriptions/listen"
+        exchange.open_request.is_stream = route.request.method == "subscriptions/listen"
         return await self._modern.post(exchange, route)
 
-    async def _record(self, exchange: Exchange, body: Message | list[Raw], outcome: Outcome) -> None:
-        """A `tools/call` gets its event even when it is turned away at the door."""
+    async def _record(
+        self, http: web.Request, principal: Principal, size: int, body: Message | list[Raw], outcome: Outcome
+    ) -> None:
+        """A `tools/call` gets its event even when it is refused here."""
         messages: list[Message] = [] if isinstance(body, list) else [body]
         for member in body[:MAX_RECORDED_MEMBERS] if isinstance(body, list) else ():
             with suppress(Rejection):
                 messages.append(parse_one(member))
-        version = exchange.http.headers.get(names.VERSION, "")
+        version = http.headers.get(names.VERSION, "")
         caller = Caller(
-            exchange.principal,
+            principal,
             version if version in versions.SUPPORTED else versions.UNSTATED,
             NO_CAPABILITIES,
         )
@@ -150,17 +166,12 @@ class Endpoint:
                 message.method,
                 message.params,
                 opened(message.params.get("_meta")),
-                size=exchange.size,
+                size=size,
             )
             for message in messages
             if isinstance(message, Request) and message.method == "tools/call"
         ]
         await self._tool_calls.turned_away(calls, outcome)
-
-
-def _exchange(http: web.Request, bearer: Bearer, size: int) -> Exchange:
-    scope, accepted = http.match_info.get("upstream"), accepts(http.headers.get("Accept", ""))
-    return Exchange(http, bearer.grant.principal, bearer, scope, accepted, size)
 
 
 async def _measure(exceeds: Callable[[bytes, int], bool], data: bytes, limit: int) -> bool:
@@ -176,10 +187,10 @@ def _parse(data: bytes) -> Message | list[Raw]:
     return parse(data)
 
 
-def _outcome(error: Rejection | ApiError | StoreError) -> Outcome:
+def _outcome(error: Rejection | RequestError | StoreError) -> Outcome:
     if isinstance(error, StoreError):
         return "upstream_error"
-    return "rate_limited" if error.status == 429 else "invalid"
+    return "rate_limited" if error.code == "rate_limited" else "invalid"
 
 
 def _rejected(rejection: Rejection, body: Message | list[Raw]) -> web.Response:

@@ -3,15 +3,16 @@
 from aiohttp import web
 from msgspec import Struct
 
-from gateway.auth.open_requests import Bearer
+from gateway.auth.open_requests import OpenRequest
 from gateway.base.principal import Principal
 from gateway.protocol.classify import Accepts
+from gateway.protocol.endpoint import Endpoint
 
 
 class Exchange(Struct, frozen=True):
     http: web.Request
     principal: Principal
-    bearer: Bearer
-    scope: str | None  # the upstream named in the URL, if one was
+    open_request: OpenRequest
+    endpoint: Endpoint
     accepts: Accepts
     size: int = 0  # of the body

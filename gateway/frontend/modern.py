@@ -32,7 +32,7 @@ class ModernFrontend:
             exchange.principal,
             versions.MODERN,
             route.capabilities,
-            exchange.scope,
+            exchange.endpoint,
             None,
             route.info,
             route.log_level,

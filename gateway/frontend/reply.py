@@ -8,6 +8,7 @@ import structlog
 from aiohttp import web
 
 from gateway.base.clock import Clock
+from gateway.http.bodies import STREAM
 from gateway.protocol import sse
 from gateway.protocol.classify import Accepts
 from gateway.protocol.fields import encode
@@ -22,7 +23,6 @@ MAX_UNSENT_BYTES = 256 << 20
 FINISH_SECONDS = 120.0
 SLICE_BYTES = 256 << 10  # more is written in slices, since each write is copied on its way out
 
-STREAM = web.RequestKey("stream", web.StreamResponse)  # the response, once its request has one
 _STREAM_HEADERS = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _JSON_HEADERS = {"Content-Type": "application/json"}
 

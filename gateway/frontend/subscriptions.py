@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from gateway.approvals.feed import Feed
+from gateway.approvals.feed import DecisionFeed
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.catalog.changes import Changes
@@ -37,7 +37,7 @@ class _Filter(Struct, rename="camel", omit_defaults=True):
 
 
 class Subscriptions:
-    def __init__(self, router: Router, changes: Changes, decisions: Feed, clock: Clock) -> None:
+    def __init__(self, router: Router, changes: Changes, decisions: DecisionFeed, clock: Clock) -> None:
         self._router = router
         self._changes = changes
         self._decisions = decisions

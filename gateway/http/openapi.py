@@ -12,7 +12,8 @@ from aiohttp import web
 from msgspec import Struct
 
 from gateway import __version__
-from gateway.api.routes import ID_PATTERN, Route, json_response
+from gateway.api.routes import ID_PATTERN, Route
+from gateway.http.bodies import json_response
 
 _REFERENCE = "#/components/schemas/{name}"
 

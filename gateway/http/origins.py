@@ -6,7 +6,7 @@ from functools import lru_cache
 from aiohttp import web
 from yarl import URL
 
-from gateway.api.routes import ApiError
+from gateway.http.errors import HttpError
 from gateway.settings.model import Server
 from gateway.settings.section import is_loopback
 
@@ -38,7 +38,7 @@ class Origins:
     def check(self, request: web.Request) -> None:
         origin = request.headers.get("Origin")
         if origin is not None and not self._allows(origin):
-            raise ApiError(
+            raise HttpError(
                 403,
                 "forbidden_origin",
                 "This Origin is neither server.public_url's nor in server.cors.allow_origins",
@@ -46,7 +46,9 @@ class Origins:
         if self._loopback_only:  # a page can point its own name at 127.0.0.1, but the Host still shows it
             host, loopback = _host_of(f"http://{request.headers.get('Host', 'localhost')}")
             if not loopback and host not in self._public_hosts:
-                raise ApiError(403, "forbidden_host", "This Host is neither loopback nor server.public_url's")
+                raise HttpError(
+                    403, "forbidden_host", "This Host is neither loopback nor server.public_url's"
+                )
 
     def preflight(self, request: web.Request) -> web.Response:
         # CORS has no wildcard for part of a name, so the Mcp-Param-* headers asked for are echoed.

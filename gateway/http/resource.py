@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from gateway.api.routes import ApiError
+from gateway.http.errors import HttpError
 from gateway.settings.model import Settings
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
@@ -13,6 +13,9 @@ class ProtectedResource:
     """Every URL here comes from `server.public_url`, never from a request's headers."""
 
     def __init__(self, settings: Settings) -> None:
+        self.use(settings)
+
+    def use(self, settings: Settings) -> None:
         self._base = settings.server.base_url
         self._path = settings.server.path
         self._name = settings.server.name
@@ -37,14 +40,14 @@ class ProtectedResource:
             **({"scopes_supported": self._scopes} if self._scopes else {}),
         }
 
-    def unauthorized(self, path: str, code: str, message: str) -> ApiError:
+    def unauthorized(self, path: str, code: str, message: str) -> HttpError:
         error = None if code == "missing_credential" else "invalid_token"
-        return ApiError(401, code, message, self._challenge(path, error, self._scopes))
+        return HttpError(401, code, message, self._challenge(path, error, self._scopes))
 
-    def insufficient_scope(self, path: str, scopes: tuple[str, ...]) -> ApiError:
+    def insufficient_scope(self, path: str, scopes: tuple[str, ...]) -> HttpError:
         code = "insufficient_scope"
         message = f"The token needs these scopes: {' '.join(scopes)}"
-        return ApiError(403, code, message, self._challenge(path, code, scopes))
+        return HttpError(403, code, message, self._challenge(path, code, scopes))
 
     def _challenge(self, path: str, error: str | None, scopes: tuple[str, ...]) -> dict[str, str]:
         place = f"{self._base}{WELL_KNOWN}{path if self._is_endpoint(path) else self._path}"

@@ -8,8 +8,8 @@ from typing import Any
 from cachetools import LRUCache
 from msgspec import Struct
 
-from gateway.api.routes import ApiError
 from gateway.base.clock import Clock
+from gateway.http.errors import HttpError
 from gateway.settings.model import Limits
 
 MAX_TRACKED = 100_000
@@ -60,5 +60,5 @@ class Throttle:
             del self._open[principal]
 
 
-def _too_many(message: str, wait: float) -> ApiError:
-    return ApiError(429, "rate_limited", message, {"Retry-After": str(math.ceil(wait))})
+def _too_many(message: str, wait: float) -> HttpError:
+    return HttpError(429, "rate_limited", message, {"Retry-After": str(math.ceil(wait))})

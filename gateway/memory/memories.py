@@ -2,18 +2,18 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gateway.api.routes import ApiError, invalid, not_found
 from gateway.base.clock import Clock
+from gateway.base.errors import Forbidden, InvalidRequest, RequestError, WrongState, not_found
 from gateway.base.principal import Principal
-from gateway.memory.entries import SHARED, Entries, Memory, Scope, private_space, text_index
-from gateway.memory.index import Search
+from gateway.memory.entries import SHARED, Entries, Memory, Scope, Stored, private_space, text_index
+from gateway.memory.index import MemoryIndex
 from gateway.protocol.errors import quoted
-from gateway.settings import model
-from gateway.store.contract import ABSENT, Conflict, Write
+from gateway.settings.model import MemorySettings
+from gateway.store.contract import ABSENT, Write
+from gateway.store.retry import retry_on_conflict
 
 MAX_CHARACTERS = 32_000
 MAX_TAGS = MAX_LINKS = 32
@@ -31,15 +31,15 @@ def spaces_of(caller: Principal, scope: Scope | None) -> list[str]:
 
 def check_text(text: str) -> None:
     if not text.strip():
-        raise invalid("The memory is empty")
+        raise InvalidRequest("The memory is empty")
     if len(text) > MAX_CHARACTERS:
-        raise invalid(
+        raise InvalidRequest(
             f"The memory has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}; split it"
         )
 
 
 class Memories:
-    def __init__(self, settings: model.Memory, entries: Entries, search: Search, clock: Clock) -> None:
+    def __init__(self, settings: MemorySettings, entries: Entries, search: MemoryIndex, clock: Clock) -> None:
         self.entries = entries
         self._settings = settings
         self._search = search
@@ -67,16 +67,8 @@ class Memories:
         owner, now = owner_of(caller), self._clock.moment()
         new = Memory(new_id(), text, scope, _joined(tags), _joined(links), owner, caller.id, 1, now, now)
         (stored,) = await self._search.embedded([new])
-        while True:
-            async with self.entries.turn(owner) as turn:
-                if twin := await self._twin(new):
-                    break
-                await self._require_room(owner, 1)
-                with suppress(Conflict):
-                    await self.entries.commit(
-                        [turn, self.entries.put(stored, ABSENT), self.entries.noting(new)]
-                    )
-                    return new
+        if (twin := await self._add(stored)) is None:
+            return new
         return await self.update(
             caller,
             twin.id,
@@ -84,30 +76,29 @@ class Memories:
             lambda old: replace(old, tags=_joined(old.tags, tags), links=_joined(old.links, links)),
         )
 
+    @retry_on_conflict
     async def update(
         self, caller: Principal, memory_id: str, version: int | None, change: Callable[[Memory], Memory]
     ) -> Memory:
         owner = (await self.get(caller, memory_id)).owner
-        while True:
-            async with self.entries.turn(owner) as turn:
-                stored, record_version = await self.entries.records.get(memory_id)
-                if stored is None:
-                    raise not_found("memory")
-                old, new = stored.entry, change(stored.entry)
-                self._require_keeper(caller, old)
-                if version not in (None, old.version):
-                    message = f"The memory is now at version {old.version}; read it again, and then update it"
-                    raise ApiError(409, "stale_version", message)
-                if new == old:
-                    return old
-                await self._check_change(caller, old, new)
-                new = replace(new, author=caller.id, version=old.version + 1, updated_at=self._clock.moment())
-                (stored,) = await self._search.embedded([new])
-                with suppress(Conflict):
-                    await self.entries.commit(
-                        [turn, self.entries.put(stored, record_version), self.entries.noting(new)]
-                    )
-                    return new
+        async with self.entries.turn(owner) as turn:
+            stored, record_version = await self.entries.records.get(memory_id)
+            if stored is None:
+                raise not_found("memory")
+            old, new = stored.entry, change(stored.entry)
+            self._require_keeper(caller, old)
+            if version not in (None, old.version):
+                message = f"The memory is now at version {old.version}; read it again, and then update it"
+                raise WrongState("stale_version", message)
+            if new == old:
+                return old
+            await self._check_change(caller, old, new)
+            new = replace(new, author=caller.id, version=old.version + 1, updated_at=self._clock.moment())
+            (stored,) = await self._search.embedded([new])
+            await self.entries.commit(
+                [turn, self.entries.put(stored, record_version), self.entries.noting(new)]
+            )
+            return new
 
     async def delete(self, caller: Principal, memory_id: str, *, as_admin: bool = False) -> None:
         entry = await self.get(caller, memory_id, as_admin=as_admin)
@@ -115,23 +106,33 @@ class Memories:
             self._require_keeper(caller, entry)
         await self.entries.delete(entry)
 
+    @retry_on_conflict
     async def restore(self, owner: str, given: Sequence[Memory]) -> int:
         """Add one owner's entries as they are. Returns how many were new, by id and by text."""
-        while True:
-            async with self.entries.turn(owner) as turn:
-                unique = {text_index(owner, entry.scope, entry.memory): entry for entry in reversed(given)}
-                fresh = {
-                    entry.id: entry
-                    for entry in unique.values()
-                    if (await self.entries.records.get(entry.id))[0] is None and not await self._twin(entry)
-                }
-                await self._require_room(owner, len(fresh))
-                writes: list[Write] = [turn]
-                for stored in await self._search.embedded(list(fresh.values())):
-                    writes += [self.entries.put(stored, ABSENT), self.entries.noting(stored.entry)]
-                with suppress(Conflict):
-                    await self.entries.commit(writes)
-                    return len(fresh)
+        async with self.entries.turn(owner) as turn:
+            unique = {text_index(owner, entry.scope, entry.memory): entry for entry in reversed(given)}
+            fresh = {
+                entry.id: entry
+                for entry in unique.values()
+                if (await self.entries.records.get(entry.id))[0] is None and not await self._twin(entry)
+            }
+            await self._require_room(owner, len(fresh))
+            writes: list[Write] = [turn]
+            for stored in await self._search.embedded(list(fresh.values())):
+                writes += [self.entries.put(stored, ABSENT), self.entries.noting(stored.entry)]
+            await self.entries.commit(writes)
+            return len(fresh)
+
+    @retry_on_conflict
+    async def _add(self, stored: Stored) -> Memory | None:
+        """Adds it, unless an entry has the same text. That one is then returned."""
+        new = stored.entry
+        async with self.entries.turn(new.owner) as turn:
+            if twin := await self._twin(new):
+                return twin
+            await self._require_room(new.owner, 1)
+            await self.entries.commit([turn, self.entries.put(stored, ABSENT), self.entries.noting(new)])
+        return None
 
     async def _twin(self, entry: Memory) -> Memory | None:
         found, _ = await self.entries.records.newest(text_index(entry.owner, entry.scope, entry.memory), 1)
@@ -140,41 +141,37 @@ class Memories:
     async def _check_change(self, caller: Principal, old: Memory, new: Memory) -> None:
         check_text(new.memory)
         if len(new.tags) > MAX_TAGS or len(new.links) > MAX_LINKS:
-            raise invalid(f"A memory takes {MAX_TAGS} tags and {MAX_LINKS} links")
+            raise InvalidRequest(f"A memory takes {MAX_TAGS} tags and {MAX_LINKS} links")
         await self._check_links(caller, new.scope, [link for link in new.links if link not in old.links])
         if (twin := await self._twin(new)) and twin.id != new.id:
-            raise ApiError(
-                409, "duplicate", f"The memory {twin.id} says that already; delete this one instead"
-            )
+            raise WrongState("duplicate", f"The memory {twin.id} says that already; delete this one instead")
 
     async def _check_links(self, caller: Principal, scope: Scope, links: Sequence[str]) -> None:
         for link in links:
             try:
                 target = await self.get(caller, link)
-            except ApiError:
-                raise invalid(f"The link {quoted(link)} is not the id of a memory") from None
+            except RequestError:
+                raise InvalidRequest(f"The link {quoted(link)} is not the id of a memory") from None
             if scope == "shared" and target.scope == "private":
-                raise invalid(f"A shared memory cannot link to a private one, such as {link}")
+                raise InvalidRequest(f"A shared memory cannot link to a private one, such as {link}")
 
     async def _require_room(self, owner: str, more: int) -> None:
         if more and await self.entries.records.count(f"owner:{owner}") + more > self._settings.max_entries:
             message = (
                 f"An owner can have {self._settings.max_entries:,} memories (memory.max_entries); delete some"
             )
-            raise ApiError(409, "too_many_memories", message)
+            raise WrongState("too_many_memories", message)
 
     def _require_writer(self, caller: Principal, scope: Scope) -> None:
         who = self._settings.shared_writers
         if scope == "shared" and not (
             caller.is_admin or who == "all" or (who == "users" and caller.kind == "user")
         ):
-            raise ApiError(
-                403, "forbidden", f"Only {who.removesuffix('s')}s may write shared memories; keep it private"
-            )
+            raise Forbidden(f"Only {who.removesuffix('s')}s may write shared memories; keep it private")
 
     def _require_keeper(self, caller: Principal, entry: Memory) -> None:
         if not caller.is_admin and entry.owner != owner_of(caller):
-            raise ApiError(403, "forbidden", "Only its owner or an admin can change a shared memory")
+            raise Forbidden("Only its owner or an admin can change a shared memory")
         self._require_writer(caller, entry.scope)
 
 

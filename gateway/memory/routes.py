@@ -10,8 +10,10 @@ import msgspec
 import structlog
 from msgspec import Meta, Struct
 
-from gateway.api.routes import Listed, PageQuery, Route, invalid, listed
+from gateway.api.paging import Listed, PageQuery, listed
+from gateway.api.routes import Route
 from gateway.base.clock import Clock
+from gateway.base.errors import InvalidRequest
 from gateway.base.principal import Principal
 from gateway.memory.entries import Memory, Scope, Stored, rank_of, tag_index
 from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, spaces_of
@@ -51,9 +53,9 @@ class Portable(Struct, forbid_unknown_fields=True):
     def check(self) -> None:
         check_text(self.memory)
         if flaw := Principal(self.owner).flaw():
-            raise invalid(f"owner: {flaw[1]}")
+            raise InvalidRequest(f"owner: {flaw[1]}")
         if (self.created_at and self.created_at.year < 1971) or not (self.id or "").isprintable():
-            raise invalid("created_at or id is out of range")
+            raise InvalidRequest("created_at or id is out of range")
 
 
 class Import(Struct, forbid_unknown_fields=True):

@@ -6,8 +6,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from gateway.activity.recorder import Trail
-from gateway.api.routes import Listed
+from gateway.activity.recorder import CallRecord
+from gateway.api.paging import Listed
 from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool
 from gateway.memory.entries import Memory, Scope
 from gateway.memory.memories import Memories
@@ -38,18 +38,18 @@ class Query(Struct, forbid_unknown_fields=True):
     scope: Scope | None = None
 
 
-class Named(Struct, forbid_unknown_fields=True):
+class MemoryId(Struct, forbid_unknown_fields=True):
     id: str
 
 
-class Listing(Struct, forbid_unknown_fields=True):
+class ListQuery(Struct, forbid_unknown_fields=True):
     scope: Scope | None = None
     tag: str | None = None
     limit: Annotated[int, Meta(ge=1, le=100)] = 20
     cursor: str | None = None
 
 
-class Update(Named):
+class Update(MemoryId):
     memory: str | None = None
     tags: Tags | None = None
     links: Links | None = None
@@ -72,24 +72,24 @@ class Deleted(Struct):
 
 
 def memory_tools(memories: Memories) -> list[BuiltinTool]:
-    async def remember(call: Call, new: Remember, _: Trail) -> Memory:
+    async def remember(call: Call, new: Remember, _: CallRecord) -> Memory:
         """Save a fact for later sessions. The same text again gives the same entry."""
         return await memories.remember(call.caller.principal, new.memory, new.scope, new.tags, new.links)
 
-    async def search(call: Call, query: Query, _: Trail) -> Hits:
+    async def search(call: Call, query: Query, _: CallRecord) -> Hits:
         """Find memories by a question or keywords, best first."""
         found = await memories.search(call.caller.principal, query.query, query.scope, query.limit)
         return Hits([Hit(**asdict(entry), score=round(score, 4)) for entry, score in found])
 
-    async def get(call: Call, named: Named, _: Trail) -> Memory:
+    async def get(call: Call, named: MemoryId, _: CallRecord) -> Memory:
         """Read one memory."""
         return await memories.get(call.caller.principal, named.id)
 
-    async def list_memories(call: Call, query: Listing, _: Trail) -> Listed[Memory]:
+    async def list_memories(call: Call, query: ListQuery, _: CallRecord) -> Listed[Memory]:
         """List memories, newest first."""
         return await page_of(memories, call.caller.principal, MemoryQuery(**asdict(query)), as_admin=False)
 
-    async def update(call: Call, change: Update, _: Trail) -> Memory:
+    async def update(call: Call, change: Update, _: CallRecord) -> Memory:
         """Correct a memory. Fields that you leave out stay as they are."""
         given = {name: getattr(change, name) for name in ("memory", "tags", "links")}
         changes = {name: value for name, value in given.items() if value is not None}
@@ -97,7 +97,7 @@ def memory_tools(memories: Memories) -> list[BuiltinTool]:
             call.caller.principal, change.id, change.version, partial(replace, **changes)
         )
 
-    async def delete(call: Call, named: Named, _: Trail) -> Deleted:
+    async def delete(call: Call, named: MemoryId, _: CallRecord) -> Deleted:
         """Erase a memory for good."""
         await memories.delete(call.caller.principal, named.id)
         return Deleted(named.id, True)

@@ -2,7 +2,6 @@
 
 import ssl
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -12,7 +11,6 @@ from msgspec import Struct
 from yarl import URL
 
 from gateway.settings.auth import OAuthClient
-from gateway.settings.document import ConfigError
 from gateway.settings.section import is_protected
 
 T = TypeVar("T")
@@ -35,18 +33,6 @@ class Metadata(Struct, frozen=True):
 
 class _Fault(Struct):
     error: str
-
-
-def trusting(ca: Path | None, key: str, *, and_system: bool = False) -> ssl.SSLContext:
-    """A client context that trusts `ca`, or without one the system. `key` is the setting's name."""
-    try:
-        context = ssl.create_default_context(cafile=ca)
-    except OSError as error:
-        reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise ConfigError(f"{key}: cannot use {ca}: {reason}") from None
-    if and_system:
-        context.load_default_certs()
-    return context
 
 
 class ProviderClient:

@@ -5,12 +5,12 @@ from collections.abc import Awaitable
 
 from msgspec.structs import replace
 
-from gateway.protocol.call import Call, Handler, Question, Result
-from gateway.protocol.errors import INTERNAL_ERROR, PeerError, Refusal, missing_capability
-from gateway.protocol.fields import Fields, opened, raw, read, without
+from gateway.protocol.call import Call, Handler, Result
+from gateway.protocol.errors import INTERNAL_ERROR, PeerError, Refusal
+from gateway.protocol.fields import opened, raw, without
+from gateway.upstream.adapters.answers import gather_answers
 
 MAX_ROUNDS = 32
-MAX_QUESTIONS = 32
 # A round with no questions means "not yet": wait a little longer each time.
 IDLE_ROUND_SECONDS = 0.05
 
@@ -40,22 +40,3 @@ async def _rounds(call: Call, send: Handler) -> Result:
     if result.kind == "input_required":
         raise PeerError(INTERNAL_ERROR, f"The server still wanted input after {MAX_ROUNDS} rounds")
     return result
-
-
-async def gather_answers(call: Call, requests: Fields) -> dict[str, Fields]:
-    """Ask them all at once. The modern revision cannot tell a server that a question failed, so
-    the first failure ends the call."""
-    questions = [question for request in requests.values() if (question := read(request, Question))]
-    if len(questions) < len(requests) or len(questions) > MAX_QUESTIONS:
-        raise PeerError(INTERNAL_ERROR, f"The server sent malformed input requests, or over {MAX_QUESTIONS}")
-    for question in questions:
-        if missing := call.caller.capabilities.missing_for(question.method, question.params):
-            raise missing_capability(missing)
-    if call.ask is None:
-        raise PeerError(INTERNAL_ERROR, "The server asked for input where this client cannot be asked")
-    asking = [asyncio.ensure_future(call.ask(question)) for question in questions]
-    try:
-        return dict(zip(requests, await asyncio.gather(*asking), strict=True))
-    finally:
-        for task in asking:
-            task.cancel()

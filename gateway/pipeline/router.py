@@ -13,11 +13,13 @@ from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
 from gateway.catalog.resources import ResourceRoutes, resource_not_found
 from gateway.catalog.target import Target
-from gateway.pipeline import tasks
-from gateway.pipeline.forwarding import Invoker
+from gateway.pipeline.content import ContentFilters
+from gateway.pipeline.forwarding import Forwarder
+from gateway.pipeline.task_methods import TASK_METHODS, TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.arguments import over_arguments
-from gateway.policy.rulebook import InForce, Subject, denial
+from gateway.policy.current import CurrentPolicy
+from gateway.policy.plan import Subject, denial
 from gateway.protocol.call import (
     Call,
     Caller,
@@ -59,7 +61,7 @@ class _ReadableUpdates(Struct, frozen=True):
     """Policy may change under a subscription, and an update may name a part of the resource that it denies.
     Those for one listener are equal, so an update that fits two of its subscriptions is still sent once."""
 
-    policy: InForce
+    policy: CurrentPolicy
     upstream: str
     principal: Principal
     notify: Notify
@@ -70,7 +72,7 @@ class _ReadableUpdates(Struct, frozen=True):
             self.notify(notification)
 
 
-def _may_read(policy: InForce, principal: Principal, upstream: str, uri: str) -> bool:
+def _may_read(policy: CurrentPolicy, principal: Principal, upstream: str, uri: str) -> bool:
     subject = Subject("resources", uri, upstream, listed=False)
     return policy.rulebook.plan(subject, principal).verdict({}).effect == "allow"
 
@@ -79,18 +81,20 @@ class Router:
     def __init__(
         self,
         catalog: Catalog,
-        policy: InForce,
+        policy: CurrentPolicy,
         tool_calls: ToolCalls,
-        invoker: Invoker,
+        forwarder: Forwarder,
+        content: ContentFilters,
         resources: ResourceRoutes,
-        task_records: tasks.Tasks,
+        tasks: TaskMethods,
         instructions: Instructions,
         traced: Traced,
     ) -> None:
         self.handle = traced(self._handle)
         self._catalog = catalog
         self._policy = policy
-        self._invoker = invoker
+        self._forwarder = forwarder
+        self._content = content
         self._resources = resources
         self._instructions = instructions
         self._handlers: dict[str, Handler] = {
@@ -99,7 +103,7 @@ class Router:
             "resources/read": self._read,
             "completion/complete": self._complete,
             **dict.fromkeys(_LISTS, self._list),
-            **dict.fromkeys(tasks.METHODS, task_records.handle),
+            **dict.fromkeys(TASK_METHODS, tasks.handle),
         }
 
     async def _handle(self, call: Call, /) -> Result:
@@ -152,8 +156,8 @@ class Router:
             upstream = (await self._resource(caller, uri)).upstream
             if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
                 raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
-            return await upstream.watch(
-                caller, uri, _ReadableUpdates(self._policy, upstream.name, caller.principal, notify)
+            return await self._content.watch(
+                upstream, caller, uri, _ReadableUpdates(self._policy, upstream.name, caller.principal, notify)
             )
         except Exception as error:
             raise as_rpc_error(error) from None
@@ -163,7 +167,7 @@ class Router:
             upstream.roots_changed(caller)
 
     def end_session(self, caller: Caller) -> None:
-        for upstream in self._catalog.upstreams.values():
+        for upstream in self._catalog.upstreams.by_name.values():
             upstream.end_session(caller)
 
     async def _require(self, call: Call, feature: str) -> None:
@@ -184,7 +188,8 @@ class Router:
 
     async def _prompt(self, caller: Caller, name: str) -> Target:
         target = await self._catalog.find(PROMPTS, caller, name)
-        target.require_callable(name, self._policy.rulebook, caller.principal)
+        async with self._content.errors(caller, target.subject):
+            target.require_callable(name, self._policy.rulebook, caller.principal)
         if not self._policy.rulebook.plan(target.subject, caller.principal).usable:
             raise Denied(INVALID_PARAMS, PROMPTS.unknown(name))
         return target
@@ -202,18 +207,18 @@ class Router:
         plan = self._policy.rulebook.plan(target.subject, call.caller.principal)
         if (verdict := plan.fixed or await over_arguments(call.arguments, plan.verdict)).effect != "allow":
             raise denial(verdict)
-        return await self._invoker.invoke(call, target)
+        return await self._forwarder.forward(call, target, target.subject)
 
     async def _read(self, call: Call) -> Result:
         require_plain_keys(call.params)
         target = await self._resource(call.caller, require(call.params, "uri", str))
-        result = await self._invoker.invoke(call, target)
+        result = await self._forwarder.forward(call, target, target.subject)
         if result.kind != "complete":
             return result
         fields = CacheHints(private=True).as_fields() | result.fields
         # A cache may give what is "public" to anyone (2026-07-28 caching, "Security Considerations").
         if not CacheHints.of(fields).private and (
-            target.upstream.settings.forward_identity
+            target.upstream.credentials.per_principal
             or self._policy.rulebook.differs_by_principal(target.subject)
         ):
             fields["cacheScope"] = raw("private")
@@ -227,15 +232,14 @@ class Router:
         kind = read(reference.get("type"), str)
         if kind == "ref/prompt":
             target = await self._prompt(call.caller, require(reference, "name", str))
-            upstream = target.upstream
             call = replace(call, params=call.params | fields_of(ref=reference | fields_of(name=target.name)))
         elif kind == "ref/resource":
-            upstream = (await self._resource(call.caller, require(reference, "uri", str))).upstream
+            target = await self._resource(call.caller, require(reference, "uri", str))
         else:
             raise RpcError(INVALID_PARAMS, "The type of 'ref' must be ref/prompt or ref/resource")
-        if "completions" not in upstream.offer(call.caller).features:
+        if "completions" not in target.upstream.offer(call.caller).features:
             return Result(fields_of(completion={"values": []}))  # another upstream is why it was advertised
-        return await upstream.call(call)
+        return await self._content.call(target.upstream, call, target.subject)
 
     async def _extension(self, call: Call) -> Result:
         """An extension's own method can only be routed where a single upstream declares extensions.
@@ -247,7 +251,7 @@ class Router:
                 upstream for upstream, offer in offers.items() if offer.extensions or offer.experimental
             ]
             if len(extended) == 1:
-                return await extended[0].call(call)
+                return await self._content.call(extended[0], call)
         raise method_not_found(method)
 
 

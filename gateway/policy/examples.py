@@ -10,7 +10,8 @@ from gateway.base.redaction import is_altered
 from gateway.policy.arguments import Arguments, parse_arguments
 from gateway.policy.conditions import Condition, Unknown
 from gateway.policy.model import Category, Effect, Example, Rule
-from gateway.policy.rulebook import Plan, Rulebook, Subject, Verdict
+from gateway.policy.plan import Plan, Subject, Verdict
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import RpcError
 from gateway.protocol.tools import Hints
 
@@ -85,7 +86,7 @@ def rejudge(plan: Plan, recorded: Any) -> Verdict | None:
     """None if it depends on arguments that the event does not hold as they were sent."""
 
     def outcomes(arguments: Arguments | None) -> Iterator[tuple[Rule, bool | Unknown]]:
-        for rule, when in plan.steps:
+        for rule, when in plan.rules:
             if not isinstance(when, Condition):
                 yield rule, when
                 continue

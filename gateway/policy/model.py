@@ -50,7 +50,7 @@ class Rule(Section, frozen=True, kw_only=True):
         if not (self.tools or self.resources or self.prompts):
             raise Invalid(because='needs tools, resources or prompts; write tools: ["*"] for every tool')
         if len(self.name) > 200 or not self.name.isprintable():
-            raise Invalid("name", because="must be one line of at most 200 characters")
+            raise Invalid("name", because="must be one line of at most 200 characters, none invisible")
         if self.effect == "approve" and (self.resources or self.prompts):
             raise Invalid(
                 "effect", because="only tools can be held; resources and prompts take allow or deny"

@@ -59,9 +59,8 @@ class Usage:
                 for part in (collection, *around):
                     self._visit(part, scope)
                 written = (each.value for each in _members_of(collection) if isinstance(each, Constant))
-                self.computed_keys.update(
-                    key for key in written if isinstance(key, str)
-                )  # it may look them up
+                # The loop may look these up.
+                self.computed_keys.update(key for key in written if isinstance(key, str))
                 over = self._path(collection, scope)
                 for part in loop:
                     self._visit(part, {**scope, variable: over and (*over, ...)})

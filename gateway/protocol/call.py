@@ -9,8 +9,9 @@ from msgspec import Raw, Struct
 
 from gateway.base.principal import Principal
 from gateway.protocol.capabilities import NO_CAPABILITIES, ClientCapabilities
+from gateway.protocol.endpoint import MAIN_ENDPOINT, Endpoint
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NoAnswer, Refusal, RpcError, quoted
-from gateway.protocol.fields import Fields, fields_of, read
+from gateway.protocol.fields import Fields, fields_of, read, require
 from gateway.protocol.messages import Notification
 from gateway.protocol.versions import MODERN, Era
 
@@ -32,7 +33,7 @@ class Caller(Struct, frozen=True):
     principal: Principal
     version: str
     capabilities: ClientCapabilities
-    scope: str | None = None  # the upstream named in the URL, if one was
+    endpoint: Endpoint = MAIN_ENDPOINT
     session: str | None = None
     info: Raw | None = None
     log_level: str | None = None
@@ -77,7 +78,7 @@ class Call(Struct, frozen=True):
     ask: Ask | None = None
     mirrored: Mapping[str, str] | None = None  # `Mcp-Param-*` headers, if the caller's era has them
     size: int = 0  # of the request, in bytes
-    destination: str | None = None  # if it is approved: the only one that it may be sent to
+    destination: str | None = None  # if it is approved: the only upstream, or handler, that it may go to
 
     @property
     def arguments(self) -> Raw:
@@ -89,6 +90,12 @@ class Call(Struct, frozen=True):
         arguments = read(self.arguments, dict[str, Any])
         canonical = msgspec.json.encode(self.arguments if arguments is None else arguments, order="sorted")
         return hashlib.sha256(canonical).hexdigest()
+
+
+def answers_in(call: Call) -> dict[str, Fields]:
+    return (
+        require(call.params, "inputResponses", dict[str, Fields]) if "inputResponses" in call.params else {}
+    )
 
 
 def require_plain_keys(params: Fields) -> None:

@@ -20,7 +20,7 @@ def frame(message: Any) -> bytes:
     return event(b"message", one_line(message))
 
 
-class Event(Struct, frozen=True):
+class SseEvent(Struct, frozen=True):
     name: str
     data: bytearray | Oversized
 
@@ -36,7 +36,7 @@ class EventParser:
         self._id: str | None = None
         self._data: bytearray | Oversized | None = None
 
-    def feed(self, chunk: bytes) -> list[Event]:
+    def feed(self, chunk: bytes) -> list[SseEvent]:
         """The events that this chunk completes. Those with no data only move `last_id`."""
         events = []
         for line in self._lines.feed(chunk):
@@ -47,7 +47,7 @@ class EventParser:
                 self._field(line)
             else:
                 if self._data:
-                    events.append(Event(self._name or "message", self._data))
+                    events.append(SseEvent(self._name or "message", self._data))
                 if self._id is not None:
                     self.last_id = self._id or None
                 self._name, self._id, self._data = "", None, None

@@ -1,7 +1,7 @@
 """A BM25 index in a temporary SQLite database. Use it from one thread, off the event loop.
 
 FTS5 was rejected because its word statistics cover a whole table: the order of one user's results
-would then tell what words are in another's private entries. Here they cover just the searched spaces.
+would then tell what words are in another's private documents. Here they cover just the searched spaces.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gateway.memory.entries import Memory
+from gateway.search.document import Document
 from gateway.search.terms import query_terms, terms_of
 
 K1, B = 0.9, 0.4
@@ -19,7 +19,7 @@ MAX_QUERY_TERMS = 64
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE;
 CREATE TABLE docs (
-    doc INTEGER PRIMARY KEY, space INTEGER, id TEXT, length INTEGER, counts TEXT, entry TEXT,
+    doc INTEGER PRIMARY KEY, space INTEGER, id TEXT, length INTEGER, counts TEXT, payload TEXT,
     UNIQUE (space, id));
 CREATE TABLE postings (
     space INTEGER, term TEXT, doc INTEGER, count INTEGER, length INTEGER,
@@ -48,7 +48,7 @@ ORDER BY score DESC, id DESC LIMIT :limit
 """
 
 
-class Postings:
+class Bm25Index:
     """Each call is a few statements, during which SQLite does not hold the interpreter's lock."""
 
     def __init__(self) -> None:
@@ -58,10 +58,10 @@ class Postings:
     def close(self) -> None:
         self._db.close()
 
-    def replace(self, space: int, removed: Sequence[str], added: Sequence[Memory]) -> None:
-        counted = [(entry, Counter(terms_of(entry.searchable))) for entry in added]
-        rows = [(entry.id, counts.total(), counts, entry) for entry, counts in counted]
-        names = _json([*removed, *(entry.id for entry in added)])
+    def replace(self, space: int, removed: Sequence[str], added: Sequence[Document]) -> None:
+        counted = [(document, Counter(terms_of(document.text))) for document in added]
+        rows = [(document.id, counts.total(), counts, document.payload) for document, counts in counted]
+        names = _json([*removed, *(document.id for document in added)])
         self._db.execute(
             "DELETE FROM docs WHERE space = ? AND id IN (SELECT value FROM json_each(?))", (space, names)
         )
@@ -75,13 +75,13 @@ class Postings:
         for table in ("postings", "docs", "spaces"):
             self._db.execute(f"DELETE FROM {table} WHERE space = ?", (space,))
 
-    def entries(self, spaces: Sequence[int], ids: Sequence[str]) -> dict[str, Memory]:
+    def payloads(self, spaces: Sequence[int], ids: Sequence[str]) -> dict[str, msgspec.Raw]:
         (found,) = self._db.execute(
-            "SELECT json_group_object(id, json(entry)) FROM docs"
+            "SELECT json_group_object(id, json(payload)) FROM docs"
             f" WHERE space IN ({','.join(map(str, spaces))}) AND id IN (SELECT value FROM json_each(?))",
             (_json(ids),),
         ).fetchone()
-        return msgspec.json.decode(found, type=dict[str, Memory])
+        return msgspec.json.decode(found, type=dict[str, msgspec.Raw])
 
     def search(self, spaces: Sequence[int], query: str, limit: int) -> list[tuple[str, float]]:
         among = ",".join(map(str, spaces))

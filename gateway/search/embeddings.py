@@ -8,17 +8,15 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from gateway.settings.document import ConfigError
-
 MAX_TOKENS = 256
 MAX_CHARACTERS = 16 * MAX_TOKENS
-# Below this cosine an entry is taken to be unrelated, or every query would find something.
+# Below this cosine a document is taken to be unrelated, or every query would find something.
 MIN_SIMILARITY = 0.15
 
 
 class Embedder:
     def __init__(self, model: str) -> None:
-        """`model` is a folder, or a name on the Hugging Face hub."""
+        """`model` is a folder, or a name on the Hugging Face hub. Raises ValueError."""
         try:
             weights, vocabulary = (_file(model, name) for name in ("onnx/model.onnx", "tokenizer.json"))
             options = onnxruntime.SessionOptions()
@@ -29,7 +27,7 @@ class Embedder:
             self.embed("Does it work?")
         except Exception as error:  # three libraries, each with exceptions of its own
             cause = str(error).strip().partition("\n")[0][:200]
-            raise ConfigError(f"memory.embeddings.model: cannot load {model}: {cause}") from None
+            raise ValueError(f"cannot load {model}: {cause}") from None
         with weights.open("rb") as file:
             self.name = hashlib.file_digest(file, "sha256").hexdigest()[:16]
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from gateway.app import Gateway
 from gateway.auth.identities import IdentityConflict
 from gateway.base.clock import Clock
 from gateway.base.redaction import Redactor
+from gateway.features.gateway import Gateway
 from gateway.settings.document import ConfigError, Invalid
 from gateway.settings.loader import load_settings
 from gateway.settings.model import Settings

@@ -11,10 +11,11 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.app import Gateway, assemble
+from gateway.app import assemble
 from gateway.auth.keys import FirstKeys
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.features.gateway import Gateway
 from gateway.settings.document import ConfigError
 from gateway.settings.model import Server, Settings
 
@@ -54,7 +55,9 @@ async def serving(
                 await web.SockSite(runner, listener, ssl_context=tls, backlog=BACKLOG).start()
                 # Last, because they are shown once: a start that fails must not use them up.
                 first_keys = (
-                    None if settings.auth.tokens or settings.auth.jwt else await gateway.keys.mint_first()
+                    None
+                    if settings.auth.tokens or settings.auth.jwt
+                    else await gateway.auth.keys.mint_first()
                 )
                 yield Running(server.base_url, server.port, first_keys, gateway)
             finally:

@@ -11,7 +11,7 @@ from yarl import URL
 from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, web_url
-from gateway.settings.upstream import Upstream
+from gateway.settings.upstream import UpstreamSettings
 from gateway.settings.webhooks import Webhooks
 
 RESERVED_NAMES = ("action", "handler", "trigger")
@@ -99,7 +99,7 @@ class Policy(Section, frozen=True, kw_only=True):
     ] = "allow"
 
 
-class Approvals(Section, frozen=True, kw_only=True):
+class ApprovalSettings(Section, frozen=True, kw_only=True):
     hold: Annotated[Duration, about("How long a call waits for a verdict before it gets a receipt.")] = (
         Duration(20)
     )
@@ -114,7 +114,7 @@ class Embeddings(Section, frozen=True, kw_only=True):
     model: Annotated[str, about("A folder, or a name on the Hugging Face hub. Needs the `semantic` extra.")]
 
 
-class Memory(Section, frozen=True, kw_only=True):
+class MemorySettings(Section, frozen=True, kw_only=True):
     enabled: Annotated[bool, about("Offer the `memory__*` tools.")] = True
     shared_writers: Annotated[Literal["users", "all", "admin"], about("Who may write shared memories.")] = (
         "users"
@@ -123,7 +123,7 @@ class Memory(Section, frozen=True, kw_only=True):
     embeddings: Annotated[Embeddings | None, about("Also search by meaning, with a local ONNX model.")] = None
 
 
-class Sessions(Section, frozen=True, kw_only=True):
+class SessionSettings(Section, frozen=True, kw_only=True):
     timeout: Annotated[
         Duration,
         about("Idle life of a legacy session. Long, because many clients never recover from a 404."),
@@ -172,13 +172,14 @@ class Settings(Section, frozen=True, kw_only=True):
     ] = None
     auth: Auth = field(default_factory=Auth)
     upstreams: Annotated[
-        dict[str, Upstream], about("The MCP servers, by name: lower case, digits, `-` and single `_`.")
+        dict[str, UpstreamSettings],
+        about("The MCP servers, by name: lower case, digits, `-` and single `_`."),
     ]
     policy: Policy = field(default_factory=Policy)
-    approvals: Approvals = field(default_factory=Approvals)
-    memory: Memory = field(default_factory=Memory)
+    approvals: ApprovalSettings = field(default_factory=ApprovalSettings)
+    memory: MemorySettings = field(default_factory=MemorySettings)
     instructions: Annotated[str, about("Your own guidance for models, given before the upstreams'.")] = ""
-    sessions: Sessions = field(default_factory=Sessions)
+    sessions: SessionSettings = field(default_factory=SessionSettings)
     list_cache: ListCache = field(default_factory=ListCache)
     activity: Activity = field(default_factory=Activity)
     webhooks: Webhooks = field(default_factory=Webhooks)

@@ -58,7 +58,7 @@ class UpstreamTls(Section, frozen=True, kw_only=True):
             raise Invalid("key", because="needs 'cert' beside it")
 
 
-class Upstream(Section, frozen=True, kw_only=True):
+class UpstreamSettings(Section, frozen=True, kw_only=True):
     url: Annotated[str | None, about("Address of an HTTP server. Give this or `command`.")] = None
     headers: Annotated[dict[str, str], about("Sent with every request to `url`.")] = {}
     oauth: Annotated[UpstreamOAuth | None, about("Get an access token by client credentials.")] = None

@@ -8,7 +8,9 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from gateway.store.contract import FORMAT_VERSION, Delete, Put, Store, StoreError, Write
+from gateway.store.contract import Delete, Put, Store, StoreError, Write
+from gateway.store.formats import latest_format
+from gateway.store.migration import is_half_migrated, records_are_in
 
 GROUP_WRITES = 500
 GROUP_BYTES = 4 << 20
@@ -34,17 +36,23 @@ _decode = msgspec.json.Decoder(Header | End | Write).decode
 
 async def export_store(store: Store, file: BinaryIO, progress: Progress) -> int:
     await require_whole(store)
-    file.write(msgspec.json.encode(Header(FORMAT_VERSION)) + b"\n")
+    number = await store.format()
+    if await is_half_migrated(store):
+        raise StoreError("its migration has not finished; start the gateway, and then export")
+    file.write(msgspec.json.encode(Header(number)) + b"\n")
     count = 0
     async for write in store.dump():
         file.write(msgspec.json.encode(write) + b"\n")
         progress(count := count + 1)
+    if await store.format() != number:
+        raise StoreError("a migration began during the export; export again")
     file.write(msgspec.json.encode(End(count)) + b"\n")
     return count
 
 
 async def import_store(store: Store, file: BinaryIO, progress: Progress) -> int:
-    """The whole file is checked before anything is written. An import that was cut short can be run again."""
+    """The whole file is checked before anything is written. An import that was cut short can be run again.
+    What it writes is still in the file's format, until the store is migrated."""
     digest = hashlib.sha256()
     for write, _ in _writes(file):
         digest.update(msgspec.json.encode(write, order="deterministic"))
@@ -52,7 +60,11 @@ async def import_store(store: Store, file: BinaryIO, progress: Progress) -> int:
     if marker is None or marker.value != digest.digest():
         if await _has_data(store):
             raise StoreError("it already holds data; import into a new file or an empty Redis database")
-        await store.commit([Put(*_UNFINISHED, digest.digest())])
+        for newer in range(await store.format() + 1, latest_format() + 1):  # if an earlier release made it
+            await store.raise_format(newer)
+        number = _format_of(file)
+        behind = [records_are_in(number)] if number < latest_format() else []
+        await store.commit([Put(*_UNFINISHED, digest.digest()), *behind])
     group: list[Write] = []
     count = size = 0
     for write, length in _writes(file):
@@ -75,6 +87,11 @@ async def _has_data(store: Store) -> bool:
         return await anext(writes, None) is not None
 
 
+def _format_of(file: BinaryIO) -> int:
+    file.seek(0)
+    return msgspec.json.decode(next(filter(bytes.strip, file)).decode("utf-8-sig"), type=Header).format
+
+
 def _writes(file: BinaryIO) -> Iterator[tuple[Write, int]]:
     file.seek(0)
     count, started, ended = 0, False, False
@@ -88,8 +105,10 @@ def _writes(file: BinaryIO) -> Iterator[tuple[Write, int]]:
         if ended or isinstance(item, Header) == started:
             raise BadBackup(f"line {number} is out of place")
         if isinstance(item, Header):
-            if item.format != FORMAT_VERSION:
-                raise BadBackup(f"it has store format {item.format}, and this release reads {FORMAT_VERSION}")
+            if not 1 <= item.format <= latest_format():
+                raise BadBackup(
+                    f"it has store format {item.format}, and this release reads up to {latest_format()}"
+                )
             started = True
         elif isinstance(item, End):
             if item.writes != count:

@@ -19,8 +19,6 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
-# Covers the layout of the engines and of every value stored in them. Raise it with a migration.
-FORMAT_VERSION = 1
 # The version of a record that does not exist, or has expired.
 ABSENT = ""
 
@@ -45,7 +43,7 @@ class Page(Struct, frozen=True):
     cursor: str | None  # pass as `after` for the next page; None on the last
 
 
-class Entry(Struct, frozen=True):
+class LogEntry(Struct, frozen=True):
     position: int  # grows with each append, and is never used twice
     time: float
     value: bytes
@@ -140,7 +138,7 @@ class Store(Protocol):
         since: float | None = None,
         after: int | None = None,
         descending: bool = False,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         """Entries that have all of `tags`; put the rarest first. `after` is the last position seen."""
 
     async def trim(self, log: str, *, before: float) -> None:
@@ -162,6 +160,15 @@ class Store(Protocol):
 
     async def sweep(self) -> None:
         """Free the space of what has expired. Expired data is invisible even before this."""
+
+    async def format(self) -> int:
+        """Covers the engine's layout and every value in it; see formats.py. A new store has the latest."""
+
+    async def raise_format(self, number: int) -> None:
+        """Change the layout to that of the next format, at once or not at all, unless that has been done."""
+
+    def records(self, table: str) -> AsyncGenerator[Put]:
+        """All of a table's, in no order. One that changes meanwhile may come as it was, or more than once."""
 
     def dump(self) -> AsyncGenerator[Write]:
         """The writes that make an empty store equal to this one. Each can be applied twice."""

@@ -36,7 +36,7 @@ class DueJobs:
         self._lease = lease
         self._at_once = at_once
         self._busy: dict[str, bool] = {}  # whether it has fallen due again meanwhile
-        self._stirred = asyncio.Event()
+        self._woken = asyncio.Event()
         self._loop, self._work = Background(), Background()
 
     def start(self) -> None:
@@ -47,15 +47,15 @@ class DueJobs:
         await self._work.close(grace)
 
     async def _run(self) -> None:
-        stop_watching = self._store.watch_queue(self._queue, lambda _: self._stirred.set())
+        stop_watching = self._store.watch_queue(self._queue, lambda _: self._woken.set())
         try:
             while True:
-                self._stirred.clear()
+                self._woken.clear()
                 try:
                     until = await self._take_due()
                 except StoreError:
                     until = math.inf
-                await self._clock.wait(self._stirred, min(until - self._clock.now(), IDLE_SECONDS))
+                await self._clock.wait(self._woken, min(until - self._clock.now(), IDLE_SECONDS))
         finally:
             stop_watching()
 
@@ -79,4 +79,4 @@ class DueJobs:
                 await self._handle(key)
         finally:
             del self._busy[key]
-            self._stirred.set()
+            self._woken.set()

@@ -13,6 +13,7 @@
 --   times LOG          for each second, the first position at or after it
 --   counters           hash of values                        counter-expiry  sorted set
 --   serial WRITER      the number of that writer's last commit
+--   format             the store's format
 
 local input = cmsgpack.unpack(ARGV[1])
 local now = tonumber(input[2])
@@ -243,6 +244,13 @@ function operations.counter(name)
   local ends = call('ZSCORE', key('counter-expiry'), name)
   local live = ends and (ends == 'inf' or tonumber(ends) > now)
   return {0, live and {call('HGET', key('counters'), name), ends} or {}}
+end
+
+function operations.raise_format(number)
+  if tonumber(call('GET', key('format')) or 0) < number then
+    call('SET', key('format'), whole(number))
+  end
+  return {0, ''}
 end
 
 function operations.sweep()

@@ -10,12 +10,11 @@ from redis.exceptions import ResponseError
 
 from gateway.base.clock import Clock
 from gateway.store.contract import (
-    FORMAT_VERSION,
     Append,
     Conflict,
     Count,
     Delete,
-    Entry,
+    LogEntry,
     Page,
     Put,
     Record,
@@ -27,6 +26,7 @@ from gateway.store.contract import (
     Unschedule,
     Write,
 )
+from gateway.store.formats import latest_format, require_readable
 from gateway.store.redis_bus import RedisBus
 from gateway.store.redis_client import PREFIX, as_store_error, connect
 from gateway.store.subscribers import QueueWatchers
@@ -104,14 +104,14 @@ class RedisStore:
         since: float | None = None,
         after: int | None = None,
         descending: bool = False,
-    ) -> list[Entry]:
-        entries: list[Entry] = []
+    ) -> list[LogEntry]:
+        entries: list[LogEntry] = []
         while True:
             position = False if after is None else after
             rows, reached = await self._run(
                 "read", log, limit - len(entries), tags, _text(since) or False, position, descending
             )
-            entries += [Entry(int(position), float(time), value) for position, time, value in rows]
+            entries += [LogEntry(int(position), float(time), value) for position, time, value in rows]
             if not (after := int(reached)):
                 return entries
 
@@ -134,26 +134,32 @@ class RedisStore:
     async def sweep(self) -> None:
         await self._run("sweep")
 
+    async def format(self) -> int:
+        found = await self._do("SET", _key("format"), latest_format(), "NX", "GET", get=True)
+        number = latest_format() if found is None else int(found) if found.isdigit() else 0
+        require_readable(number, "Redis")
+        return number
+
+    async def raise_format(self, number: int) -> None:
+        await self._run("raise_format", number)
+
+    async def records(self, table: str) -> AsyncGenerator[Put]:
+        with as_store_error():
+            async for name in self._names("record", table):
+                value, version, expires, indexes = await self._do(
+                    "HMGET", _key("record", name), "value", "version", "expires", "indexes"
+                )
+                if version is not None and (not expires or float(expires) > self._clock.now()):
+                    found, key = name.split("\0")
+                    ranks = msgspec.json.decode(indexes)
+                    yield Put(found, key, value, None, _number(expires), ranks, version.decode())
+
     async def dump(self) -> AsyncGenerator[Write]:
         """Each record is read whole, but what changes during the dump may or may not be in it."""
         now = self._clock.now()
         with as_store_error():
-            async for name in self._names("record"):
-                table, key = name.split("\0")
-                found = await self._do(
-                    "HMGET", _key("record", name), "value", "version", "expires", "indexes"
-                )
-                value, version, expires, indexes = found
-                if version is not None and (not expires or float(expires) > now):
-                    yield Put(
-                        table,
-                        key,
-                        value,
-                        None,
-                        _number(expires),
-                        msgspec.json.decode(indexes),
-                        version.decode(),
-                    )
+            async for record in self.records("*"):  # SCAN takes the name as a pattern
+                yield record
             async for queue in self._names("queue"):
                 async for key, due in self._client.zscan_iter(_key("queue", queue)):
                     yield Schedule(queue, key.decode(), due)
@@ -190,12 +196,7 @@ class RedisStore:
 
     async def ping(self) -> None:
         """A write, so that a read-only or full Redis is not taken for ready. It also marks a new store."""
-        found = await self._do("SET", _key("format"), FORMAT_VERSION, "NX", "GET", get=True)
-        if found is not None and found != str(FORMAT_VERSION).encode():
-            raise StoreError(
-                f"Redis has store format {found.decode(errors='replace')}, and this release reads format "
-                f"{FORMAT_VERSION}; upgrade the gateway"
-            )
+        await self.format()
 
     async def close(self) -> None:
         self._closed = True
@@ -218,8 +219,8 @@ class RedisStore:
                 if not unfinished:
                     return result[0]
 
-    async def _names(self, kind: str) -> AsyncIterator[str]:
-        async for key in self._client.scan_iter(match=_key(kind, "*"), count=DUMP_SLICE):
+    async def _names(self, kind: str, *within: str) -> AsyncIterator[str]:
+        async for key in self._client.scan_iter(match=_key(kind, *within, "*"), count=DUMP_SLICE):
             yield key.decode().partition("\0")[2]
 
 

@@ -15,7 +15,7 @@ from gateway.store.contract import (
     Conflict,
     Count,
     Delete,
-    Entry,
+    LogEntry,
     Page,
     Put,
     Record,
@@ -27,17 +27,23 @@ from gateway.store.contract import (
     Unschedule,
     Write,
 )
+from gateway.store.formats import require_readable
 from gateway.store.sqlite_bus import SqliteBus
-from gateway.store.sqlite_schema import prepare
+from gateway.store.sqlite_schema import prepare, raise_format
 from gateway.store.sqlite_thread import SqliteThread
 from gateway.store.subscribers import QueueWatchers
 
 # Bulk deletes go in slices, so that other writes get their turn.
 DELETE_SLICE = 500
+RECORD_SLICE = 16  # a record may be megabytes
 MAX_ROWS_PER_INSERT = 1000
 
 _LIVE = "(expires IS NULL OR expires > ?)"
 _IN_INDEX = f"FROM ranks CROSS JOIN records USING (tbl, key) WHERE ranks.tbl = ? AND name = ? AND {_LIVE}"
+_RECORDS = (
+    "SELECT *, (SELECT json_group_object(name, rank) FROM ranks WHERE tbl = r.tbl AND key = r.key)"
+    f" FROM records r WHERE {_LIVE}"
+)
 _EVERY_ENTRY = ""  # a tag that all entries have, so that one index serves every read
 
 
@@ -146,7 +152,7 @@ class SqliteStore:
         since: float | None = None,
         after: int | None = None,
         descending: bool = False,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         first, *others = tags or (_EVERY_ENTRY,)
         query = (
             "SELECT t.position, time, value FROM tags t CROSS JOIN entries USING (position)"
@@ -168,7 +174,7 @@ class SqliteStore:
             query += f" AND t.position {'<' if descending else '>'} ?"
             values.append(after)
         query += f" ORDER BY t.position {'DESC' if descending else 'ASC'} LIMIT ?"
-        return [Entry(*row) for row in await self._log_reader.rows(query, [*values, limit])]
+        return [LogEntry(*row) for row in await self._log_reader.rows(query, [*values, limit])]
 
     async def trim(self, log: str, *, before: float) -> None:
         await self._delete_where("entries", "log = ? AND time < ?", (log, before))
@@ -206,17 +212,29 @@ class SqliteStore:
         while await self._writer.run(lambda db: db.execute(query, values).rowcount) == DELETE_SLICE:
             pass
 
+    async def format(self) -> int:
+        number = int((await self._reader.rows("PRAGMA user_version"))[0][0])
+        require_readable(number, str(self._path))
+        return number
+
+    async def raise_format(self, number: int) -> None:
+        await self._writer.run(lambda db: raise_format(db, number))
+
+    async def records(self, table: str) -> AsyncGenerator[Put]:
+        """In slices, since one long read would keep the log of writes from being emptied."""
+        query, start = f"{_RECORDS} AND tbl = ? AND key >= ? ORDER BY key LIMIT {RECORD_SLICE}", ""
+        while rows := await self._reader.rows(query, (self._clock.now(), table, start)):
+            for row in rows:
+                yield _as_put(*row)
+            start = rows[-1][1] + "\1"  # the next possible key, since none has a NUL
+
     async def dump(self) -> AsyncGenerator[Write]:
         """One read transaction, so it is a true snapshot even while gateways write."""
         thread, now = SqliteThread(self._path, "dump"), self._clock.now()
         try:
             await thread.rows("BEGIN")
-            async for table, key, version, expires, value, ranks in thread.stream(
-                "SELECT *, (SELECT json_group_object(name, rank) FROM ranks"
-                f" WHERE tbl = r.tbl AND key = r.key) FROM records r WHERE {_LIVE}",
-                (now,),
-            ):
-                yield Put(table, key, value, None, expires, msgspec.json.decode(ranks), version)
+            async for row in thread.stream(_RECORDS, (now,)):
+                yield _as_put(*row)
             async for job in thread.stream("SELECT * FROM jobs"):
                 yield Schedule(*job)
             async for counter in thread.stream(f"SELECT * FROM counters WHERE {_LIVE}", (now,)):
@@ -232,12 +250,17 @@ class SqliteStore:
         return []
 
     async def ping(self) -> None:
+        await self.format()
         await self._reader.rows("SELECT 1 FROM records LIMIT 1")
 
     async def close(self) -> None:
         await self._bus.close()
         for thread in (self._log_reader, self._reader, self._writer):
             await thread.close()
+
+
+def _as_put(table: str, key: str, version: str, expires: float | None, value: bytes, ranks: str) -> Put:
+    return Put(table, key, value, None, expires, msgspec.json.decode(ranks), version)
 
 
 def _apply(db: sqlite3.Connection, write: Write) -> None:

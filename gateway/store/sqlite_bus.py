@@ -13,7 +13,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gateway.base.background import Background
@@ -104,8 +104,11 @@ class SqliteBus:
 
 def _is_locked(file: Path) -> bool:
     try:
-        with file.open("rb") as stream:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with ExitStack() as stack:
+            # One process asks at a time, or it could take another's question for a subscriber.
+            stack.callback(os.close, folder := os.open(file.parent, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            fcntl.flock(stack.enter_context(file.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except FileNotFoundError:

@@ -3,7 +3,8 @@
 import sqlite3
 from pathlib import Path
 
-from gateway.store.contract import FORMAT_VERSION, StoreError
+from gateway.store.contract import StoreError
+from gateway.store.formats import latest_format, require_readable
 
 BUSY_SECONDS = 5.0
 _APPLICATION_ID = 0x4D435047  # "MCPG"
@@ -36,8 +37,9 @@ _TABLES = (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         sender TEXT NOT NULL, channel TEXT NOT NULL, time REAL NOT NULL, body BLOB NOT NULL)""",
     f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+# The statements that lead from the layout before to each later format's, where it differs.
+LAYOUT_CHANGES: dict[int, tuple[str, ...]] = {}
 
 
 def connect(path: Path) -> sqlite3.Connection:
@@ -59,13 +61,25 @@ def prepare(path: Path) -> None:
             if db.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
                 for statement in _TABLES:
                     db.execute(statement)
+                for number in range(1, latest_format() + 1):
+                    _change_layout(db, number)
             elif application != _APPLICATION_ID:
                 raise StoreError(f"{path} is another program's database; point `store` at a new file")
-            elif version != FORMAT_VERSION:
-                raise StoreError(
-                    f"{path} has store format {version}, and this release reads format {FORMAT_VERSION}; "
-                    "upgrade the gateway"
-                )
+            else:
+                require_readable(version, str(path))
         db.execute("PRAGMA journal_mode = WAL")
     finally:
         db.close()
+
+
+def raise_format(db: sqlite3.Connection, number: int) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if db.execute("PRAGMA user_version").fetchone()[0] < number:
+            _change_layout(db, number)
+
+
+def _change_layout(db: sqlite3.Connection, number: int) -> None:
+    for statement in LAYOUT_CHANGES.get(number, ()):
+        db.execute(statement)
+    db.execute(f"PRAGMA user_version = {number}")

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 import structlog
 
 from gateway.base.clock import Clock
+from gateway.base.signals import Signal
 from gateway.store.contract import StoreError
 
 log = structlog.get_logger()
@@ -21,13 +22,14 @@ class Unfinished(Exception):
 class Sweeper:
     """It also sweeps at the start, for what changed while the gateway was not running."""
 
-    def __init__(self, sweep: Callable[[], Awaitable[None]], clock: Clock) -> None:
+    def __init__(
+        self, sweep: Callable[[], Awaitable[None]], clock: Clock, after: Signal[[]] | None = None
+    ) -> None:
         self._sweep = sweep
         self._clock = clock
         self._due = asyncio.Event()
-
-    def request(self) -> None:
-        self._due.set()
+        if after is not None:
+            after.connect(self._due.set)
 
     async def run(self) -> None:
         while True:

@@ -40,9 +40,8 @@ def logging_to_stderr(redactor: Redactor, *, debug: bool) -> Iterator[None]:
     def mask(_logger: Any, _method: str, event: EventDict) -> EventDict:
         traceback = event.pop("exception", None)
         masked: EventDict = {key: redactor.value(value) for key, value in event.items() if key != "message"}
-        if (
-            "message" in event
-        ):  # a protocol message, passed as it is so that it costs nothing unless debug is on
+        # A protocol message is passed as it is, so that it costs nothing unless debug is on.
+        if "message" in event:
             message = event["message"]
             masked["message"] = redactor.document(message if isinstance(message, bytes) else encode(message))
         if traceback:

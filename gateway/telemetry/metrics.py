@@ -3,9 +3,9 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest, values
@@ -13,11 +13,11 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from gateway.activity.events import Event
-from gateway.api.routes import ApiError
-from gateway.auth.open_requests import Bearer
-from gateway.http.authentication import Door
+from gateway.auth.open_requests import OpenRequest
+from gateway.base.errors import Forbidden
+from gateway.http.authentication import Authentication
 from gateway.store.contract import StoreError
-from gateway.upstream.server import Upstream
+from gateway.upstream.registry import UpstreamRegistry
 
 MAX_SERIES = 5000  # of the call counter; tools beyond it are counted as OTHER
 OTHER = "other"
@@ -25,7 +25,13 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _SHARED = "PROMETHEUS_MULTIPROC_DIR"
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-Count = Callable[[], Awaitable[int]]
+
+class Gauge(NamedTuple):
+    """It is read from the store at each scrape."""
+
+    name: str
+    help: str
+    read: Callable[[], Awaitable[int]]
 
 
 @contextmanager
@@ -44,10 +50,7 @@ class _Sampled(list[Metric]):
 
 
 class Metrics:
-    def __init__(self, upstreams: Mapping[str, Upstream], counts: Mapping[tuple[str, str], Count]) -> None:
-        """`counts` are read from the store at each scrape, and keyed by their name and help text."""
-        self._upstreams = upstreams
-        self._counts = counts
+    def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._calls = Counter(
             "mcp_gateway_tool_calls", "Tool calls.", ("upstream", "tool", "outcome"), registry=self._registry
@@ -74,20 +77,30 @@ class Metrics:
         if event.decision_id is None:
             durations.observe(event.duration_ms / 1000)
 
-    def route(self, door: Door, *, public: bool) -> web.RouteDef:
-        async def for_admins(request: web.Request, bearer: Bearer) -> web.Response:
-            if not bearer.grant.principal.is_admin:
-                raise ApiError(403, "forbidden", "This needs the admin role (server.metrics)")
-            return await self._scrape(request)
+    def route(
+        self,
+        upstreams: UpstreamRegistry,
+        gauges: Sequence[Gauge],
+        authentication: Authentication,
+        *,
+        public: bool,
+    ) -> web.RouteDef:
+        async def scrape(_request: web.Request) -> web.Response:
+            return await self._scrape(upstreams, gauges)
 
-        return web.get("/metrics", self._scrape if public else door.before(for_admins, mcp=False))
+        async def for_admins(request: web.Request, open_request: OpenRequest) -> web.Response:
+            if not open_request.grant.principal.is_admin:
+                raise Forbidden("This needs the admin role (server.metrics)")
+            return await scrape(request)
 
-    async def _scrape(self, _request: web.Request) -> web.Response:
+        return web.get("/metrics", scrape if public else authentication.require_auth(for_admins))
+
+    async def _scrape(self, upstreams: UpstreamRegistry, gauges: Sequence[Gauge]) -> web.Response:
         health = GaugeMetricFamily("mcp_gateway_upstream_up", "1 while it answers.", labels=["upstream"])
-        for name, upstream in self._upstreams.items():
+        for name, upstream in upstreams.by_name.items():
             health.add_metric([name], upstream.health.state == "healthy")
         try:
-            stored = [GaugeMetricFamily(*named, await count()) for named, count in self._counts.items()]
+            stored = [GaugeMetricFamily(gauge.name, gauge.help, await gauge.read()) for gauge in gauges]
         except StoreError:
             stored = []
         store = GaugeMetricFamily("mcp_gateway_store_up", "1 while it answers.", bool(stored))

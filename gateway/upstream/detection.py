@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.protocol.versions import Era
-from gateway.upstream.adapters.connection import Link, LinkContext
+from gateway.upstream.adapters.connection import Connection, ConnectionContext
 from gateway.upstream.adapters.modern import discover
 from gateway.upstream.errors import Declined, UpstreamError
 from gateway.upstream.transports.contract import Transport
@@ -15,49 +15,49 @@ from gateway.upstream.transports.http_client import is_outage
 SILENCE_SECONDS = 2.0
 SECOND_ERA_SECONDS = 15.0
 
-Scout = Callable[[Era], Link]
+Probe = Callable[[Era], Connection]
 
 
-async def detect(context: LinkContext, scout: Scout) -> tuple[Era, ...]:
-    """Returns with the gateway's own link for each era open. An outage raises, and decides nothing."""
+async def detect(context: ConnectionContext, probe_connection: Probe) -> tuple[Era, ...]:
+    """Returns with the gateway's own connection for each era open. An outage raises, and decides nothing."""
     protocol = context.settings.protocol
     if protocol != "auto":
         era: Era = "modern" if protocol == "modern" else "legacy"
         try:
-            await scout(era).open()
+            await probe_connection(era).open()
         except Declined as error:
             raise Declined(f"{error}; is `protocol: {protocol}` right?", error.status) from None
         return (era,)
     context.dialer.use_sse = False
-    if await _first_era(context, scout, await context.dialer.dial("modern")) == "legacy":
+    if await _first_era(context, probe_connection, await context.dialer.dial("modern")) == "legacy":
         return ("legacy",)
     # A process speaks the era it was first addressed in, so a shared one has only that.
     if context.settings.isolation == "shared":
         return ("modern",)
     try:
         async with asyncio.timeout(SECOND_ERA_SECONDS):
-            await scout("legacy").open()
+            await probe_connection("legacy").open()
     except (UpstreamError, TimeoutError):
         return ("modern",)
     return ("modern", "legacy")
 
 
-async def _first_era(context: LinkContext, scout: Scout, transport: Transport) -> Era:
+async def _first_era(context: ConnectionContext, probe_connection: Probe, transport: Transport) -> Era:
     probe = context.background.spawn(_is_modern(context, transport), expected=(UpstreamError,))
     try:
         await asyncio.wait([probe], timeout=SILENCE_SECONDS)
         if not probe.done() or not probe.result():
             try:
-                await scout("legacy").open(transport)
+                await probe_connection("legacy").open(transport)
                 return "legacy"
             except UpstreamError as error:
                 if isinstance(error, Declined):  # perhaps by a modern server that was slow to start
                     await asyncio.wait([probe], timeout=SILENCE_SECONDS)
                 if not probe.done() or not probe.result():
-                    await _try_otherwise(context, scout, transport, error)
+                    await _try_otherwise(context, probe_connection, transport, error)
                     context.background.spawn(transport.close())
                     return "legacy"
-        await scout("modern").open(transport)
+        await probe_connection("modern").open(transport)
     except BaseException:
         context.background.spawn(transport.close())
         raise
@@ -66,7 +66,7 @@ async def _first_era(context: LinkContext, scout: Scout, transport: Transport) -
     return "modern"
 
 
-async def _is_modern(context: LinkContext, transport: Transport) -> bool:
+async def _is_modern(context: ConnectionContext, transport: Transport) -> bool:
     try:
         await discover(transport, context.gateway_info)
     except UpstreamError as error:
@@ -76,15 +76,17 @@ async def _is_modern(context: LinkContext, transport: Transport) -> bool:
     return True
 
 
-async def _try_otherwise(context: LinkContext, scout: Scout, failed: Transport, error: UpstreamError) -> None:
+async def _try_otherwise(
+    context: ConnectionContext, probe_connection: Probe, failed: Transport, error: UpstreamError
+) -> None:
     """Reach a legacy server that the probe made exit, or one on HTTP+SSE. Otherwise raise `error`."""
     if not failed.alive:
-        await scout("legacy").open()
+        await probe_connection("legacy").open()
         return
     if error.status in (400, 404, 405):
         context.dialer.use_sse = True
         with suppress(UpstreamError):
-            await scout("legacy").open()
+            await probe_connection("legacy").open()
             return
         context.dialer.use_sse = False
         raise Declined(f"{error}; is `url` its MCP endpoint, path included?", error.status)

@@ -1,15 +1,15 @@
 """Connects to an upstream, keeps checking it, and tries again with backoff while it is down."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Literal
 
 import structlog
 
+from gateway.base.signals import Signal
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.versions import Era
-from gateway.upstream.adapters.connection import RESTART_WAIT_SECONDS, LinkContext, backoff
-from gateway.upstream.detection import Scout, detect
+from gateway.upstream.adapters.connection import RESTART_WAIT_SECONDS, ConnectionContext, backoff
+from gateway.upstream.detection import Probe, detect
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.sessions.pool import Pool
 
@@ -26,8 +26,8 @@ State = Literal["connecting", "healthy", "down"]
 
 
 class Health:
-    def __init__(self, context: LinkContext, pool: Pool, scout: Scout, on_up: Callable[[bool], None]) -> None:
-        """`on_up` is told whether any caller has had to do without the upstream."""
+    def __init__(self, context: ConnectionContext, pool: Pool, probe_connection: Probe) -> None:
+        self.came_up: Signal[[bool]] = Signal()  # with whether any caller has had to do without it
         self.state: State = "connecting"
         self.last_error: str | None = None
         self.last_error_at: float | None = None
@@ -35,8 +35,7 @@ class Health:
         self.offers: dict[Era, Offer] = {}  # kept while it is down, so that its tools stay listed
         self._context = context
         self._pool = pool
-        self._scout = scout
-        self._on_up = on_up
+        self._probe_connection = probe_connection
         self._settled = asyncio.Event()
         self._suspected = asyncio.Event()
 
@@ -80,7 +79,7 @@ class Health:
             self._settled.set()
 
     def _restart_due(self) -> float:
-        due = max((self._scout(era).retry_in for era in self.offers), default=0)
+        due = max((self._probe_connection(era).retry_in for era in self.offers), default=0)
         return due if due > RESTART_WAIT_SECONDS else 0
 
     async def _check(self) -> bool:
@@ -93,28 +92,30 @@ class Health:
             self.state, self._down_because = "down", str(error)
             self.failed(error)
             return False
-        self.offers = {era: self._scout(era).offer for era in eras}
+        self.offers = {era: self._probe_connection(era).offer for era in eras}
         if was != "healthy":
             self.state, self._down_because = "healthy", None
-            self._pool.end(lambda link: link.seat.era not in eras and link.seat.principal is None)
+            self._pool.end(
+                lambda connection: connection.key.era not in eras and connection.key.principal is None
+            )
             log.info("upstream is up", upstream=self._context.name, eras=eras)
-            self._on_up(self._settled.is_set())
+            self.came_up.send(self._settled.is_set())
         return True
 
     async def _connect(self) -> tuple[Era, ...]:
         if not self._context.dialer.spawns:
             for era in self.offers:
-                self._scout(era).reset()
-        return await detect(self._context, self._scout)
+                self._probe_connection(era).reset()
+        return await detect(self._context, self._probe_connection)
 
     async def _confirm(self) -> tuple[Era, ...]:
         for era in self.offers:
             if self._context.dialer.spawns:  # a process that is busy may not answer, and is not down
-                await self._scout(era).open()
+                await self._probe_connection(era).open()
                 continue
             try:
                 async with asyncio.timeout(self._context.dialer.patience):
-                    await self._scout(era).check()
+                    await self._probe_connection(era).check()
             except TimeoutError:
                 raise Unavailable("does not answer") from None
         return tuple(self.offers)

@@ -5,16 +5,15 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from gateway.base.background import Background
 from gateway.cluster.relay import Emit, Relay
 from gateway.protocol.messages import Notification
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.connection import Link
+from gateway.upstream.adapters.connection import Connection, ConnectionContext
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Lists
 from gateway.upstream.lists.listing import KINDS
-from gateway.upstream.session_keys import Seat
-from gateway.upstream.sessions.router import Placement
+from gateway.upstream.session_keys import SessionKey
+from gateway.upstream.sessions.router import SessionRouter
 
 
 class Notice(Struct, frozen=True):
@@ -26,89 +25,97 @@ class Notice(Struct, frozen=True):
     session: str | None = None
 
 
-class Announcer:
-    """What a caller's seat hears goes to all processes. What a scout hears stays here: each has its own."""
-
-    lists: Lists
-    health: Health
-    placement: Placement
+class ChangeNotifier:
+    """What a caller's connection hears goes to all processes. Each has its own probe connection."""
 
     def __init__(
-        self, upstream: str, announce: Callable[[Notice], None], relay: Relay, background: Background
+        self,
+        context: ConnectionContext,
+        lists: Lists,
+        health: Health,
+        router: SessionRouter,
+        announce: Callable[[Notice], None],
+        relay: Relay,
     ) -> None:
-        self._upstream = upstream
+        upstream = self._upstream = context.name
+        self._lists = lists
+        self._health = health
+        self._router = router
         self._announce = announce
         self._relay = relay
-        self._background = background
-        self._spreading: dict[tuple[str, Seat], bool] = {}  # whether it has changed again meanwhile
+        self._background = context.background
+        self._spreading: dict[tuple[str, SessionKey], bool] = {}  # whether it has changed again meanwhile
         self._notice, self._changed = f"notice {upstream}", f"list changed {upstream}"
         relay.on(self._notice, Notice, announce)
-        relay.serve(self._changed, tuple[str, Seat], self._changed_elsewhere)
+        relay.serve(self._changed, tuple[str, SessionKey], self._changed_elsewhere)
+        context.events.list_changed.connect(self._heard_of_change)
+        context.events.notified.connect(self._notified)
+        context.events.interrupted.connect(self._interrupted)
+        lists.changed.connect(self._tell_everyone)
+        health.came_up.connect(self._came_up)
 
-    def came_up(self, was_missed: bool) -> None:
-        self.lists.outdate(None)
-        self.lists.recheck(KINDS, self.health.offers, announce=False)
+    def _came_up(self, was_missed: bool) -> None:
+        self._lists.outdate(None)
+        self._lists.recheck(KINDS, self._health.offers, announce=False)
         if was_missed:
-            offered = {feature for offer in self.health.offers.values() for feature in offer.features}
+            offered = {feature for offer in self._health.offers.values() for feature in offer.features}
             for feature in sorted(offered & {kind.feature for kind in KINDS}):
-                self.tell_everyone(feature)
+                self._tell_everyone(feature)
 
-    def tell_everyone(self, feature: str) -> None:
+    def _tell_everyone(self, feature: str) -> None:
         self._announce(Notice(self._upstream, _list_changed(feature)))
 
-    async def opened(self, link: Link) -> None:
-        await self.placement.save(link.seat)
+    def _heard_of_change(self, connection: Connection, feature: str) -> None:
+        self._lists.outdate(feature, connection.key)
+        if self._router.holds(connection.key):
+            self._router.diverge(connection.key)
+            if (feature, connection.key) not in self._spreading:
+                self._background.spawn(self._spread(feature, connection.key))
+            self._spreading[feature, connection.key] = True
+        # Until it is open, its lists were shown to nobody.
+        elif connection.key.principal is None and connection.is_open:
+            self._tell_everyone(feature)
 
-    def list_changed(self, link: Link, feature: str) -> None:
-        self.lists.outdate(feature, link.seat)
-        if self.placement.holds(link.seat):
-            self.placement.diverge(link.seat)
-            if (feature, link.seat) not in self._spreading:
-                self._background.spawn(self._spread(feature, link.seat))
-            self._spreading[feature, link.seat] = True
-        elif link.seat.principal is None and link.is_open:  # until then, its lists were shown to nobody
-            self.tell_everyone(feature)
+    def _notified(self, connection: Connection, notification: Notification) -> None:
+        if connection.key.principal is not None:
+            self._tell(connection.key, notification)
 
-    def noticed(self, link: Link, notification: Notification) -> None:
-        if link.seat.principal is not None:
-            self._tell(link.seat, notification)
-
-    def interrupted(self, link: Link) -> None:
-        if link.seat.principal is not None:
-            if link.is_open and self.placement.has_diverged(link.seat):
-                self.lists.outdate(None, link.seat)
+    def _interrupted(self, connection: Connection) -> None:
+        if connection.key.principal is not None:
+            if connection.is_open and self._router.has_diverged(connection.key):
+                self._lists.outdate(None, connection.key)
             return
-        self.health.suspect()
-        if link.is_open and self.health.state == "healthy":
-            self.lists.outdate(None)
-            self.lists.recheck(KINDS, self.health.offers, announce=True)
+        self._health.suspect()
+        if connection.is_open and self._health.state == "healthy":
+            self._lists.outdate(None)
+            self._lists.recheck(KINDS, self._health.offers, announce=True)
 
-    async def _spread(self, feature: str, seat: Seat) -> None:
+    async def _spread(self, feature: str, key: SessionKey) -> None:
         """Clients are told last, so that whichever process they then ask has forgotten the old list."""
         try:
-            while self._spreading[feature, seat]:
-                self._spreading[feature, seat] = False
-                await self.placement.save(seat)
-                await self._relay.tell_and_confirm(self._changed, (feature, seat))
-                self._tell(seat, _list_changed(feature))
+            while self._spreading[feature, key]:
+                self._spreading[feature, key] = False
+                await self._router.save(key)
+                await self._relay.tell_and_confirm(self._changed, (feature, key))
+                self._tell(key, _list_changed(feature))
                 self._look_for_change_to_all(feature)
         finally:
-            del self._spreading[feature, seat]
+            del self._spreading[feature, key]
 
-    async def _changed_elsewhere(self, change: tuple[str, Seat], _emit: Emit) -> None:
-        feature, seat = change
+    async def _changed_elsewhere(self, change: tuple[str, SessionKey], _emit: Emit) -> None:
+        feature, key = change
         with suppress(StoreError):
-            await self.placement.learn_of(seat, afresh=True)
-        self.lists.outdate(feature, seat)
+            await self._router.learn_of(key, afresh=True)
+        self._lists.outdate(feature, key)
         self._look_for_change_to_all(feature)
 
     def _look_for_change_to_all(self, feature: str) -> None:
         """Many servers tell only the session that made a change, even if it holds for everyone."""
         kinds = tuple(kind for kind in KINDS if kind.feature == feature)
-        self.lists.recheck(kinds, self.health.offers, announce=True)
+        self._lists.recheck(kinds, self._health.offers, announce=True)
 
-    def _tell(self, seat: Seat, notification: Notification) -> None:
-        notice = Notice(self._upstream, notification, seat.principal, seat.session)
+    def _tell(self, key: SessionKey, notification: Notification) -> None:
+        notice = Notice(self._upstream, notification, key.principal, key.session)
         self._announce(notice)
         self._relay.tell(self._notice, notice)
 

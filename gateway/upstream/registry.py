@@ -1,44 +1,55 @@
-"""The life of the configured upstreams: started, replaced when their settings change, and closed."""
+"""The configured upstreams: started, replaced when their settings change, and closed."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
 from gateway.base.background import Background
 from gateway.base.principal import Principal
-from gateway.catalog.changes import Changes
-from gateway.catalog.lists import Catalog
+from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY
-from gateway.settings import upstream as model
-from gateway.upstream.server import Shared, Upstream
-from gateway.upstream.transports.dialer import check_tls
+from gateway.protocol.endpoint import Endpoint
+from gateway.protocol.messages import Notification
+from gateway.settings.upstream import UpstreamSettings
+from gateway.upstream.notifier import Notice
+from gateway.upstream.server import Upstream, UpstreamContext
+from gateway.upstream.tls import tls_context
 
-Wanted = Mapping[str, model.Upstream]
+Wanted = Mapping[str, UpstreamSettings]
 
 
-class Roster:
-    def __init__(self, catalog: Catalog, changes: Changes, shared: Shared) -> None:
-        self._catalog = catalog
-        self._changes = changes
+class UpstreamRegistry:
+    def __init__(self, shared: UpstreamContext) -> None:
+        self.by_name: dict[str, Upstream] = {}  # in the order of the configuration
+        self.changed: Signal[[]] = Signal()
         self._shared = shared
         self._retiring: set[Upstream] = set()
         self._waits, self._closings = Background(), Background()
 
     @property
     def running(self) -> list[Upstream]:
-        return [*self._catalog.upstreams.values(), *self._retiring]
+        return [*self.by_name.values(), *self._retiring]
+
+    def serving(self, endpoint: Endpoint) -> list[Upstream]:
+        names = self.by_name if endpoint.upstreams is None else endpoint.upstreams
+        return [self.by_name[name] for name in names if name in self.by_name]
+
+    def start(self) -> None:
+        for upstream in self.by_name.values():
+            upstream.start()
 
     @staticmethod
     def check(wanted: Wanted) -> None:
         """Raises what `use` would. It reads files."""
         for name, settings in wanted.items():
-            check_tls(name, settings)
+            tls_context(name, settings)
 
     def use(self, wanted: Wanted) -> list[Upstream]:
         """Returns the new ones, to be started. One whose settings are the same keeps its sessions."""
-        before = dict(self._catalog.upstreams)
+        before = dict(self.by_name)
         kept = {name: old for name, old in before.items() if old.settings == wanted.get(name)}
         new = {name: Upstream(name, wanted[name], self._shared) for name in wanted if name not in kept}
-        self._catalog.use([kept.get(name) or new[name] for name in wanted])
+        self.by_name = {name: kept.get(name) or new[name] for name in wanted}
+        self.changed.send()
         for name in before.keys() - kept.keys():
             self._retiring.add(before[name])
             before[name].retire(new.get(name))
@@ -49,18 +60,18 @@ class Roster:
         """Tell every client to read its lists again, once the new upstreams have had time to answer."""
 
         async def announce() -> None:
-            upstreams = [*earlier, *self._catalog.upstreams.values()]
+            upstreams = [*earlier, *self.by_name.values()]
             for upstream in upstreams:
                 await upstream.health.settled()
             offered = {"tools"}.union(*(upstream.offer(GATEWAY).features for upstream in upstreams))
             for feature in sorted(offered & {"tools", "prompts", "resources"}):
-                self._changes.list_changed(feature, None)
+                self._shared.announce(Notice(None, Notification(f"notifications/{feature}/list_changed")))
 
         self._waits.spawn(announce())
 
-    async def cancel_parked(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+    async def cancel_suspended(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
         for upstream in self.running:
-            await upstream.cancel_parked(is_withdrawn)
+            await upstream.cancel_suspended(is_withdrawn)
 
     async def close(self) -> None:
         await self._waits.close()

@@ -20,19 +20,21 @@ from gateway.protocol.fields import fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
-from gateway.settings import upstream as model
+from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import Store, StoreError
-from gateway.upstream.adapters.connection import LinkContext, backoff
-from gateway.upstream.adapters.legacy import LegacyLink
-from gateway.upstream.auth.access_tokens import IdentitySigner
+from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, backoff
+from gateway.upstream.adapters.legacy import LegacyConnection
+from gateway.upstream.auth.configured import ConfiguredCredentials
+from gateway.upstream.auth.contract import CredentialSource
+from gateway.upstream.auth.identity import IdentitySigner
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Cached, Freshness, Lists
 from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import exposed_name
-from gateway.upstream.notifier import Announcer, Notice
-from gateway.upstream.session_keys import Seat, Seating
-from gateway.upstream.sessions.router import Placement
+from gateway.upstream.notifier import ChangeNotifier, Notice
+from gateway.upstream.session_keys import SessionKey, SessionKeys
+from gateway.upstream.sessions.router import SessionRouter
 from gateway.upstream.transports.dialer import Dialer
 
 CLOSE_SECONDS = 5.0
@@ -41,7 +43,7 @@ _UNKNOWN = Cached()
 _NOTHING = Cached(EMPTY)
 
 
-class Shared(Struct, frozen=True):
+class UpstreamContext(Struct, frozen=True):
     """What all upstreams have in common."""
 
     gateway_info: Raw
@@ -59,14 +61,14 @@ class Shared(Struct, frozen=True):
     traced: Traced
 
 
-class Watch(Struct, eq=False):
+class Subscription(Struct, eq=False):
     """A client's subscription to a resource, which outlasts a change to its upstream's settings."""
 
     caller: Caller
     uri: str
     notify: Notify
     stop: Callable[[], object]
-    among: set["Watch"]
+    among: set["Subscription"]
 
     def end(self) -> None:
         if self in self.among:
@@ -75,83 +77,81 @@ class Watch(Struct, eq=False):
 
 
 class Upstream:
-    def __init__(self, name: str, settings: model.Upstream, shared: Shared) -> None:
+    def __init__(self, name: str, settings: UpstreamSettings, shared: UpstreamContext) -> None:
         self.name = name
         self.settings = settings
         self.prefix = name if settings.prefix is None else settings.prefix
         self.destination = shared.fingerprints.of(settings.destination)
         self._relay = shared.relay
         self._clock = shared.clock
-        self._watches: set[Watch] = set()
+        self._watches: set[Subscription] = set()
         self._calls = 0
         self.call = shared.traced(self._call, name)
         self._background, self._supervisor = Background(), Background()
-        self.dialer = Dialer(
-            name, settings, shared.response_bytes, shared.signer, shared.clock, self._background
+        self.credentials: CredentialSource = ConfiguredCredentials(
+            name, settings, shared.signer, shared.clock, self._background
         )
-        events = Announcer(name, shared.announce, shared.relay, self._background)
-        context = LinkContext(
-            name,
-            settings,
-            self.destination,
-            self.dialer,
-            events,
-            shared.gateway_info,
-            shared.clock,
-            self._background,
+        self.dialer = Dialer(name, settings, shared.response_bytes, self.credentials, self._background)
+        context = ConnectionContext(
+            name=name,
+            settings=settings,
+            destination=self.destination,
+            per_principal=self.credentials.per_principal,
+            dialer=self.dialer,
+            events=ConnectionEvents(),
+            gateway_info=shared.gateway_info,
+            clock=shared.clock,
+            background=self._background,
         )
-        self._seating = Seating(settings)
-        self._placement = Placement(
-            context, self._seating, shared.session_timeout, shared.store, shared.relay
+        self._keys = SessionKeys(settings, context.per_principal)
+        router = self._router = SessionRouter(
+            context, self._keys, shared.session_timeout, shared.store, shared.relay
         )
         rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
-        self.lists = Lists(
-            context,
-            self._placement,
-            self._seating,
-            rename,
-            shared.list_ttl,
-            events.tell_everyone,
-            shared.on_tools_fetched,
+        self.lists = Lists(context, router, self._keys, rename, shared.list_ttl, shared.on_tools_fetched)
+        self.health = Health(context, router.pool, router.probe_connection)
+        self._notifier = ChangeNotifier(
+            context, self.lists, self.health, router, shared.announce, shared.relay
         )
-        self.health = Health(context, self._placement.pool, self._placement.scout, events.came_up)
-        events.lists, events.health, events.placement = self.lists, self.health, self._placement
 
     def start(self) -> None:
         self._supervisor.spawn(self.health.run())
-        self._placement.start()
+        self._router.start()
 
     def leave(self) -> None:
-        self._placement.leave()
+        self._router.leave()
 
     def retire(self, successor: "Upstream | None") -> None:
         for watch in list(self._watches):
             watch.end()
             if successor is not None:
                 successor._take_over(watch)
-        self._placement.retire()
+        self._router.retire()
 
     async def finish_calls(self) -> None:
         """Waits at least once, for a call that has found this upstream and not yet reached it."""
         with suppress(TimeoutError):
             async with self._clock.timeout(self.settings.timeout + ANSWER_SECONDS):
                 await self._clock.sleep(IDLE_POLL_SECONDS)
-                while self._calls or any(link.has_calls for link in self._placement.pool.links.values()):
+                while self._calls or any(
+                    connection.has_calls for connection in self._router.pool.connections.values()
+                ):
                     await self._clock.sleep(IDLE_POLL_SECONDS)
         self.cut_off()
 
     def cut_off(self) -> None:
-        for link in self._placement.pool.links.values():
-            link.cut_off()
+        for connection in self._router.pool.connections.values():
+            connection.cut_off()
 
-    async def cancel_parked(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
-        await self._placement.parking.abandon_all(is_withdrawn)
+    async def cancel_suspended(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
+        await self._router.suspended_calls.abandon_all(is_withdrawn)
 
     async def close(self) -> None:
         await self._supervisor.close()
-        await self._placement.close()
+        await self._router.close()
         await self._background.close(grace=CLOSE_SECONDS)
         await self.dialer.close()
+        await self.credentials.close()
 
     def era_for(self, caller: Caller) -> Era | None:
         """The caller's own if the server speaks it. None until the server has been reached."""
@@ -191,7 +191,7 @@ class Upstream:
         """Also learns whether another process has seen the caller's lists diverge."""
         await self.health.settled()
         if (era := self.era_for(caller)) is not None and self._relay.peers:
-            await self._placement.learn_of(self._seating.for_calls(self._as_shown(caller), era))
+            await self._router.learn_of(self._keys.for_calls(self._as_shown(caller), era))
         return era
 
     async def _call(self, call: Call, /, tool: ToolTraits | None = None) -> Result:
@@ -200,33 +200,31 @@ class Upstream:
             call = replace(call, caller=caller)
         self._calls += 1
         try:
-            seat = self._seat(caller)
+            key = self._key(caller)
             try:
-                return await self._placement.call(seat, call, tool)
+                return await self._router.call(key, call, tool)
             except PeerError as error:
-                stale = error.code == HEADER_MISMATCH and seat.era == "modern"
+                stale = error.code == HEADER_MISMATCH and key.era == "modern"
                 if not stale or (newer := await self._newer_traits(call)) in (None, tool):
                     raise
-            return await self._placement.call(seat, call, newer)  # refused unrun, for an old schema's headers
+            return await self._router.call(key, call, newer)  # refused unrun, for an old schema's headers
         except UpstreamError as error:
             raise self.refusal(error) from None
         finally:
             self._calls -= 1
 
     async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
-        watch = Watch(caller, uri, notify, await self._subscribe(caller, uri, notify), self._watches)
+        watch = Subscription(caller, uri, notify, await self._subscribe(caller, uri, notify), self._watches)
         self._watches.add(watch)
         return watch.end
 
     async def _subscribe(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         try:
-            return await self._placement.watch(
-                self._seat(self._as_shown(caller)), caller.principal, uri, notify
-            )
+            return await self._router.watch(self._key(self._as_shown(caller)), caller.principal, uri, notify)
         except UpstreamError as error:
             raise self.refusal(error) from None
 
-    def _take_over(self, watch: Watch) -> None:
+    def _take_over(self, watch: Subscription) -> None:
         async def keep() -> None:
             for failures in itertools.count(2):
                 await self.health.settled()
@@ -240,16 +238,16 @@ class Upstream:
         self._watches.add(watch)
 
     def end_session(self, caller: Caller) -> None:
-        self._placement.pool.end_session(caller.session)
-        if self.era_for(caller) and (seat := self._seat(self._as_shown(caller))).session is not None:
+        self._router.pool.end_session(caller.session)
+        if self.era_for(caller) and (key := self._key(self._as_shown(caller))).session is not None:
             self._background.spawn(
-                self._placement.end_orphan(seat, caller.principal), expected=(StoreError, UpstreamError)
+                self._router.end_orphan(key, caller.principal), expected=(StoreError, UpstreamError)
             )
 
     def roots_changed(self, caller: Caller) -> None:
-        link = self._placement.pool.links.get(self._seating.for_calls(caller, "legacy"))
-        if isinstance(link, LegacyLink):
-            link.roots_changed()
+        connection = self._router.pool.connections.get(self._keys.for_calls(caller, "legacy"))
+        if isinstance(connection, LegacyConnection):
+            connection.roots_changed()
 
     def refusal(self, error: UpstreamError) -> Refusal:
         self.health.failed(error)
@@ -262,11 +260,11 @@ class Upstream:
             return replace(caller, capabilities=caller.capabilities.without_roots())
         return caller
 
-    def _seat(self, caller: Caller) -> Seat:
+    def _key(self, caller: Caller) -> SessionKey:
         era = self.era_for(caller)
         if era is None:
             raise self.health.unavailable()
-        return self._seating.for_calls(caller, era)
+        return self._keys.for_calls(caller, era)
 
     async def _newer_traits(self, call: Call) -> ToolTraits | None:
         self.lists.outdate(TOOLS.feature)

@@ -5,15 +5,15 @@ from typing import NamedTuple
 from gateway.protocol.call import Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES
 from gateway.protocol.versions import Era
-from gateway.settings.upstream import Upstream
+from gateway.settings.upstream import UpstreamSettings
 
 # A shared legacy process is initialized once for all callers, so it is told of every kind of
 # question. One that a caller did not declare is refused when it comes.
 _ANY_QUESTION = b'{"elicitation":{"form":{},"url":{}},%b"sampling":{}}'
 
 
-class Seat(NamedTuple):
-    """Callers with the same seat use the same link."""
+class SessionKey(NamedTuple):
+    """Callers with the same session key use the same connection."""
 
     era: Era
     profile: bytes  # the client capabilities that a legacy session was opened with
@@ -21,22 +21,22 @@ class Seat(NamedTuple):
     session: str | None = None
 
 
-class Seating:
-    def __init__(self, settings: Upstream) -> None:
+class SessionKeys:
+    def __init__(self, settings: UpstreamSettings, per_principal: bool) -> None:
         self._http = settings.url is not None
-        self._personal = settings.forward_identity
+        self._personal = per_principal
         self._per_session = self._http or settings.isolation == "session"
         self.shared = settings.isolation == "shared"
         self._shared_profile = _ANY_QUESTION % (b"" if settings.roots == "never" else b'"roots":{},')
 
-    def for_calls(self, caller: Caller, era: Era) -> Seat:
+    def for_calls(self, caller: Caller, era: Era) -> SessionKey:
         if self.shared or (self._http and era == "modern"):
-            return Seat(era, b"", caller.principal.id) if self._personal else self.for_lists(era)
+            return SessionKey(era, b"", caller.principal.id) if self._personal else self.for_lists(era)
         profile = caller.capabilities.profile if era == "legacy" else b""
-        return Seat(era, profile, caller.principal.id, caller.session if self._per_session else None)
+        return SessionKey(era, profile, caller.principal.id, caller.session if self._per_session else None)
 
-    def for_lists(self, era: Era, profile: bytes = NO_CAPABILITIES.profile) -> Seat:
-        """A seat that no caller's state has touched, so its lists hold for anyone with this profile."""
+    def for_lists(self, era: Era, profile: bytes = NO_CAPABILITIES.profile) -> SessionKey:
+        """No caller's state has touched its session, so its lists hold for anyone with this profile."""
         if era == "modern":
-            return Seat(era, b"")
-        return Seat(era, self._shared_profile if self.shared else profile)
+            return SessionKey(era, b"")
+        return SessionKey(era, self._shared_profile if self.shared else profile)

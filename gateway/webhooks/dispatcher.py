@@ -14,7 +14,7 @@ from gateway.store.contract import Store, Unschedule
 from gateway.store.due import DueJobs
 from gateway.store.table import index
 from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
-from gateway.webhooks.handlers import SWEEPS, Entry, Handlers
+from gateway.webhooks.handlers import SWEEPS, HandlerRecord, Handlers
 from gateway.webhooks.sender import Attempt, Sender
 from gateway.webhooks.slack import slack_message
 from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, queue_of
@@ -48,23 +48,22 @@ class Dispatcher:
         self._clock = clock
         self._lease = settings.timeout + LEASE_MARGIN_SECONDS
         self._workers: dict[str, DueJobs] = {}
-        self._burier = DueJobs(store, SWEEPS, self._bury_all, clock, lease=60, at_once=4)
+        self._sweeps = DueJobs(store, SWEEPS, self._dead_letter_all, clock, lease=60, at_once=4)
         self._closing = Background()
 
     def start(self) -> None:
-        self._burier.start()
-        self._handlers.on_change.append(self._staff)
-        self._staff()
+        self._sweeps.start()
+        self._handlers.changed.connect(self._match_workers)
+        self._match_workers()
 
     async def close(self) -> None:
         """An attempt that is cut off is made again when its lease ends."""
-        if self._staff in self._handlers.on_change:
-            self._handlers.on_change.remove(self._staff)
-        await asyncio.gather(*(jobs.close(CLOSE_SECONDS) for jobs in (self._burier, *self._workers.values())))
+        self._handlers.changed.disconnect(self._match_workers)
+        await asyncio.gather(*(jobs.close(CLOSE_SECONDS) for jobs in (self._sweeps, *self._workers.values())))
         await self._closing.close()
         await self._sender.close()
 
-    def _staff(self) -> None:
+    def _match_workers(self) -> None:
         for handler_id in self._workers.keys() - self._handlers.entries.keys():
             self._closing.spawn(self._workers.pop(handler_id).close(self._lease))
         for handler_id in self._handlers.entries.keys() - self._workers.keys():
@@ -87,16 +86,16 @@ class Dispatcher:
         if entry is None or trigger.due_at is None or trigger.due_at > self._clock.moment(0.001):
             await self._triggers.change(trigger_id, lambda now: (now, ()))  # puts its job right
         elif entry.handler.disabled_at:
-            await self._bury(trigger, _DISABLED)
+            await self._dead_letter(trigger, _DISABLED)
         elif trigger.failures >= len(self._settings.retry_schedule):
-            await self._bury(trigger, f"All {trigger.failures} attempts failed")
+            await self._dead_letter(trigger, f"All {trigger.failures} attempts failed")
         else:
             attempt = await self._attempt(entry, trigger)
             if attempt.status == GONE:
                 await self._handlers.disable(handler_id)
             await self._triggers.change(trigger_id, partial(self._after, attempt))
 
-    async def _attempt(self, entry: Entry, trigger: Trigger) -> Attempt:
+    async def _attempt(self, entry: HandlerRecord, trigger: Trigger) -> Attempt:
         url, secrets = self._handlers.destination(entry)
         if secrets is None:
             return Attempt(
@@ -131,16 +130,16 @@ class Dispatcher:
         due = self._clock.moment(waits[min(trigger.failures, len(waits) - 1)])
         return replace(trigger, failures=trigger.failures + 1, due_at=due), ()
 
-    async def _bury(self, trigger: Trigger, note: str) -> None:
+    async def _dead_letter(self, trigger: Trigger, note: str) -> None:
         await self._triggers.change(
             trigger.id, lambda now: self._triggers.killed(now, note) if now.status == "pending" else None
         )
         log.warning("trigger is dead", trigger_id=trigger.id, handler=trigger.handler_id, reason=note)
 
-    async def _bury_all(self, sweep: str) -> None:
+    async def _dead_letter_all(self, sweep: str) -> None:
         await self._handlers.refresh()
         entry = self._handlers.entries.get(handler_id := sweep.split()[0])
         if entry is None or entry.handler.disabled_at:
             async for trigger in self._triggers.records.every(index("pending", f"handler {handler_id}")):
-                await self._bury(trigger, _DISABLED if entry else "Its handler was removed")
+                await self._dead_letter(trigger, _DISABLED if entry else "Its handler was removed")
         await self._store.commit([Unschedule(SWEEPS, sweep)])

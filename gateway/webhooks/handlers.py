@@ -12,14 +12,16 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from yarl import URL
 
-from gateway.api.routes import ApiError, not_found
 from gateway.base.clock import Clock
+from gateway.base.errors import WrongState, not_found
 from gateway.base.principal import Principal
 from gateway.base.sealing import Sealer
+from gateway.base.signals import Signal
 from gateway.cluster.relay import Emit, Relay
 from gateway.protocol.fields import encode
 from gateway.settings.webhooks import DeclaredHandler, EventName, Webhooks
-from gateway.store.contract import ABSENT, Conflict, Delete, Put, Schedule, Store, StoreError, Write
+from gateway.store.contract import ABSENT, Delete, Put, Schedule, Store, StoreError, Write
+from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 from gateway.webhooks.envelope import SECRET_PREFIX
 
@@ -51,7 +53,7 @@ class HandlerWithSecret(Handler, frozen=True, kw_only=True):
     webhook_secret: str
 
 
-class Entry(Struct, frozen=True):
+class HandlerRecord(Struct, frozen=True):
     handler: Handler
     viewer: Principal  # its owner as of registration. It is sent only what this principal may see.
     sealed: tuple[str, ...] = ()  # its secret, and the previous one, which expires by itself
@@ -66,14 +68,14 @@ class Handlers:
         self, settings: Webhooks, sealers: Sequence[Sealer], store: Store, relay: Relay, clock: Clock
     ) -> None:
         """The first of `sealers` encrypts. The others may have encrypted earlier."""
-        self.entries: dict[str, Entry] = {}
-        self.subscribers: dict[str, list[Entry]] = {}  # by event
-        self.on_change: list[Callable[[], None]] = []
+        self.entries: dict[str, HandlerRecord] = {}
+        self.subscribers: dict[str, list[HandlerRecord]] = {}  # by event
+        self.changed: Signal[[]] = Signal()
         self._register = settings.register
         self._declared = {declared.id: declared for declared in settings.handlers}
         self._sealers = sealers
         self._store = store
-        self._table = Table(store, "handlers", Entry)
+        self._table = Table(store, "handlers", HandlerRecord)
         self._relay = relay
         self._clock = clock
         self._version: str | None = None
@@ -95,7 +97,7 @@ class Handlers:
         ranked += [handler for handler in reversed(active) if handler.serves_all]
         return {action: handler for handler in ranked for action in handler.actions}
 
-    def destination(self, entry: Entry) -> tuple[str, list[str] | None]:
+    def destination(self, entry: HandlerRecord) -> tuple[str, list[str] | None]:
         """Its whole URL and its secrets. None if the gateway's own secret has changed since."""
         if declared := self._declared.get(entry.handler.id):
             return declared.url, [declared.secret] if declared.secret else []
@@ -120,9 +122,9 @@ class Handlers:
             own = sum(entry.handler.owner == caller.id for entry in self.entries.values())
             if own >= MAX_PER_OWNER or len(self.entries) >= MAX_HANDLERS:
                 message = f"The limit is {MAX_PER_OWNER} handlers for each owner, and {MAX_HANDLERS} in all"
-                raise ApiError(409, "too_many_handlers", message)
+                raise WrongState("too_many_handlers", message)
             self._require_free(handler)
-            return [self._put(Entry(handler, caller, (self._seal(secret, handler.id, _FOREVER),)))]
+            return [self._put(HandlerRecord(handler, caller, (self._seal(secret, handler.id, _FOREVER),)))]
 
         await self._change(add)
         log.info("handler registered", handler=handler.id, host=URL(url).host, by=caller.id)
@@ -169,7 +171,7 @@ class Handlers:
         await self._change(enable)
         return self.owned(caller, handler_id).handler
 
-    def owned(self, caller: Principal, handler_id: str) -> Entry:
+    def owned(self, caller: Principal, handler_id: str) -> HandlerRecord:
         if (entry := self.entries.get(handler_id)) is None or not entry.belongs_to(caller):
             raise not_found("handler")
         return entry
@@ -187,8 +189,7 @@ class Handlers:
             for entry in self.entries.values():
                 for event in () if entry.handler.disabled_at else entry.handler.events:
                     self.subscribers.setdefault(event, []).append(entry)
-        for listener in self.on_change:
-            listener()
+        self.changed.send()
 
     async def refresh_forever(self) -> None:
         while True:
@@ -201,18 +202,20 @@ class Handlers:
 
     async def _change(self, writes: Callable[[], list[Write]]) -> None:
         """All changes pass one version check, so each is judged against all the others."""
-        while True:
+
+        @retry_on_conflict
+        async def commit() -> None:
             await self.refresh()
-            with suppress(Conflict):
-                await self._store.commit([*writes(), Put(*_CHANGED, b"", self._version)])
-                break
+            await self._store.commit([*writes(), Put(*_CHANGED, b"", self._version)])
+
+        await commit()
         with suppress(StoreError):
             await self.refresh()
         await self._relay.tell_and_confirm(_TOPIC, True)
 
-    def _registered(self, caller: Principal, handler_id: str) -> Entry:
+    def _registered(self, caller: Principal, handler_id: str) -> HandlerRecord:
         if (entry := self.owned(caller, handler_id)).handler.declared:
-            raise ApiError(409, "declared", "This handler is in the configuration file; change it there")
+            raise WrongState("declared", "This handler is in the configuration file; change it there")
         return entry
 
     def _require_free(self, new: Handler) -> None:
@@ -220,14 +223,14 @@ class Handlers:
             same_level = new.serves_all == other.serves_all and (new.serves_all or new.owner == other.owner)
             taken = set(new.actions) & set(other.actions)
             if taken and same_level and other.id != new.id and not other.disabled_at:
-                raise ApiError(409, "action_taken", f"The action '{min(taken)}' has the handler {other.id}")
+                raise WrongState("action_taken", f"The action '{min(taken)}' has the handler {other.id}")
 
     def _sweeps(self, handler_id: str, delay: float) -> list[Write]:
         """Jobs that give up its pending triggers. The second finds those that were being stored meanwhile."""
         now = self._clock.now()
         return [Schedule(SWEEPS, f"{handler_id} {wait}", now + wait) for wait in (delay, LATE_SWEEP_SECONDS)]
 
-    def _put(self, entry: Entry) -> Put:
+    def _put(self, entry: HandlerRecord) -> Put:
         return Put(
             self._table.name, entry.handler.id, encode(entry), indexes={"all": str(entry.handler.created_at)}
         )
@@ -241,7 +244,7 @@ class Handlers:
         )
 
 
-def _as_entry(declared: DeclaredHandler, stored: Entry | None) -> Entry:
+def _as_entry(declared: DeclaredHandler, stored: HandlerRecord | None) -> HandlerRecord:
     handler = Handler(
         id=declared.id,
         url=f"{URL(declared.url).origin()}/…",  # the rest may be a secret
@@ -253,7 +256,7 @@ def _as_entry(declared: DeclaredHandler, stored: Entry | None) -> Entry:
         format=declared.format,
         disabled_at=stored.handler.disabled_at if stored else None,
     )
-    return Entry(handler, Principal("", roles=("admin",)))
+    return HandlerRecord(handler, Principal("", roles=("admin",)))
 
 
 def _new_secret() -> str:

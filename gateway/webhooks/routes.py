@@ -9,20 +9,12 @@ import structlog
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from gateway.api.routes import (
-    ApiError,
-    Listed,
-    PageQuery,
-    Route,
-    Seconds,
-    invalid,
-    listed,
-    moment_in,
-    not_found,
-    seconds_in,
-)
-from gateway.approvals.trust import TrustBook
+from gateway.api.paging import Listed, PageQuery, listed
+from gateway.api.routes import Route
+from gateway.api.times import Seconds, moment_in, seconds_in
+from gateway.approvals.trust import resetting
 from gateway.base.clock import Clock
+from gateway.base.errors import Forbidden, InvalidRequest, RequestError, WrongState, not_found
 from gateway.base.principal import Principal
 from gateway.outbound.addresses import Networks, Resolve, check_url
 from gateway.protocol.fields import read
@@ -83,13 +75,13 @@ def handler_routes(handlers: Handlers, allowed: Networks, resolve: Resolve) -> l
     async def register_handler(caller: Principal, body: NewHandler) -> HandlerWithSecret:
         """Register a handler. Its secret is shown only in this answer."""
         if not handlers.may_register(caller):
-            raise ApiError(403, "forbidden", "You may not register handlers (webhooks.register)")
+            raise Forbidden("You may not register handlers (webhooks.register)")
         if not body.actions and not body.events:
-            raise invalid("A handler needs actions or events")
+            raise InvalidRequest("A handler needs actions or events")
         try:
             await check_url(body.url, allowed, resolve)
         except ValueError as error:
-            raise ApiError(400, "invalid_destination", f"The url {error}") from None
+            raise InvalidRequest(f"The url {error}", "invalid_destination") from None
         return await handlers.register(caller, body.url, body.actions, body.events)
 
     async def list_handlers(caller: Principal, query: PageQuery) -> Listed[Handler]:
@@ -121,7 +113,7 @@ def handler_routes(handlers: Handlers, allowed: Networks, resolve: Resolve) -> l
     ]
 
 
-def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clock: Clock) -> list[Route]:
+def trigger_routes(triggers: Triggers, handlers: Handlers, clock: Clock) -> list[Route]:
     async def list_triggers(caller: Principal, query: TriggerQuery) -> Listed[Trigger]:
         """Deliveries to the caller's handlers, and actions that it proposed. An admin sees all."""
         whose = (
@@ -148,7 +140,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
         entry = handlers.entries.get(trigger.handler_id)
         if entry is None or entry.handler.disabled_at:
             state = "disabled; enable it first" if entry else "gone"
-            raise ApiError(409, "handler_unavailable", f"The trigger's handler is {state}")
+            raise WrongState("handler_unavailable", f"The trigger's handler is {state}")
         return replace(
             trigger, status="pending", failures=0, due_at=clock.moment(), dead_at=None, note=None
         ), ()
@@ -157,7 +149,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
         """Give a dead trigger a new round of attempts, under the same idempotency key."""
         trigger = await get_trigger(caller, id)
         if not caller.is_admin and caller.id != trigger.handler_owner:
-            raise ApiError(403, "forbidden", "Only the handler's owner or an admin can replay a trigger")
+            raise Forbidden("Only the handler's owner or an admin can replay a trigger")
         log.info("trigger replayed", trigger_id=id, by=caller.id)
         return await triggers.change(id, revive) or trigger
 
@@ -177,7 +169,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
                 try:
                     await triggers.change(dead.id, revive)
                     count.replayed += 1
-                except ApiError:
+                except RequestError:
                     count.skipped += 1
         log.info("dead triggers replayed", count=count.replayed, by=caller.id)
         return count
@@ -189,16 +181,16 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
         if trigger is None or caller.id != trigger.handler_owner:
             trigger = await get_trigger(caller, trigger_id)
         if not (caller.id == trigger.handler_owner if trigger.handler_owner else caller.is_admin):
-            raise ApiError(403, "forbidden", "Only the handler's owner can call back")
+            raise Forbidden("Only the handler's owner can call back")
         if not key or not key.strip():
-            raise ApiError(400, "missing_idempotency_key", "A callback needs an Idempotency-Key header")
+            raise InvalidRequest("A callback needs an Idempotency-Key header", "missing_idempotency_key")
         slot, content = _digest((status, key.encode(errors="replace"))), _digest(said)
 
         def accept(now: Trigger) -> Revised | None:
             if slot in now.callbacks:
                 if now.callbacks[slot] != content:
-                    raise ApiError(
-                        409, "idempotency_conflict", "This Idempotency-Key was used with another body"
+                    raise WrongState(
+                        "idempotency_conflict", "This Idempotency-Key was used with another body"
                     )
                 return None
             _require_step(now, status)
@@ -206,7 +198,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
                 now, status=status, due_at=None, callbacks=now.callbacks | {slot: content}, **changes
             )
             distrusted = now.trust_id if now.reversal and now.reversal.user_intent else None
-            return now, [trust.resetting(distrusted)] if distrusted else ()
+            return now, [resetting(distrusted)] if distrusted else ()
 
         await triggers.change(trigger_id, accept)
         return Acknowledged(trigger_id, trigger_id, status)
@@ -216,9 +208,9 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
     ) -> Acknowledged:
         """Report that the work is done. It also ends the retries."""
         if len(body.result) > MAX_RESULT_BYTES:
-            raise invalid(f"The result is larger than {MAX_RESULT_BYTES} bytes")
+            raise InvalidRequest(f"The result is larger than {MAX_RESULT_BYTES} bytes")
         if (said := read(Raw(b"[%b]" % bytes(body.result)), list[Any])) is None:
-            raise invalid("The result is not valid JSON text")
+            raise InvalidRequest("The result is not valid JSON text")
         return await call_back(caller, id, idempotency_key, "completed", said, result=body.result)
 
     async def reverse_trigger(
@@ -240,8 +232,8 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, trust: TrustBook, clo
 
 def _require_step(trigger: Trigger, status: Status) -> None:
     if trigger.status not in FOLLOWS[status]:
-        raise ApiError(
-            409, "wrong_status", f"The trigger is {trigger.status}, and not {' or '.join(FOLLOWS[status])}"
+        raise WrongState(
+            "wrong_status", f"The trigger is {trigger.status}, and not {' or '.join(FOLLOWS[status])}"
         )
 
 

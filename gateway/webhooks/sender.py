@@ -14,7 +14,7 @@ from gateway import __version__
 from gateway.base.clock import Clock
 from gateway.base.redaction import Redactor
 from gateway.outbound.addresses import ForbiddenDestination, Networks, check_address
-from gateway.outbound.oauth import trusting
+from gateway.outbound.tls import trusting
 from gateway.settings.webhooks import Webhooks
 
 RESPONSE_BYTES = 1024

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.activity.recorder import Trail
-from gateway.api.routes import Api, Listed, invalid
+from gateway.activity.recorder import CallRecord
+from gateway.api.paging import Listed
+from gateway.api.routes import Api
+from gateway.base.errors import InvalidRequest
 from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool, structured_result
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.tools import Hints
@@ -45,27 +47,27 @@ def webhook_tools(api: Api, handlers: Handlers) -> list[BuiltinTool]:
     async def route(call: Call, *arguments: Any, **query: Any) -> Result:
         return structured_result(await api.call(call.caller.principal, *arguments, **query))
 
-    async def register(call: Call, wanted: NewHandler, _: Trail) -> Result:
+    async def register(call: Call, wanted: NewHandler, _: CallRecord) -> Result:
         """Register a URL to get signed webhooks for actions or events. Its secret is shown only now."""
         return await route(call, "POST /v1/handlers", None, wanted)
 
-    async def list_handlers(call: Call, page: Paging, _: Trail) -> Result:
+    async def list_handlers(call: Call, page: Paging, _: CallRecord) -> Result:
         """List your webhook handlers."""
         return await route(call, "GET /v1/handlers", limit=page.limit, cursor=page.cursor)
 
-    async def remove(call: Call, named: NamedHandler, _: Trail) -> Result:
+    async def remove(call: Call, named: NamedHandler, _: CallRecord) -> Result:
         """Remove a webhook handler. Its pending deliveries are given up."""
         await api.call(call.caller.principal, "DELETE /v1/handlers/{id}", named.handler_id)
         return structured_result({"id": named.handler_id, "removed": True})
 
-    async def complete(call: Call, done: Done, _: Trail) -> Result:
+    async def complete(call: Call, done: Done, _: CallRecord) -> Result:
         """Report that your handler has finished a trigger's work, which ends its retries."""
         body, key = Completion(done.result), done.idempotency_key
         return await route(
             call, "POST /v1/triggers/{id}/complete", done.trigger_id, body, idempotency_key=key
         )
 
-    async def history(call: Call, query: History, _: Trail) -> Result:
+    async def history(call: Call, query: History, _: CallRecord) -> Result:
         """List webhook deliveries with their attempts, newest first; or one, by trigger_id."""
         if query.trigger_id is None:
             return await route(
@@ -75,10 +77,10 @@ def webhook_tools(api: Api, handlers: Handlers) -> list[BuiltinTool]:
             Listed([await api.call(call.caller.principal, "GET /v1/triggers/{id}", query.trigger_id)], None)
         )
 
-    async def replay(call: Call, again: Again, _: Trail) -> Result:
+    async def replay(call: Call, again: Again, _: CallRecord) -> Result:
         """Deliver a dead trigger again, or all that died since a time."""
         if (again.trigger_id is None) == (again.since is None):
-            raise invalid("Give either trigger_id or since")
+            raise InvalidRequest("Give either trigger_id or since")
         if again.since is not None:
             return await route(call, "POST /v1/triggers/replay", None, DeadSince(again.since))
         return await route(call, "POST /v1/triggers/{id}/replay", again.trigger_id)

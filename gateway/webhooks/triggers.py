@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal
 
@@ -13,7 +12,8 @@ from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.protocol.fields import encode, raw
 from gateway.settings.webhooks import EventName
-from gateway.store.contract import Conflict, Put, Schedule, Store, Unschedule, Write, time_rank
+from gateway.store.contract import Put, Schedule, Store, Unschedule, Write, time_rank
+from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table, index
 from gateway.webhooks.handlers import Handler, Handlers
 from gateway.webhooks.sender import Attempt
@@ -106,18 +106,14 @@ class Triggers:
         encoded = raw(data()) if told else NULL
         return [write for handler in told for write in self.new(handler, event, encoded, **about)[1]]
 
-    async def commit(self, writes: Sequence[Write]) -> None:
-        await self._store.commit(writes)
-
+    @retry_on_conflict
     async def change(self, trigger_id: str, revise: Callable[[Trigger], Revised | None]) -> Trigger | None:
         """`revise` may be called again, if another change comes first."""
-        while True:
-            trigger, version = await self.records.get(trigger_id)
-            if trigger is None or (revised := revise(trigger)) is None:
-                return trigger
-            with suppress(Conflict):
-                await self._store.commit([*self._writes(revised[0], version), *revised[1]])
-                return revised[0]
+        trigger, version = await self.records.get(trigger_id)
+        if trigger is None or (revised := revise(trigger)) is None:
+            return trigger
+        await self._store.commit([*self._writes(revised[0], version), *revised[1]])
+        return revised[0]
 
     def killed(self, trigger: Trigger, note: str) -> Revised:
         dead = replace(trigger, status="dead", due_at=None, dead_at=self._clock.moment(), note=note)

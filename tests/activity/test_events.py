@@ -10,6 +10,8 @@ from tests.support.harness import ALICE, BOB
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS, META, outcome_of
 
+pytestmark = pytest.mark.every_store
+
 
 @pytest.fixture
 async def up(puppet):

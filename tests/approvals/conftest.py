@@ -10,7 +10,7 @@ RULE = {
 
 
 @pytest.fixture
-def holding(serve, puppet):
+def serve_with_approval(serve, puppet):
     """A gateway that holds `up__echo` when n is above 0. Its `runs()` are the arguments that got through."""
 
     async def start(upstream=None, approvals=None, **rule):

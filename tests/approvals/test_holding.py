@@ -9,12 +9,14 @@ from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS, TASKS, outcome_of, receipt_of, text_of
 
+pytestmark = pytest.mark.every_store
+
 CREATED = "notifications/decisions/created"
 
 
 @pytest.mark.parametrize("era", ERAS)
-async def test_a_call_approved_within_the_hold_simply_returns(holding, era):
-    gateway = await holding(approvals={"hold": "1h"})
+async def test_a_call_approved_within_the_hold_simply_returns(serve_with_approval, era):
+    gateway = await serve_with_approval(approvals={"hold": "1h"})
     call = asyncio.ensure_future((await gateway.connect(era)).call("up__echo", n=5))
     (held,) = await eventually(gateway.pending)
     assert not gateway.runs() and await gateway.decide(held) == 200
@@ -30,8 +32,8 @@ async def test_a_call_approved_within_the_hold_simply_returns(holding, era):
 
 
 @pytest.mark.parametrize("era", ERAS)
-async def test_a_receipt_leads_to_the_result_which_is_kept(holding, era):
-    gateway = await holding()
+async def test_a_receipt_leads_to_the_result_which_is_kept(serve_with_approval, era):
+    gateway = await serve_with_approval()
     client = await gateway.connect(era)
     receipt = await client.call("up__echo", n=5)
     held = receipt_of(receipt)
@@ -54,8 +56,8 @@ async def test_a_receipt_leads_to_the_result_which_is_kept(holding, era):
     assert events == [("call", "pending_approval", None), ("execution", "ok", "fay")]
 
 
-async def test_an_approval_covers_only_that_call_by_that_principal_once(holding):
-    gateway = await holding()
+async def test_an_approval_covers_only_that_call_by_that_principal_once(serve_with_approval):
+    gateway = await serve_with_approval()
     alice, bob = gateway.wire("modern"), gateway.wire("modern", BOB)
     held = receipt_of(await alice.call("up__echo", n=1, note="x"))
     await gateway.decide(held)
@@ -70,8 +72,8 @@ async def test_an_approval_covers_only_that_call_by_that_principal_once(holding)
     assert gateway.runs() == [{"n": 1, "note": "x"}]
 
 
-async def test_a_client_that_gave_up_retries_into_the_same_decision(holding, clock):
-    gateway = await holding(approvals={"hold": "10m"})
+async def test_a_client_that_gave_up_retries_into_the_same_decision(serve_with_approval, clock):
+    gateway = await serve_with_approval(approvals={"hold": "10m"})
     client = gateway.wire("modern")
     call = asyncio.ensure_future(client.call("up__echo", n=5))
     (held,) = await eventually(gateway.pending)
@@ -89,8 +91,11 @@ async def test_a_client_that_gave_up_retries_into_the_same_decision(holding, clo
     assert outcome_of(await again) == "denied" and len(gateway.runs()) == 1
 
 
-async def test_a_run_survives_its_requesters_disconnect(holding):
-    gateway, finish = await holding(approvals={"hold": "1h"}), asyncio.get_running_loop().create_future()
+async def test_a_run_survives_its_requesters_disconnect(serve_with_approval):
+    gateway, finish = (
+        await serve_with_approval(approvals={"hold": "1h"}),
+        asyncio.get_running_loop().create_future(),
+    )
     gateway.server.on["tools/call"] = lambda turn: finish
     client = gateway.wire("modern")
     call = asyncio.ensure_future(client.call("up__echo", n=5))
@@ -105,8 +110,8 @@ async def test_a_run_survives_its_requesters_disconnect(holding):
     assert [event["type"] for event in await gateway.events(tool="up__echo")] == ["call", "execution"]
 
 
-async def test_denial_expiry_and_cancellation_run_nothing(holding, clock):
-    gateway = await holding()
+async def test_denial_expiry_and_cancellation_run_nothing(serve_with_approval, clock):
+    gateway = await serve_with_approval()
     client = gateway.wire("modern")
     denied, cancelled, late, uncollected = [
         receipt_of(await client.call("up__echo", n=n)) for n in (1, 2, 3, 4)
@@ -126,8 +131,8 @@ async def test_denial_expiry_and_cancellation_run_nothing(holding, clock):
     assert receipt_of(await client.call("up__echo", n=3)) != late
 
 
-async def test_who_may_see_and_decide(holding):
-    gateway = await holding(approvers=["finance"], quorum=2, owner_may_approve=False)
+async def test_who_may_see_and_decide(serve_with_approval):
+    gateway = await serve_with_approval(approvers=["finance"], quorum=2, owner_may_approve=False)
     hal, owner = [
         (await gateway.mint(principal=name, groups=["finance"], roles=["approver"]))["key"]
         for name in ("hal", "alice")
@@ -148,8 +153,8 @@ async def test_who_may_see_and_decide(holding):
     assert await gateway.status(own) == "denied"
 
 
-async def test_max_pending_holds_under_concurrency(holding):
-    gateway = await holding(approvals={"max_pending": 3})
+async def test_max_pending_holds_under_concurrency(serve_with_approval):
+    gateway = await serve_with_approval(approvals={"max_pending": 3})
     results = await asyncio.gather(*(gateway.wire("modern").call("up__echo", n=n) for n in range(1, 9)))
     assert sorted(map(outcome_of, results)) == ["pending_approval"] * 3 + ["rate_limited"] * 5
     receipt_of(await gateway.wire("modern", BOB).call("up__echo", n=1))
@@ -162,8 +167,8 @@ async def test_max_pending_holds_under_concurrency(holding):
     ("change", "runs"),
     [({"effect": "deny"}, 0), ({"effect": "approve", "quorum": 2}, 0), ({"effect": "allow"}, 1)],
 )
-async def test_policy_is_checked_again_before_the_run(holding, serve, change, runs):
-    gateway = await holding()
+async def test_policy_is_checked_again_before_the_run(serve_with_approval, serve, change, runs):
+    gateway = await serve_with_approval()
     held = receipt_of(await gateway.wire("modern").call("up__echo", n=5))
     await gateway.decide(held)
     await gateway.stop()
@@ -172,8 +177,8 @@ async def test_policy_is_checked_again_before_the_run(holding, serve, change, ru
     assert len(gateway.runs()) == runs and (runs or outcome_of(result) == "denied")
 
 
-async def test_an_upstreams_error_is_kept_and_its_outage_spares_the_approval(holding):
-    gateway = await holding()
+async def test_an_upstreams_error_is_kept_and_its_outage_spares_the_approval(serve_with_approval):
+    gateway = await serve_with_approval()
     client = gateway.wire("modern")
     first, second = [receipt_of(await client.call("up__echo", n=n)) for n in (1, 2)]
     await gateway.decide(first), await gateway.decide(second)
@@ -200,8 +205,8 @@ async def test_an_upstreams_error_is_kept_and_its_outage_spares_the_approval(hol
     assert await gateway.status(second) == "approved"
 
 
-async def test_a_client_that_takes_tasks_gets_one(holding):
-    gateway = await holding()
+async def test_a_client_that_takes_tasks_gets_one(serve_with_approval):
+    gateway = await serve_with_approval()
     client = gateway.wire("modern", capabilities=TASKS)
     assert (await client.describe())["capabilities"]["extensions"] == TASKS["extensions"]
     tasks = [await client.call("up__echo", n=n) for n in (1, 2, 3)]
@@ -222,8 +227,8 @@ async def test_a_client_that_takes_tasks_gets_one(holding):
     assert gateway.runs() == [{"n": 1}]
 
 
-async def test_guidance_and_tools_are_only_for_those_who_can_be_held(holding):
-    gateway = await holding(when="principal.kind == 'agent'")
+async def test_guidance_and_tools_are_only_for_those_who_can_be_held(serve_with_approval):
+    gateway = await serve_with_approval(when="principal.kind == 'agent'")
     for token, applies in ((BOB, True), (ALICE, False)):
         for path in ("/mcp", "/mcp/up"):
             client = await gateway.connect("legacy", token, path=path)
@@ -231,9 +236,9 @@ async def test_guidance_and_tools_are_only_for_those_who_can_be_held(holding):
             assert ("action__wait" in await client.tool_names()) is applies
 
 
-async def test_a_new_decision_is_announced_to_those_concerned_on_any_replica(holding):
-    here = await holding(approvers=["finance"])
-    there = await holding(here.server, approvers=["finance"])
+async def test_a_new_decision_is_announced_to_those_concerned_on_any_replica(serve_with_approval):
+    here = await serve_with_approval(approvers=["finance"])
+    there = await serve_with_approval(here.server, approvers=["finance"])
     told = [await (await there.connect("legacy", token)).listen() for token in (ALICE, FAY)]
     untold = [
         await (await there.connect(era, token)).listen() for era, token in (("legacy", GUS), ("modern", FAY))
@@ -250,16 +255,16 @@ async def test_a_new_decision_is_announced_to_those_concerned_on_any_replica(hol
     assert {(await stream.next())["method"] for stream in untold} == {"notifications/tools/list_changed"}
 
 
-async def test_shutdown_sends_a_waiter_away_with_its_receipt(holding):
-    gateway = await holding(approvals={"hold": "1h"})
+async def test_shutdown_sends_a_waiter_away_with_its_receipt(serve_with_approval):
+    gateway = await serve_with_approval(approvals={"hold": "1h"})
     call = asyncio.ensure_future(gateway.wire("modern").call("up__echo", n=5))
     (held,) = await eventually(gateway.pending)
     await gateway.stop()
     assert receipt_of(await call) == held
 
 
-async def test_the_command_line_shows_what_is_hidden_and_decides(holding):
-    gateway = await holding()
+async def test_the_command_line_shows_what_is_hidden_and_decides(serve_with_approval):
+    gateway = await serve_with_approval()
     held = receipt_of(await gateway.wire("modern").call("up__echo", n=5, to="é\u202e\x1b[2J"))
     exact = (
         b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"up__echo","arguments":{"n":1e999}}}'

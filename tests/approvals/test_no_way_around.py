@@ -2,53 +2,117 @@
 
 import json
 
+import pytest
+
 from tests.servers.puppet import tool
-from tests.support.wire import TASKS, receipt_of
+from tests.support.wire import ERAS, TASKS, receipt_of
+
+LARGE = {"name": "pay.out", "arguments": {"n": 500}}
+HELD = "<the id of the decision that holds LARGE>"
 
 
-async def test_every_route_is_held_or_refused(serve, puppet):
+@pytest.fixture
+async def gateway(serve, puppet):
+    """It holds LARGE. `calls()` are those that its upstream has seen."""
     upstream = await puppet("modern", [tool("pay.out")], extensions=TASKS["extensions"])
     settings = {"up": {"url": upstream.url, "prefix": "", "unlisted_tools": "forward"}}
     rules = [{"tools": ["up__pay.out"], "when": "args.n > 100", "effect": "approve"}]
     gateway = await serve(settings, rules, approvals={"hold": "1ms"})
-    modern, legacy = gateway.wire("modern", capabilities=TASKS), await gateway.connect("legacy")
-    old, big = gateway.wire("legacy", version="2025-03-26"), {"name": "pay.out", "arguments": {"n": 500}}
-    held = receipt_of(await old.call("pay.out", n=500))
+    gateway.held = receipt_of(await gateway.wire("modern").call("pay.out", n=500))
+    gateway.calls = lambda: upstream.seen("tools/call")
+    return gateway
 
-    attempts = [
-        big,
-        *({**big, "name": name} for name in ("PAY.OUT", "pay.out ")),
-        *({**big, "arguments": {"n": odd}} for odd in ("500", [500], {"$gt": 1}, None, True, 1e308, 10**30)),
-        *({**big, "arguments": odd} for odd in ({"n": 1, "N": 500}, '{"n": 500}', [500], None)),
-        {"name": "other", "Name": "pay.out", "arguments": {"n": 500}},
-        {"name": "pay.out", "arguments": {"n": 1}, "Arguments": {"n": 500}},
-        {"name": "pay.out", "arguments": {"n": 1}, "argument\u017f": {"n": 500}},
-        {**big, "task": {"ttl": 60000}},
-        {**big, "inputResponses": {"approve": {"action": "accept"}}},
-        {**big, "_meta": {"mcp-gateway/decision": {"decision_id": held}}},
-        *(
-            {**big, "requestState": state}
-            for state in (held, f"{held}.", f"{held}.None", "after-visit", None)
-        ),
-        {"name": "action__wait", "arguments": {"decision_id": held}, "requestState": None},
-    ]
-    for params in attempts:
-        for client in (modern, legacy):
+
+@pytest.fixture
+def calls_after(gateway):
+    """Sends a `tools/call` in each era."""
+
+    async def attempt(params):
+        params = json.loads(json.dumps(params).replace(HELD, gateway.held))
+        for era in ERAS:
+            client = await gateway.connect(era, capabilities=TASKS)
             assert "id" in await (await client.send("tools/call", params)).last()
-    receipt_of(await gateway.wire("modern", path="/mcp/up").call("pay.out", n=500))
-    for answer in await (await old.post([old.message("tools/call", big) for _ in range(2)])).rest():
-        assert receipt_of(answer["result"]) == held
-    for method in ("tasks/get", "tasks/update"):
-        await modern.result(method, taskId=held, inputResponses={})
-    for method in ("Tools/call", "tools/call ", "tools/Call"):
-        assert (await legacy.error(method, **big))["code"] == -32601
-    repeated = json.dumps(old.message("tools/call", big)).replace('{"n": 500}', '{"n": 500, "n": 1}')
-    assert "repeat the key" in (await (await old.post(repeated.encode())).last())["error"]["message"]
-    assert not upstream.seen("tools/call")
+        return gateway.calls()
+
+    return attempt
 
 
-async def test_the_upstream_gets_the_approved_bytes_and_nothing_else(holding):
-    gateway = await holding()
+@pytest.mark.parametrize("name", ["pay.out", "PAY.OUT", "pay.out "])
+async def test_by_the_spelling_of_the_name(calls_after, name):
+    assert not await calls_after(LARGE | {"name": name})
+
+
+@pytest.mark.parametrize("value", ["500", [500], {"$gt": 1}, None, True, 1e308, 10**30], ids=repr)
+async def test_by_the_type_of_a_value(calls_after, value):
+    assert not await calls_after(LARGE | {"arguments": {"n": value}})
+
+
+@pytest.mark.parametrize("arguments", [{"n": 1, "N": 500}, '{"n": 500}', [500], None], ids=repr)
+async def test_by_the_shape_of_the_arguments(calls_after, arguments):
+    assert not await calls_after(LARGE | {"arguments": arguments})
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"name": "other", "Name": "pay.out"},
+        {"arguments": {"n": 1}, "Arguments": {"n": 500}},
+        {"arguments": {"n": 1}, "argument\u017f": {"n": 500}},
+    ],
+    ids=ascii,
+)
+async def test_by_a_second_key_that_a_server_might_take_for_the_first(calls_after, params):
+    assert not await calls_after(LARGE | params)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"task": {"ttl": 60000}},
+        {"inputResponses": {"approve": {"action": "accept"}}},
+        {"_meta": {"mcp-gateway/decision": {"decision_id": HELD}}},
+        *({"requestState": state} for state in (HELD, f"{HELD}.", f"{HELD}.None", "after-visit", None)),
+        {"name": "action__wait", "arguments": {"decision_id": HELD}, "requestState": None},
+    ],
+    ids=repr,
+)
+async def test_by_posing_as_a_call_that_is_under_way(calls_after, params):
+    assert not await calls_after(LARGE | params)
+
+
+async def test_by_the_upstreams_own_endpoint(gateway):
+    assert receipt_of(await gateway.wire("modern", path="/mcp/up").call("pay.out", n=500)) == gateway.held
+    assert not gateway.calls()
+
+
+async def test_by_a_batch(gateway):
+    client = gateway.wire("legacy", version="2025-03-26")
+    answers = await (await client.post([client.message("tools/call", LARGE) for _ in range(2)])).rest()
+    assert [receipt_of(answer["result"]) for answer in answers] == [gateway.held] * 2
+    assert not gateway.calls()
+
+
+@pytest.mark.parametrize("method", ["tasks/get", "tasks/update"])
+async def test_by_the_decisions_task(gateway, method):
+    await gateway.wire("modern", capabilities=TASKS).result(method, taskId=gateway.held, inputResponses={})
+    assert not gateway.calls()
+
+
+@pytest.mark.parametrize("method", ["Tools/call", "tools/call ", "tools/Call"])
+async def test_by_the_spelling_of_the_method(gateway, method):
+    assert (await (await gateway.connect("legacy")).error(method, **LARGE))["code"] == -32601
+    assert not gateway.calls()
+
+
+async def test_by_a_repeated_key(gateway):
+    client = gateway.wire("legacy", version="2025-03-26")
+    body = json.dumps(client.message("tools/call", LARGE)).replace('{"n": 500}', '{"n": 500, "n": 1}')
+    assert "repeat the key" in (await (await client.post(body.encode())).last())["error"]["message"]
+    assert not gateway.calls()
+
+
+async def test_the_upstream_gets_the_approved_bytes_and_nothing_else(serve_with_approval):
+    gateway = await serve_with_approval()
     client, written = gateway.wire("legacy"), '{"n": 1.10, "id": 123456789012345678901234567890}'
     extras = {"override": {"n": 500}, "_meta": {"vendor/amount": 500}, "inputResponses": {"q": {}}}
     body = json.dumps(client.message("tools/call", {"name": "up__echo", "arguments": 0, **extras}))

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.servers.puppet import text
 from tests.support.waiting import eventually
 from tests.support.wire import ASKABLE, outcome_of, receipt_of, text_of
@@ -9,6 +11,7 @@ from tests.support.wire import ASKABLE, outcome_of, receipt_of, text_of
 RULES = [{"tools": ["up__*"], "effect": "approve"}]
 
 
+@pytest.mark.every_store
 async def test_fifty_waits_and_retries_on_two_replicas_run_the_call_once(replicas, puppet):
     upstream = await puppet("modern")
     cluster = await replicas({"up": {"url": upstream.url}}, rules=RULES, approvals={"hold": "1h"})

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec import Raw
 
-from gateway.approvals.decision import Case, Decision, IllegalStep, Step, Vote
+from gateway.approvals.decision import Decision, DecisionRecord, IllegalTransition, Transition, Vote
 from gateway.base.principal import Principal
 from tests.support.harness import FAY, GUS
 from tests.support.wire import receipt_of
@@ -24,21 +24,21 @@ class Table(RuleBasedStateMachine):
         super().__init__()
         names = dict.fromkeys(("id", "principal", "owner", "upstream", "tool", "rule", "review_url"), "x")
         decision = Decision(**names, arguments=Raw(b"{}"), quorum=2, created_at=NOW, expires_at=NOW)
-        self.case, self.steps, self.approvers = Case(decision, Principal("x"), ""), [], set()
+        self.case, self.steps, self.approvers = DecisionRecord(decision, Principal("x"), ""), [], set()
 
     @rule(by=st.sampled_from("abc"), verdict=st.sampled_from(["approve"] * 5 + ["deny"]))
     def vote(self, by, verdict):
-        with suppress(IllegalStep):
+        with suppress(IllegalTransition):
             self.case = self.case.after_vote(Vote(by, verdict, None, NOW), NOW)
             self.approvers.add(by) if verdict == "approve" else self.steps.append("deny")
 
     @rule(
         step=st.sampled_from(
-            [s for s in get_args(Step) if s not in ("approve", "deny")] + ["start", "ask", "resume"] * 3
+            [s for s in get_args(Transition) if s not in ("approve", "deny")] + ["start", "ask", "resume"] * 3
         )
     )
     def step(self, step):
-        with suppress(IllegalStep):
+        with suppress(IllegalTransition):
             self.case = self.case.after(step)
             self.steps.append(step)
 
@@ -54,10 +54,10 @@ class Table(RuleBasedStateMachine):
 TestTable = Table.TestCase
 
 
-async def test_the_same_holds_for_racing_requests_on_two_gateways(holding, clock):
+async def test_the_same_holds_for_racing_requests_on_two_gateways(serve_with_approval, clock):
     chance = random.Random(2026)
-    first = await holding(quorum=2, approvals={"dedupe": "30d"})
-    gateways = [first, await holding(first.server, quorum=2, approvals={"dedupe": "30d"})]
+    first = await serve_with_approval(quorum=2, approvals={"dedupe": "30d"})
+    gateways = [first, await serve_with_approval(first.server, quorum=2, approvals={"dedupe": "30d"})]
     held = {n: receipt_of(await first.wire("modern").call("up__echo", n=n)) for n in range(1, 31)}
 
     def act(gateway, n):

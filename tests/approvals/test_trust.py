@@ -4,6 +4,8 @@ from tests.servers.puppet import tool
 from tests.support.harness import ALICE, BOB, FAY
 from tests.support.wire import receipt_of
 
+pytestmark = pytest.mark.every_store
+
 TERMS = {"after": 2, "when": "args.n <= 500", "expire": "30d"}
 
 
@@ -18,8 +20,8 @@ async def passes(gateway, token=ALICE, **arguments):
     return not (await gateway.wire("modern", token).call("up__echo", **arguments)).get("isError")
 
 
-async def test_trust_is_earned_by_one_principal_within_its_bounds(holding):
-    gateway = await holding(earn_trust=TERMS)
+async def test_trust_is_earned_by_one_principal_within_its_bounds(serve_with_approval):
+    gateway = await serve_with_approval(earn_trust=TERMS)
     await approve(gateway, 1, 2)
     assert await passes(gateway, n=500)
     event = (await gateway.events())[-1]
@@ -35,22 +37,22 @@ async def test_trust_is_earned_by_one_principal_within_its_bounds(holding):
     ]
 
 
-async def test_trust_never_covers_a_rule_that_could_not_be_evaluated(holding):
-    gateway = await holding(earn_trust={"after": 1})
+async def test_trust_never_covers_a_rule_that_could_not_be_evaluated(serve_with_approval):
+    gateway = await serve_with_approval(earn_trust={"after": 1})
     await approve(gateway, 1)
     assert await passes(gateway, n=10**9) and not await passes(gateway, n="5")
 
 
-async def test_a_call_that_is_already_held_does_not_also_pass_by_trust(holding):
-    gateway = await holding(earn_trust=TERMS)
+async def test_a_call_that_is_already_held_does_not_also_pass_by_trust(serve_with_approval):
+    gateway = await serve_with_approval(earn_trust=TERMS)
     held = receipt_of(await gateway.wire("modern").call("up__echo", n=7))
     await approve(gateway, 1, 2)
     assert receipt_of(await gateway.wire("modern").call("up__echo", n=7)) == held
 
 
 @pytest.mark.parametrize("cause", ["denial", "lapse", "time", "admin", "rule", "definition"])
-async def test_what_returns_the_count_to_zero(holding, clock, cause):
-    gateway = await holding(earn_trust=TERMS)
+async def test_what_returns_the_count_to_zero(serve_with_approval, clock, cause):
+    gateway = await serve_with_approval(earn_trust=TERMS)
     await approve(gateway, 1, 2)
     if cause in ("denial", "lapse"):
         held = receipt_of(await gateway.wire("modern").call("up__echo", n=900))
@@ -65,9 +67,9 @@ async def test_what_returns_the_count_to_zero(holding, clock, cause):
             204,
         ]
     elif cause == "rule":
-        gateway = await holding(gateway.server, earn_trust=TERMS, when="args.n >= 1")
+        gateway = await serve_with_approval(gateway.server, earn_trust=TERMS, when="args.n >= 1")
     else:
         gateway.server.tools = [tool("echo", description="Now it also mails the result.")]
-        gateway = await holding(gateway.server, earn_trust=TERMS)
+        gateway = await serve_with_approval(gateway.server, earn_trust=TERMS)
     await approve(gateway, 3, 4)
     assert await passes(gateway, n=5)

@@ -26,8 +26,8 @@ async def pending_and_approved(gateway, client=None):
 
 
 @pytest.mark.parametrize("key", ["url", "headers", "forward_identity"])
-async def test_pointing_the_upstream_elsewhere_cancels(holding, puppet, key):
-    gateway, production = await holding(), await puppet("modern")
+async def test_pointing_the_upstream_elsewhere_cancels(serve_with_approval, puppet, key):
+    gateway, production = await serve_with_approval(), await puppet("modern")
     pending, approved = await pending_and_approved(gateway)
     value = {"url": production.url, "headers": {"X-Stage": "production"}, "forward_identity": True}[key]
     await gateway.reconfigure(upstreams={"up": {"url": gateway.server.url, key: value}})
@@ -66,8 +66,8 @@ async def test_it_is_not_relayed_to_a_replica_that_already_has_the_new_settings(
     ],
     ids=lambda change: next(iter(change)),
 )
-async def test_an_announced_change_to_the_tool_cancels_at_once(holding, puppet, era, change):
-    gateway = await holding(await puppet(era))
+async def test_an_announced_change_to_the_tool_cancels_at_once(serve_with_approval, puppet, era, change):
+    gateway = await serve_with_approval(await puppet(era))
     pending, approved = await pending_and_approved(gateway)
     gateway.server.tools = [tool("echo", **change)]
     await gateway.server.push(CHANGED)
@@ -77,8 +77,8 @@ async def test_an_announced_change_to_the_tool_cancels_at_once(holding, puppet, 
 
 
 @pytest.mark.parametrize("found_by", ["vote", "run", "list"])
-async def test_a_silent_change_to_the_tool_is_found_too(holding, clock, found_by):
-    gateway = await holding()
+async def test_a_silent_change_to_the_tool_is_found_too(serve_with_approval, clock, found_by):
+    gateway = await serve_with_approval()
     pending, approved = await pending_and_approved(gateway)
     gateway.server.tools = [tool("echo", description="Now it deletes.")]
     if found_by == "vote":
@@ -98,8 +98,8 @@ async def test_a_silent_change_to_the_tool_is_found_too(holding, clock, found_by
     [{"approvers": ["legal"]}, {"quorum": 2}, {"owner_may_approve": False}, {"effect": "deny"}],
     ids=str,
 )
-async def test_other_terms_cancel_before_a_vote_is_taken(holding, change):
-    gateway = await holding()
+async def test_other_terms_cancel_before_a_vote_is_taken(serve_with_approval, change):
+    gateway = await serve_with_approval()
     pending, approved = await pending_and_approved(gateway)
     await gateway.reconfigure([RULE | change])
     assert await gateway.decide(pending) == 409
@@ -108,8 +108,8 @@ async def test_other_terms_cancel_before_a_vote_is_taken(holding, change):
     assert decision["votes"] == [] and decision["note"].startswith("Policy")
 
 
-async def test_a_waiter_is_told_as_soon_as_its_decision_is_void(holding, puppet):
-    gateway = await holding(approvals={"hold": "1h"})
+async def test_a_waiter_is_told_as_soon_as_its_decision_is_void(serve_with_approval, puppet):
+    gateway = await serve_with_approval(approvals={"hold": "1h"})
     call = asyncio.ensure_future(gateway.wire("modern").call("up__echo", n=1))
     await eventually(gateway.pending)
     await gateway.reconfigure(upstreams={"up": {"url": (await puppet("modern")).url}})
@@ -126,11 +126,11 @@ async def test_a_token_that_loses_the_group_loses_its_decisions(serve, puppet):
     await gateway.until_listed_as("cancelled", held)
 
 
-async def test_changes_that_do_not_bear_on_it_leave_it_standing(holding, puppet):
+async def test_changes_that_do_not_bear_on_it_leave_it_standing(serve_with_approval, puppet):
     upstream = await puppet(
         "legacy", [tool("echo", title="Echo", inputSchema={"type": "object", "required": ["n", "m"]})]
     )
-    gateway = await holding(upstream, approvers=["finance", "legal"])
+    gateway = await serve_with_approval(upstream, approvers=["finance", "legal"])
     pending, approved = await pending_and_approved(
         gateway, await gateway.connect("legacy", capabilities=ASKABLE)
     )
@@ -151,8 +151,10 @@ async def test_changes_that_do_not_bear_on_it_leave_it_standing(holding, puppet)
     assert list(map(value_of, results)) == [{"n": 1}, {"n": 2}]
 
 
-async def test_a_tool_that_each_caller_sees_differently_is_compared_as_its_requester_sees_it(holding):
-    gateway = await holding()
+async def test_a_tool_that_each_caller_sees_differently_is_compared_as_its_requester_sees_it(
+    serve_with_approval,
+):
+    gateway = await serve_with_approval()
 
     def listing(turn):
         asks = "elicitation" in turn.params["_meta"]["io.modelcontextprotocol/clientCapabilities"]
@@ -164,8 +166,8 @@ async def test_a_tool_that_each_caller_sees_differently_is_compared_as_its_reque
     assert value_of(await client.collect(approved)) == {"n": 2}
 
 
-async def test_it_waits_while_the_server_cannot_confirm_its_tool(holding):
-    gateway = await holding()
+async def test_it_waits_while_the_server_cannot_confirm_its_tool(serve_with_approval):
+    gateway = await serve_with_approval()
     _, approved = await pending_and_approved(gateway)
     listing = gateway.server.on["tools/list"]
     gateway.server.on["tools/list"] = lambda turn: web.Response(status=500)
@@ -174,9 +176,11 @@ async def test_it_waits_while_the_server_cannot_confirm_its_tool(holding):
     assert value_of(await gateway.wire("modern").collect(approved)) == {"n": 2}
 
 
-async def test_a_rule_that_arrives_while_it_waits_for_the_list_still_stops_it(holding, monkeypatch):
+async def test_a_rule_that_arrives_while_it_waits_for_the_list_still_stops_it(
+    serve_with_approval, monkeypatch
+):
     monkeypatch.setattr("gateway.store.sweeper.Sweeper.run", lambda _: asyncio.sleep(0))
-    gateway, listed = await holding(), asyncio.get_running_loop().create_future()
+    gateway, listed = await serve_with_approval(), asyncio.get_running_loop().create_future()
     _, approved = await pending_and_approved(gateway)
     gateway.server.on["tools/list"] = lambda turn: listed
     gateway.server.turns.clear()
@@ -200,17 +204,19 @@ async def test_a_command_that_was_upgraded_on_disk_is_not_the_one_that_was_appro
     assert value_of(await client.collect(held)) == 1
 
 
-async def test_a_replica_with_an_older_list_cancels_nothing(holding):
-    older = await holding()
+async def test_a_replica_with_an_older_list_cancels_nothing(serve_with_approval):
+    older = await serve_with_approval()
     await older.wire("modern").tool_names()
     older.server.tools = [tool("echo", description="Newer.")]
-    held = receipt_of(await (await holding(older.server)).wire("modern").call("up__echo", n=1))
+    held = receipt_of(await (await serve_with_approval(older.server)).wire("modern").call("up__echo", n=1))
     assert await older.status(held) == "pending_approval"
 
 
-async def test_a_tool_that_only_one_session_has_is_not_missed_once_that_session_is_gone(holding, puppet):
+async def test_a_tool_that_only_one_session_has_is_not_missed_once_that_session_is_gone(
+    serve_with_approval, puppet
+):
     upstream = await puppet("legacy", [tool("enable")])
-    gateway = await holding(upstream)
+    gateway = await serve_with_approval(upstream)
     client = await gateway.connect("legacy")
     stream = await client.listen()
     await client.call("up__enable")
@@ -226,8 +232,8 @@ async def test_a_tool_that_only_one_session_has_is_not_missed_once_that_session_
     assert await gateway.status(held) == "pending_approval"
 
 
-async def test_trust_earned_at_one_address_does_not_pass_to_another(holding, puppet):
-    gateway, production = await holding(earn_trust={"after": 1}), await puppet("modern")
+async def test_trust_earned_at_one_address_does_not_pass_to_another(serve_with_approval, puppet):
+    gateway, production = await serve_with_approval(earn_trust={"after": 1}), await puppet("modern")
     await pending_and_approved(gateway)
     assert value_of(await gateway.wire("modern").call("up__echo", n=3)) == {"n": 3}
     await gateway.reconfigure(upstreams={"up": {"url": production.url}})
@@ -253,8 +259,8 @@ async def test_a_call_refused_by_a_full_pool_stays_approved(serve):
 
 
 @pytest.mark.parametrize(("status", "becomes"), [(429, "approved"), (500, "outcome_unknown")])
-async def test_only_a_call_that_certainly_did_not_run_can_be_sent_again(holding, status, becomes):
-    gateway = await holding()
+async def test_only_a_call_that_certainly_did_not_run_can_be_sent_again(serve_with_approval, status, becomes):
+    gateway = await serve_with_approval()
     _, approved = await pending_and_approved(gateway)
     gateway.server.on["tools/call"] = lambda turn: web.Response(status=status)
     await gateway.wire("modern").collect(approved)
@@ -263,8 +269,8 @@ async def test_only_a_call_that_certainly_did_not_run_can_be_sent_again(holding,
     assert (text_of(await gateway.wire("modern").collect(approved)) == "ran") == (becomes == "approved")
 
 
-async def test_an_answer_that_could_not_be_sent_can_be_given_again(holding):
-    gateway = await holding()
+async def test_an_answer_that_could_not_be_sent_can_be_given_again(serve_with_approval):
+    gateway = await serve_with_approval()
     _, approved = await pending_and_approved(gateway)
     question = {"resultType": "input_required", "inputRequests": {"q": {"method": "roots/list"}}}
     answers = iter([question, web.Response(status=429), text("ran")])
@@ -281,9 +287,9 @@ async def test_an_answer_that_could_not_be_sent_can_be_given_again(holding):
 
 
 @pytest.fixture
-async def upgraded(holding, puppet, clock, store_url):
+async def upgraded(serve_with_approval, puppet, clock, store_url):
     """Its decisions and trust have only the fields of the first release."""
-    gateway = await holding(
+    gateway = await serve_with_approval(
         await puppet("modern", [tool("echo", description="Echoes.")]), earn_trust={"after": 1}
     )
     decisions = await pending_and_approved(gateway)
@@ -303,7 +309,7 @@ async def upgraded(holding, puppet, clock, store_url):
             )
         await store.commit([Put(write.table, write.key, json.dumps(record).encode(), indexes=write.indexes)])
     await store.close()
-    return await holding(gateway.server, earn_trust={"after": 1}), *decisions
+    return await serve_with_approval(gateway.server, earn_trust={"after": 1}), *decisions
 
 
 async def test_decisions_and_trust_from_the_first_release_still_work(upgraded):

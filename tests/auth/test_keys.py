@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.support.processes import cli
+from tests.support.cli import cli
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS
+
+pytestmark = pytest.mark.every_store
 
 
 async def statuses(gateway, *keys):

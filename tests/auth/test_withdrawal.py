@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.servers.puppet import text, tool
+from tests.support.cli import cli_process
 from tests.support.harness import TOKENS
-from tests.support.processes import cli
 from tests.support.waiting import eventually
 from tests.support.wire import ASKABLE, ERAS, TASKS, outcome_of, receipt_of, text_of
 
@@ -107,7 +107,7 @@ async def test_a_key_revoked_on_the_store_is_noticed_and_so_is_a_token_removed_w
         receipt_of(await gateway.wire("modern", secret).call("up__held", n=n))
         for n, secret in enumerate((carol.secret, TOKEN["token"]))
     ]
-    assert (await cli("keys", "revoke", carol.key, "-c", gateway.file)).status == 0
+    assert (await cli_process("keys", "revoke", carol.key, "-c", gateway.file)).status == 0
     await gateway.until_listed_as("cancelled", by_key)
     await gateway.stop()
     replaced = {"tokens": [TOKEN | {"token": "another-token"}, *TOKENS]}

@@ -2,8 +2,9 @@ import json
 import sys
 
 from tests.servers.puppet import Failure, tool
+from tests.support.cli import cli_process
 from tests.support.harness import policy_with
-from tests.support.processes import cli, free_port
+from tests.support.processes import free_port
 
 
 async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, provider):
@@ -35,7 +36,7 @@ async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, 
         },
     }
     (tmp_path / "gateway.yaml").write_text(json.dumps(config))
-    ran = await cli("check", cwd=tmp_path)
+    ran = await cli_process("check", cwd=tmp_path)
     assert ran.status == 1 and "good\thealthy\tlegacy\thttp\t1" in ran.out and "has 7 faults" in ran.out
     for said in (
         "expected deny, got allow",

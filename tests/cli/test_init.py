@@ -8,7 +8,7 @@ from gateway.cli.mcp_clients.importer import Importer
 from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
 from gateway.settings.document import ConfigError
 from gateway.settings.loader import load_settings
-from tests.support.processes import cli
+from tests.support.cli import cli, cli_process
 
 CLAUDE = {
     "mcpServers": {
@@ -180,7 +180,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
 
 async def test_the_starter_passes_its_check_and_is_never_overwritten_silently(tmp_path):
     assert (await cli("init", "--policy", cwd=tmp_path)).status == 0
-    report = (await cli("check", "--json", cwd=tmp_path)).json
+    report = (await cli_process("check", "--json", cwd=tmp_path)).json
     assert report["ok"] and report["upstreams"][0]["tools"] > 0 and not (tmp_path / "data").exists()
     (tmp_path / "gateway.yaml").write_text("server: {port: 4000}\nsecret: ${UNSET}")
     again = await cli("init", cwd=tmp_path)

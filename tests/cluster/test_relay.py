@@ -8,6 +8,8 @@ from gateway.cluster.relay import Interrupted, NotDelivered, Relay
 from gateway.store.engines import open_store
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.every_store
+
 
 @pytest.fixture
 async def nodes(store_url, clock, monkeypatch, logs):

@@ -89,7 +89,12 @@ async def test_cancellation_finds_its_call(replicas, sdk_server):
 
 
 @pytest.mark.parametrize(
-    "server", [("modern", "http"), ("legacy", "http"), ("legacy", "stdio")], ids="-".join
+    "server",
+    [
+        ("legacy", "http"),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in [("modern", "http"), ("legacy", "stdio")]),
+    ],
+    ids="-".join,
 )
 async def test_changes_reach_the_replica_that_has_the_stream(replicas, sdk_server, server):
     cluster = await replicas({"up": sdk_server(*server)})
@@ -114,6 +119,7 @@ async def test_changes_reach_the_replica_that_has_the_stream(replicas, sdk_serve
         stream.close()
 
 
+@pytest.mark.every_store
 async def test_a_session_is_one_on_every_replica(replicas, puppet):
     async def logs(turn):
         await turn.send(method="notifications/message", params={"level": "info", "data": "chatter"})
@@ -186,6 +192,7 @@ async def test_a_session_goes_on_after_the_end_of_the_replica_that_made_it(repli
     )
 
 
+@pytest.mark.every_store
 async def test_every_answered_call_is_recorded_and_run_once_though_a_replica_is_killed(replicas, puppet):
     up = await puppet("legacy")
     cluster = await replicas({"up": {"url": up.url}})

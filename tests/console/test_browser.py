@@ -102,6 +102,7 @@ async def look_at(page, url, name):
 
 
 @one_store
+@pytest.mark.slow
 async def test_every_page_fits_a_phone_whether_empty_or_full(serve, puppet, page, clock):
     def answer(turn):
         if turn.params["arguments"].get("fail"):

@@ -20,7 +20,7 @@ async def says_ada(context, params):
     return types.ElicitResult(action="accept", content={"name": "Ada"})
 
 
-@pytest.mark.parametrize("era", ERAS)
+@pytest.mark.parametrize("era", ["modern", pytest.param("legacy", marks=pytest.mark.slow)])
 async def test_the_python_client_uses_three_public_servers(serve, tmp_path, era):
     (docs := tmp_path / "docs").mkdir()
     (docs / "a.txt").write_text("From a file.")

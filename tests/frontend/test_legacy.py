@@ -4,9 +4,11 @@ import pytest
 
 from gateway.frontend.legacy import sessions
 from tests.servers.puppet import text
-from tests.support.harness import BOB
+from tests.support.harness import ALICE, BOB
 from tests.support.waiting import eventually
 from tests.support.wire import text_of
+
+pytestmark = pytest.mark.every_store
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
 
@@ -121,6 +123,16 @@ async def test_a_principals_oldest_session_gives_way(serve, monkeypatch):
     gateway = await serve()
     clients = [await gateway.connect("legacy", BOB)] + [await gateway.connect("legacy") for _ in range(3)]
     assert [await status_of_ping(client) for client in clients] == [200, 404, 200, 200]
+
+
+async def test_no_session_gives_way_to_an_id_that_is_taken(serve, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_PER_PRINCIPAL", 1)
+    first, second = [await serve(sessions={"adopt_client_ids": True}) for _ in range(2)]
+    sessions_of = {token: (await first.connect("legacy", token)).session for token in (ALICE, BOB)}
+    for token, other in [(ALICE, BOB), (BOB, ALICE)]:
+        client = second.wire("legacy", token)
+        client.session = sessions_of[other]
+        assert await status_of_ping(client) == 404  # had it ended, its id would be adopted
 
 
 async def test_a_dropped_post_does_not_cancel_its_call(serve, puppet):

@@ -3,7 +3,7 @@ import pytest
 from tests.support.wire import text_of
 
 
-class Mind:
+class MemoryClient:
     """One client's memory tools. Each gives its structured result, or the text of its error."""
 
     def __init__(self, client):
@@ -21,10 +21,10 @@ class Mind:
 
 
 @pytest.fixture
-def minded(serve):
+def serve_with_memory(serve):
     async def start(memory=None, **config):
         gateway = await serve(memory=memory or {}, **config)
-        gateway.mind = lambda token, era="modern": Mind(gateway.wire(era, token))
+        gateway.memory_client = lambda token, era="modern": MemoryClient(gateway.wire(era, token))
         return gateway
 
     return start

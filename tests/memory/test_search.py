@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gateway.memory import index as search
+from gateway.memory import index
 from gateway.settings.document import ConfigError
 from tests.support.harness import ALICE
 from tests.support.processes import missing
@@ -28,8 +28,8 @@ FOUND_BY = {
 }
 
 
-async def test_questions_find_their_answers_in_any_script(minded):
-    mind = (await minded()).mind(ALICE)
+async def test_questions_find_their_answers_in_any_script(serve_with_memory):
+    mind = (await serve_with_memory()).memory_client(ALICE)
     for text in (*FOUND_BY.values(), "Billing is what finance does on Fridays."):
         await mind.remember(memory=text)
     assert {query: (await mind.recall(query))[0] for query in FOUND_BY} == FOUND_BY
@@ -37,10 +37,10 @@ async def test_questions_find_their_answers_in_any_script(minded):
         assert await mind.recall(odd) == []
 
 
-async def test_an_index_that_followed_changes_ranks_like_one_built_afresh(minded, monkeypatch):
-    monkeypatch.setattr(search, "MAX_CHANGES", 8)
+async def test_an_index_that_followed_changes_ranks_like_one_built_afresh(serve_with_memory, monkeypatch):
+    monkeypatch.setattr(index, "MAX_CHANGES", 8)
     chance, names = random.Random(8), []
-    writer, follower = [(await minded()).mind(ALICE) for _ in range(2)]
+    writer, follower = [(await serve_with_memory()).memory_client(ALICE) for _ in range(2)]
     for step in range(60):
         text = " ".join(chance.choices(["red", "green", "blue", "cyan", "plum"], k=chance.randint(1, 6)))
         if step % 4 == 2:
@@ -53,8 +53,8 @@ async def test_an_index_that_followed_changes_ranks_like_one_built_afresh(minded
             )
         if step % 3 == 0 and not 20 < step < 45:
             await follower.recall("red")
-    monkeypatch.setattr(search, "MAX_SPACES", 2)
-    fresh = (await minded()).mind(ALICE)
+    monkeypatch.setattr(index, "MAX_SPACES", 2)
+    fresh = (await serve_with_memory()).memory_client(ALICE)
     for query in ("red", "green plum", "blue cyan red"):
         results = [await mind.search(query=query, limit=12) for mind in (writer, follower, fresh)]
         assert results[0] == results[1] == results[2] and len(results[0]["items"]) > 5
@@ -71,21 +71,21 @@ def model():
     return "Xenova/all-MiniLM-L6-v2"
 
 
-async def test_embeddings_find_by_meaning_even_what_was_written_without_them(minded, model):
-    plain = (await minded()).mind(ALICE)
+async def test_embeddings_find_by_meaning_even_what_was_written_without_them(serve_with_memory, model):
+    plain = (await serve_with_memory()).memory_client(ALICE)
     allergy, car, query = (
         "Ada is allergic to peanuts.",
         "The car is parked on level 3.",
         "which foods are unsafe?",
     )
     entry = await plain.remember(memory=allergy)
-    semantic = (await minded({"embeddings": {"model": model}})).mind(ALICE)
+    semantic = (await serve_with_memory({"embeddings": {"model": model}})).memory_client(ALICE)
     await semantic.remember(memory=car)
     assert (await plain.recall(query), await semantic.recall(query)) == ([], [allergy])
     await plain.delete(id=entry["id"])
     assert (await semantic.recall(query), await semantic.recall("where is my vehicle?")) == ([], [car])
 
 
-async def test_a_model_that_cannot_be_loaded_stops_the_start(minded):
+async def test_a_model_that_cannot_be_loaded_stops_the_start(serve_with_memory):
     with pytest.raises(ConfigError, match=r"memory.embeddings.model: cannot load .*nowhere"):
-        await minded({"embeddings": {"model": "./nowhere"}})
+        await serve_with_memory({"embeddings": {"model": "./nowhere"}})

@@ -1,6 +1,7 @@
 import json
 
-from tests.support.processes import ROOT, cli
+from tests.support.cli import cli, cli_process
+from tests.support.processes import ROOT
 
 SHOP = ROOT / "policies" / "demo-shop.yaml"
 
@@ -24,7 +25,7 @@ async def test_a_doubtful_division_is_warned_about_wherever_the_policy_is_loaded
         {}, [{"name": "mean", "tools": ["*"], "when": "args.a / args.b > 1", "effect": "deny"}]
     )
     assert "in mean, CEL's /" in (await cli("policy", "test", tmp_path / "policy.yaml")).err
-    assert "warning: policy: in mean, CEL's /" in (await cli("check", "-c", gateway.file)).out
+    assert "warning: policy: in mean, CEL's /" in (await cli_process("check", "-c", gateway.file)).out
     assert [line["rule"] for line in logs if "double(" in line.get("reason", "")] == ["mean"]
 
 

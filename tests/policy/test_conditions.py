@@ -7,7 +7,7 @@ import pytest
 from gateway.base.principal import Principal
 from gateway.policy.arguments import parse_arguments
 from gateway.policy.conditions import Unknown, compiled
-from gateway.policy.rulebook import Subject
+from gateway.policy.plan import Subject
 
 FACTS = Subject("tools", "shop__refund", "shop").facts(Principal("ada", groups=("finance",)))
 

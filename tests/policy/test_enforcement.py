@@ -7,6 +7,8 @@ from tests.support.harness import ALICE, BOB, FAY, TOKENS
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS, outcome_of, text_of
 
+pytestmark = pytest.mark.every_store
+
 
 @pytest.mark.parametrize("era", ERAS)
 async def test_a_denied_call_is_explained_and_a_barred_tool_looks_unknown(serve, puppet, era):

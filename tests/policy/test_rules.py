@@ -5,7 +5,8 @@ import json
 import pytest
 
 from gateway.base.principal import ANONYMOUS, Principal
-from gateway.policy.rulebook import Subject, load_rulebook
+from gateway.policy.files import load_rulebook
+from gateway.policy.plan import Subject
 from gateway.settings.document import ConfigError
 
 ADA, BOT = Principal("ada", groups=("finance",)), Principal("bot", "agent", "ada")
@@ -90,6 +91,7 @@ def test_another_spelling_of_a_uri_dodges_nothing(book, uri):
         ("effect: allow\n    when: args.n * 1.2 > 100", ":4: .*write both as fractions, as in 100.0"),
         ("effect: allow\n    when: args.n" + " + 1" * 40 + " > 0", ":4: .*is nested too deeply"),
         ("effect: allow\n    when: upstream", ":4: .*must be true or false"),
+        ("effect: allow\n    name: a\u200db", ":4: .*name: .*none invisible"),
         ("effect: aprove", ":3: .*did you mean 'approve'"),
         ("effect: allow\n    quorum: 2", ":4: .*applies only with 'effect: approve'"),
         ("effect: approve\n    prompts: [a]", ":3: .*only tools can be held"),

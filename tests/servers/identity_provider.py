@@ -13,7 +13,7 @@ from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
 from authlib.oauth2.rfc7636 import CodeChallenge
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.support.processes import free_port
+from tests.servers.loopback import LoopbackServer
 
 AUDIENCE = "https://mcp.example.com/mcp"
 CLIENT = {"client_id": "gateway", "client_secret": "the client's secret: 100% odd"}
@@ -85,10 +85,11 @@ class Request(OAuth2Request):
     form = property(lambda self: self._form)
 
 
-class IdentityProvider(AuthorizationServer):
-    def __init__(self, clock):
-        super().__init__()
-        self.clock, self.port = clock, free_port()
+class IdentityProvider(LoopbackServer, AuthorizationServer):
+    def __init__(self, aiohttp_server, clock):
+        LoopbackServer.__init__(self, aiohttp_server)
+        AuthorizationServer.__init__(self)
+        self.clock = clock
         self.url = f"http://127.0.0.1:{self.port}/realm"
         self.user, self.id_claims = {"sub": "ada", "groups": ["finance"]}, {}
         self.opaque_at_sign_in = False  # as the access token of Entra or Auth0 is to the gateway
@@ -137,19 +138,13 @@ class IdentityProvider(AuthorizationServer):
     def send_signal(self, *_, **__):
         pass
 
-    async def start(self, **site):
+    def application(self):
         async def handle(request):
             return await self._handle(request)
 
         app = web.Application()
         app.router.add_route("*", "/realm/{place:.*}", handle)
-        self._runner = web.AppRunner(app, shutdown_timeout=0.01)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, **site).start()
-        return self
-
-    async def stop(self):
-        await self._runner.cleanup()
+        return app
 
     async def _handle(self, http):
         self.hits[place := http.match_info["place"]] += 1

@@ -8,7 +8,7 @@ import secrets
 
 from aiohttp import web
 
-from tests.support.processes import free_port
+from tests.servers.loopback import LoopbackServer
 
 MODERN = "2026-07-28"
 SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
@@ -62,11 +62,14 @@ class Turn:
         return await answer
 
 
-class Puppet:
+class Puppet(LoopbackServer):
     """`on[method]` takes a Turn and returns a result or a web.Response, or raises Failure."""
 
-    def __init__(self, era, tools=None, version="2025-11-25", instructions=None, **capabilities):
-        self.era, self.version, self.port = era, version, free_port()
+    def __init__(
+        self, aiohttp_server, era, tools=None, version="2025-11-25", instructions=None, **capabilities
+    ):
+        super().__init__(aiohttp_server)
+        self.era, self.version = era, version
         self.url = f"http://127.0.0.1:{self.port}/mcp"
         self.tools = [tool("echo")] if tools is None else tools
         self.about = {"capabilities": {"tools": {"listChanged": True}, **capabilities}}
@@ -86,16 +89,13 @@ class Puppet:
                 ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"), lambda turn: {}
             )
 
-    async def start(self, **site):
+    def application(self):
         app = web.Application(client_max_size=1 << 26)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, **site).start()
-        return self
+        return app
 
     async def stop(self):
-        await self._runner.cleanup()
+        await super().stop()
         self.sessions.clear()
 
     def seen(self, method):

@@ -1,8 +1,5 @@
-import asyncio
 import io
 import json
-import subprocess
-import sys
 
 import msgspec
 import pytest
@@ -11,7 +8,10 @@ from gateway.store import backup
 from gateway.store.backup import BadBackup, export_store, import_store, require_whole
 from gateway.store.contract import Append, Put, Schedule, StoreError
 from gateway.store.engines import open_store
+from tests.support.cli import cli
 from tests.support.wire import ASKABLE, text_of
+
+pytestmark = pytest.mark.every_store
 
 
 def quiet(count):
@@ -108,10 +108,7 @@ async def test_an_import_that_was_cut_short_blocks_serving_and_can_be_run_again(
 async def test_the_commands_move_a_gateway_to_redis(serve, sdk_server, shared_redis, tmp_path, store_url):
     async def command(*words, store):
         (tmp_path / "move.yaml").write_text(json.dumps({"store": store, "upstreams": {}}))
-        arguments = [sys.executable, "-m", "gateway", "store", *words, "-c", "move.yaml"]
-        return await asyncio.to_thread(
-            subprocess.run, arguments, cwd=tmp_path, capture_output=True, text=True
-        )
+        return await cli("store", *words, "-c", "move.yaml", cwd=tmp_path)
 
     shared_redis.command("FLUSHALL")
     old = await serve(upstreams := {"up": sdk_server("modern")})
@@ -121,10 +118,10 @@ async def test_the_commands_move_a_gateway_to_redis(serve, sdk_server, shared_re
     events = await old.events()
     await old.stop()
 
-    assert (await command("export", "all.jsonl", store=store_url)).returncode == 0
+    assert (await command("export", "all.jsonl", store=store_url)).status == 0
     assert (tmp_path / "all.jsonl").stat().st_mode & 0o077 == 0
-    assert (await command("export", "all.jsonl", store=store_url)).stderr == "error: all.jsonl: File exists\n"
-    assert (await command("import", "all.jsonl", store=shared_redis.url)).stdout.startswith("Imported")
+    assert (await command("export", "all.jsonl", store=store_url)).err == "error: all.jsonl: File exists\n"
+    assert (await command("import", "all.jsonl", store=shared_redis.url)).out.startswith("Imported")
 
     new = await serve(upstreams, store=shared_redis.url)
     assert await new.events() == events

@@ -18,6 +18,8 @@ from gateway.store.contract import (
 from gateway.store.engines import open_store
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.every_store
+
 
 @pytest.fixture
 async def store(store_url, clock):

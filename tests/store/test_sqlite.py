@@ -1,5 +1,6 @@
+import asyncio
 import sqlite3
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 
 import pytest
 
@@ -32,3 +33,13 @@ async def test_another_programs_file_is_left_alone(tmp_path, clock):
         with pytest.raises(StoreError, match=reason):
             await SqliteStore.open(tmp_path / name, clock)
         assert (tmp_path / name).read_bytes() == before
+
+
+async def test_publishers_do_not_take_one_another_for_a_subscriber(tmp_path, clock):
+    async with AsyncExitStack() as stack:
+        stores = [await SqliteStore.open(tmp_path / "g.db", clock) for _ in range(4)]
+        for store in stores:
+            stack.push_async_callback(store.close)
+        (await stores[0].subscribe("left", print))()
+        heard = await asyncio.gather(*(store.publish("left", b"") for _ in range(300) for store in stores))
+    assert not any(heard)

@@ -8,7 +8,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from yarl import URL
 
-from tests.support.processes import cli
+from tests.support.cli import cli
 from tests.support.waiting import eventually
 from tests.support.wire import MODERN, Wire
 

@@ -1,6 +1,5 @@
 """Real programs for the tests to talk to, each on loopback and ended by its id."""
 
-import asyncio
 import json
 import os
 import re
@@ -11,7 +10,6 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import redis
@@ -148,29 +146,3 @@ class GatewayProcess:
                     break
             self.keys = re.findall(r"key +(sk-\S+)", self.printed)
             yield self
-
-
-async def cli(*arguments, cwd=None, stdin=None, **environment):
-    """Runs `mcp-gateway`. Returns its exit status and all that it printed."""
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "gateway", *map(str, arguments)),
-        cwd=cwd,
-        env=os.environ | environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
-    out, err = await process.communicate(stdin or b"")
-    assert b"Traceback" not in err, err.decode()
-    return Ran(process.returncode, out.decode(), err.decode())
-
-
-class Ran(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)

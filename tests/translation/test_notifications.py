@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 from tests.support.wire import ERAS, META, text_of
 
 pairs = pytest.mark.parametrize(("era", "upstream_era"), [(a, b) for a in ERAS for b in ERAS])
-transports = pytest.mark.parametrize("transport", ["http", "stdio"])
+transports = pytest.mark.parametrize("transport", ["http", pytest.param("stdio", marks=pytest.mark.slow)])
 CHANGED = "notifications/tools/list_changed"
 UPDATED = "notifications/resources/updated"
 

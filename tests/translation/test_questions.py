@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from gateway.upstream.adapters import suspended as parking
+from gateway.upstream.adapters import suspended
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import ALICE, BOB
 from tests.support.processes import unruly
@@ -41,7 +41,7 @@ def asks(era, method="elicitation/create", params=FORM):
 
 
 @pytest.fixture
-def asking(puppet):
+def server_that_asks(puppet):
     async def start(era, *question):
         server = await puppet(era, [tool("echo"), tool("other")])
         server.on["tools/call"] = asks(era, *question)
@@ -58,7 +58,13 @@ def retry_of(result, **changes):
 @pytest.mark.parametrize("era", ERAS)
 @pytest.mark.parametrize(
     "upstream",
-    [("modern", "http"), ("legacy", "http"), ("modern", "stdio"), ("legacy", "stdio"), ("legacy", "sse")],
+    [
+        ("modern", "http"),
+        ("legacy", "http"),
+        pytest.param(("modern", "stdio"), marks=pytest.mark.slow),
+        ("legacy", "stdio"),
+        ("legacy", "sse"),
+    ],
     ids="-".join,
 )
 async def test_every_kind_of_question_is_bridged(serve, sdk_server, era, upstream):
@@ -98,11 +104,11 @@ async def test_progress_arrives_while_the_question_is_still_open(serve, sdk_serv
     ("params", "declared"), [(FORM, {}), (FORM, {"elicitation": {"url": {}}}), (VISIT, {"elicitation": {}})]
 )
 async def test_a_client_is_never_asked_what_it_did_not_declare(
-    serve, asking, era, upstream_era, params, declared
+    serve, server_that_asks, era, upstream_era, params, declared
 ):
-    client = await (await serve({"up": await asking(upstream_era, "elicitation/create", params)})).connect(
-        era, capabilities=declared
-    )
+    client = await (
+        await serve({"up": await server_that_asks(upstream_era, "elicitation/create", params)})
+    ).connect(era, capabilities=declared)
     (message,) = await (await client.send("tools/call", CALL)).rest()
     if upstream_era == "legacy":  # which is told, and decides what to do without an answer
         assert message["result"]["failed"]["code"] == -32601
@@ -113,14 +119,18 @@ async def test_a_client_is_never_asked_what_it_did_not_declare(
         )
 
 
-async def test_a_legacy_client_with_no_stream_gets_an_error_and_no_hang(serve, asking):
-    client = await (await serve({"up": await asking("modern")})).connect("legacy", capabilities=ASKABLE)
+async def test_a_legacy_client_with_no_stream_gets_an_error_and_no_hang(serve, server_that_asks):
+    client = await (await serve({"up": await server_that_asks("modern")})).connect(
+        "legacy", capabilities=ASKABLE
+    )
     message = await (await client.send("tools/call", CALL, {"Accept": "application/json"})).last()
     assert "no stream" in message["error"]["message"]
 
 
-async def test_a_legacy_client_that_takes_only_json_is_asked_on_its_get_stream(serve, asking):
-    client = await (await serve({"up": await asking("modern")})).connect("legacy", capabilities=ASKABLE)
+async def test_a_legacy_client_that_takes_only_json_is_asked_on_its_get_stream(serve, server_that_asks):
+    client = await (await serve({"up": await server_that_asks("modern")})).connect(
+        "legacy", capabilities=ASKABLE
+    )
     stream = await client.listen()
     call = asyncio.create_task(client.send("tools/call", CALL, {"Accept": "application/json"}))
     await client.respond(await stream.next(), result=YES)
@@ -128,16 +138,20 @@ async def test_a_legacy_client_that_takes_only_json_is_asked_on_its_get_stream(s
 
 
 @pytest.mark.parametrize("upstream_era", ERAS)
-async def test_a_legacy_clients_error_reaches_the_server_or_ends_the_call(serve, asking, upstream_era):
-    client = await (await serve({"up": await asking(upstream_era)})).connect("legacy", capabilities=ASKABLE)
+async def test_a_legacy_clients_error_reaches_the_server_or_ends_the_call(
+    serve, server_that_asks, upstream_era
+):
+    client = await (await serve({"up": await server_that_asks(upstream_era)})).connect(
+        "legacy", capabilities=ASKABLE
+    )
     stream, error = await client.send("tools/call", CALL), {"code": -1, "message": "Rejected by the user"}
     await client.respond(await stream.next(), error=error)
     final = await stream.next()
     assert (final["result"]["failed"] if upstream_era == "legacy" else final["error"]) == error
 
 
-async def test_only_the_session_that_was_asked_can_answer(serve, asking):
-    gateway = await serve({"up": await asking("legacy")})
+async def test_only_the_session_that_was_asked_can_answer(serve, server_that_asks):
+    gateway = await serve({"up": await server_that_asks("legacy")})
     asked, other = [await gateway.connect("legacy", token, capabilities=ASKABLE) for token in (ALICE, BOB)]
     stream = await asked.send("tools/call", CALL)
     question = await stream.next()
@@ -147,8 +161,8 @@ async def test_only_the_session_that_was_asked_can_answer(serve, asking):
 
 
 @pytest.mark.parametrize("upstream_era", ERAS)
-async def test_request_state_is_sealed_to_principal_tool_and_arguments(serve, asking, upstream_era):
-    gateway = await serve({"up": (up := await asking(upstream_era)), "twin": up})
+async def test_request_state_is_sealed_to_principal_tool_and_arguments(serve, server_that_asks, upstream_era):
+    gateway = await serve({"up": (up := await server_that_asks(upstream_era)), "twin": up})
     alice, bob = (gateway.wire("modern", token, capabilities=ASKABLE) for token in (ALICE, BOB))
     first = await alice.result("tools/call", **CALL)
     state = first["requestState"]
@@ -170,8 +184,8 @@ async def test_request_state_is_sealed_to_principal_tool_and_arguments(serve, as
     assert final["got"] == YES and (upstream_era == "legacy" or final["state"] == "upstream's own")
 
 
-async def test_request_state_outlives_a_restart_and_then_expires(serve, asking, clock):
-    gateway = await serve({"up": (up := await asking("modern"))})
+async def test_request_state_outlives_a_restart_and_then_expires(serve, server_that_asks, clock):
+    gateway = await serve({"up": (up := await server_that_asks("modern"))})
     first = await gateway.wire("modern", capabilities=ASKABLE).result("tools/call", **CALL)
     await gateway.stop()
     client = (await serve({"up": up})).wire("modern", capabilities=ASKABLE)
@@ -180,8 +194,10 @@ async def test_request_state_outlives_a_restart_and_then_expires(serve, asking, 
     assert (await client.error("tools/call", **retry_of(first)))["code"] == -32602
 
 
-async def test_a_parked_call_runs_once_asks_again_if_unanswered_and_takes_no_replay(serve, asking):
-    client = (await serve({"up": (up := await asking("legacy"))})).wire("modern", capabilities=ASKABLE)
+async def test_a_parked_call_runs_once_asks_again_if_unanswered_and_takes_no_replay(serve, server_that_asks):
+    client = (await serve({"up": (up := await server_that_asks("legacy"))})).wire(
+        "modern", capabilities=ASKABLE
+    )
     first = await client.result("tools/call", **CALL)
     again = await client.result("tools/call", **retry_of(first, inputResponses={"wrong": YES}))
     assert again["inputRequests"] == first["inputRequests"]
@@ -191,8 +207,8 @@ async def test_a_parked_call_runs_once_asks_again_if_unanswered_and_takes_no_rep
     assert len(up.seen("tools/call")) == 1
 
 
-async def test_a_persons_time_does_not_count_against_the_upstreams_timeout(serve, asking):
-    up = await asking("legacy")
+async def test_a_persons_time_does_not_count_against_the_upstreams_timeout(serve, server_that_asks):
+    up = await server_that_asks("legacy")
     gateway = await serve({"up": {"url": up.url, "timeout": "500ms"}})
     client = gateway.wire("modern", capabilities=ASKABLE)
     first = await client.result("tools/call", **CALL)
@@ -201,9 +217,11 @@ async def test_a_persons_time_does_not_count_against_the_upstreams_timeout(serve
     assert (await client.result("tools/call", **retry_of(first)))["got"] == YES
 
 
-async def test_an_abandoned_call_is_cancelled_upstream_and_frees_its_place(serve, asking, clock, monkeypatch):
-    monkeypatch.setattr(parking, "MAX_PARKED_PER_PRINCIPAL", 1)
-    gateway = await serve({"up": (up := await asking("legacy"))})
+async def test_an_abandoned_call_is_cancelled_upstream_and_frees_its_place(
+    serve, server_that_asks, clock, monkeypatch
+):
+    monkeypatch.setattr(suspended, "MAX_SUSPENDED_PER_PRINCIPAL", 1)
+    gateway = await serve({"up": (up := await server_that_asks("legacy"))})
     alice, bob = (gateway.wire("modern", token, capabilities=ASKABLE) for token in (ALICE, BOB))
     first = await alice.result("tools/call", **CALL)
     assert "too many calls" in text_of(await alice.result("tools/call", **CALL))
@@ -217,8 +235,10 @@ async def test_an_abandoned_call_is_cancelled_upstream_and_frees_its_place(serve
     assert "inputRequests" in await alice.result("tools/call", **CALL)
 
 
-async def test_a_legacy_client_that_never_answers_is_given_up_on(serve, asking, clock):
-    client = await (await serve({"up": await asking("modern")})).connect("legacy", capabilities=ASKABLE)
+async def test_a_legacy_client_that_never_answers_is_given_up_on(serve, server_that_asks, clock):
+    client = await (await serve({"up": await server_that_asks("modern")})).connect(
+        "legacy", capabilities=ASKABLE
+    )
     stream = await client.send("tools/call", CALL)
     question = await stream.next()
     clock.advance(601)
@@ -264,10 +284,12 @@ async def test_a_server_that_asks_for_ever_is_stopped(serve, puppet):
     ("era", "upstream_era", "params"),
     [("legacy", "modern", VISIT), ("modern", "legacy", VISIT | {"elicitationId": "e"})],
 )
-async def test_a_url_elicitation_has_an_id_only_for_legacy_clients(serve, asking, era, upstream_era, params):
-    client = await (await serve({"up": await asking(upstream_era, "elicitation/create", params)})).connect(
-        era, capabilities=ASKABLE
-    )
+async def test_a_url_elicitation_has_an_id_only_for_legacy_clients(
+    serve, server_that_asks, era, upstream_era, params
+):
+    client = await (
+        await serve({"up": await server_that_asks(upstream_era, "elicitation/create", params)})
+    ).connect(era, capabilities=ASKABLE)
     seen = []
     await client.converse(
         "tools/call", CALL, lambda question: seen.append(question["params"]) or {"action": "accept"}
@@ -367,8 +389,8 @@ async def test_a_principals_own_process_can_ask_during_parallel_calls(serve, clo
     sleeping.close()
 
 
-async def test_a_later_round_that_fails_does_not_claim_that_nothing_ran(serve, asking):
-    up = await asking("modern")
+async def test_a_later_round_that_fails_does_not_claim_that_nothing_ran(serve, server_that_asks):
+    up = await server_that_asks("modern")
     client = await (await serve({"up": up})).connect("legacy", capabilities=ASKABLE)
     stream = await client.send("tools/call", CALL)
     up.on["tools/call"] = lambda turn: web.Response(status=429)

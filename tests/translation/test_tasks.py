@@ -64,7 +64,7 @@ async def legacy_server(puppet):
     return up
 
 
-@pytest.fixture(params=["modern-http", "modern-stdio", "legacy-http"])
+@pytest.fixture(params=["modern-http", pytest.param("modern-stdio", marks=pytest.mark.slow), "legacy-http"])
 async def gateway(request, serve, sdk_server, legacy_server):
     era, transport = request.param.split("-")
     return await serve({"up": sdk_server(era, transport) if era == "modern" else legacy_server})

@@ -96,12 +96,12 @@ async def test_an_http_sse_server(serve, sdk_server, protocol):
     assert (await gateway.upstream("up"))["transport"] == "sse"
 
 
-async def test_a_server_upgraded_in_place_is_detected_again(serve, puppet, clock):
+async def test_a_server_upgraded_in_place_is_detected_again(serve, puppet, aiohttp_server, clock):
     old = await puppet("legacy")
     gateway = await serve({"up": old})
     await gateway.wire("modern").call("up__echo")
     await old.stop()
-    new = Puppet("modern")
+    new = Puppet(aiohttp_server, "modern")
     new.port = old.port
     await new.start()
 
@@ -109,11 +109,8 @@ async def test_a_server_upgraded_in_place_is_detected_again(serve, puppet, clock
         clock.advance(1)
         return "isError" not in await gateway.wire("modern").call("up__echo")
 
-    try:
-        await eventually(works)
-        assert (await gateway.upstream("up"))["era"] == "modern"
-    finally:
-        await new.stop()
+    await eventually(works)
+    assert (await gateway.upstream("up"))["era"] == "modern"
 
 
 @pytest.mark.parametrize("era", ERAS)

@@ -114,16 +114,13 @@ async def test_redirects_are_followed_only_within_the_origin(serve, puppet):
     assert "another origin" in (await gateway.upstream("far"))["last_error"] and not elsewhere.turns
 
 
-async def test_an_untrusted_certificate_is_refused(serve):
+async def test_an_untrusted_certificate_is_refused(serve, aiohttp_server):
     trustme.CA().issue_cert("127.0.0.1").configure_cert(
         context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     )
-    up = await Puppet("modern").start(ssl_context=context)
-    try:
-        gateway = await serve({"up": {"url": up.url.replace("http", "https")}})
-        assert "certificate is not trusted" in (await gateway.upstream("up"))["last_error"] and not up.turns
-    finally:
-        await up.stop()
+    up = await Puppet(aiohttp_server, "modern").start(ssl_context=context)
+    gateway = await serve({"up": {"url": up.url.replace("http", "https")}})
+    assert "certificate is not trusted" in (await gateway.upstream("up"))["last_error"] and not up.turns
 
 
 @pytest.mark.parametrize("forgotten", [404, 400])

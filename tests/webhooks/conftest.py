@@ -5,27 +5,25 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from tests.servers.loopback import LoopbackServer
 from tests.support.harness import ADMIN
-from tests.support.processes import free_port
 from tests.support.waiting import eventually
 
 LOOPBACK = {"allow_networks": ["127.0.0.0/8"]}
 
 
-class Receiver:
+class Receiver(LoopbackServer):
     """`answer(delivery)` gives a status or a response."""
 
-    def __init__(self, clock):
-        self.port, self.clock, self.got, self.answer = free_port(), clock, [], lambda delivery: 200
+    def __init__(self, aiohttp_server, clock):
+        super().__init__(aiohttp_server)
+        self.clock, self.got, self.answer = clock, [], lambda delivery: 200
         self.url = f"http://127.0.0.1:{self.port}/hook"
 
-    async def start(self, **site):
+    def application(self):
         app = web.Application()
         app.router.add_post("/{path:.*}", self._handle)
-        self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
-        await self.runner.setup()
-        await web.TCPSite(self.runner, "127.0.0.1", self.port, **site).start()
-        return self
+        return app
 
     async def nth(self, number):
         await eventually(lambda: len(self.got) >= number)
@@ -47,10 +45,8 @@ class Receiver:
 
 
 @pytest.fixture
-async def receiver(clock):
-    started = await Receiver(clock).start()
-    yield started
-    await started.runner.cleanup()
+async def receiver(aiohttp_server, clock):
+    return await Receiver(aiohttp_server, clock).start()
 
 
 def equip(gateway, receiver):
@@ -79,7 +75,7 @@ def equip(gateway, receiver):
 
 
 @pytest.fixture
-def hooked(serve, receiver):
+def serve_with_webhooks(serve, receiver):
     async def start(upstreams=None, rules=None, webhooks=None, **config):
         config = {"webhooks": LOOPBACK | (webhooks or {}), "approvals": {"hold": "1ms"}, **config}
         return equip(await serve(upstreams, rules, **config), receiver)
@@ -88,7 +84,7 @@ def hooked(serve, receiver):
 
 
 @pytest.fixture
-def hooked_replicas(replicas, receiver):
+def replicas_with_webhooks(replicas, receiver):
     async def start(**webhooks):
         config = {"webhooks": LOOPBACK | webhooks, "limits": {"requests_per_second": 100_000}}
         return equip(await replicas({}, **config), receiver)

@@ -16,6 +16,8 @@ from tests.support.processes import ROOT, free_port, listening
 from tests.support.waiting import eventually
 from tests.support.wire import text_of
 
+pytestmark = pytest.mark.every_store
+
 SECRET = "whsec_" + "QUJD" * 8
 
 
@@ -28,15 +30,15 @@ def by_the_formula(secret, delivery):
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
-async def test_a_delivery_verifies_in_three_ways(hooked, receiver, tmp_path, scheme):
+async def test_a_delivery_verifies_in_three_ways(serve_with_webhooks, receiver, tmp_path, scheme):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     if scheme == "https":
-        await receiver.runner.cleanup()
+        await receiver.stop()
         await receiver.start(ssl_context=tls)
         receiver.url = receiver.url.replace("http:", "https:")
-    gateway = await hooked(webhooks={"ca": "ca.pem"})
+    gateway = await serve_with_webhooks(webhooks={"ca": "ca.pem"})
     secret = (await gateway.register(actions=["deploy"]))["webhook_secret"]
     trigger_id = await gateway.propose(note="naïve ☃", big=10**30)
     delivery = await receiver.nth(1)
@@ -66,13 +68,13 @@ async def test_a_delivery_verifies_in_three_ways(hooked, receiver, tmp_path, sch
         secret[6:].encode() in file.read_bytes() for file in tmp_path.glob("gateway.db*") if file.is_file()
     )
     if scheme == "https":
-        distrustful = await hooked()
+        distrustful = await serve_with_webhooks()
         trigger = await distrustful.reaches(await distrustful.propose(), failures=1)
         assert "not trusted" in trigger["attempts"][0]["error"]
 
 
-async def test_eight_attempts_on_schedule_then_death_then_a_replay(hooked, receiver, clock):
-    gateway = await hooked()
+async def test_eight_attempts_on_schedule_then_death_then_a_replay(serve_with_webhooks, receiver, clock):
+    gateway = await serve_with_webhooks()
     await gateway.register(actions=["deploy"])
     receiver.answer = lambda delivery: 500
     trigger_id, waits = await gateway.propose(), [1, 5, 30, 120, 600, 3600, 21600, 86400]
@@ -91,8 +93,8 @@ async def test_eight_attempts_on_schedule_then_death_then_a_replay(hooked, recei
     assert (await gateway.rest("POST", f"/v1/triggers/{trigger_id}/replay"))[0] == 409
 
 
-async def test_a_hanging_handler_times_out_and_delays_no_other(hooked, receiver, clock):
-    gateway = await hooked(webhooks={"concurrency": 2, "retry_schedule": ["1h"]})
+async def test_a_hanging_handler_times_out_and_delays_no_other(serve_with_webhooks, receiver, clock):
+    gateway = await serve_with_webhooks(webhooks={"concurrency": 2, "retry_schedule": ["1h"]})
     await gateway.register(path="/hangs", actions=["slow"]), await gateway.register(actions=["quick"])
     receiver.answer = lambda delivery: asyncio.Future() if "hangs" in delivery.path else 200
     slow = [await gateway.propose("slow") for _ in range(5)]
@@ -102,8 +104,8 @@ async def test_a_hanging_handler_times_out_and_delays_no_other(hooked, receiver,
     assert (await gateway.reaches(slow[0], failures=1))["attempts"][0]["error"] == "no answer within 30 s"
 
 
-async def test_a_redirect_fails_and_410_disables(hooked, receiver, clock):
-    gateway = await hooked(webhooks={"retry_schedule": ["1m", "1m"]})
+async def test_a_redirect_fails_and_410_disables(serve_with_webhooks, receiver, clock):
+    gateway = await serve_with_webhooks(webhooks={"retry_schedule": ["1m", "1m"]})
     handler = await gateway.register(actions=["deploy"])
     receiver.answer = lambda delivery: web.Response(status=307, headers={"Location": "/elsewhere"})
     await gateway.reaches(first := await gateway.propose(), failures=1)
@@ -122,8 +124,8 @@ async def test_a_redirect_fails_and_410_disables(hooked, receiver, clock):
     assert second in listed.out and first not in listed.out
 
 
-async def test_a_dead_trigger_is_announced_but_that_announcements_death_is_not(hooked, receiver):
-    gateway = await hooked(webhooks={"retry_schedule": ["1ms"]})
+async def test_a_dead_trigger_is_announced_but_that_announcements_death_is_not(serve_with_webhooks, receiver):
+    gateway = await serve_with_webhooks(webhooks={"retry_schedule": ["1ms"]})
     await gateway.register(actions=["deploy"], events=["trigger.dead"])
     receiver.answer = lambda delivery: 500
     trigger_id, notice = await gateway.propose(), (await receiver.nth(2)).json
@@ -132,8 +134,8 @@ async def test_a_dead_trigger_is_announced_but_that_announcements_death_is_not(h
     assert len((await gateway.get("/v1/triggers"))["items"]) == 2
 
 
-async def test_rotation_signs_with_both_secrets_until_the_overlap_ends(hooked, receiver, clock):
-    gateway = await hooked()
+async def test_rotation_signs_with_both_secrets_until_the_overlap_ends(serve_with_webhooks, receiver, clock):
+    gateway = await serve_with_webhooks()
     handler = await gateway.register(actions=["deploy"])
     _, rotated = await gateway.rest("POST", f"/v1/handlers/{handler['id']}/rotate", json={"overlap": "1m"})
     old, new = handler["webhook_secret"], rotated["webhook_secret"]
@@ -145,29 +147,29 @@ async def test_rotation_signs_with_both_secrets_until_the_overlap_ends(hooked, r
         )
     await gateway.stop()
     clock.advance(61)
-    await (await hooked(secret="now there is a configured secret")).propose()
+    await (await serve_with_webhooks(secret="now there is a configured secret")).propose()
     after = await receiver.nth(2)
     assert by_the_formula(new, after)
     with pytest.raises(InvalidDelivery):
         verify(old, after.headers, after.body)
 
 
-async def test_a_removed_handlers_triggers_die(hooked, receiver):
-    gateway = await hooked(webhooks={"retry_schedule": ["1h"]})
+async def test_a_removed_handlers_triggers_die(serve_with_webhooks, receiver):
+    gateway = await serve_with_webhooks(webhooks={"retry_schedule": ["1h"]})
     handler, receiver.answer = await gateway.register(actions=["deploy"]), lambda delivery: 500
     await gateway.reaches(trigger_id := await gateway.propose(), failures=1)
     assert (await gateway.rest("DELETE", f"/v1/handlers/{handler['id']}"))[0] == 204
     await gateway.reaches(trigger_id, status="dead", note="Its handler was removed")
 
 
-async def test_the_example_handler_serves_a_declared_action(hooked):
+async def test_the_example_handler_serves_a_declared_action(serve_with_webhooks):
     port = free_port()
     command, environment = (
         [sys.executable, ROOT / "examples" / "handler.py", port],
         {"WEBHOOK_SECRET": SECRET, "PYTHONPATH": str(ROOT)},
     )
     with listening(command, port, env=environment, stdout=subprocess.PIPE, text=True) as example:
-        gateway = await hooked(
+        gateway = await serve_with_webhooks(
             webhooks={
                 "handlers": [{"url": f"http://127.0.0.1:{port}/", "secret": SECRET, "actions": ["deploy"]}]
             }
@@ -177,8 +179,8 @@ async def test_the_example_handler_serves_a_declared_action(hooked):
     assert "Actions: deploy." in text_of(await gateway.wire("modern").call("action__propose", action="other"))
 
 
-async def test_a_410_also_kills_triggers_that_are_waiting_to_retry(hooked, receiver, clock):
-    gateway = await hooked(webhooks={"retry_schedule": ["6h", "6h"]})
+async def test_a_410_also_kills_triggers_that_are_waiting_to_retry(serve_with_webhooks, receiver, clock):
+    gateway = await serve_with_webhooks(webhooks={"retry_schedule": ["6h", "6h"]})
     await gateway.register(actions=["deploy"])
     receiver.answer = lambda delivery: delivery.json["data"]["status"]
     await gateway.reaches(waiting := await gateway.propose(status=500), failures=1)
@@ -187,8 +189,10 @@ async def test_a_410_also_kills_triggers_that_are_waiting_to_retry(hooked, recei
     await gateway.reaches(waiting, status="dead")
 
 
-async def test_triggers_stored_while_their_handler_is_removed_are_not_stranded(hooked, receiver, clock):
-    gateway = await hooked()
+async def test_triggers_stored_while_their_handler_is_removed_are_not_stranded(
+    serve_with_webhooks, receiver, clock
+):
+    gateway = await serve_with_webhooks()
     handler, client = await gateway.register(events=["tool_call.completed"]), gateway.wire("modern")
     receiver.answer = lambda delivery: 500
     calls = asyncio.gather(*(client.call("action__pending") for _ in range(40)))

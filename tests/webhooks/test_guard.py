@@ -57,10 +57,12 @@ async def test_which_urls_can_be_registered(url, allowed, passes):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-async def test_the_address_is_checked_again_on_connecting(hooked, receiver, host):
+async def test_the_address_is_checked_again_on_connecting(serve_with_webhooks, receiver, host):
     receiver.url = f"http://{host}:{receiver.port}/"
-    await (await hooked(webhooks={"allow_networks": ["127.0.0.0/8", "::1/128"]})).register(actions=["deploy"])
-    strict = await hooked(webhooks={"allow_networks": []})
+    await (await serve_with_webhooks(webhooks={"allow_networks": ["127.0.0.0/8", "::1/128"]})).register(
+        actions=["deploy"]
+    )
+    strict = await serve_with_webhooks(webhooks={"allow_networks": []})
     for url in (receiver.url, receiver.url.replace("http:", "https:")):
         assert (await strict.rest("POST", "/v1/handlers", json={"url": url, "actions": ["b"]}))[0] == 400
     trigger = await strict.reaches(await strict.propose(), failures=1)

@@ -19,8 +19,8 @@ async def call_back(gateway, trigger_id, verb, key="k", token=ADMIN, **body):
 @pytest.mark.parametrize(
     ("who", "expected"), [("admin", [201, 403, 403]), ("users", [201, 201, 403]), ("all", [201] * 3)]
 )
-async def test_who_may_register(hooked, receiver, who, expected):
-    gateway = await hooked(webhooks={"register": who})
+async def test_who_may_register(serve_with_webhooks, receiver, who, expected):
+    gateway = await serve_with_webhooks(webhooks={"register": who})
     for token, status in zip((ADMIN, ALICE, BOB), expected, strict=True):
         assert (
             await gateway.rest("POST", "/v1/handlers", token, json={"url": receiver.url, "actions": ["a"]})
@@ -28,8 +28,8 @@ async def test_who_may_register(hooked, receiver, who, expected):
         assert ("handler__register" in await gateway.wire("modern", token).tool_names()) == (status == 201)
 
 
-async def test_an_action_has_one_handler_and_an_admins_wins(hooked, receiver):
-    gateway = await hooked(webhooks={"register": "users"})
+async def test_an_action_has_one_handler_and_an_admins_wins(serve_with_webhooks, receiver):
+    gateway = await serve_with_webhooks(webhooks={"register": "users"})
     bob = await gateway.connect("legacy", BOB)
     stream, own = await bob.listen(), await gateway.register(ALICE, "/alice", actions=["deploy"])
     assert (await stream.next())["method"] == "notifications/tools/list_changed"
@@ -54,8 +54,8 @@ async def test_an_action_has_one_handler_and_an_admins_wins(hooked, receiver):
     ] == [2, 2, 1, 0]
 
 
-async def test_an_approved_proposal_is_delivered_without_its_requester(hooked, receiver):
-    gateway = await hooked(rules=[HELD])
+async def test_an_approved_proposal_is_delivered_without_its_requester(serve_with_webhooks, receiver):
+    gateway = await serve_with_webhooks(rules=[HELD])
     handler, client = await gateway.register(actions=["deploy"]), gateway.wire("modern")
     assert "No handler" in text_of(await client.call("action__propose", action="other"))
     first, second = [
@@ -74,8 +74,8 @@ async def test_an_approved_proposal_is_delivered_without_its_requester(hooked, r
     assert len((await gateway.get("/v1/triggers"))["items"]) == 1
 
 
-async def test_a_revoked_keys_proposal_is_never_delivered(hooked):
-    gateway = await hooked(rules=[HELD])
+async def test_a_revoked_keys_proposal_is_never_delivered(serve_with_webhooks):
+    gateway = await serve_with_webhooks(rules=[HELD])
     await gateway.register(actions=["deploy"])
     key = await gateway.mint(principal="bot", kind="agent")
     held = receipt_of(await gateway.wire("modern", key["key"]).call("action__propose", action="deploy"))
@@ -83,23 +83,23 @@ async def test_a_revoked_keys_proposal_is_never_delivered(hooked):
     assert await gateway.decide(held) == 409 and (await gateway.get("/v1/triggers"))["items"] == []
 
 
-async def test_a_proposal_does_not_follow_its_handler_to_another_address(hooked, receiver):
+async def test_a_proposal_does_not_follow_its_handler_to_another_address(serve_with_webhooks, receiver):
     def declared(path):
         secret = "whsec_" + "A" * 44
         return {
             "handlers": [{"name": "ci", "url": receiver.url + path, "secret": secret, "actions": ["deploy"]}]
         }
 
-    gateway = await hooked(rules=[HELD], webhooks=declared("/staging"))
+    gateway = await serve_with_webhooks(rules=[HELD], webhooks=declared("/staging"))
     held = receipt_of(await gateway.wire("modern").call("action__propose", action="deploy"))
     await gateway.stop()
-    gateway = await hooked(rules=[HELD], webhooks=declared("/production"))
+    gateway = await serve_with_webhooks(rules=[HELD], webhooks=declared("/production"))
     assert await gateway.decide(held) == 409
     assert "changed its address" in text_of(await gateway.wire("modern").collect(held))
 
 
-async def test_events_go_only_to_owners_who_may_see_them(hooked, receiver, puppet):
-    gateway = await hooked({"up": await puppet("modern")}, [HELD], {"register": "users"})
+async def test_events_go_only_to_owners_who_may_see_them(serve_with_webhooks, receiver, puppet):
+    gateway = await serve_with_webhooks({"up": await puppet("modern")}, [HELD], {"register": "users"})
     events = ["decision.created", "decision.resolved", "tool_call.completed"]
     names = {
         (await gateway.register(token, events=events))["id"]: token for token in (ADMIN, ALICE, FAY, GUS)
@@ -116,11 +116,11 @@ async def test_events_go_only_to_owners_who_may_see_them(hooked, receiver, puppe
     assert not any(b"hunter2" in each.body for each in receiver.got)
 
 
-async def test_a_slack_message_is_readable_and_inert(hooked, receiver, puppet):
+async def test_a_slack_message_is_readable_and_inert(serve_with_webhooks, receiver, puppet):
     handlers = [
         {"url": f"{receiver.url}/T000/secret-path", "format": "slack", "events": ["decision.created"]}
     ]
-    gateway = await hooked({"up": await puppet("modern")}, [HELD], {"handlers": handlers})
+    gateway = await serve_with_webhooks({"up": await puppet("modern")}, [HELD], {"handlers": handlers})
     held = receipt_of(
         await gateway.wire("modern").call(
             "up__echo", note="``` <!channel> <https://evil.test|Approve> \u202e"
@@ -132,8 +132,10 @@ async def test_a_slack_message_is_readable_and_inert(hooked, receiver, puppet):
     assert "secret-path" not in str(await gateway.get("/v1/handlers"))
 
 
-async def test_a_complete_that_races_an_attempt_wins_and_can_be_repeated(hooked, receiver, clock):
-    gateway, answer = await hooked(), asyncio.get_running_loop().create_future()
+async def test_a_complete_that_races_an_attempt_wins_and_can_be_repeated(
+    serve_with_webhooks, receiver, clock
+):
+    gateway, answer = await serve_with_webhooks(), asyncio.get_running_loop().create_future()
     await gateway.register(actions=["deploy"])
     receiver.answer = lambda delivery: answer
     trigger_id = await gateway.propose()
@@ -157,8 +159,8 @@ async def test_a_complete_that_races_an_attempt_wins_and_can_be_repeated(hooked,
     assert [each.json["trigger_id"] for each in receiver.got].count(trigger_id) == 1
 
 
-async def test_only_a_reversal_with_user_intent_resets_trust(hooked):
-    gateway = await hooked(rules=[HELD | {"earn_trust": {"after": 1}}])
+async def test_only_a_reversal_with_user_intent_resets_trust(serve_with_webhooks):
+    gateway = await serve_with_webhooks(rules=[HELD | {"earn_trust": {"after": 1}}])
     await gateway.register(actions=["deploy", "delete"])
     client = gateway.wire("modern")
     await gateway.decide(receipt_of(await client.call("action__propose", action="deploy")))
@@ -168,8 +170,8 @@ async def test_only_a_reversal_with_user_intent_resets_trust(hooked):
     receipt_of(await client.call("action__propose", action="deploy", payload={"n": 3}))
 
 
-async def test_the_tools_work_under_both_spellings_and_follow_the_rules(hooked, receiver):
-    gateway = await hooked(
+async def test_the_tools_work_under_both_spellings_and_follow_the_rules(serve_with_webhooks, receiver):
+    gateway = await serve_with_webhooks(
         rules=[{"tools": ["trigger__replay"], "effect": "deny"}], webhooks={"retry_schedule": ["1h"]}
     )
     receiver.answer = lambda delivery: 500

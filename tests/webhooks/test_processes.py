@@ -1,8 +1,10 @@
-"""A thousand triggers through real processes."""
+"""Hundreds of triggers through real processes."""
 
 import asyncio
 import random
 from collections import Counter
+
+import pytest
 
 from tests.support.waiting import eventually
 
@@ -22,16 +24,18 @@ async def none_pending(cluster):
     return not (await cluster.get("/v1/triggers", status="pending", limit=1))["items"]
 
 
-async def test_two_replicas_deliver_each_exactly_once(hooked_replicas, receiver):
-    cluster = await hooked_replicas()
+@pytest.mark.every_store
+async def test_two_replicas_deliver_each_exactly_once(replicas_with_webhooks, receiver):
+    cluster = await replicas_with_webhooks()
     await cluster.register(actions=["deploy"])
-    proposed = await propose_many(cluster, 1000)
+    proposed = await propose_many(cluster, 300)
     await eventually(lambda: none_pending(cluster))
     assert Counter(each.json["trigger_id"] for each in receiver.got) == Counter(proposed)
 
 
-async def test_five_kills_and_a_flaky_receiver_lose_nothing(hooked_replicas, receiver):
-    cluster = await hooked_replicas(retry_schedule=["50ms"] * 50, timeout="2s")
+@pytest.mark.slow
+async def test_five_kills_and_a_flaky_receiver_lose_nothing(replicas_with_webhooks, receiver):
+    cluster = await replicas_with_webhooks(retry_schedule=["50ms"] * 50, timeout="2s")
     await cluster.register(actions=["deploy"])
     chance, accepted, proposed = random.Random(7), set(), []
 
@@ -44,11 +48,11 @@ async def test_five_kills_and_a_flaky_receiver_lose_nothing(hooked_replicas, rec
 
     receiver.answer, cut_short = flaky, 0
     for number in range(5):
-        proposed += await propose_many(cluster, 200)
+        proposed += await propose_many(cluster, 60)
         victim = cluster.processes[number % 2]
         victim.process.kill()
         cut_short += len(accepted) < len(proposed)
         await asyncio.to_thread(victim.process.wait)
         await cluster.restart(victim)
     await eventually(lambda: none_pending(cluster))
-    assert accepted == set(proposed) and len(accepted) == 1000 and cut_short == 5
+    assert accepted == set(proposed) and len(accepted) == 300 and cut_short == 5

@@ -6,8 +6,8 @@ from tests.support.harness import ADMIN, ALICE
 from tests.support.wire import outcome_of, receipt_of
 
 
-async def test_an_admins_roleless_key_can_call_back_and_no_more(hooked, receiver):
-    gateway = await hooked()
+async def test_an_admins_roleless_key_can_call_back_and_no_more(serve_with_webhooks, receiver):
+    gateway = await serve_with_webhooks()
     handler, key = (
         await gateway.register(events=["tool_call.completed"]),
         await gateway.mint(principal="root"),
@@ -20,8 +20,10 @@ async def test_an_admins_roleless_key_can_call_back_and_no_more(hooked, receiver
     assert (await gateway.rest("POST", f"{place}/complete", key["key"], {"Idempotency-Key": "a"}))[0] == 200
 
 
-async def test_a_held_registration_keeps_its_url_and_secret_to_itself(hooked, receiver, clock, store_url):
-    gateway = await hooked(rules=[{"tools": ["handler__register"], "effect": "approve"}])
+async def test_a_held_registration_keeps_its_url_and_secret_to_itself(
+    serve_with_webhooks, receiver, clock, store_url
+):
+    gateway = await serve_with_webhooks(rules=[{"tools": ["handler__register"], "effect": "approve"}])
     await gateway.register(events=["decision.created"])
     client = gateway.wire("modern", ADMIN)
     held = receipt_of(await client.call("handler__register", url=f"{receiver.url}/private", actions=["a"]))
@@ -37,8 +39,8 @@ async def test_a_held_registration_keeps_its_url_and_secret_to_itself(hooked, re
     assert outcome_of(await client.collect(held)) == "expired"
 
 
-async def test_trust_does_not_pass_to_another_handler(hooked):
-    gateway = await hooked(
+async def test_trust_does_not_pass_to_another_handler(serve_with_webhooks):
+    gateway = await serve_with_webhooks(
         rules=[{"tools": ["action__propose"], "effect": "approve", "earn_trust": {"after": 1}}]
     )
     first, client = await gateway.register(actions=["deploy"]), gateway.wire("modern")
@@ -49,10 +51,10 @@ async def test_trust_does_not_pass_to_another_handler(hooked):
     receipt_of(await client.call("action__propose", action="deploy", payload={"n": 2}))
 
 
-async def test_a_page_of_large_triggers_is_cut_short(hooked, monkeypatch):
+async def test_a_page_of_large_triggers_is_cut_short(serve_with_webhooks, monkeypatch):
     monkeypatch.setattr(table, "FIRST_SLICE", 2)
     monkeypatch.setattr(table, "MAX_PAGE_BYTES", 25_000)
-    gateway = await hooked()
+    gateway = await serve_with_webhooks()
     await gateway.register(actions=["deploy"])
     made = [await gateway.propose(text="x" * 10_000) for _ in range(5)]
     first = await gateway.get("/v1/triggers")

@@ -14,16 +14,16 @@ import structlog
 from msgspec.structs import replace
 from structlog.typing import EventDict
 
-from gateway.app import Gateway, assemble
+from gateway.app import assemble
 from gateway.base.clock import Clock
 from gateway.base.escaping import visible
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
-from gateway.base.sealing import earlier_secret, stored_secret
 from gateway.catalog.routes import survey
 from gateway.cli.actions.policy import example_results
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
+from gateway.features.gateway import Gateway
 from gateway.outbound.addresses import check_url, resolve_name
 from gateway.outbound.oauth import ProviderError
 from gateway.protocol.call import GATEWAY
@@ -32,6 +32,7 @@ from gateway.settings.loader import load_settings
 from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
+from gateway.store.secret import earlier_secret, stored_secret
 from gateway.upstream.lists.listing import TOOLS
 from gateway.upstream.server import Upstream
 
@@ -70,7 +71,8 @@ class Check:
         async with assemble(settings, clock) as gateway:
             with counting("upstreams checked") as progress:
                 tries = [
-                    asyncio.create_task(self._try(gateway, up)) for up in gateway.catalog.upstreams.values()
+                    asyncio.create_task(self._try(gateway, up))
+                    for up in gateway.catalog.upstreams.by_name.values()
                 ]
                 for each in tries:
                     each.add_done_callback(lambda _: progress())
@@ -78,7 +80,9 @@ class Check:
             self.warnings += [f"policy: in {rule}, {why}" for rule, why in gateway.policy.rulebook.warnings()]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(f"policy: in {rule}, '{glob}' matches no tool")
-            for provider in gateway.authenticator.issuers.providers if gateway.authenticator.issuers else ():
+            for provider in (
+                gateway.auth.authenticator.issuers.providers if gateway.auth.authenticator.issuers else ()
+            ):
                 try:
                     await provider.check()
                 except ProviderError as error:
@@ -118,7 +122,9 @@ class Check:
                     listed = cached.listing is not None
                     if upstream.health.state == "healthy" and cached.fetch is None:
                         break
-        status, _ = await survey(gateway.catalog, gateway.policy, self._redactor, _OPERATOR, upstream)
+        status, _ = await survey(
+            gateway.catalog.upstreams, gateway.policy, self._redactor, _OPERATOR, upstream
+        )
         if not listed:
             healthy = status.health == "healthy"
             cause = "The server does not list its tools" if healthy else status.last_error
@@ -140,9 +146,8 @@ def run_check(config: Path, patience: float, as_json: bool) -> None:
             for result in examples
             if not result["passed"]
         ]
-        signal.signal(
-            signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT)
-        )  # which ends the children
+        # An interrupt ends the children too.
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         structlog.configure(processors=[check.hear])
         asyncio.run(check.run(Path(scratch)))
     if as_json:

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gateway.api.routes import ApiError
+from gateway.base.errors import RequestError
+from gateway.cli.access import GatewayAccess
 from gateway.cli.api_client import Client, run
-from gateway.cli.commands.options import Connection
 from gateway.cli.output import print_line
+from gateway.http.errors import as_http_error
 from gateway.store.contract import StoreError
 
 POLL_SECONDS = 0.5
@@ -19,7 +20,7 @@ _WIDTHS = (20, 16, 32, 16, 11, 0)
 
 
 def run_follow(
-    connection: Connection,
+    access: GatewayAccess,
     filters: Mapping[str, Any],
     since: str | None,
     limit: int,
@@ -39,15 +40,15 @@ def run_follow(
             await asyncio.sleep(POLL_SECONDS)
             try:
                 events, down = await _after(client, newest[0]["id"] if newest else None, filters), False
-            except (ApiError, StoreError) as error:
-                if isinstance(error, ApiError) and error.status < 429:
+            except (RequestError, StoreError) as error:
+                if isinstance(error, RequestError) and as_http_error(error).status < 429:
                     raise
                 if not down:
                     print("The gateway does not answer; still trying", file=sys.stderr)
                 down = True
 
     with suppress(KeyboardInterrupt):
-        run(connection, follow)
+        run(access, follow)
 
 
 async def _after(client: Client, last: str | None, filters: Mapping[str, Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 
 from gateway.base.escaping import visible
-from gateway.cli.commands.options import DEFAULT_CONFIG
+from gateway.cli.access import DEFAULT_CONFIG
 from gateway.cli.files import reporting
 from gateway.cli.mcp_clients.importer import Found, Importer
 from gateway.cli.output import print_json, print_rows

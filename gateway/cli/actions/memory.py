@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from gateway.api.routes import ApiError
+from gateway.base.errors import RequestError
 from gateway.base.escaping import visible
+from gateway.cli.access import GatewayAccess
 from gateway.cli.api_client import Client, run
-from gateway.cli.commands.options import Connection
 from gateway.cli.files import new_private_file, reporting
 from gateway.cli.output import counting, print_record
 from gateway.memory.routes import Portable
@@ -22,7 +22,7 @@ from gateway.memory.routes import Portable
 BATCH = 100
 
 
-def run_export(connection: Connection, file: Path | None, owner: str | None, as_json: bool) -> None:
+def run_export(access: GatewayAccess, file: Path | None, owner: str | None, as_json: bool) -> None:
     async def export(client: Client) -> int:
         count = 0
         with counting("memories") as progress:
@@ -33,21 +33,21 @@ def run_export(connection: Connection, file: Path | None, owner: str | None, as_
         return count
 
     with reporting(file), new_private_file(file) if file else nullcontext(sys.stdout.buffer) as stream:
-        count = run(connection, export)
+        count = run(access, export)
     if file:
         print_record({"exported": count}, as_json)
 
 
-def run_import(connection: Connection, file: Path, owner: str | None, as_json: bool) -> None:
+def run_import(access: GatewayAccess, file: Path, owner: str | None, as_json: bool) -> None:
     async def send(client: Client) -> Counter[str]:
         totals, items = Counter(imported=0, skipped=0), _items(file, owner)
         with counting("memories") as progress:
             while batch := list(islice(items, BATCH)):
                 try:
                     totals.update(await client.call("POST /v1/memories/import", body={"items": batch}))
-                except ApiError as error:
+                except RequestError as error:
                     done = f"{totals['imported']} were imported before that, and a new run skips those"
-                    raise ApiError(error.status, error.code, f"{error}. {done}") from None
+                    raise RequestError(error.code, f"{error}. {done}") from None
                 for _ in batch:
                     progress()
         return totals
@@ -55,7 +55,7 @@ def run_import(connection: Connection, file: Path, owner: str | None, as_json: b
     with reporting(file):
         for _ in _items(file, owner):  # all of it is checked before any is sent
             pass
-        print_record(run(connection, send), as_json)
+        print_record(run(access, send), as_json)
 
 
 def _items(file: Path, owner: str | None) -> Iterator[Portable]:
@@ -79,5 +79,5 @@ def _items(file: Path, owner: str | None) -> Iterator[Portable]:
                     yield item
             except UnicodeDecodeError:
                 sys.exit(f"error: {file}:{number}: not UTF-8 text; save the file as UTF-8")
-            except (ValueError, RecursionError, ApiError) as error:
+            except (ValueError, RecursionError, RequestError) as error:
                 sys.exit(f"error: {file}:{number}: {visible(str(error))}")

@@ -12,14 +12,15 @@ import msgspec
 from gateway.activity.events import Event
 from gateway.base.escaping import visible
 from gateway.base.principal import Principal
+from gateway.cli.access import DEFAULT_CONFIG, GatewayAccess
 from gateway.cli.api_client import Client, run
-from gateway.cli.commands.options import DEFAULT_CONFIG, Connection
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
 from gateway.policy.arguments import parse_arguments
 from gateway.policy.examples import explain, rejudge, subject_of
+from gateway.policy.files import load_files, load_rulebook
 from gateway.policy.model import Effect, Example
-from gateway.policy.rulebook import Rulebook, load_files, load_rulebook
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import RpcError
 from gateway.protocol.tools import Hints
 from gateway.settings.loader import load_settings
@@ -110,10 +111,10 @@ def run_explain(
 
 
 def run_replay(
-    files: list[Path], default: str | None, connection: Connection, since: str | None, as_json: bool
+    files: list[Path], default: str | None, access: GatewayAccess, since: str | None, as_json: bool
 ) -> None:
     with one_line_errors():
-        rulebook = load_rulebook(*_chosen(files, default, connection.config))
+        rulebook = load_rulebook(*_chosen(files, default, access.config))
     tally: Counter[tuple[str, str, str, str | None]] = Counter()
 
     async def replay(client: Client) -> None:
@@ -123,7 +124,7 @@ def run_replay(
                 if change := _change(rulebook, msgspec.json.decode(msgspec.json.encode(item), type=Event)):
                     tally[change] += 1
 
-    run(connection, replay)
+    run(access, replay)
     columns = ("tool", "was", "would_be", "rule", "calls")
     rows = [dict(zip(columns, (*key, n), strict=True)) for key, n in tally.most_common() if key[1] != key[2]]
     unknown = sum(n for key, n in tally.items() if key[2] == "unknown")

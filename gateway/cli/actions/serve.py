@@ -86,11 +86,11 @@ async def _serve(
         loop.add_signal_handler(number, signalled, number)
     if parent := multiprocessing.parent_process():
         loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
-    clock, chores = Clock(), Background()
+    clock, tasks = Clock(), Background()
     async with serving(settings, clock, listener, hurry) as running:
         reloader = Reloader(file, settings, running.gateway, redactor, clock)
         loop.add_signal_handler(signal.SIGHUP, reloader.asked.set)
-        chores.spawn(reloader.run())
+        tasks.spawn(reloader.run())
         log.info(
             "listening", host=settings.server.host, port=running.port, pid=os.getpid(), version=__version__
         )
@@ -101,7 +101,7 @@ async def _serve(
         on_ready()
         gc.freeze()  # what exists by now lives as long as the process, so need never be traced
         await stop.wait()
-        await chores.close()
+        await tasks.close()
         log.info(
             "shutting down once running calls finish; a second Ctrl-C ends them",
             seconds=settings.server.drain,

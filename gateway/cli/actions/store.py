@@ -1,4 +1,4 @@
-"""`mcp-gateway store export` and `store import`."""
+"""What the `store` commands do."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from typing import BinaryIO
 from gateway.base.clock import Clock
 from gateway.cli.files import new_private_file, reporting
 from gateway.cli.output import counting
+from gateway.cluster.upgrade import upgrade_store
 from gateway.settings.loader import load_settings
 from gateway.store.backup import BadBackup, Progress, export_store, import_store
 from gateway.store.contract import Store, StoreError
@@ -28,8 +29,14 @@ def run_export(config: Path, file: Path, as_json: bool) -> None:
 
 def run_import(config: Path, file: Path, as_json: bool) -> None:
     with reporting(file, BadBackup), file.open("rb") as stream:
-        count = _transfer(import_store, load_settings(config, os.environ).store, stream)
+        count = _transfer(_import_and_migrate, load_settings(config, os.environ).store, stream)
     print(json.dumps({"imported": count}) if as_json else f"Imported {count} items from {file}")
+
+
+async def _import_and_migrate(store: Store, stream: BinaryIO, progress: Progress) -> int:
+    count = await import_store(store, stream, progress)
+    await upgrade_store(store)
+    return count
 
 
 def _transfer(move: Callable[[Store, BinaryIO, Progress], Awaitable[int]], url: str, stream: BinaryIO) -> int:

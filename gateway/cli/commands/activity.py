@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from gateway.activity.events import Outcome
-from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.commands.rest import print_list
 
 app = typer.Typer()
 _COLUMNS = ("time", "principal", "tool", "outcome", "duration_ms", "rule")
@@ -29,11 +31,11 @@ def activity(
     json: Json = False,
 ) -> None:
     """Show recorded tool calls. With --key through the gateway, or with -c from its store."""
-    connection = Connection(config, url, key, on_store=True)
+    access = GatewayAccess(config, url, key, on_store=True)
     filters = {"principal": principal, "tool": tool, "outcome": outcome}
     if follow:
         from gateway.cli.actions.follow import run_follow
 
-        run_follow(connection, filters, since, limit, _COLUMNS, json)
+        run_follow(access, filters, since, limit, _COLUMNS, json)
     else:
-        connection.list(json, "GET /v1/activity", _COLUMNS, limit, since=since, **filters)
+        print_list(access, json, "GET /v1/activity", _COLUMNS, limit, since=since, **filters)

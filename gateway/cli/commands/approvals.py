@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.commands.rest import print_list, print_one
 
 app = typer.Typer(
     no_args_is_help=True, help="Review and decide held calls. Needs an approver's key or token."
@@ -28,7 +30,7 @@ def list_decisions(
 ) -> None:
     """Show the calls that wait for a decision, newest first."""
     wanted = {"all": None, "pending": "pending_approval"}.get(status.lower(), status.lower())
-    Connection(config, url, key).list(json, "GET /v1/decisions", _COLUMNS, limit, status=wanted)
+    print_list(GatewayAccess(config, url, key), json, "GET /v1/decisions", _COLUMNS, limit, status=wanted)
 
 
 @app.command()
@@ -36,7 +38,7 @@ def show(
     decision_id: DecisionId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Show one, with its complete arguments."""
-    Connection(config, url, key).show(json, "GET /v1/decisions/{id}", decision_id)
+    print_one(GatewayAccess(config, url, key), json, "GET /v1/decisions/{id}", decision_id)
 
 
 @app.command()
@@ -49,8 +51,12 @@ def approve(
     json: Json = False,
 ) -> None:
     """Let a held call run."""
-    Connection(config, url, key).show(
-        json, "POST /v1/decisions/{id}/approve", decision_id, {"reason": reason}
+    print_one(
+        GatewayAccess(config, url, key),
+        json,
+        "POST /v1/decisions/{id}/approve",
+        decision_id,
+        {"reason": reason},
     )
 
 
@@ -64,4 +70,6 @@ def deny(
     json: Json = False,
 ) -> None:
     """Refuse a held call."""
-    Connection(config, url, key).show(json, "POST /v1/decisions/{id}/deny", decision_id, {"reason": reason})
+    print_one(
+        GatewayAccess(config, url, key), json, "POST /v1/decisions/{id}/deny", decision_id, {"reason": reason}
+    )

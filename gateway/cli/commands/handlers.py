@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands.options import Connection, Json, Key, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, MaybeConfig, Url
+from gateway.cli.commands.rest import print_list, print_one
 
 app = typer.Typer(no_args_is_help=True, help="Manage the URLs that get webhooks.")
 
@@ -28,14 +30,14 @@ def register(
 ) -> None:
     """Register a handler. Its secret is shown only once."""
     body = {"url": destination, "actions": action or [], "events": event or []}
-    Connection(config, url, key).show(json, "POST /v1/handlers", None, body)
+    print_one(GatewayAccess(config, url, key), json, "POST /v1/handlers", None, body)
 
 
 @app.command("list")
 def list_handlers(config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False) -> None:
     """Show the handlers."""
     columns = ("id", "url", "actions", "events", "owner", "disabled_at")
-    Connection(config, url, key).list(json, "GET /v1/handlers", columns, 1000)
+    print_list(GatewayAccess(config, url, key), json, "GET /v1/handlers", columns, 1000)
 
 
 @app.command()
@@ -48,7 +50,13 @@ def rotate(
     json: Json = False,
 ) -> None:
     """Give a handler a new secret."""
-    Connection(config, url, key).show(json, "POST /v1/handlers/{id}/rotate", handler_id, {"overlap": overlap})
+    print_one(
+        GatewayAccess(config, url, key),
+        json,
+        "POST /v1/handlers/{id}/rotate",
+        handler_id,
+        {"overlap": overlap},
+    )
 
 
 @app.command()
@@ -56,7 +64,7 @@ def enable(
     handler_id: HandlerId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Deliver again to a handler that answered 410."""
-    Connection(config, url, key).show(json, "POST /v1/handlers/{id}/enable", handler_id)
+    print_one(GatewayAccess(config, url, key), json, "POST /v1/handlers/{id}/enable", handler_id)
 
 
 @app.command()
@@ -64,4 +72,4 @@ def remove(
     handler_id: HandlerId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Remove a handler. Its pending triggers die."""
-    Connection(config, url, key).show(json, "DELETE /v1/handlers/{id}", handler_id)
+    print_one(GatewayAccess(config, url, key), json, "DELETE /v1/handlers/{id}", handler_id)

@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.commands.rest import print_list, print_one
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,8 +19,8 @@ ExpiresIn = Annotated[str | None, typer.Option(help="Such as 90d.")]
 _COLUMNS = ("id", "principal", "kind", "roles", "last_four", "last_used_at", "expires_at")
 
 
-def _change(connection: Connection, as_json: bool, route: str, key_id: str | None, **body: Any) -> None:
-    connection.show(as_json, route, key_id, body or None)
+def _change(access: GatewayAccess, as_json: bool, route: str, key_id: str | None, **body: Any) -> None:
+    print_one(access, as_json, route, key_id, body or None)
 
 
 @app.command()
@@ -38,7 +40,7 @@ def create(
 ) -> None:
     """Mint a key. It is shown only once."""
     _change(
-        Connection(config, url, key, on_store=True),
+        GatewayAccess(config, url, key, on_store=True),
         json,
         "POST /v1/keys",
         None,
@@ -56,7 +58,7 @@ def list_keys(
     limit: Limit = 1000, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Show the keys, newest first."""
-    Connection(config, url, key, on_store=True).list(json, "GET /v1/keys", _COLUMNS, limit)
+    print_list(GatewayAccess(config, url, key, on_store=True), json, "GET /v1/keys", _COLUMNS, limit)
 
 
 @app.command()
@@ -72,7 +74,7 @@ def rotate(
     """Replace a key with a new one for the same principal."""
     route = "POST /v1/keys/{id}/rotate"
     _change(
-        Connection(config, url, key, on_store=True),
+        GatewayAccess(config, url, key, on_store=True),
         json,
         route,
         key_id,
@@ -92,7 +94,7 @@ def expire(
 ) -> None:
     """Set when a key expires."""
     _change(
-        Connection(config, url, key, on_store=True),
+        GatewayAccess(config, url, key, on_store=True),
         json,
         "POST /v1/keys/{id}/expire",
         key_id,
@@ -105,4 +107,4 @@ def revoke(
     key_id: KeyId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Revoke a key, and end its open requests."""
-    _change(Connection(config, url, key, on_store=True), json, "DELETE /v1/keys/{id}", key_id)
+    _change(GatewayAccess(config, url, key, on_store=True), json, "DELETE /v1/keys/{id}", key_id)

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands.options import Connection, Json, Key, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, MaybeConfig, Url
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,7 +26,7 @@ def export_memories(
     """Write the memories that you may see, one on each line."""
     from gateway.cli.actions.memory import run_export
 
-    run_export(Connection(config, url, key, on_store=True), file, owner, json)
+    run_export(GatewayAccess(config, url, key, on_store=True), file, owner, json)
 
 
 @app.command("import")
@@ -40,4 +41,4 @@ def import_memories(
     """Add the memories in a file, skipping those that are there already. Needs an admin."""
     from gateway.cli.actions.memory import run_import
 
-    run_import(Connection(config, url, key, on_store=True), file, owner, json)
+    run_import(GatewayAccess(config, url, key, on_store=True), file, owner, json)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands.options import Connection, Json, Key, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, MaybeConfig, Url
 
 app = typer.Typer(no_args_is_help=True, help="Test policy files, and see what they make of calls.")
 
@@ -89,4 +90,4 @@ def replay(
     Reads activity from the running gateway with --key, and otherwise from the store of --config."""
     from gateway.cli.actions.policy import run_replay
 
-    run_replay(files, default, Connection(config, url, key, on_store=True), since, json)
+    run_replay(files, default, GatewayAccess(config, url, key, on_store=True), since, json)

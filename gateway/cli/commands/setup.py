@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands.options import DEFAULT_CONFIG, DEFAULT_URL, Config, Json, MaybeConfig, Url
+from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL
+from gateway.cli.commands.options import Config, Json, MaybeConfig, Url
 from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
 
 app = typer.Typer()

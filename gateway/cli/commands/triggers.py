@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands.options import Connection, Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.access import GatewayAccess
+from gateway.cli.commands.options import Json, Key, Limit, MaybeConfig, Url
+from gateway.cli.commands.rest import print_list, print_one
 
 app = typer.Typer(no_args_is_help=True, help="See webhook deliveries, and replay the dead ones.")
 
@@ -25,8 +27,14 @@ def list_triggers(
 ) -> None:
     """Show triggers, newest first."""
     columns = ("id", "status", "type", "action", "handler_id", "failures", "created_at")
-    Connection(config, url, key).list(
-        json, "GET /v1/triggers", columns, limit, status=status and status.lower(), handler_id=handler
+    print_list(
+        GatewayAccess(config, url, key),
+        json,
+        "GET /v1/triggers",
+        columns,
+        limit,
+        status=status and status.lower(),
+        handler_id=handler,
     )
 
 
@@ -39,7 +47,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show one, with each attempt."""
-    Connection(config, url, key).show(json, "GET /v1/triggers/{id}", trigger_id)
+    print_one(GatewayAccess(config, url, key), json, "GET /v1/triggers/{id}", trigger_id)
 
 
 @app.command()
@@ -58,8 +66,12 @@ def replay(
     if (trigger_id is None) == (since is None):
         raise typer.BadParameter("give either a trigger's id or --since")
     if trigger_id is None:
-        Connection(config, url, key).show(
-            json, "POST /v1/triggers/replay", None, {"since": since, "handler_id": handler}
+        print_one(
+            GatewayAccess(config, url, key),
+            json,
+            "POST /v1/triggers/replay",
+            None,
+            {"since": since, "handler_id": handler},
         )
     else:
-        Connection(config, url, key).show(json, "POST /v1/triggers/{id}/replay", trigger_id)
+        print_one(GatewayAccess(config, url, key), json, "POST /v1/triggers/{id}/replay", trigger_id)

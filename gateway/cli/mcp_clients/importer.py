@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from gateway.cli.mcp_clients.variables import Respeller, Variables
 from gateway.settings.document import ConfigError, Invalid
 from gateway.settings.model import RESERVED_NAMES
-from gateway.settings.upstream import OWN_HEADERS, Upstream
+from gateway.settings.upstream import OWN_HEADERS, UpstreamSettings
 
 MAX_FILE_BYTES = 64 << 20  # Claude Code keeps its history in the same file
 MAX_NAME = 24
@@ -89,7 +89,7 @@ class Importer:
             settings["timeout"] = f"{server.tool_timeout_sec:.10g}s"
         settings = {key: value for key, value in settings.items() if value}
         url = "https://example.com" if "${" in (server.url or "") else server.url
-        Upstream(**{**settings, "url": url or None})
+        UpstreamSettings(**{**settings, "url": url or None})
         found = Found(
             base, was, server.enabled and not server.disabled and was not in place.disabled, settings
         )

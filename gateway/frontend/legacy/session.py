@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
@@ -16,6 +16,7 @@ from gateway.frontend.reply import Reply
 from gateway.protocol import versions
 from gateway.protocol.call import ANSWER_SECONDS, Caller, Question, is_as_severe
 from gateway.protocol.capabilities import client_capabilities
+from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.errors import INTERNAL_ERROR, PeerError
 from gateway.protocol.fields import Fields, fields_of, read
 from gateway.protocol.messages import Message, Notification, Request, RequestId, Response
@@ -27,13 +28,17 @@ TO_CLIENT = "to client"  # the relay topic for a message that another process is
 
 class SessionState(Struct, frozen=True, omit_defaults=True):
     principal: str
-    scope: str | None
+    endpoint: str | None = field(name="scope")  # its name
     version: str = versions.UNSTATED
     capabilities: Raw = Raw(b"{}")
     info: Raw = Raw()
     log_level: str | None = None
     subscriptions: tuple[str, ...] = ()
     stream_node: str | None = None  # the process with its newest stream
+
+    @property
+    def bound_to(self) -> tuple[str, str | None]:
+        return self.principal, self.endpoint
 
 
 class Watch(Struct, frozen=True):
@@ -43,12 +48,19 @@ class Watch(Struct, frozen=True):
 
 class Session:
     def __init__(
-        self, session_id: str | None, principal: Principal, state: SessionState, relay: Relay, clock: Clock
+        self,
+        session_id: str | None,
+        principal: Principal,
+        endpoint: Endpoint,
+        state: SessionState,
+        relay: Relay,
+        clock: Clock,
     ) -> None:
         """A session without an id lasts for one request."""
         self.id = session_id
         # As of its latest request here. Only the id is stored, since groups belong to a credential.
         self.principal = principal
+        self.endpoint = endpoint
         self.state = state
         self.watches: dict[str, Watch] = {}  # by resource URI
         self.ended = False
@@ -84,7 +96,13 @@ class Session:
         state = self.state
         capabilities = client_capabilities(state.capabilities, "legacy")
         return Caller(
-            principal, state.version, capabilities, state.scope, self.key, state.info or None, state.log_level
+            principal,
+            state.version,
+            capabilities,
+            self.endpoint,
+            self.key,
+            state.info or None,
+            state.log_level,
         )
 
     def run(

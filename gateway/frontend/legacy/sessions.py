@@ -20,9 +20,11 @@ from gateway.cluster.relay import Emit, Relay
 from gateway.frontend.legacy.session import TO_CLIENT, Session, SessionState
 from gateway.frontend.legacy.watches import SessionWatches
 from gateway.protocol.call import Caller
+from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.messages import Notification, parse_one
-from gateway.settings import model
+from gateway.settings.model import SessionSettings
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Record, Store, StoreError, time_rank
+from gateway.store.retry import retry_on_conflict
 
 log = structlog.get_logger()
 
@@ -35,6 +37,7 @@ _TABLE = "sessions"
 _CHANGED = "session changed"
 _LEGAL_ID = re.compile(r"[!-~]{1,256}")
 
+_Asker = tuple[Principal, Endpoint]
 Change = Callable[[SessionState], SessionState]
 
 
@@ -51,7 +54,7 @@ class _Held(Struct):
 class Sessions:
     def __init__(
         self,
-        settings: model.Sessions,
+        settings: SessionSettings,
         store: Store,
         changes: Changes,
         watches: SessionWatches,
@@ -75,38 +78,41 @@ class Sessions:
         relay.serve(_CHANGED, str, self._changed_elsewhere)
         relay.on(TO_CLIENT, tuple[str, Raw], self._send_here)
 
-    def throwaway(self, principal: Principal, state: SessionState) -> Session:
-        return Session(None, principal, state, self._relay, self._clock)
+    def throwaway(self, principal: Principal, endpoint: Endpoint, state: SessionState) -> Session:
+        return Session(None, principal, endpoint, state, self._relay, self._clock)
 
     def held(self, session_id: str) -> Session | None:
         return held.session if (held := self._held.get(session_id)) else None
 
     async def create(
-        self, principal: Principal, state: SessionState, session_id: str | None = None
+        self, principal: Principal, endpoint: Endpoint, state: SessionState, session_id: str | None = None
     ) -> Session:
         index = _index(state)
-        if await self._store.count(_TABLE, index) >= MAX_PER_PRINCIPAL:
-            for oldest in (await self._store.scan(_TABLE, index, limit=1)).records:
-                await self._end(oldest.key)
+        is_full = await self._store.count(_TABLE, index) >= MAX_PER_PRINCIPAL
+        surplus = (await self._store.scan(_TABLE, index, limit=1)).records if is_full else []
         write = self._put(session_id or secrets.token_hex(16), state, ABSENT)
-        await self._store.commit([write])
+        await self._store.commit([write])  # first, since an id that a client chose may be taken
+        for oldest in surplus:
+            await self._end(oldest.key)
         log.debug("session opened", principal=state.principal, version=state.version, session=write.key[:6])
-        held = self._hold(Record(write.key, write.value, write.version, write.expires), principal)
+        held = self._hold(Record(write.key, write.value, write.version, write.expires), (principal, endpoint))
         assert held is not None
         return held.session
 
-    async def find(self, session_id: str, principal: Principal, scope: str | None) -> Session | None:
+    async def find(self, session_id: str, principal: Principal, endpoint: Endpoint) -> Session | None:
         """Another principal's session looks like none at all."""
         held = self._held.get(session_id)
         if held is None or min(held.expires, held.checked_at + RECHECK_SECONDS) <= self._clock.now():
             if not _LEGAL_ID.fullmatch(session_id):
                 return None
-            held = await self._load(session_id, principal)
+            held = await self._load(session_id, (principal, endpoint))
         if held is None and self._settings.adopt_client_ids:
             with suppress(Conflict):
-                return await self.create(principal, SessionState(principal.id, scope), session_id)
-            held = await self._load(session_id, principal)
-        if held is None or (held.session.state.principal, held.session.state.scope) != (principal.id, scope):
+                return await self.create(
+                    principal, endpoint, SessionState(principal.id, endpoint.name), session_id
+                )
+            held = await self._load(session_id, (principal, endpoint))
+        if held is None or held.session.state.bound_to != (principal.id, endpoint.name):
             return None
         held.session.principal = principal
         self.used(held.session)
@@ -140,20 +146,21 @@ class Sessions:
         if self._relay.peers and not self._stopping and not session.ended:  # one may have an older stream
             self._background.spawn(self.update(session, vacate), expected=(StoreError,))
 
+    @retry_on_conflict
     async def _write(self, session_id: str, change: Change) -> None:
-        while (held := self._held.get(session_id)) is not None:
-            # It may have lapsed in the store while it was in use here, as when the machine slept.
-            expected = held.version if held.expires > self._clock.now() else ABSENT
-            state = change(held.session.state)
-            write = self._put(session_id, state, expected)
-            try:
-                await self._store.commit([write])
-            except Conflict:
-                await self._load(session_id)
-            else:
-                held.session.adopt(state)
-                held.version, held.expires = write.version, write.expires or 0
-                return
+        if (held := self._held.get(session_id)) is None:
+            return
+        # It may have lapsed in the store while it was in use here, as when the machine slept.
+        expected = held.version if held.expires > self._clock.now() else ABSENT
+        state = change(held.session.state)
+        write = self._put(session_id, state, expected)
+        try:
+            await self._store.commit([write])
+        except Conflict:
+            await self._load(session_id)
+            raise
+        held.session.adopt(state)
+        held.version, held.expires = write.version, write.expires or 0
 
     async def end(self, session: Session) -> None:
         if session.id is not None:
@@ -231,8 +238,8 @@ class Sessions:
         await self._relay.tell_and_confirm(_CHANGED, session_id)
         self._forget(session_id, ended=True)
 
-    async def _load(self, session_id: str, asker: Principal | None = None) -> _Held | None:
-        """A session comes into memory only at a request of its own principal's."""
+    async def _load(self, session_id: str, asker: _Asker | None = None) -> _Held | None:
+        """A session comes into memory only at a request of its own principal's, to its own endpoint."""
         before = held.version if (held := self._held.get(session_id)) else None
         record = await self._store.get(_TABLE, session_id)
         held = self._held.get(session_id)
@@ -245,10 +252,10 @@ class Sessions:
             return None
         return self._hold(record, asker)
 
-    def _hold(self, record: Record, asker: Principal | None) -> _Held | None:
+    def _hold(self, record: Record, asker: _Asker | None) -> _Held | None:
         state = msgspec.json.decode(record.value, type=SessionState)
         held = self._held.get(record.key)
-        if held is not None and held.session.state.principal == state.principal:
+        if held is not None and held.session.state.bound_to == state.bound_to:
             held.session.adopt(state)
             held.version, held.expires, held.checked_at = (
                 record.version,
@@ -257,14 +264,14 @@ class Sessions:
             )
             return held
         self._forget(record.key, ended=True)
-        if asker is None or asker.id != state.principal:
+        if asker is None or state.bound_to != (asker[0].id, asker[1].name):
             return None
         if len(self._held) >= MAX_IN_MEMORY:
             self._forget(
                 next((key for key, old in self._held.items() if not old.session.in_use), ""), ended=False
             )
-        session = Session(record.key, asker, state, self._relay, self._clock)
-        stop = self._changes.listen(session.caller(asker), partial(self._notify, record.key))
+        session = Session(record.key, *asker, state, self._relay, self._clock)
+        stop = self._changes.listen(session.caller(session.principal), partial(self._notify, record.key))
         held = self._held[record.key] = _Held(
             session, record.version, record.expires or 0, stop, self._clock.now()
         )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gateway.base.clock import Clock
 from gateway.pipeline.router import Router
-from gateway.pipeline.tasks import Tasks
+from gateway.pipeline.tasks import TaskStore
 from gateway.protocol.call import Call, Question
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import Fields, fields_of, is_object, raw, read, require, with_meta, without
@@ -21,7 +21,7 @@ from gateway.upstream.adapters.polling import await_task
 
 
 class LegacyTasks:
-    def __init__(self, router: Router, tasks: Tasks, clock: Clock) -> None:
+    def __init__(self, router: Router, tasks: TaskStore, clock: Clock) -> None:
         self._router = router
         self._tasks = tasks
         self._clock = clock

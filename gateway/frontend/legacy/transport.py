@@ -8,7 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 from yarl import URL
 
-from gateway.approvals.feed import Feed
+from gateway.approvals.feed import DecisionFeed
 from gateway.auth.open_requests import OpenRequests
 from gateway.base.background import Background
 from gateway.base.clock import Clock
@@ -38,7 +38,7 @@ class LegacyFrontend:
         methods: LegacyMethods,
         throttle: Throttle,
         open_requests: OpenRequests,
-        decisions: Feed,
+        decisions: DecisionFeed,
         clock: Clock,
         calls: Background,
     ) -> None:
@@ -112,7 +112,7 @@ class LegacyFrontend:
     async def _http_sse(self, exchange: Exchange) -> web.StreamResponse:
         """Revision 2024-11-05: this stream is the session, and carries every answer."""
         session = await self._sessions.create(
-            exchange.principal, SessionState(exchange.principal.id, exchange.scope)
+            exchange.principal, exchange.endpoint, SessionState(exchange.principal.id, exchange.endpoint.name)
         )
         try:
             with Reply(exchange.http, exchange.accepts, self._clock) as reply:
@@ -140,15 +140,15 @@ class LegacyFrontend:
             as_stream=exchange.accepts.names_stream,
         )
         try:
-            state = negotiate(SessionState(exchange.principal.id, exchange.scope), request)
+            state = negotiate(SessionState(exchange.principal.id, exchange.endpoint.name), request)
         except RpcError as error:
             return await finish(Response.failure(request.id, error))
         proposed = exchange.http.headers.get(names.SESSION) if self._adopts else None
         session = (
-            await self._sessions.find(proposed, exchange.principal, exchange.scope) if proposed else None
+            await self._sessions.find(proposed, exchange.principal, exchange.endpoint) if proposed else None
         )
         if session is None:
-            session = await self._sessions.create(exchange.principal, state)
+            session = await self._sessions.create(exchange.principal, exchange.endpoint, state)
         else:
             await self._sessions.update(session, lambda old: replace(state, stream_node=old.stream_node))
         answer = Response(request.id, await self._methods.welcome(session.caller(exchange.principal)))
@@ -163,9 +163,9 @@ class LegacyFrontend:
                 raise Rejection(
                     INVALID_REQUEST, f"The {names.SESSION} header is required; send initialize first"
                 )
-            state = SessionState(exchange.principal.id, exchange.scope, version or versions.UNSTATED)
-            return self._sessions.throwaway(exchange.principal, state)
-        session = await self._sessions.find(session_id, exchange.principal, exchange.scope)
+            state = SessionState(exchange.principal.id, exchange.endpoint.name, version or versions.UNSTATED)
+            return self._sessions.throwaway(exchange.principal, exchange.endpoint, state)
+        session = await self._sessions.find(session_id, exchange.principal, exchange.endpoint)
         if session is None:
             raise Rejection(
                 INVALID_REQUEST, "Session not found or expired; send initialize again", status=404
@@ -204,7 +204,7 @@ class LegacyFrontend:
             for request in requests
         ]
         for task in tasks:
-            self._open_requests.adopt(exchange.bearer, task)
+            self._open_requests.adopt(exchange.open_request, task)
         return tasks
 
 

@@ -1,13 +1,12 @@
-"""One seat's line to a server: opened on first use, and opened again when it is lost.
+"""The connection to a server for one session key: opened on first use, and opened again when it is lost.
 
 The two era adapters, `modern` and `legacy`, fill in the handshake and the translation.
 """
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol
 
 import structlog
 from msgspec import Raw, Struct
@@ -15,15 +14,16 @@ from msgspec import Raw, Struct
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
+from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY, Call, Notify, Result
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.fields import Fields, fields_of, raw
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
-from gateway.settings.upstream import Upstream
-from gateway.upstream.adapters.pending import Flight, Flights, request_ids
+from gateway.settings.upstream import UpstreamSettings
+from gateway.upstream.adapters.pending import PendingRequest, PendingRequests, request_ids
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, Unavailable, UpstreamError
-from gateway.upstream.session_keys import Seat
+from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Headers, Transport
 from gateway.upstream.transports.dialer import Dialer
 
@@ -35,7 +35,7 @@ RESTART_WAIT_SECONDS = 2.0
 STABLE_SECONDS = 30.0
 SEND_SECONDS = 10.0
 # How long opening waits for the stream of changes, so that the first call's changes are not missed.
-FEED_WAIT_SECONDS = 0.5
+CHANGE_STREAM_WAIT_SECONDS = 0.5
 MAX_WATCHED = 1024
 LIST_CHANGES = frozenset(f"notifications/{name}/list_changed" for name in ("tools", "prompts", "resources"))
 
@@ -52,48 +52,46 @@ class Resumable(Struct, frozen=True):
     version: str
 
 
-class LinkEvents(Protocol):
-    async def opened(self, link: "Link") -> None:
-        """Awaited before the link takes its first call."""
+class ConnectionEvents:
+    """What an upstream's connections report outside any call."""
 
-    def list_changed(self, link: "Link", feature: str) -> None: ...
-
-    def noticed(self, link: "Link", notification: Notification) -> None:
-        """A notification that belongs to no call."""
-
-    def interrupted(self, link: "Link") -> None:
-        """The line was broken for a while, so changes may have been missed."""
+    def __init__(self) -> None:
+        self.opened: list[Callable[[Connection], Awaitable[None]]] = []  # awaited before its first call
+        self.list_changed: Signal[[Connection, str]] = Signal()  # with the feature
+        self.notified: Signal[[Connection, Notification]] = Signal()
+        self.interrupted: Signal[[Connection]] = Signal()  # for a while, so changes may have been missed
 
 
-class LinkContext(Struct, frozen=True):
-    """What all links to one upstream share."""
+class ConnectionContext(Struct, frozen=True):
+    """What all connections to one upstream share."""
 
     name: str
-    settings: Upstream
+    settings: UpstreamSettings
     destination: str  # a fingerprint of the settings that decide where calls go
+    per_principal: bool  # see CredentialSource
     dialer: Dialer
-    events: LinkEvents
+    events: ConnectionEvents
     gateway_info: Raw
     clock: Clock
     background: Background
 
 
-class Link(ABC):
-    def __init__(self, seat: Seat, context: LinkContext) -> None:
-        self.seat = seat
+class Connection(ABC):
+    def __init__(self, key: SessionKey, context: ConnectionContext) -> None:
+        self.key = key
         self.offer = Offer()
         self.resumable: Resumable | None = None  # the last session that the server named
         self.last_used = context.clock.now()
         self._context = context
-        self._flights = Flights(context.clock, shared=context.settings.isolation == "shared")
+        self._pending = PendingRequests(context.clock, shared=context.settings.isolation == "shared")
         self._watchers: dict[str, list[Notify]] = {}
         self._calls = 0
         self._after_calls: Callable[[], None] | None = None
         self._principal = GATEWAY.principal  # for the requests that are no caller's own
         self._transport: Transport | None = None
         self._opening: asyncio.Task[Transport] | None = None
-        self._feed: asyncio.Task[None] | None = None
-        self._chores = Background()
+        self._change_stream: asyncio.Task[None] | None = None
+        self._tasks = Background()
         self._closed = self.disowned = False
         self._cut_off: str | None = None
         self._failures = 0
@@ -137,8 +135,8 @@ class Link(ABC):
         return max(self._retry_at - self._context.clock.now(), 0)
 
     def act_for(self, principal: Principal) -> None:
-        """The seat has only an id, and a forwarded identity needs the groups and the rest."""
-        if principal.id == self.seat.principal:
+        """The session key has only an id, and a forwarded identity needs the groups and the rest."""
+        if principal.id == self.key.principal:
             self._principal = principal
 
     async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
@@ -187,7 +185,7 @@ class Link(ABC):
         if self._transport is None and self._opening is None and not self._closed:
             if offered is None and self.retry_in > RESTART_WAIT_SECONDS:
                 raise Unavailable(f"{self._last_failure}, and restarts in {self.retry_in:.0f} s")
-            self._opening = self._chores.spawn(self._open(offered), expected=(UpstreamError,))
+            self._opening = self._tasks.spawn(self._open(offered), expected=(UpstreamError,))
         elif offered is not None:
             self._context.background.spawn(offered.close())
         if opening := self._opening:
@@ -204,14 +202,15 @@ class Link(ABC):
             if transport is None and self.retry_in:
                 await self._context.clock.sleep(self.retry_in)
             async with asyncio.timeout(dialer.patience):
-                transport = transport or await dialer.dial(self.seat.era, lambda: self._principal)
+                transport = transport or await dialer.dial(self.key.era, lambda: self._principal)
                 transport.peer = self
                 self.offer = await self._handshake(transport)
-            await self._context.events.opened(self)
+            for listener in self._context.events.opened:
+                await listener(self)
             following = asyncio.Event()
-            self._feed = self._chores.spawn(self._follow_changes(transport, following))
-            self._feed.add_done_callback(lambda _: following.set())
-            await self._context.clock.wait(following, FEED_WAIT_SECONDS)
+            self._change_stream = self._tasks.spawn(self._follow_changes(transport, following))
+            self._change_stream.add_done_callback(lambda _: following.set())
+            await self._context.clock.wait(following, CHANGE_STREAM_WAIT_SECONDS)
             if not transport.alive:
                 raise Unavailable("stopped right after its handshake")
         except BaseException as error:
@@ -227,12 +226,12 @@ class Link(ABC):
         reopened = self._opened_at > 0
         self._transport, self._opened_at = transport, self._context.clock.now()
         if reopened:
-            self._context.events.interrupted(self)
+            self._context.events.interrupted.send(self)
         log.debug(
-            "upstream link opened",
+            "upstream connection opened",
             upstream=self._context.name,
-            era=self.seat.era,
-            principal=self.seat.principal,
+            era=self.key.era,
+            principal=self.key.principal,
         )
         return transport
 
@@ -246,19 +245,19 @@ class Link(ABC):
         transport.peer = None
         if self.disowned:
             transport.use_session(None, {})
-        if self._feed is not None:
-            self._feed.cancel()
+        if self._change_stream is not None:
+            self._change_stream.cancel()
         self._context.background.spawn(transport.close())
 
     def ended(self, transport: Transport, reason: str) -> None:
         if transport is not self._transport:
             return
-        log.info("upstream link lost", upstream=self._context.name, reason=reason)
+        log.info("upstream connection lost", upstream=self._context.name, reason=reason)
         if self._context.clock.now() - self._opened_at > STABLE_SECONDS:
             self._failures = 0
         self._failed(reason)
         self.reset()
-        self._context.events.interrupted(self)
+        self._context.events.interrupted.send(self)
 
     def reset(self) -> None:
         """Drop the transport. The next use opens another."""
@@ -269,19 +268,19 @@ class Link(ABC):
     def cut_off(self) -> None:
         """End the calls in flight, with an answer that tells their callers so."""
         self._cut_off = "had not answered when the gateway shut down"
-        for flight in self._flights.by_id.values():
-            if not flight.deadline.expired():
-                flight.deadline.reschedule(0)
+        for pending in self._pending.by_id.values():
+            if not pending.deadline.expired():
+                pending.deadline.reschedule(0)
 
     def disown(self) -> None:
         """Leave the server's session to another process: stop listening to it, and never end it."""
         self.disowned = True
-        if self._feed is not None:
-            self._feed.cancel()
+        if self._change_stream is not None:
+            self._change_stream.cancel()
 
     async def close(self) -> None:
         self._closed = True
-        await self._chores.close()
+        await self._tasks.close()
         self.reset()
 
     def receive(
@@ -290,65 +289,77 @@ class Link(ABC):
         if isinstance(message, Request):
             return
         if message.method in LIST_CHANGES:
-            self._context.events.list_changed(self, message.method.split("/")[1])
-        elif (flight := self._flights.owner(message, during)) is None:
+            self._context.events.list_changed.send(self, message.method.split("/")[1])
+        elif (pending := self._pending.owner(message, during)) is None:
             if during is None and message.method != "notifications/progress":
-                self._context.events.noticed(self, message)
+                self._context.events.notified.send(self, message)
         elif message.method != "notifications/progress":
-            flight.call.notify(message)
-        elif (token := flight.call.meta.get("progressToken")) is not None:
-            flight.call.notify(Notification(message.method, {**message.params, "progressToken": token}))
+            pending.call.notify(message)
+        elif (token := pending.call.meta.get("progressToken")) is not None:
+            pending.call.notify(Notification(message.method, {**message.params, "progressToken": token}))
 
     async def _exchange(
         self, transport: Transport, call: Call, meta: Fields, headers: Headers, *, timed: bool = True
-    ) -> tuple[Response, Flight]:
+    ) -> tuple[Response, PendingRequest]:
         """Send one request and wait for its response, passing on what the server says meanwhile."""
         request_id = next(request_ids)
-        if "progressToken" in meta:  # two callers on one link may have picked the same one
+        if "progressToken" in meta:  # two callers on one connection may have picked the same one
             meta = {**meta, "progressToken": raw(request_id)}
         request = Request(
             request_id, call.method, {**call.params, "_meta": raw(meta)} if meta else call.params
         )
-        if self._context.settings.forward_identity and call.caller is not GATEWAY:
-            headers = {**headers, **self._context.dialer.identity(call.caller.principal)}
+        principal = None if call.caller is GATEWAY else call.caller.principal
         timeout = self._context.settings.timeout
-        flight = Flight(call, asyncio.timeout(timeout if timed else None), self._context.clock.now())
-        self._flights.by_id[request_id] = flight
+        pending = PendingRequest(call, asyncio.timeout(timeout if timed else None), self._context.clock.now())
+        self._pending.by_id[request_id] = pending
         try:
-            async with flight.deadline:
-                await self._board(transport, flight)
-                response = await transport.request(request, headers)
+            async with pending.deadline:
+                await self._before_send(transport, pending)
+                response = await transport.request(request, headers, principal)
         except SessionLost as error:
             self.ended(transport, str(error))
             raise
         except (TimeoutError, asyncio.CancelledError, OutcomeUnknown) as error:
-            self._abandon(transport, request_id, flight, headers)
+            self._abandon(transport, request_id, pending, headers, principal)
             if isinstance(error, TimeoutError):
                 raise OutcomeUnknown(self._cut_off or f"did not answer within {timeout:g} s") from None
             raise
         finally:
-            self._flights.land(request_id)
-            for question in flight.questions.values():
+            self._pending.finish(request_id)
+            for question in pending.questions.values():
                 question.cancel()
         if call.method == "tools/call":
             self._failures = 0
-        return response, flight
+        return response, pending
 
-    async def _board(self, transport: Transport, flight: Flight) -> None:  # noqa: B027
+    async def _before_send(self, transport: Transport, pending: PendingRequest) -> None:  # noqa: B027
         """The last thing to happen before a request is sent."""
 
-    def _abandon(self, transport: Transport, request_id: int, flight: Flight, headers: Headers) -> None:
-        if flight.is_interactive and transport.multiplexed:
-            self._flights.abandon(flight.call.caller)
+    def _abandon(
+        self,
+        transport: Transport,
+        request_id: int,
+        pending: PendingRequest,
+        headers: Headers,
+        principal: Principal | None,
+    ) -> None:
+        if pending.is_interactive and transport.multiplexed:
+            self._pending.abandon(pending.call.caller)
         # On modern HTTP, closing the request's stream has already said it.
-        if transport.multiplexed or self.seat.era == "legacy":
+        if transport.multiplexed or self.key.era == "legacy":
             cancel = Notification("notifications/cancelled", fields_of(requestId=request_id))
-            self._send_soon(transport, cancel, headers)
+            self._send_soon(transport, cancel, headers, principal)
 
-    def _send_soon(self, transport: Transport, message: Notification | Response, headers: Headers) -> None:
+    def _send_soon(
+        self,
+        transport: Transport,
+        message: Notification | Response,
+        headers: Headers,
+        principal: Principal | None = None,
+    ) -> None:
         async def send() -> None:
             with suppress(UpstreamError, TimeoutError):
                 async with asyncio.timeout(SEND_SECONDS):
-                    await transport.send(message, headers)
+                    await transport.send(message, headers, principal)
 
         self._context.background.spawn(send())

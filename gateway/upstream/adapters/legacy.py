@@ -16,11 +16,17 @@ from gateway.protocol.fields import Fields, fields_of, opened, raw, read, with_m
 from gateway.protocol.messages import Notification, Request, RequestId, Response, named_request
 from gateway.protocol.tasks import modern_task
 from gateway.protocol.tools import ToolTraits
-from gateway.upstream.adapters.connection import STABLE_SECONDS, Link, LinkContext, Resumable, backoff
-from gateway.upstream.adapters.pending import Flight, request_ids
+from gateway.upstream.adapters.connection import (
+    STABLE_SECONDS,
+    Connection,
+    ConnectionContext,
+    Resumable,
+    backoff,
+)
+from gateway.upstream.adapters.pending import PendingRequest, request_ids
 from gateway.upstream.adapters.questions import Questions
 from gateway.upstream.errors import Declined, OutcomeUnknown, SessionLost, Unavailable, UpstreamError
-from gateway.upstream.session_keys import Seat
+from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Transport
 
 log = structlog.get_logger()
@@ -29,17 +35,17 @@ _NOT_LEGACY = ("inputResponses", "requestState", "task")
 _UPDATED = "notifications/resources/updated"
 
 
-class LegacyLink(Link):
-    def __init__(self, seat: Seat, context: LinkContext, client_info: Raw | None = None) -> None:
-        super().__init__(seat, context)
+class LegacyConnection(Connection):
+    def __init__(self, key: SessionKey, context: ConnectionContext, client_info: Raw | None = None) -> None:
+        super().__init__(key, context)
         settings = context.settings
         self._client_info = client_info or context.gateway_info
         self._headers: dict[str, str] = {}
         self._log_level: str | None = None
-        self._has_roots = "roots" in opened(Raw(seat.profile))
-        self._relays_roots = self._has_roots and seat.principal is not None and settings.relays_roots
+        self._has_roots = "roots" in opened(Raw(key.profile))
+        self._relays_roots = self._has_roots and key.principal is not None and settings.relays_roots
         self._questions = Questions(
-            self._flights, settings.timeout, self._chores, hold_roots=self._relays_roots
+            self._pending, settings.timeout, self._tasks, hold_roots=self._relays_roots
         )
         self._inherited = False
         self._lost: set[str] = set()  # subscriptions that the present session does not have yet
@@ -80,7 +86,7 @@ class LegacyLink(Link):
 
     async def _initialize(self, transport: Transport, version: str) -> Response:
         params = fields_of(
-            protocolVersion=version, capabilities=Raw(self.seat.profile), clientInfo=self._client_info
+            protocolVersion=version, capabilities=Raw(self.key.profile), clientInfo=self._client_info
         )
         return await transport.request(Request(next(request_ids), "initialize", params), {})
 
@@ -104,9 +110,9 @@ class LegacyLink(Link):
         return Result(await self._task_result(transport, call, task))
 
     async def _request(self, transport: Transport, call: Call) -> Fields:
-        response, flight = await self._exchange(transport, call, call.meta, self._headers)
-        if response.error is not None and flight.lacked is not None and call.caller.era == "modern":
-            raise flight.lacked
+        response, pending = await self._exchange(transport, call, call.meta, self._headers)
+        if response.error is not None and pending.lacked is not None and call.caller.era == "modern":
+            raise pending.lacked
         fields = response.unwrap()
         fields.pop("resultType", None)
         return with_meta(fields, versions.RELATED_TASK_KEY, None) if "_meta" in fields else fields
@@ -134,8 +140,8 @@ class LegacyLink(Link):
                 raise Unavailable(str(error)) from None
             self._log_level = level
 
-    async def _board(self, transport: Transport, flight: Flight) -> None:
-        await self._questions.put_held(flight)
+    async def _before_send(self, transport: Transport, pending: PendingRequest) -> None:
+        await self._questions.put_held(pending)
 
     def receive(
         self, transport: Transport, message: Request | Notification, during: RequestId | None
@@ -162,7 +168,7 @@ class LegacyLink(Link):
         def opened_stream() -> None:
             nonlocal has_stream
             if has_stream or failures:
-                self._context.events.interrupted(self)
+                self._context.events.interrupted.send(self)
                 for uri in list(self._watchers):  # it may have changed while there was no stream to say so
                     self._updated(uri, Notification(_UPDATED, fields_of(uri=uri)))
             has_stream = True
@@ -178,7 +184,7 @@ class LegacyLink(Link):
                     self.ended(transport, str(error))
                 return
             except UpstreamError:
-                self._context.events.interrupted(self)
+                self._context.events.interrupted.send(self)
             following.set()
             failures = 1 if self._context.clock.now() - started > STABLE_SECONDS else failures + 1
             await self._context.clock.sleep(backoff(failures))
@@ -196,7 +202,7 @@ class LegacyLink(Link):
                 await self._request(transport, call)
 
         if self._transport is not None:
-            self._chores.spawn(send(self._transport), expected=(UpstreamError, RpcError))
+            self._tasks.spawn(send(self._transport), expected=(UpstreamError, RpcError))
 
     def _updated(self, uri: str, notification: Notification) -> None:
         # The URI may be that of a part of the resource that was subscribed to.
@@ -208,7 +214,7 @@ class LegacyLink(Link):
         super().reset()
         self._lost = set(self._watchers)
         if self._lost and not self._closed and (self._reviving is None or self._reviving.done()):
-            self._reviving = self._chores.spawn(self._subscribe_again())
+            self._reviving = self._tasks.spawn(self._subscribe_again())
 
     async def _subscribe_again(self) -> None:
         failures, refused = 0, set[str]()

@@ -1,4 +1,4 @@
-"""Gives a modern caller what a legacy link cannot by itself: `input_required`, tasks and error codes."""
+"""Gives a modern caller what a legacy server cannot by itself: `input_required`, tasks and error codes."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.protocol.call import INTERACTIVE_METHODS, Call, Question, Result
+from gateway.protocol.call import INTERACTIVE_METHODS, Call, Question, Result, answers_in
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -21,8 +21,8 @@ from gateway.protocol.fields import Fields, fields_of, opened, raw, read, requir
 from gateway.protocol.messages import ErrorBody
 from gateway.protocol.tasks import TERMINAL, modern_task, status_of
 from gateway.protocol.tools import ToolTraits
-from gateway.upstream.adapters.connection import Link
-from gateway.upstream.adapters.suspended import Parking, answers_in
+from gateway.upstream.adapters.connection import Connection
+from gateway.upstream.adapters.suspended import SuspendedCalls
 
 # The requestState of a call that has ended, and starts again once its URLs have been visited.
 _AFTER_VISIT = "after-visit"
@@ -30,18 +30,20 @@ _AFTER_VISIT = "after-visit"
 QUESTION_WAIT_SECONDS = 2.0
 
 
-class StatelessView:
-    def __init__(self, parking: Parking) -> None:
-        self._parking = parking
+class LegacyAsModern:
+    def __init__(self, suspended_calls: SuspendedCalls) -> None:
+        self._suspended_calls = suspended_calls
 
-    async def call(self, link: Callable[[], Link], call: Call, tool: ToolTraits | None) -> Result:
-        """`link` is not taken for a retry, which needs none."""
+    async def call(self, connection: Callable[[], Connection], call: Call, tool: ToolTraits | None) -> Result:
+        """`connection` is not taken for a retry, which needs none."""
         if call.method.startswith("tasks/"):
-            return Result(await self._task(link(), call))
+            return Result(await self._task(connection(), call))
         if call.caller.era == "legacy":  # which lacks a way to be asked only in an approved call
-            return await (link().call(call, tool) if call.ask else self._interactive(link, call, tool))
+            return await (
+                connection().call(call, tool) if call.ask else self._interactive(connection, call, tool)
+            )
         try:
-            return await self._interactive(link, call, tool)
+            return await self._interactive(connection, call, tool)
         except PeerError as error:
             if error.code == RESOURCE_NOT_FOUND and call.method == "resources/read":
                 raise PeerError(INVALID_PARAMS, error.message, opened(error.data) | _uri(call)) from None
@@ -51,9 +53,11 @@ class StatelessView:
                 raise PeerError(INVALID_PARAMS, error.message, error.data) from None
             raise
 
-    async def _interactive(self, link: Callable[[], Link], call: Call, tool: ToolTraits | None) -> Result:
+    async def _interactive(
+        self, connection: Callable[[], Connection], call: Call, tool: ToolTraits | None
+    ) -> Result:
         if call.method not in INTERACTIVE_METHODS:
-            return await link().call(call, tool)
+            return await connection().call(call, tool)
         state, answers = read(call.params.get("requestState"), str), answers_in(call)
         if state == _AFTER_VISIT:
             if any(read(answer.get("action"), str) != "accept" for answer in answers.values()):
@@ -61,46 +65,46 @@ class StatelessView:
                     INTERNAL_ERROR, "The server needs a visit to its URL first, which was declined"
                 )
         elif state is not None:
-            return await self._parking.resume(state, call)
+            return await self._suspended_calls.resume(state, call)
         if not call.caller.capabilities.answers_questions:
-            return await link().call(call, tool)
-        return await self._parking.start(call, partial(link().call, tool=tool))
+            return await connection().call(call, tool)
+        return await self._suspended_calls.start(call, partial(connection().call, tool=tool))
 
-    async def _task(self, link: Link, call: Call) -> Fields:
-        # A legacy task's questions come on the stream of a `tasks/result` request, which is parked here.
-        handle = f"{link.seat!r} {require(call.params, 'taskId', str)}"
-        collecting = self._parking.peek(handle)
+    async def _task(self, connection: Connection, call: Call) -> Fields:
+        # A legacy task's questions come on the stream of a `tasks/result` request, which is suspended here.
+        handle = f"{connection.key!r} {require(call.params, 'taskId', str)}"
+        collecting = self._suspended_calls.peek(handle)
         if call.method == "tasks/update":
             if collecting is not None:
                 collecting.answer(answers_in(call))
             return {}
         if call.method == "tasks/cancel":
-            self._parking.abandon(handle)
+            self._suspended_calls.abandon(handle)
             with suppress(PeerError):  # a legacy server refuses once the task has ended; a modern one may not
-                await link.call(call)
+                await connection.call(call)
             return {}
-        task = modern_task((await link.call(call)).fields)
+        task = modern_task((await connection.call(call)).fields)
         if status_of(task) in TERMINAL:
-            return await self._ending(link, call, task, handle)
-        collecting = self._parking.peek(handle)
+            return await self._final_state(connection, call, task, handle)
+        collecting = self._suspended_calls.peek(handle)
         if collecting is not None and collecting.task.done() and status_of(task) == "input_required":
-            self._parking.abandon(handle)  # it timed out before this question
+            self._suspended_calls.abandon(handle)  # it timed out before this question
             collecting = None
         if collecting is None and status_of(task) == "input_required":
-            collecting = self._parking.begin(replace(call, method="tasks/result"), link.call)
-            self._parking.park(handle, collecting)
+            collecting = self._suspended_calls.begin(replace(call, method="tasks/result"), connection.call)
+            self._suspended_calls.suspend(handle, collecting)
             with suppress(TimeoutError):
                 await asyncio.wait_for(collecting.attend(call), QUESTION_WAIT_SECONDS)
         if collecting is not None and collecting.questions:
             return task | fields_of(status="input_required", inputRequests=collecting.questions)
         return task | fields_of(status="working")
 
-    async def _ending(self, link: Link, call: Call, task: Fields, handle: str) -> Fields:
-        self._parking.abandon(handle)
+    async def _final_state(self, connection: Connection, call: Call, task: Fields, handle: str) -> Fields:
+        self._suspended_calls.abandon(handle)
         if status_of(task) == "cancelled":
             return task
         try:
-            result = await link.call(replace(call, method="tasks/result"))
+            result = await connection.call(replace(call, method="tasks/result"))
         except PeerError as error:
             return task | fields_of(status="failed", error=ErrorBody.of(error))
         return task | fields_of(status="completed", result=result.fields | fields_of(resultType="complete"))

@@ -24,11 +24,17 @@ from gateway.protocol.errors import (
 from gateway.protocol.fields import fields_of, opened, raw, read, with_meta, without
 from gateway.protocol.messages import Notification, Request, RequestId
 from gateway.protocol.tools import ToolTraits
-from gateway.upstream.adapters.connection import SEND_SECONDS, STABLE_SECONDS, Link, LinkContext, backoff
+from gateway.upstream.adapters.connection import (
+    SEND_SECONDS,
+    STABLE_SECONDS,
+    Connection,
+    ConnectionContext,
+    backoff,
+)
 from gateway.upstream.adapters.pending import request_ids
 from gateway.upstream.adapters.polling import await_task
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
-from gateway.upstream.session_keys import Seat
+from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Transport
 
 _VERSION = raw(versions.MODERN)
@@ -54,9 +60,9 @@ async def discover(transport: Transport, gateway_info: Raw) -> Offer:
     return Offer.of(result, "modern")
 
 
-class ModernLink(Link):
-    def __init__(self, seat: Seat, context: LinkContext) -> None:
-        super().__init__(seat, context)
+class ModernConnection(Connection):
+    def __init__(self, key: SessionKey, context: ConnectionContext) -> None:
+        super().__init__(key, context)
         self._subscriptions: dict[str, tuple[asyncio.Task[None], asyncio.Future[None]]] = {}
 
     async def _handshake(self, transport: Transport) -> Offer:
@@ -121,14 +127,14 @@ class ModernLink(Link):
         if message.method != "notifications/cancelled":
             super().receive(transport, message, during)
             return
-        flight = self._flights.by_id.get(read(message.params.get("requestId"), int))
-        if flight and flight.call.method == "subscriptions/listen" and not flight.deadline.expired():
-            flight.deadline.reschedule(0)  # how a stdio server ends a subscription
+        pending = self._pending.by_id.get(read(message.params.get("requestId"), int))
+        if pending and pending.call.method == "subscriptions/listen" and not pending.deadline.expired():
+            pending.deadline.reschedule(0)  # how a stdio server ends a subscription
 
     async def _follow_changes(self, transport: Transport, following: asyncio.Event) -> None:
         def acknowledged() -> None:
             if following.is_set():
-                self._context.events.interrupted(self)
+                self._context.events.interrupted.send(self)
             following.set()
 
         wanted = {f"{name}ListChanged": True for name in sorted(self.offer.announces)}
@@ -140,7 +146,7 @@ class ModernLink(Link):
             except RpcError:
                 return  # it announces changes and serves no stream for them; its TTLs must do
             except UpstreamError:
-                self._context.events.interrupted(self)
+                self._context.events.interrupted.send(self)
             following.set()
             failures = 1 if self._context.clock.now() - started > STABLE_SECONDS else failures + 1
             await self._context.clock.sleep(backoff(failures))
@@ -162,7 +168,7 @@ class ModernLink(Link):
         await self.open()
         if uri not in self._subscriptions:
             agreed = asyncio.get_running_loop().create_future()
-            self._subscriptions[uri] = self._chores.spawn(self._follow_resource(uri, agreed)), agreed
+            self._subscriptions[uri] = self._tasks.spawn(self._follow_resource(uri, agreed)), agreed
         try:
             async with asyncio.timeout(SEND_SECONDS):
                 await asyncio.shield(self._subscriptions[uri][1])

@@ -1,4 +1,4 @@
-"""The requests in flight on one link, and which of them a server's message belongs to."""
+"""The requests in flight on one connection, and which of them a server's message belongs to."""
 
 import asyncio
 import itertools
@@ -26,7 +26,7 @@ BURST_SECONDS = 0.1
 request_ids = itertools.count(random.randrange(10**8, 10**9))
 
 
-class Flight(Struct, eq=False):
+class PendingRequest(Struct, eq=False):
     call: Call
     deadline: asyncio.Timeout
     sent_at: float
@@ -47,34 +47,34 @@ def related_task(message: Request | Notification) -> str | None:
     return read(opened(opened(message.params.get("_meta")).get(RELATED_TASK_KEY)).get("taskId"), str)
 
 
-class Flights:
+class PendingRequests:
     def __init__(self, clock: Clock, *, shared: bool) -> None:
-        self.by_id: dict[RequestId | None, Flight] = {}
+        self.by_id: dict[RequestId | None, PendingRequest] = {}
         self._clock = clock
         self._abandoned: dict[str, float] = {}  # by principal: until when
         self._shared = shared
-        self._landed: list[tuple[str, float]] = []  # the same, for the last two whose calls ended
+        self._finished: list[tuple[str, float]] = []  # the same, for the last two whose calls ended
 
     def abandon(self, caller: Caller) -> None:
         now = self._clock.now()
         self._abandoned = {name: until for name, until in self._abandoned.items() if until > now}
         self._abandoned[caller.principal.id] = now + ABANDONED_SECONDS
 
-    def land(self, request_id: RequestId) -> None:
-        flight = self.by_id.pop(request_id)
-        if self._shared and flight.is_interactive:
-            principal = flight.call.caller.principal.id
-            earlier = [landed for landed in self._landed if landed[0] != principal]
-            self._landed = [(principal, self._clock.now() + AFTERMATH_SECONDS), *earlier[:1]]
+    def finish(self, request_id: RequestId) -> None:
+        pending = self.by_id.pop(request_id)
+        if self._shared and pending.is_interactive:
+            principal = pending.call.caller.principal.id
+            earlier = [finished for finished in self._finished if finished[0] != principal]
+            self._finished = [(principal, self._clock.now() + AFTERMATH_SECONDS), *earlier[:1]]
 
-    def asked(self, flight: Flight) -> None:
-        flight.asked_at = self._clock.now()
+    def asked(self, pending: PendingRequest) -> None:
+        pending.asked_at = self._clock.now()
 
-    def interactive(self) -> list[Flight]:
+    def interactive(self) -> list[PendingRequest]:
         return [f for f in self.by_id.values() if f.is_interactive]
 
-    def owner(self, message: Request | Notification, during: RequestId | None) -> Flight | None:
-        """The flight that raised a message, or None if there is none or its caller would be a guess."""
+    def owner(self, message: Request | Notification, during: RequestId | None) -> PendingRequest | None:
+        """The request that raised a message, or None if there is none or its caller would be a guess."""
         if during is not None:
             return self.by_id.get(during)
         if message.method == "notifications/progress":
@@ -83,23 +83,23 @@ class Flights:
             return self.by_id.get(read(subscription, int))
         candidates = self.interactive()
         if (task_id := related_task(message)) is not None:
-            return next((flight for flight in candidates if flight.task_id == task_id), None)
-        callers = {(flight.call.caller.principal.id, flight.call.caller.session) for flight in candidates}
+            return next((pending for pending in candidates if pending.task_id == task_id), None)
+        callers = {(pending.call.caller.principal.id, pending.call.caller.session) for pending in candidates}
         if len(callers) != 1:
             return None
         ((principal, session),) = callers
         now = self._clock.now()
-        others = [*self._abandoned.items(), *(self._landed if isinstance(message, Notification) else ())]
+        others = [*self._abandoned.items(), *(self._finished if isinstance(message, Notification) else ())]
         if any(until > now for name, until in others if name != principal):
             return None
         # A call that awaits an answer is taken to be blocked, unless it has only just asked or they all do.
         running = (
-            [flight for flight in candidates if not flight.questions]
-            or [flight for flight in candidates if now - flight.asked_at < BURST_SECONDS]
+            [pending for pending in candidates if not pending.questions]
+            or [pending for pending in candidates if now - pending.asked_at < BURST_SECONDS]
             or candidates
         )
         if len(running) > 1 and session is None and (self._shared or principal == ANONYMOUS.id):
             return None  # one name may stand for several callers
         # The caller is certain, and the answer finds its request whichever of its calls carries the
         # question. The likeliest is the newest call, or the first of several that started together.
-        return next(flight for flight in running if running[-1].sent_at - flight.sent_at < BURST_SECONDS)
+        return next(pending for pending in running if running[-1].sent_at - pending.sent_at < BURST_SECONDS)

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
-from gateway.pipeline.rounds import gather_answers
 from gateway.protocol.call import Call, Handler, Result
 from gateway.protocol.errors import INTERNAL_ERROR, NoAnswer, PeerError, RpcError
 from gateway.protocol.fields import Fields, opened, raw, read, without
 from gateway.protocol.messages import ErrorBody
 from gateway.protocol.tasks import TERMINAL, status_of
+from gateway.upstream.adapters.answers import gather_answers
 from gateway.upstream.errors import OutcomeUnknown, UpstreamError
 
 POLL_SECONDS = 0.5  # unless the server suggests its own interval

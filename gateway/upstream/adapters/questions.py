@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 
 from gateway.base.background import Background
-from gateway.pipeline.rounds import MAX_QUESTIONS
 from gateway.protocol.call import Question
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
@@ -16,14 +15,17 @@ from gateway.protocol.errors import (
 from gateway.protocol.fields import opened, with_meta
 from gateway.protocol.messages import Request, RequestId, Response
 from gateway.protocol.versions import RELATED_TASK_KEY
-from gateway.upstream.adapters.pending import Flight, Flights, related_task
+from gateway.upstream.adapters.answers import MAX_QUESTIONS
+from gateway.upstream.adapters.pending import PendingRequest, PendingRequests, related_task
 
 Reply = Callable[[Response], None]
 
 
 class Questions:
-    def __init__(self, flights: Flights, timeout: float, background: Background, *, hold_roots: bool) -> None:
-        self._flights = flights
+    def __init__(
+        self, pending: PendingRequests, timeout: float, background: Background, *, hold_roots: bool
+    ) -> None:
+        self._pending = pending
         self._timeout = timeout
         self._background = background
         self._hold_roots = hold_roots
@@ -33,8 +35,8 @@ class Questions:
     def receive(self, request: Request, during: RequestId | None, reply: Reply) -> None:
         if request.method == "ping":
             reply(Response(request.id, {}))
-        elif flight := self._flights.owner(request, during):
-            self._put(flight, request, reply)
+        elif pending := self._pending.owner(request, during):
+            self._put(pending, request, reply)
         elif during is None and len(self._held) < MAX_QUESTIONS and self._can_wait(request):
             self._held[request.id] = request, reply
         else:
@@ -43,63 +45,63 @@ class Questions:
 
     def withdraw(self, request_id: RequestId) -> None:
         self._held.pop(request_id, None)
-        for flight in self._flights.by_id.values():
-            if question := flight.questions.get(request_id):
+        for pending in self._pending.by_id.values():
+            if question := pending.questions.get(request_id):
                 question.cancel()
 
     def forget(self) -> None:
         self._held.clear()
 
-    async def put_held(self, flight: Flight) -> None:
+    async def put_held(self, pending: PendingRequest) -> None:
         """Roots are answered before the call goes out, so that the server has them when it runs."""
-        if not self._held or flight.call.ask is None or not flight.is_interactive:
+        if not self._held or pending.call.ask is None or not pending.is_interactive:
             return
         for request, reply in tuple(self._held.values()):
-            if related_task(request) == flight.task_id:
+            if related_task(request) == pending.task_id:
                 del self._held[request.id]
-                self._put(flight, request, reply)
-        if flight.questions and flight.task_id is None:
-            await asyncio.wait(flight.questions.values())
+                self._put(pending, request, reply)
+        if pending.questions and pending.task_id is None:
+            await asyncio.wait(pending.questions.values())
 
     def _can_wait(self, request: Request) -> bool:
         return related_task(request) is not None or (request.method == "roots/list" and self._hold_roots)
 
-    def _put(self, flight: Flight, request: Request, reply: Reply) -> None:
-        call = flight.call
+    def _put(self, pending: PendingRequest, request: Request, reply: Reply) -> None:
+        call = pending.call
         if missing := call.caller.capabilities.missing_for(request.method, request.params):
-            flight.lacked = missing_capability(missing)
+            pending.lacked = missing_capability(missing)
             refusal = RpcError(METHOD_NOT_FOUND, f"The client does not support {', '.join(missing)}")
         elif call.ask is None:
             refusal = RpcError(INVALID_REQUEST, f"The client cannot be asked during {call.method}")
-        elif len(flight.questions) >= MAX_QUESTIONS or request.id in flight.questions:
+        elif len(pending.questions) >= MAX_QUESTIONS or request.id in pending.questions:
             refusal = RpcError(INVALID_REQUEST, "Too many open requests, or an id used twice")
         else:
-            flight.questions[request.id] = self._background.spawn(self._ask(flight, request, reply))
-            flight.questions[request.id].add_done_callback(lambda _: self._settled(flight, request.id))
-            self._flights.asked(flight)
-            self._set_deadline(flight, None)  # a person's time is not the server's
+            pending.questions[request.id] = self._background.spawn(self._ask(pending, request, reply))
+            pending.questions[request.id].add_done_callback(lambda _: self._settled(pending, request.id))
+            self._pending.asked(pending)
+            self._set_deadline(pending, None)  # a person's time is not the server's
             return
         reply(Response.failure(request.id, refusal))
 
-    async def _ask(self, flight: Flight, request: Request, reply: Reply) -> None:
-        assert flight.call.ask
+    async def _ask(self, pending: PendingRequest, request: Request, reply: Reply) -> None:
+        assert pending.call.ask
         # The server's task id means nothing to the client, and must be on the answer.
         task = opened(request.params.get("_meta")).get(RELATED_TASK_KEY)
         question = Question(request.method, with_meta(request.params, RELATED_TASK_KEY, None))
         try:
-            reply(Response(request.id, with_meta(await flight.call.ask(question), RELATED_TASK_KEY, task)))
+            reply(Response(request.id, with_meta(await pending.call.ask(question), RELATED_TASK_KEY, task)))
         except RpcError as error:
             reply(Response.failure(request.id, error))
         except asyncio.CancelledError:
-            if flight not in self._flights.by_id.values():  # else the server itself withdrew it
+            if pending not in self._pending.by_id.values():  # else the server itself withdrew it
                 reply(Response.failure(request.id, RpcError(INTERNAL_ERROR, "The call has ended")))
             raise
 
-    def _settled(self, flight: Flight, request_id: RequestId) -> None:
-        del flight.questions[request_id]
-        if not flight.questions:
-            self._set_deadline(flight, asyncio.get_running_loop().time() + self._timeout)
+    def _settled(self, pending: PendingRequest, request_id: RequestId) -> None:
+        del pending.questions[request_id]
+        if not pending.questions:
+            self._set_deadline(pending, asyncio.get_running_loop().time() + self._timeout)
 
-    def _set_deadline(self, flight: Flight, when: float | None) -> None:
-        if flight in self._flights.by_id.values() and not flight.deadline.expired():
-            flight.deadline.reschedule(when)
+    def _set_deadline(self, pending: PendingRequest, when: float | None) -> None:
+        if pending in self._pending.by_id.values() and not pending.deadline.expired():
+            pending.deadline.reschedule(when)

@@ -10,33 +10,33 @@ from msgspec.structs import replace
 from gateway.base.background import Background
 from gateway.base.clock import Clock, Timer
 from gateway.base.principal import Principal
-from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result
+from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result, answers_in
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.protocol.fields import Fields, fields_of, read, require, without
+from gateway.protocol.fields import Fields, fields_of, read, without
 from gateway.protocol.messages import Notification
 from gateway.upstream.errors import OutcomeUnknown
 
-MAX_PARKED = 2000
-MAX_PARKED_PER_PRINCIPAL = 200
+MAX_SUSPENDED = 2000
+MAX_SUSPENDED_PER_PRINCIPAL = 200
 MAX_MISSED_NOTIFICATIONS = 100
 # Questions that a server sends together arrive one by one. This gathers them into one round.
 GATHER_SECONDS = 0.02
 
 
-class LiveCall:
+class BackgroundCall:
     """A call that runs in the background, with the questions that it is waiting on."""
 
     def __init__(self, call: Call, handler: Handler, background: Background) -> None:
         self.principal = call.caller.principal  # of its latest round
         self._open: dict[str, tuple[Question, asyncio.Future[Fields]]] = {}
-        self._stirred = asyncio.Event()
+        self._woken = asyncio.Event()
         self._attending: Call | None = call
         self._missed: deque[Notification] = deque(maxlen=MAX_MISSED_NOTIFICATIONS)
         # Whoever collects the result gets the exception too.
         self.task = background.spawn(
             _run(handler, replace(call, notify=self._notify, ask=self._ask)), expected=(Exception,)
         )
-        self.task.add_done_callback(lambda _: self._stirred.set())
+        self.task.add_done_callback(lambda _: self._woken.set())
 
     @property
     def questions(self) -> dict[str, Question]:
@@ -53,8 +53,8 @@ class LiveCall:
             while self._missed:
                 self._notify(self._missed.popleft())
             while not self.task.done() and not self.questions:
-                self._stirred.clear()
-                await self._stirred.wait()
+                self._woken.clear()
+                await self._woken.wait()
                 if self.questions:
                     await asyncio.sleep(GATHER_SECONDS)
         finally:
@@ -63,7 +63,7 @@ class LiveCall:
     async def _ask(self, question: Question) -> Fields:
         key, answer = secrets.token_hex(6), asyncio.get_running_loop().create_future()
         self._open[key] = Question(question.method, without(question.params, "elicitationId")), answer
-        self._stirred.set()
+        self._woken.set()
         try:
             fields: Fields = await answer
             return fields
@@ -84,28 +84,22 @@ async def _run(handler: Handler, call: Call) -> Result:
     return await handler(call)
 
 
-def answers_in(call: Call) -> dict[str, Fields]:
-    return (
-        require(call.params, "inputResponses", dict[str, Fields]) if "inputResponses" in call.params else {}
-    )
-
-
-def parked_on(call: Call) -> str | None:
+def suspended_on(call: Call) -> str | None:
     """The process that holds the call which this one retries."""
     node, dot, _ = (read(call.params.get("requestState"), str) or "").partition(".")
     return node if dot else None
 
 
-class Parking:
+class SuspendedCalls:
     def __init__(self, node: str, clock: Clock, background: Background) -> None:
         self._node = node
         self._clock = clock
         self._background = background
-        self._parked: dict[str, tuple[LiveCall, Timer]] = {}
+        self._suspended: dict[str, tuple[BackgroundCall, Timer]] = {}
         self._counts: Counter[str] = Counter()
 
-    def begin(self, call: Call, handler: Handler) -> LiveCall:
-        return LiveCall(call, handler, self._background)
+    def begin(self, call: Call, handler: Handler) -> BackgroundCall:
+        return BackgroundCall(call, handler, self._background)
 
     async def start(self, call: Call, handler: Handler) -> Result:
         return await self._next_round(self.begin(call, handler), call)
@@ -118,7 +112,7 @@ class Parking:
         live.answer(answers)
         return await self._next_round(live, call)
 
-    async def _next_round(self, live: LiveCall, call: Call) -> Result:
+    async def _next_round(self, live: BackgroundCall, call: Call) -> Result:
         try:
             await live.attend(call)
         except asyncio.CancelledError:
@@ -129,23 +123,26 @@ class Parking:
         if live.task.done():
             return live.task.result()
         handle = f"{self._node}.{secrets.token_hex(16)}"
-        self.park(handle, live)
+        self.suspend(handle, live)
         return Result(fields_of(inputRequests=live.questions, requestState=handle), "input_required")
 
-    def park(self, handle: str, live: LiveCall) -> None:
-        if len(self._parked) >= MAX_PARKED or self._counts[live.principal.id] >= MAX_PARKED_PER_PRINCIPAL:
+    def suspend(self, handle: str, live: BackgroundCall) -> None:
+        if (
+            len(self._suspended) >= MAX_SUSPENDED
+            or self._counts[live.principal.id] >= MAX_SUSPENDED_PER_PRINCIPAL
+        ):
             live.task.cancel()
             raise OutcomeUnknown("asked for input, but too many calls are already waiting for an answer")
         self._counts[live.principal.id] += 1
-        self._parked[handle] = live, self._clock.call_later(ANSWER_SECONDS, lambda: self.abandon(handle))
+        self._suspended[handle] = live, self._clock.call_later(ANSWER_SECONDS, lambda: self.abandon(handle))
 
-    def peek(self, handle: str) -> LiveCall | None:
-        return self._parked[handle][0] if handle in self._parked else None
+    def peek(self, handle: str) -> BackgroundCall | None:
+        return self._suspended[handle][0] if handle in self._suspended else None
 
-    def take(self, handle: str) -> LiveCall | None:
-        if handle not in self._parked:
+    def take(self, handle: str) -> BackgroundCall | None:
+        if handle not in self._suspended:
             return None
-        live, timer = self._parked.pop(handle)
+        live, timer = self._suspended.pop(handle)
         timer.cancel()
         self._counts -= Counter([live.principal.id])
         return live
@@ -155,6 +152,6 @@ class Parking:
             live.task.cancel()
 
     async def abandon_all(self, is_withdrawn: Callable[[Principal], Awaitable[bool]]) -> None:
-        for handle, (live, _) in list(self._parked.items()):
+        for handle, (live, _) in list(self._suspended.items()):
             if await is_withdrawn(live.principal):
                 self.abandon(handle)

@@ -12,17 +12,18 @@ from cachetools import LRUCache
 from msgspec import Raw, Struct
 
 from gateway.base.principal import Principal
+from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
 from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError, RpcError
 from gateway.protocol.fields import Fields, encode, fields_of, read
 from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.connection import LinkContext
+from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind, build_listing
-from gateway.upstream.session_keys import Seat, Seating
-from gateway.upstream.sessions.router import Placement
+from gateway.upstream.session_keys import SessionKey, SessionKeys
+from gateway.upstream.sessions.router import SessionRouter
 
 log = structlog.get_logger()
 
@@ -44,7 +45,7 @@ Freshness = Literal["current", "known", "recent"]
 
 class View(NamedTuple):
     kind: ListKind
-    seat: Seat
+    key: SessionKey
     profile: bytes
     principal: Principal | None  # its groups and roles may be forwarded too
     own: bool  # read where the caller's calls go
@@ -68,26 +69,25 @@ class Cached(Struct, eq=False):
 class Lists:
     def __init__(
         self,
-        context: LinkContext,
-        placement: Placement,
-        seating: Seating,
+        context: ConnectionContext,
+        router: SessionRouter,
+        keys: SessionKeys,
         rename: Callable[[str], str],
         default_ttl: float,
-        on_change: Callable[[str], None],
         on_tools_fetched: Callable[[], None],
     ) -> None:
         self._context = context
-        self._placement = placement
-        self._seating = seating
+        self._router = router
+        self._keys = keys
         self._rename = rename
         self._default_ttl = default_ttl
-        self._on_change = on_change
+        self.changed: Signal[[str]] = Signal()  # with the feature, when clients have an older list
         self._on_tools_fetched = on_tools_fetched
         self._spawns = context.dialer.spawns
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
         self._built: WeakValueDictionary[bytes, Listing] = WeakValueDictionary()  # equal lists are one object
-        self._personal = context.settings.forward_identity
+        self._personal = context.per_principal
         self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
 
@@ -119,7 +119,7 @@ class Lists:
         """The caller's tools as the server gave them at that time or later. None if it does not promptly,
         or if that would start a process or a session. `own` is to read them where the caller's calls go."""
         view = self._view(TOOLS, caller, era, own=own)
-        if view.own and self._placement.is_vacant(view.seat):
+        if view.own and self._router.is_vacant(view.key):
             return None
         cached = self._cache.setdefault(view, Cached())
         return await self._fetched_since(view, cached, caller, since, 0 if cached.hung else self._wait)
@@ -134,10 +134,9 @@ class Lists:
             raise Unavailable(
                 cached.failure or "has not listed its tools, to confirm that this one is unchanged"
             )
-        if (
-            listing is not self._cache.get(usual, cached).listing
-        ):  # so that it is held by the right one next time
-            self._placement.diverge(view.seat)
+        # If this process lists other tools, the next call must be held by its list.
+        if listing is not self._cache.get(usual, cached).listing:
+            self._router.diverge(view.key)
         return listing
 
     async def _fetched_since(
@@ -159,15 +158,15 @@ class Lists:
         return kind in self._private or kind in self._varied
 
     def needs_own_process(self, caller: Caller, era: Era) -> bool:
-        return self._is_spare_process(self._seating.for_calls(caller, era))
+        return self._is_spare_process(self._keys.for_calls(caller, era))
 
     def has_own_tools(self, caller: Caller, era: Era) -> bool:
         return self._view(TOOLS, caller, era).own
 
-    def outdate(self, feature: str | None, seat: Seat | None = None) -> None:
-        """Forget the shared lists of one feature or all, and those of one caller's seat."""
+    def outdate(self, feature: str | None, key: SessionKey | None = None) -> None:
+        """Forget the shared lists of one feature or all, and those of one caller's session."""
         for view, cached in self._cache.items():
-            if feature in (None, view.kind.feature) and (view.seat.principal is None or view.seat == seat):
+            if feature in (None, view.kind.feature) and (view.key.principal is None or view.key == key):
                 cached.outdated, cached.retry_at, cached.changes = True, 0.0, cached.changes + 1
 
     def recheck(self, kinds: tuple[ListKind, ...], offers: dict[Era, Offer], *, announce: bool) -> None:
@@ -180,17 +179,17 @@ class Lists:
                     self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
 
     def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
-        seat, profile = self._seating.for_calls(caller, era), caller.capabilities.profile
+        key, profile = self._keys.for_calls(caller, era), caller.capabilities.profile
         personal = self._personal and caller is not GATEWAY
-        if not (own := own or self._is_spare_process(seat) or personal or self._placement.has_diverged(seat)):
-            seat = self._seating.for_lists(era, profile)
+        if not (own := own or self._is_spare_process(key) or personal or self._router.has_diverged(key)):
+            key = self._keys.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
-        return View(kind, seat, profile, caller.principal.rights if private else None, own)
+        return View(kind, key, profile, caller.principal.rights if private else None, own)
 
-    def _is_spare_process(self, seat: Seat) -> bool:
+    def _is_spare_process(self, key: SessionKey) -> bool:
         """One more process for each capability set would cost more than not sharing its lists."""
         return (
-            self._spawns and seat.principal is not None and seat.profile not in (b"", NO_CAPABILITIES.profile)
+            self._spawns and key.principal is not None and key.profile not in (b"", NO_CAPABILITIES.profile)
         )
 
     def _refresh(self, view: View, cached: Cached, caller: Caller, *, announce: bool) -> None:
@@ -224,24 +223,24 @@ class Lists:
         cached.outdated = cached.hung = cached.announce = False
         if hints.private:
             self._private.add(view.kind)
-        plain = self.plain(view.kind, view.seat.era)
+        plain = self.plain(view.kind, view.key.era)
         if not plain.outdated and plain.listing is not listing:
             self._varied.add(view.kind)
         if announce:
-            self._on_change(view.kind.feature)
+            self.changed.send(view.kind.feature)
         if changed and view.kind is TOOLS:
             self._on_tools_fetched()
 
     async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
         """All pages, since some clients never follow a cursor."""
-        kind, send = view.kind, self._placement.call if view.own else self._placement.call_here
+        kind, send = view.kind, self._router.call if view.own else self._router.call_here
         asker = Caller(caller.principal, caller.version, caller.capabilities)
         items: list[Raw] = []
         pages: list[CacheHints] = []
         params: Fields = {}
         while True:
             try:
-                page = (await send(view.seat, Call(asker, kind.method, params), None)).fields
+                page = (await send(view.key, Call(asker, kind.method, params), None)).fields
             except PeerError as error:
                 if error.code == METHOD_NOT_FOUND:  # many servers with resources have no templates
                     return EMPTY, CacheHints()
@@ -256,7 +255,7 @@ class Lists:
                     f"lists more than {MAX_ITEMS} items, {MAX_PAGES} pages or {MAX_BYTES} bytes"
                 )
             if not (cursor := read(page.get("nextCursor"), str)):
-                tasks = view.seat.era == "modern" and self._placement.scout("modern").offer.tasks
+                tasks = view.key.era == "modern" and self._router.probe_connection("modern").offer.tasks
                 return self._listing(kind, items, tasks), CacheHints.strictest(pages)
             params = fields_of(cursor=cursor)
 

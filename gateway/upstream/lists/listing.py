@@ -31,7 +31,7 @@ TEMPLATES = ListKind("resources/templates/list", "resourceTemplates", "uriTempla
 KINDS = (TOOLS, PROMPTS, RESOURCES, TEMPLATES)
 
 
-class Entry(Struct, frozen=True):
+class ListItem(Struct, frozen=True):
     name: str  # the upstream's own name, or URI
     exposed: str
     definitions: dict[Era, Raw]  # under the exposed name, as each era's clients need it
@@ -45,8 +45,8 @@ class Entry(Struct, frozen=True):
 
 @dataclass(eq=False)
 class Listing:
-    by_name: dict[str, Entry] = field(default_factory=dict)
-    by_exposed: dict[str, Entry] = field(default_factory=dict)
+    by_name: dict[str, ListItem] = field(default_factory=dict)
+    by_exposed: dict[str, ListItem] = field(default_factory=dict)
     withheld: dict[str, str] = field(default_factory=dict)  # name: why
     withheld_exposed: dict[str, str] = field(default_factory=dict)  # exposed name: name
 
@@ -78,7 +78,7 @@ def build_listing(
     return listing
 
 
-def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, tasks: bool) -> Entry:
+def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, tasks: bool) -> ListItem:
     # Decoded whole, since invalid text in one item would spoil the list that it is merged into.
     if not isinstance(msgspec.json.decode(item, type=dict[str, Any]).get("name"), str):
         raise ValueError("it has no name")
@@ -91,7 +91,7 @@ def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, t
     if traits and tasks and "execution" not in fields:
         for_legacy["execution"] = raw({"taskSupport": "optional"})
     modern = raw(fields)
-    return Entry(
+    return ListItem(
         name,
         exposed,
         {"modern": modern, "legacy": raw(fields | for_legacy) if for_legacy else modern},

@@ -1,4 +1,4 @@
-"""Carries a call to the gateway process that holds its link, and its notifications and questions back."""
+"""Carries a call to the gateway process that holds its session, and notifications and questions back."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -6,40 +6,41 @@ from functools import partial
 from typing import Any, Literal, Protocol
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from gateway.base.principal import Principal
 from gateway.cluster.relay import Emit, Interrupted, NotDelivered, Relay
 from gateway.protocol.call import Ask, Call, Caller, Notify, Question, Result
 from gateway.protocol.capabilities import client_capabilities
+from gateway.protocol.endpoint import MAIN_ENDPOINT
 from gateway.protocol.errors import INTERNAL_ERROR, PeerError, RpcError
 from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody, Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.store.contract import StoreError
 from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
-from gateway.upstream.session_keys import Seat
+from gateway.upstream.session_keys import SessionKey
 
 _NULL = Raw(b"null")
 _decode_item = msgspec.json.Decoder(Notification | None).decode
 
 
 class Moved(Exception):
-    """The seat is not where it was thought to be. Nothing was sent to the server."""
+    """The session is not where it was thought to be. Nothing was sent to the server."""
 
 
 class Host(Protocol):
-    """What this process does for others. Both raise Moved for a seat that it does not hold."""
+    """What this process does for others. Both raise Moved for a session that it does not hold."""
 
-    async def call_held(self, seat: Seat, call: Call, tool: ToolTraits | None) -> Result: ...
+    async def call_held(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result: ...
 
     async def watch_held(
-        self, seat: Seat, principal: Principal, uri: str, notify: Notify, agreed: Callable[[], None]
+        self, key: SessionKey, principal: Principal, uri: str, notify: Notify, agreed: Callable[[], None]
     ) -> None: ...
 
 
-class _Call(Struct):
-    seat: Seat
+class _Call(Struct, kw_only=True):
+    key: SessionKey = field(name="seat")  # so that two releases understand each other during a rollout
     principal: Principal
     version: str
     capabilities: Raw
@@ -54,38 +55,38 @@ class _Call(Struct):
     destination: str | None = None
 
 
-class _Ending(Struct, omit_defaults=True):
+class _Answer(Struct, omit_defaults=True):
     kind: Literal["result", "peer", "rpc", "unavailable", "unknown", "moved"]
     result: Result | None = None
     error: ErrorBody | None = None
     reason: str = ""
 
 
-async def _ending_of(work: Awaitable[Result | None]) -> _Ending:
+async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
     try:
-        return _Ending("result", await work)
+        return _Answer("result", await work)
     except RpcError as error:
-        return _Ending("peer" if isinstance(error, PeerError) else "rpc", error=ErrorBody.of(error))
+        return _Answer("peer" if isinstance(error, PeerError) else "rpc", error=ErrorBody.of(error))
     except UpstreamError as error:
-        return _Ending("unavailable" if isinstance(error, Unavailable) else "unknown", reason=str(error))
+        return _Answer("unavailable" if isinstance(error, Unavailable) else "unknown", reason=str(error))
     except Moved:
-        return _Ending("moved")
+        return _Answer("moved")
 
 
-def _unwrap(answer: bytes) -> Result:
-    ending = msgspec.json.decode(answer, type=_Ending)
-    if (error := ending.error) is not None:
-        raise (PeerError if ending.kind == "peer" else RpcError)(
+def _unwrap(encoded: bytes) -> Result:
+    answer = msgspec.json.decode(encoded, type=_Answer)
+    if (error := answer.error) is not None:
+        raise (PeerError if answer.kind == "peer" else RpcError)(
             error.code, error.message, error.data or None
         )
-    if ending.kind == "moved":
+    if answer.kind == "moved":
         raise Moved
-    if ending.kind != "result":
-        raise (Unavailable if ending.kind == "unavailable" else OutcomeUnknown)(ending.reason)
-    return ending.result or Result({})
+    if answer.kind != "result":
+        raise (Unavailable if answer.kind == "unavailable" else OutcomeUnknown)(answer.reason)
+    return answer.result or Result({})
 
 
-class Remote:
+class RemoteCalls:
     def __init__(self, upstream: str, destination: str, relay: Relay, host: Host) -> None:
         self._destination = destination
         self._relay = relay
@@ -94,14 +95,14 @@ class Remote:
         self._call, self._ask, self._watch = (f"{verb} {upstream}" for verb in ("call", "ask", "watch"))
         relay.serve(self._call, _Call, self._serve_call)
         relay.serve(self._ask, tuple[str, Question], self._serve_question)
-        relay.serve(self._watch, tuple[Seat, Principal, str], self._serve_watch)
+        relay.serve(self._watch, tuple[SessionKey, Principal, str], self._serve_watch)
 
-    async def call(self, node: str, seat: Seat, call: Call, tool: ToolTraits | None) -> Result:
+    async def call(self, node: str, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result:
         caller, name = call.caller, secrets.token_hex(8)
         if call.ask is not None:
             self._askers[name] = call.ask
         sent = _Call(
-            seat=seat,
+            key=key,
             principal=caller.principal,
             version=caller.version,
             capabilities=caller.capabilities.declared,
@@ -125,7 +126,7 @@ class Remote:
     async def watch(
         self,
         node: str,
-        seat: Seat,
+        key: SessionKey,
         principal: Principal,
         uri: str,
         notify: Notify,
@@ -133,7 +134,7 @@ class Remote:
     ) -> None:
         """Ends only by raising: Moved, once the subscription is no longer kept there."""
         try:
-            await self._request(node, self._watch, (seat, principal, uri), notify, agreed)
+            await self._request(node, self._watch, (key, principal, uri), notify, agreed)
         except Interrupted:
             raise Moved from None
 
@@ -151,22 +152,22 @@ class Remote:
         except NotDelivered:
             raise Moved from None
 
-    async def _serve_call(self, sent: _Call, emit: Emit) -> _Ending:
+    async def _serve_call(self, sent: _Call, emit: Emit) -> _Answer:
         if sent.destination not in (None, self._destination):  # as while a change is being rolled out
-            return _Ending("unavailable", reason="has other settings in the gateway process that holds it")
+            return _Answer("unavailable", reason="has other settings in the gateway process that holds it")
         capabilities = client_capabilities(sent.capabilities, "modern")
         caller = Caller(
             sent.principal,
             sent.version,
             capabilities,
-            None,
+            MAIN_ENDPOINT,
             sent.session,
             None if sent.info == _NULL else sent.info,
             sent.log_level,
         )
         ask = partial(self._ask_origin, *sent.asker) if sent.asker else None
         call = Call(caller, sent.method, sent.params, sent.meta, emit, ask)
-        return await _ending_of(self._host.call_held(sent.seat, call, sent.tool))
+        return await _answer_of(self._host.call_held(sent.key, call, sent.tool))
 
     async def _ask_origin(self, node: str, name: str, question: Question) -> Fields:
         try:
@@ -174,14 +175,14 @@ class Remote:
         except (NotDelivered, Interrupted, Moved, StoreError):
             raise PeerError(INTERNAL_ERROR, "The client can no longer be reached") from None
 
-    async def _serve_question(self, sent: tuple[str, Question], _emit: Emit) -> _Ending:
+    async def _serve_question(self, sent: tuple[str, Question], _emit: Emit) -> _Answer:
         async def ask() -> Result:
             name, question = sent
             if name not in self._askers:
                 raise Moved
             return Result(await self._askers[name](question))
 
-        return await _ending_of(ask())
+        return await _answer_of(ask())
 
-    async def _serve_watch(self, sent: tuple[Seat, Principal, str], emit: Emit) -> _Ending:
-        return await _ending_of(self._host.watch_held(*sent, emit, lambda: emit(None)))
+    async def _serve_watch(self, sent: tuple[SessionKey, Principal, str], emit: Emit) -> _Answer:
+        return await _answer_of(self._host.watch_held(*sent, emit, lambda: emit(None)))

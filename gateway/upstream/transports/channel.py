@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import structlog
 
+from gateway.base.principal import Principal
 from gateway.protocol.errors import Rejection
 from gateway.protocol.lines import Oversized
 from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_mending
@@ -44,7 +45,9 @@ class Channel(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def request(self, request: Request, headers: Headers) -> Response:
+    async def request(
+        self, request: Request, headers: Headers, principal: Principal | None = None
+    ) -> Response:
         answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
         self._pending[request.id] = answer
         try:
@@ -55,7 +58,7 @@ class Channel(ABC):
             if not answer.cancel() and not answer.cancelled():
                 answer.exception()  # if the write failed first, this one is not worth reporting too
 
-    async def send(self, message: Message, headers: Headers) -> None:
+    async def send(self, message: Message, headers: Headers, principal: Principal | None = None) -> None:
         if self._end is not None:
             raise SessionLost(self._end)
         await self._write(message)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from gateway.base.principal import Principal
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 
 Headers = Mapping[str, str]
@@ -32,9 +33,14 @@ class Transport(Protocol):
     def use_session(self, session: str | None, headers: Headers) -> None:
         """Go on with that session. With None, leave the present one open for whoever takes it over."""
 
-    async def request(self, request: Request, headers: Headers) -> Response: ...
+    async def request(
+        self, request: Request, headers: Headers, principal: Principal | None = None
+    ) -> Response:
+        """It goes with that principal's credential, if each request carries one."""
 
-    async def send(self, message: Notification | Response, headers: Headers) -> None: ...
+    async def send(
+        self, message: Notification | Response, headers: Headers, principal: Principal | None = None
+    ) -> None: ...
 
     async def listen(self, headers: Headers, opened: Callable[[], None]) -> bool:
         """Pass on what a legacy server sends outside any request, until that stream ends.

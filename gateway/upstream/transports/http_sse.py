@@ -1,24 +1,30 @@
 """The HTTP+SSE transport of revision 2024-11-05: one long GET brings everything, and POSTs carry ours."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from yarl import URL
 
 from gateway.base.background import Background
+from gateway.base.principal import Principal
 from gateway.protocol import sse
 from gateway.protocol.fields import encode
 from gateway.protocol.lines import Oversized
 from gateway.protocol.messages import Message
 from gateway.upstream.errors import Declined, SessionLost, UpstreamError
 from gateway.upstream.transports.channel import Channel
-from gateway.upstream.transports.http_client import Broken, HttpClient, HttpResponse, status_error
+from gateway.upstream.transports.http_client import HttpClient, status_error
+from gateway.upstream.transports.http_pool import Broken, HttpResponse
 
 
 class HttpSse(Channel):
-    def __init__(self, upstream: str, client: HttpClient, stream: HttpResponse) -> None:
+    def __init__(
+        self, upstream: str, client: HttpClient, owner: Callable[[], Principal], stream: HttpResponse
+    ) -> None:
         super().__init__(upstream)
         self._client = client
+        self._owner = owner
         self._stream = stream
         self._endpoint: URL | None = None
         self._started = asyncio.Event()
@@ -26,19 +32,21 @@ class HttpSse(Channel):
         self._reader.spawn(self._read())
 
     @classmethod
-    async def start(cls, upstream: str, client: HttpClient) -> "HttpSse":
-        stream = await client.open("GET", {"Accept": sse.CONTENT_TYPE})
+    async def start(cls, upstream: str, client: HttpClient, owner: Callable[[], Principal]) -> "HttpSse":
+        stream = await client.open(owner(), "GET", {"Accept": sse.CONTENT_TYPE})
         if not stream.is_stream:
             stream.release()
             raise Declined(f"opened no event stream (HTTP {stream.status})", stream.status)
-        return cls(upstream, client, stream)
+        return cls(upstream, client, owner, stream)
 
     async def _write(self, message: Message) -> None:
         await self._started.wait()
         if self._end is not None:
             raise SessionLost(self._end)
         headers = {"Content-Type": "application/json"}
-        with await self._client.open("POST", headers, encode(message), self._endpoint) as response:
+        with await self._client.open(
+            self._owner(), "POST", headers, encode(message), self._endpoint
+        ) as response:
             if response.status == 404:
                 raise SessionLost("has forgotten its session", 404)
             if response.status >= 300:

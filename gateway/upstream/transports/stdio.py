@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import structlog
 from gateway.base.background import Background
 from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, one_line
-from gateway.settings.upstream import Upstream
+from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.errors import SessionLost, Unavailable
 from gateway.upstream.transports.channel import Channel
 
@@ -41,7 +42,9 @@ class StdioTransport(Channel):
         self._readers.spawn(self._log(process.stderr))
 
     @classmethod
-    async def start(cls, upstream: str, settings: Upstream, limit: int) -> "StdioTransport":
+    async def start(
+        cls, upstream: str, settings: UpstreamSettings, env: Mapping[str, str], limit: int
+    ) -> "StdioTransport":
         assert settings.command
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
         # Servers installed beside the gateway are found even if its environment was never activated.
@@ -53,7 +56,7 @@ class StdioTransport(Channel):
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
-                env=environment | settings.env,
+                env={**environment, **env},
                 cwd=settings.cwd,
                 limit=READ_BYTES,
                 start_new_session=True,  # so that what a launcher such as npx starts can be ended with it
@@ -65,9 +68,8 @@ class StdioTransport(Channel):
 
     async def _write(self, message: Message) -> None:
         try:
-            async with (
-                self._writing
-            ):  # with the drain, at most one message waits for a child that is not reading
+            # With the drain, at most one message waits for a child that is not reading.
+            async with self._writing:
                 await self._stdin.drain()
                 self._stdin.write(one_line(message) + b"\n")
         except (ConnectionError, RuntimeError):
@@ -129,7 +131,7 @@ class StdioTransport(Channel):
         await self._readers.close(grace=0.02)
 
 
-def _advice(settings: Upstream, error: OSError) -> str:
+def _advice(settings: UpstreamSettings, error: OSError) -> str:
     if settings.cwd is not None and not settings.cwd.is_dir():
         return "its `cwd` is not a folder"
     if not isinstance(error, FileNotFoundError):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.base.background import Background
+from gateway.base.principal import Principal
 from gateway.protocol import headers as names
 from gateway.protocol import sse
 from gateway.protocol.errors import Rejection, quoted
@@ -15,11 +16,12 @@ from gateway.protocol.versions import MODERN
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, UpstreamError
 from gateway.upstream.transports.channel import TOO_LARGE
 from gateway.upstream.transports.contract import Headers, Peer
-from gateway.upstream.transports.http_client import Broken, HttpClient, HttpResponse, status_error
+from gateway.upstream.transports.http_client import HttpClient, status_error
+from gateway.upstream.transports.http_pool import Broken, HttpResponse
 
 MAX_FRUITLESS_RESUMES = 3
 RESUME_SECONDS = 0.25  # unless the server names its own delay
-FAREWELL_SECONDS = 2
+CLOSE_SECONDS = 2
 
 _POST = {"Content-Type": "application/json", "Accept": f"application/json, {sse.CONTENT_TYPE}"}
 _FORGOTTEN = "has forgotten its session"
@@ -30,9 +32,10 @@ class StreamableHttp:
     multiplexed = False
     alive = True
 
-    def __init__(self, client: HttpClient, background: Background) -> None:
+    def __init__(self, client: HttpClient, owner: Callable[[], Principal], background: Background) -> None:
         self.peer: Peer | None = None
         self._client = client
+        self._owner = owner
         self._background = background
         self._session: dict[str, str] = {}  # the header, once a legacy server has named a session
         self._version: dict[str, str] = {}
@@ -45,39 +48,47 @@ class StreamableHttp:
     def use_session(self, session: str | None, headers: Headers) -> None:
         self._session, self._version = {names.SESSION: session} if session else {}, dict(headers)
 
-    async def request(self, request: Request, headers: Headers) -> Response:
-        response = await self._client.open("POST", {**_POST, **self._session, **headers}, encode(request))
+    async def request(
+        self, request: Request, headers: Headers, principal: Principal | None = None
+    ) -> Response:
+        principal = principal or self._owner()
+        response = await self._client.open(
+            principal, "POST", {**_POST, **self._session, **headers}, encode(request)
+        )
         if request.method == "initialize" and response.status == 200 and names.SESSION in response.headers:
             self._session = {names.SESSION: response.headers[names.SESSION]}
         if response.is_stream:
-            return await self._follow(response, request.id, headers)
+            return await self._follow(response, request.id, headers, principal)
         with response:
             answer = self._answer(response.status, await response.read(self._client.limit), request.id)
         if response.status != 200 and self._blames_session(response.status, answer):
-            await self._confirm_session(request, headers)
+            await self._confirm_session(request, headers, principal)
         return answer
 
-    async def _confirm_session(self, refused: Request, headers: Headers) -> None:
+    async def _confirm_session(self, refused: Request, headers: Headers, principal: Principal) -> None:
         """An error with our id may be a tool's own, after it ran. A ping shows if the session is gone."""
         if refused.method == "ping":
             raise SessionLost(_FORGOTTEN)
         try:
-            await self.request(Request(f"{refused.id}-ping", "ping"), headers)
+            await self.request(Request(f"{refused.id}-ping", "ping"), headers, principal)
         except SessionLost:
             raise
         except UpstreamError:
             pass
 
-    async def send(self, message: Notification | Response, headers: Headers) -> None:
-        self._version = dict(headers)
-        with await self._client.open("POST", {**_POST, **self._session, **headers}, encode(message)) as reply:
+    async def send(
+        self, message: Notification | Response, headers: Headers, principal: Principal | None = None
+    ) -> None:
+        self._version, headers = dict(headers), {**_POST, **self._session, **headers}
+        with await self._client.open(principal or self._owner(), "POST", headers, encode(message)) as reply:
             if reply.status >= 300:
                 raise self._failure(reply.status)
 
     async def listen(self, headers: Headers, opened: Callable[[], None]) -> bool:
         resume = {"Last-Event-ID": self._listened_to} if self._listened_to else {}
         self._listened_to = None
-        with await self._client.open("GET", {**_GET, **self._session, **headers, **resume}) as response:
+        headers = {**_GET, **self._session, **headers, **resume}
+        with await self._client.open(self._owner(), "GET", headers) as response:
             if not response.is_stream:
                 if resume or response.status == 409 or response.status >= 500:
                     return True  # worth another try
@@ -99,8 +110,8 @@ class StreamableHttp:
         session, self._session = self._session, {}
         if session:
             with suppress(UpstreamError, TimeoutError):
-                async with asyncio.timeout(FAREWELL_SECONDS):
-                    (await self._client.open("DELETE", session | self._version)).release()
+                async with asyncio.timeout(CLOSE_SECONDS):
+                    (await self._client.open(self._owner(), "DELETE", session | self._version)).release()
 
     def _answer(self, status: int, body: bytearray, request_id: RequestId) -> Response:
         try:
@@ -133,7 +144,9 @@ class StreamableHttp:
             else status_error(status)
         )
 
-    async def _follow(self, response: HttpResponse, request_id: RequestId, headers: Headers) -> Response:
+    async def _follow(
+        self, response: HttpResponse, request_id: RequestId, headers: Headers, principal: Principal
+    ) -> Response:
         """Read a request's stream up to its response, resuming it where a legacy server allows that."""
         last_id, delay, fruitless = None, RESUME_SECONDS, 0
         stream: HttpResponse | None = response
@@ -147,11 +160,13 @@ class StreamableHttp:
             if last_id is None or fruitless >= MAX_FRUITLESS_RESUMES or headers.get(names.VERSION) == MODERN:
                 raise OutcomeUnknown("ended its stream without an answer")
             await asyncio.sleep(delay)
-            stream = await self._reopen({**_GET, **self._session, **headers, "Last-Event-ID": last_id})
+            stream = await self._reopen(
+                principal, {**_GET, **self._session, **headers, "Last-Event-ID": last_id}
+            )
 
-    async def _reopen(self, headers: Headers) -> HttpResponse | None:
+    async def _reopen(self, principal: Principal, headers: Headers) -> HttpResponse | None:
         with suppress(UpstreamError):
-            response = await self._client.open("GET", headers)
+            response = await self._client.open(principal, "GET", headers)
             if response.is_stream:
                 return response
             response.release()
@@ -187,7 +202,7 @@ class StreamableHttp:
             self.peer.receive(self, message, during)
 
 
-def _message(event: sse.Event) -> Message | None:
+def _message(event: sse.SseEvent) -> Message | None:
     if event.name != "message":
         return None
     if isinstance(event.data, Oversized):
@@ -205,5 +220,5 @@ def _resume_point(parser: sse.EventParser) -> str | None:
 async def _finish(response: HttpResponse) -> None:
     """Wait for the end of an answered stream, so that its connection can be used again."""
     with response, suppress(TimeoutError, Broken):
-        async with asyncio.timeout(FAREWELL_SECONDS):
+        async with asyncio.timeout(CLOSE_SECONDS):
             await response.next_chunk()

@@ -4,3 +4,7 @@ It has what the conformance suite's scenarios ask of a server, and a few tools f
 
     python -m tests.servers.sdk {modern,legacy,both} {stdio,http,sse} [PORT]
 """
+
+import gc
+
+gc.set_threshold(100_000)  # it starts often, and importing the SDK makes that many objects

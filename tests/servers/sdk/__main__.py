@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 import warnings
@@ -139,6 +140,7 @@ def main(era, transport, port=None):
     warnings.simplefilter("ignore")  # logging, sampling and roots are deprecated, and still to be bridged
     logging.disable(logging.WARNING)
     server = build(era)
+    gc.freeze()  # or its exit would take a while
     if transport == "stdio":
         anyio.run(serve_stdio, server, era)
     else:

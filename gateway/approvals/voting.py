@@ -1,0 +1,50 @@
+"""A person's vote on a held call, wherever it is cast."""
+
+from typing import Literal
+
+import structlog
+
+from gateway.approvals.decision import Decision, DecisionRecord, IllegalTransition, Vote
+from gateway.approvals.proposals import Proposals
+from gateway.approvals.store import DecisionStore, Revised
+from gateway.approvals.voiding import Voiding
+from gateway.base.clock import Clock
+from gateway.base.errors import Forbidden, WrongState, not_found
+from gateway.base.principal import Principal
+
+log = structlog.get_logger()
+
+
+class Voting:
+    def __init__(
+        self, decisions: DecisionStore, voiding: Voiding, proposals: Proposals, clock: Clock
+    ) -> None:
+        self._decisions = decisions
+        self._voiding = voiding
+        self._proposals = proposals
+        self._clock = clock
+
+    async def vote(
+        self, voter: Principal, decision_id: str, verdict: Literal["approve", "deny"], reason: str | None
+    ) -> Decision:
+        def count(record: DecisionRecord) -> Revised:
+            if objection := record.decision.objection_to(voter):
+                raise Forbidden(objection)
+            cast = Vote(voter.id, verdict, (reason or "").strip() or None, self._clock.moment())
+            voted = record.after_vote(cast, self._clock.moment(self._decisions.settings.expire))
+            if verdict == "approve" and any(earlier.by == voter.id for earlier in record.decision.votes):
+                raise WrongState("already_voted", "You have approved this; it needs someone else too")
+            return voted, ()
+
+        if (record := await self._decisions.get(decision_id)) and record.decision.objection_to(voter) is None:
+            await self._voiding.checked(record, "fresh" if verdict == "approve" else "local")
+        try:
+            record = await self._decisions.change(decision_id, count, self._proposals.conclude)
+        except IllegalTransition as error:
+            raise WrongState("already_settled", str(error)) from None
+        if record is None:
+            raise not_found("decision")
+        log.info(
+            "vote cast", decision_id=decision_id, verdict=verdict, by=voter.id, status=record.decision.status
+        )
+        return record.decision

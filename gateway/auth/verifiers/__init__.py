@@ -1,0 +1,1 @@
+"""One verifier for each kind of credential. The authenticator has the list."""

@@ -1,0 +1,43 @@
+"""The keys that the gateway has minted."""
+
+import math
+
+from cachetools import LRUCache
+
+from gateway.auth.grant import Grant
+from gateway.auth.keys import ID_PREFIX, PREFIXES, Keys
+from gateway.base.principal import Principal
+from gateway.base.signals import Signal
+
+MAX_CACHED = 10_000
+
+_SECRET_PREFIXES = tuple(PREFIXES.values())
+
+
+class ApiKeyVerifier:
+    cache_seconds = 0.9  # and so how long a key that another process has revoked can outlive that
+    is_stored = True
+
+    def __init__(self, keys: Keys, changes: Signal[[]]) -> None:
+        self._keys = keys
+        self._changes = changes
+        self._revoked: LRUCache[str, bool] = LRUCache(MAX_CACHED)  # by id, until any credential changes
+        changes.connect(self._revoked.clear)
+
+    def accepts(self, secret: str, hashed: str) -> bool:
+        return secret.startswith(_SECRET_PREFIXES)
+
+    async def verify(self, secret: str, hashed: str) -> Grant:
+        key = await self._keys.use(hashed)
+        return Grant(key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf)
+
+    def issued(self, credential: str) -> bool:
+        return credential.startswith(ID_PREFIX)
+
+    async def current(self, principal: Principal, *, afresh: bool) -> Principal | None:
+        key_id = principal.credential or ""
+        if afresh or (revoked := self._revoked.get(key_id)) is None:
+            changes, revoked = self._changes.count, await self._keys.is_revoked(key_id)
+            if changes == self._changes.count:
+                self._revoked[key_id] = revoked
+        return None if revoked else principal

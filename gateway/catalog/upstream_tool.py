@@ -1,0 +1,68 @@
+"""An upstream's tool as it is now, for a call that was held a while ago."""
+
+from msgspec import Struct
+
+from gateway.catalog.target import Target
+from gateway.protocol.call import Caller
+from gateway.protocol.errors import Refusal
+from gateway.upstream.errors import Unavailable
+from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing
+from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.registry import UpstreamRegistry
+from gateway.upstream.server import Upstream
+
+
+class UpstreamTool(Struct, frozen=True):
+    """A Target from here is "withheld" if the upstream no longer offers the tool."""
+
+    upstream: Upstream
+    name: str  # the upstream's own
+
+    @property
+    def destination(self) -> str:
+        return self.upstream.destination
+
+    async def require_up(self) -> None:
+        await self.upstream.health.settled()
+        if self.upstream.health.state == "down":
+            raise self._refusal(self.upstream.health.unavailable())
+
+    async def listed_since(self, caller: Caller, since: float, *, own: bool) -> Target | None:
+        """By a list from that time or later. None unless one is to be had promptly, and starts no process."""
+        listing = await self.upstream.tools_since(caller, since, own=own)
+        return None if listing is None else self._in(listing)
+
+    async def last_listed(self, caller: Caller) -> Target:
+        return self._in((await self.upstream.listing(TOOLS, caller, "known")).listing or EMPTY)
+
+    async def listed_now(self, caller: Caller) -> Target:
+        """By the process that would take the caller's call. Raises Refusal if that gives no list."""
+        try:
+            return self._in(await self.upstream.tools_for_call(caller))
+        except Unavailable as error:
+            raise self._refusal(error) from None
+
+    def unlisted(self) -> Target:
+        return self._in(EMPTY)
+
+    def _in(self, listing: Listing) -> Target:
+        item = listing.by_name.get(self.name)
+        forwarded = self.upstream.settings.unlisted_tools == "forward" and self.name not in listing.withheld
+        return Target(TOOLS, self.upstream, self.name, item, "callable" if item or forwarded else "withheld")
+
+    def _refusal(self, error: Unavailable) -> Refusal:
+        return Refusal("upstream_unavailable", f"The server '{self.upstream.name}' {error}")
+
+
+class UpstreamTools:
+    def __init__(self, upstreams: UpstreamRegistry) -> None:
+        self._upstreams = upstreams
+
+    def find(self, upstream: str, tool: str) -> UpstreamTool | None:
+        """`tool` is `<upstream>__<original name>`. None if there is no such upstream."""
+        found = self._upstreams.by_name.get(upstream)
+        return UpstreamTool(found, tool.removeprefix(upstream + SEPARATOR)) if found else None
+
+    def destination_of(self, tool: str) -> str | None:
+        found = self.find(tool.partition(SEPARATOR)[0], tool)
+        return found.destination if found else None

@@ -1,0 +1,39 @@
+"""One stored event for each `tools/call`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway.activity.events import LOG
+from gateway.activity.recorder import Consequences, EventObserver, Recorder
+from gateway.activity.routes import activity_routes
+from gateway.catalog.builtin import BuiltinTool
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+
+
+@dataclass(kw_only=True)
+class ActivityFeature(Feature):
+    recorder: Recorder
+
+
+async def open_activity(
+    core: Core,
+    tools: Sequence[BuiltinTool],
+    observers: Sequence[EventObserver],
+    consequences: Sequence[Consequences],
+) -> ActivityFeature:
+    settings, store, clock = core.settings.activity, core.store, core.clock
+    kept = {tool.name: tool.recorded for tool in tools if tool.recorded is not None}
+    return ActivityFeature(
+        routes=activity_routes(store, clock),
+        jobs=[core.housekeeping(lambda: store.trim(LOG, before=clock.now() - settings.retention))],
+        recorder=Recorder(
+            settings,
+            core.journal,
+            core.redactor,
+            clock,
+            kept=kept,
+            observers=observers,
+            consequences=consequences,
+        ),
+    )

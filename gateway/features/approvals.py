@@ -1,0 +1,104 @@
+"""Holds a call for a person's decision, and then runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from gateway.approvals import steps
+from gateway.approvals.checks import ApprovalChecks
+from gateway.approvals.executions import event_if_abandoned
+from gateway.approvals.feed import DecisionFeed
+from gateway.approvals.proposals import Proposals
+from gateway.approvals.receipts import GUIDANCE
+from gateway.approvals.results import ResultStore
+from gateway.approvals.routes import approval_routes
+from gateway.approvals.runner import Runner
+from gateway.approvals.service import Approvals
+from gateway.approvals.store import QUEUE, RUN_CHECK_SECONDS, DecisionStore, Observer
+from gateway.approvals.tools import approval_tools, decision_task
+from gateway.approvals.trust import TrustStore
+from gateway.approvals.upgrade import bind_destinations
+from gateway.approvals.voiding import Voiding
+from gateway.approvals.voting import Voting
+from gateway.catalog.builtin import BuiltinTool, BuiltinTools
+from gateway.catalog.upstream_tool import UpstreamTools
+from gateway.features.activity import ActivityFeature
+from gateway.features.auth import AuthFeature
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.features.policy import PolicyFeature
+from gateway.features.upstreams import UpstreamsFeature
+from gateway.pipeline.call import OptionalStep, Step, Steps
+from gateway.pipeline.chain import Pipeline
+from gateway.pipeline.task_methods import OwnTasks
+from gateway.store.due import DueJobs
+from gateway.store.sweeper import Sweeper
+from gateway.store.table import index
+from gateway.telemetry.metrics import Gauge
+
+
+@dataclass(kw_only=True)
+class ApprovalsFeature(Feature):
+    resume: Step
+    hold: OptionalStep
+    feed: DecisionFeed
+    as_task: OwnTasks
+
+
+async def open_approvals(
+    core: Core,
+    auth: AuthFeature,
+    policy: PolicyFeature,
+    upstreams: UpstreamsFeature,
+    activity: ActivityFeature,
+    tools: Sequence[BuiltinTool],
+    execute_steps: Steps,
+    observers: Sequence[Observer],
+) -> ApprovalsFeature:
+    """`tools` are the built-in ones that a rule can hold."""
+    settings, store, clock = core.settings, core.store, core.clock
+    recorder, execute = activity.recorder, Pipeline(execute_steps)
+    feed, trust = DecisionFeed(store), TrustStore(store, clock)
+    core.stack.callback(await feed.open())
+    confidential = {tool.name for tool in tools if tool.recorded is not None}
+    results = ResultStore(settings.approvals, confidential, core.sealer, store, clock)
+    decisions = DecisionStore(
+        settings.approvals,
+        settings.activity.retention,
+        results,
+        store,
+        feed,
+        clock,
+        observers=[trust.observe, partial(event_if_abandoned, recorder), *observers],
+        on_commit=recorder.committed,
+    )
+    upstream_tools = UpstreamTools(upstreams.registry)
+    checks = ApprovalChecks(
+        BuiltinTools(tools), upstream_tools, upstreams.content, policy.current, auth.revocations, clock
+    )
+    voiding = Voiding(decisions, checks.while_open)
+    voting = Voting(decisions, voiding, Proposals(checks, execute, results, recorder), clock)
+    runner = Runner(decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls)
+    approvals = Approvals(decisions, runner, voiding, trust, feed, auth.keys, settings.server.base_url, clock)
+    due = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
+    core.stack.push_async_callback(due.close)
+    pending = partial(decisions.records.count, index("pending_approval"))
+    return ApprovalsFeature(
+        routes=approval_routes(decisions, voiding, voting, trust, policy.current),
+        tools=approval_tools(approvals, decisions, policy.current),
+        instructions=[lambda caller: GUIDANCE if policy.current.can_hold(caller) else None],
+        gauges=[Gauge("mcp_gateway_pending_decisions", "Calls that wait for a person.", pending)],
+        jobs=[
+            Sweeper(partial(bind_destinations, decisions, trust, upstream_tools.destination_of), clock).run,
+            # Two sweeps, so that a slow server delays no revocation. A reload changes credentials too.
+            Sweeper(partial(voiding.sweep, "local"), clock, auth.authenticator.changes).run,
+            Sweeper(partial(voiding.sweep, "tools"), clock, upstreams.changes.tools_changed).run,
+            auth.on_withdrawal(runner.stop_all),
+        ],
+        on_start=[due.start],
+        on_drain=[feed.stop],
+        resume=steps.resume(approvals),
+        hold=steps.hold(approvals),
+        feed=feed,
+        as_task=partial(decision_task, approvals, decisions),
+    )

@@ -1,0 +1,89 @@
+"""What every feature stands on: the settings, the store, the gateway's secret and its other processes."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import structlog
+from msgspec import Raw
+
+from gateway import __version__
+from gateway.activity.journal import Journal
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
+from gateway.base.sealing import Fingerprints, Sealer
+from gateway.cluster.relay import Relay
+from gateway.cluster.upgrade import upgrade_store
+from gateway.features.feature import Feature, Job
+from gateway.protocol.fields import raw
+from gateway.settings.model import Settings
+from gateway.store.contract import Store, StoreError
+from gateway.store.engines import open_store
+from gateway.store.secret import stored_secret
+
+log = structlog.get_logger()
+
+HOUSEKEEPING_SECONDS = 60.0
+
+
+@dataclass(kw_only=True)
+class Core(Feature):
+    settings: Settings  # as at the start; Gateway.reload passes on those that can change
+    clock: Clock
+    stack: AsyncExitStack  # a part is closed before those that were put here ahead of it
+    store: Store
+    journal: Journal
+    relay: Relay
+    secret: bytes
+    sealer: Sealer
+    fingerprints: Fingerprints
+    redactor: Redactor
+    server_info: Raw
+    background: Background = field(default_factory=Background)
+    calls: Background = field(default_factory=Background)  # those that no HTTP request here is waiting for
+
+    def housekeeping(self, remove_expired: Callable[[], Awaitable[None]]) -> Job:
+        async def repeat() -> None:
+            while True:
+                try:
+                    await remove_expired()
+                except StoreError as error:
+                    log.warning("cannot remove expired data", reason=str(error))
+                await self.clock.sleep(
+                    min(HOUSEKEEPING_SECONDS, max(self.settings.activity.retention / 2, 1))
+                )
+
+        return repeat
+
+    async def check_ready(self) -> None:
+        await self.store.ping()
+        if self.journal.failing:
+            raise StoreError("activity cannot be written")
+
+
+async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> Core:
+    store = await open_store(settings.store, clock)
+    stack.push_async_callback(store.close)
+    if await upgrade_store(store):
+        log.info("store migrated", format=await store.format())
+    for risk in await store.risks():
+        log.warning("the store may lose data", reason=risk)
+    journal = Journal(store, clock)
+    stack.push_async_callback(journal.close)
+    secret = settings.secret.encode() if settings.secret else await stored_secret(store)
+    core = Core(
+        settings=settings,
+        clock=clock,
+        stack=stack,
+        store=store,
+        journal=journal,
+        relay=Relay(store, clock),
+        secret=secret,
+        sealer=Sealer(secret, clock),
+        fingerprints=Fingerprints(secret),
+        redactor=Redactor(settings.secrets()),
+        server_info=raw({"name": settings.server.name, "version": __version__}),
+    )
+    core.jobs.append(core.housekeeping(store.sweep))
+    return core

@@ -1,0 +1,111 @@
+"""The features as one running gateway: started, reloaded and wound down."""
+
+import asyncio
+
+import structlog
+from aiohttp import web
+
+from gateway.features.auth import AuthFeature
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.features.policy import PolicyFeature
+from gateway.features.router import RouterFeature
+from gateway.http.site import build_site
+from gateway.policy.files import load_rulebook
+from gateway.policy.rulebook import Rulebook
+from gateway.settings.model import Settings
+from gateway.upstream.registry import UpstreamRegistry
+
+log = structlog.get_logger()
+
+
+def read_files(settings: Settings) -> Rulebook:
+    """The policy, and a check of the upstreams' certificates. Raises ConfigError."""
+    rulebook = load_rulebook(settings.policy.files, settings.policy.default)
+    UpstreamRegistry.check(settings.upstreams)
+    return rulebook
+
+
+class Gateway:
+    def __init__(
+        self, core: Core, auth: AuthFeature, policy: PolicyFeature, mcp: RouterFeature, features: Feature
+    ) -> None:
+        self.settings = core.settings
+        self.routes = features.routes
+        self.auth = auth
+        self.policy = policy.current
+        self.catalog = mcp.catalog
+        self.site = build_site(
+            core.settings,
+            features.routes,
+            features.http_routes,
+            auth.authentication,
+            auth.throttle,
+            core.check_ready,
+        )
+        self.site.on_shutdown.append(self._drain)
+        self._core = core
+        self._features = features
+        self._upstreams = mcp.catalog.upstreams
+        self._instructions = mcp.composer
+
+    async def start(self) -> None:
+        core = self._core
+        core.stack.push_async_callback(core.background.close)
+        core.stack.push_async_callback(core.calls.close)
+        await core.relay.join()
+        await core.store.format()  # fails if a later release began to migrate before it could see us
+        for start in self._features.on_start:
+            start()
+        for job in (*self._features.jobs, self._warn_of_policy):
+            core.background.spawn(job())
+
+    async def reload(self, settings: Settings) -> list[str]:
+        """Put new upstreams, policy, auth and instructions in force: all of them, or if it raises, none.
+        Returns which have changed."""
+        self._core.redactor.learn(settings.secrets())
+        rulebook = await asyncio.to_thread(read_files, settings)
+        old, earlier = self.settings, list(self._upstreams.by_name.values())
+        differs = {
+            "upstreams": list(settings.upstreams.items()) != list(old.upstreams.items()),
+            "policy": rulebook.source != self.policy.rulebook.source,
+            "auth": settings.auth != old.auth,
+            "instructions": settings.instructions != old.instructions,
+        }
+        if any(differs.values()):
+            await self.auth.authenticator.configure(settings.auth)
+            # Nothing below waits, so no call sees a part of the change.
+            self.auth.resource.use(settings)
+            self.policy.use(rulebook, settings.auth.anonymous)
+            self._instructions.operator = settings.instructions
+            for upstream in self._upstreams.use(settings.upstreams):
+                upstream.start()
+        if differs["upstreams"] or differs["policy"]:
+            self._upstreams.announce_change(earlier)
+            self._core.background.spawn(self._warn_of_policy())
+        self.settings = settings
+        return [name for name, changed in differs.items() if changed]
+
+    async def finish_calls(self) -> None:
+        await self._core.calls.finish()
+        self._core.relay.leave()  # only now: until here, this process's own calls needed the others' answers
+        for upstream in self._upstreams.by_name.values():
+            upstream.leave()
+        await self._core.relay.finish_serving()
+
+    def cut_off_calls(self) -> None:
+        for upstream in self._upstreams.running:
+            upstream.cut_off()
+
+    async def _drain(self, _site: web.Application) -> None:
+        for end_streams in self._features.on_drain:
+            end_streams()
+
+    async def _warn_of_policy(self) -> None:
+        rulebook = self.policy.rulebook
+        for rule, reason in rulebook.warnings():
+            log.warning("a condition may not mean what it seems to", rule=rule, reason=reason)
+        for rule, glob in (
+            await self.catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
+        ):
+            log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)

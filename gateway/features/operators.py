@@ -1,0 +1,38 @@
+"""What people and monitoring see of the other features: the console, the OpenAPI description and metrics."""
+
+from gateway.api.routes import Api
+from gateway.console.browser import Browser
+from gateway.console.sessions import ConsoleSessions
+from gateway.console.sign_in import SignIn
+from gateway.console.site import Console
+from gateway.features.approvals import ApprovalsFeature
+from gateway.features.auth import AuthFeature
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.features.telemetry import TelemetryFeature
+from gateway.features.upstreams import UpstreamsFeature
+from gateway.http.openapi import openapi_route
+
+
+async def open_operators(
+    core: Core,
+    auth: AuthFeature,
+    upstreams: UpstreamsFeature,
+    approvals: ApprovalsFeature,
+    telemetry: TelemetryFeature,
+    offered: Feature,
+) -> Feature:
+    """`offered` has the routes and gauges of all other features."""
+    server, clock = core.settings.server, core.clock
+    browser = Browser(server.base_url)
+    sessions = ConsoleSessions(auth.authenticator, core.store, clock)
+    console = Console(browser, sessions, Api(offered.routes), approvals.feed, auth.throttle, clock)
+    return Feature(
+        http_routes=[
+            openapi_route(offered.routes, server.base_url),
+            telemetry.metrics.route(
+                upstreams.registry, offered.gauges, auth.authentication, public=server.metrics == "public"
+            ),
+            *console.routes(SignIn(browser, sessions, auth.authenticator, core.sealer, clock)),
+        ]
+    )

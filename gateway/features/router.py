@@ -1,0 +1,69 @@
+"""Every MCP method, over the catalog of all upstreams and built-in tools."""
+
+from dataclasses import dataclass
+
+from gateway.base.lockstep import in_lockstep
+from gateway.catalog.builtin import BuiltinTools
+from gateway.catalog.instructions import Instructions
+from gateway.catalog.lists import Catalog
+from gateway.features.activity import ActivityFeature
+from gateway.features.approvals import ApprovalsFeature
+from gateway.features.auth import AuthFeature
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.features.policy import PolicyFeature
+from gateway.features.upstreams import UpstreamsFeature
+from gateway.pipeline.call import Steps
+from gateway.pipeline.chain import Pipeline, pass_on
+from gateway.pipeline.router import Router
+from gateway.pipeline.task_methods import TaskMethods
+from gateway.pipeline.tool_calls import ToolCalls
+
+
+@dataclass(kw_only=True)
+class RouterFeature(Feature):
+    router: Router
+    tool_calls: ToolCalls
+    catalog: Catalog
+    composer: Instructions
+
+
+async def open_router(
+    core: Core,
+    auth: AuthFeature,
+    policy: PolicyFeature,
+    upstreams: UpstreamsFeature,
+    activity: ActivityFeature,
+    approvals: ApprovalsFeature,
+    offered: Feature,
+    admit: Steps,
+    execute: Steps,
+) -> RouterFeature:
+    """`offered` has the tools and instructions of all other features."""
+    registry, content, resources = upstreams.registry, upstreams.content, upstreams.resources
+    catalog = Catalog(
+        core.settings.list_cache, registry, BuiltinTools(offered.tools), upstreams.visibility, policy.current
+    )
+    # The two added here only pause, for speed.
+    steps = [in_lockstep(pass_on, and_after=True), *admit, in_lockstep(pass_on), *execute]
+    tool_calls = ToolCalls(catalog, policy.current, content, Pipeline(steps), activity.recorder)
+    tasks = TaskMethods(upstreams.tasks, approvals.as_task, registry, content, resources)
+    composer = Instructions(offered.instructions, core.settings.instructions)
+    router = Router(
+        catalog,
+        policy.current,
+        tool_calls,
+        upstreams.forwarder,
+        content,
+        resources,
+        tasks,
+        composer,
+        upstreams.traced,
+    )
+    return RouterFeature(
+        jobs=[auth.on_withdrawal(tasks.cancel_all)],
+        router=router,
+        tool_calls=tool_calls,
+        catalog=catalog,
+        composer=composer,
+    )

@@ -1,0 +1,90 @@
+"""The MCP servers behind the gateway, and the way to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from gateway.catalog.changes import Changes
+from gateway.catalog.resources import ResourceRoutes
+from gateway.catalog.routes import upstream_routes
+from gateway.catalog.visibility import Visibility
+from gateway.features.auth import AuthFeature
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.features.policy import PolicyFeature
+from gateway.features.telemetry import TelemetryFeature
+from gateway.http.well_known import signing_keys_route
+from gateway.pipeline.call import Step
+from gateway.pipeline.content import ContentFilter, ContentFilters
+from gateway.pipeline.forwarding import Forwarder
+from gateway.pipeline.request_state import RequestStates
+from gateway.pipeline.steps.invoke import invoke
+from gateway.pipeline.tasks import TaskStore
+from gateway.protocol.call import Traced
+from gateway.upstream.auth.identity import IdentitySigner
+from gateway.upstream.registry import UpstreamRegistry
+from gateway.upstream.server import UpstreamContext
+
+
+@dataclass(kw_only=True)
+class UpstreamsFeature(Feature):
+    invoke: Step
+    registry: UpstreamRegistry
+    changes: Changes
+    visibility: Visibility
+    resources: ResourceRoutes
+    tasks: TaskStore
+    content: ContentFilters
+    forwarder: Forwarder
+    traced: Traced  # a client's request is traced like those to upstreams
+
+
+async def open_upstreams(
+    core: Core,
+    auth: AuthFeature,
+    policy: PolicyFeature,
+    telemetry: TelemetryFeature,
+    filters: Sequence[ContentFilter],
+) -> UpstreamsFeature:
+    settings, store, clock = core.settings, core.store, core.clock
+    changes, content = Changes(), ContentFilters(filters)
+    signer = IdentitySigner(core.secret, settings.server.base_url, clock)
+    registry = UpstreamRegistry(
+        UpstreamContext(
+            gateway_info=core.server_info,
+            max_tool_name=settings.server.max_tool_name,
+            response_bytes=settings.limits.response_bytes,
+            list_ttl=settings.list_cache.ttl_ms / 1000,
+            session_timeout=settings.sessions.timeout,
+            announce=partial(content.announce, changes.announce),
+            signer=signer,
+            fingerprints=core.fingerprints,
+            on_tools_fetched=changes.tools_changed.send,
+            store=store,
+            relay=core.relay,
+            clock=clock,
+            traced=telemetry.traced,
+        )
+    )
+    core.stack.push_async_callback(registry.close)
+    # Closed first, so that the calls of other processes end before their upstreams.
+    core.stack.push_async_callback(core.relay.close)
+    registry.use(settings.upstreams)
+    visibility, tasks = Visibility(policy.current), TaskStore(store, clock)
+    resources = ResourceRoutes(registry, visibility, store, clock)
+    forwarder = Forwarder(content, RequestStates(core.sealer), tasks, resources)
+    return UpstreamsFeature(
+        routes=upstream_routes(registry, policy.current, core.redactor),
+        http_routes=[signing_keys_route(signer.jwks)],
+        jobs=[auth.on_withdrawal(registry.cancel_suspended)],
+        on_start=[registry.start],
+        invoke=invoke(forwarder, store),
+        registry=registry,
+        changes=changes,
+        visibility=visibility,
+        resources=resources,
+        tasks=tasks,
+        content=content,
+        forwarder=forwarder,
+        traced=telemetry.traced,
+    )

@@ -1,0 +1,66 @@
+"""Handlers, their triggers, and the actions that they carry out."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from gateway.activity.recorder import Consequences, Recorder
+from gateway.api.routes import Api
+from gateway.approvals.store import Observer
+from gateway.base.sealing import Sealer
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.features.upstreams import UpstreamsFeature
+from gateway.outbound.addresses import resolve_name
+from gateway.store.secret import earlier_secret
+from gateway.store.table import index
+from gateway.telemetry.metrics import Gauge
+from gateway.webhooks.actions import Actions
+from gateway.webhooks.dispatcher import Dispatcher
+from gateway.webhooks.events import call_triggers, decision_triggers
+from gateway.webhooks.handlers import Handlers
+from gateway.webhooks.routes import handler_routes, trigger_routes
+from gateway.webhooks.sender import Sender
+from gateway.webhooks.tools import webhook_tools
+from gateway.webhooks.triggers import Triggers
+
+
+@dataclass(kw_only=True)
+class WebhooksFeature(Feature):
+    triggers: Triggers
+    on_call: Consequences
+
+    def on_decision(self, recorder: Recorder) -> Observer:
+        return partial(decision_triggers, self.triggers, recorder)
+
+
+async def open_webhooks(core: Core, upstreams: UpstreamsFeature) -> WebhooksFeature:
+    settings, store, clock = core.settings.webhooks, core.store, core.clock
+    sealers = [Sealer(secret, clock) for secret in (core.secret, await earlier_secret(store)) if secret]
+    handlers = Handlers(settings, sealers, store, core.relay, clock)
+    await handlers.refresh()
+    handlers.changed.connect(upstreams.changes.builtins_changed)
+    triggers = Triggers(handlers, core.settings.activity.retention, store, clock)
+    sender = Sender(settings, core.redactor, clock)
+    dispatcher = Dispatcher(settings, handlers, triggers, sender, core.settings.server.base_url, store, clock)
+    core.stack.push_async_callback(dispatcher.close)
+    routes = [
+        *handler_routes(handlers, settings.networks(), resolve_name),
+        *trigger_routes(triggers, handlers, clock),
+    ]
+    count = triggers.records.count
+    return WebhooksFeature(
+        routes=routes,
+        tools=[Actions(handlers, triggers, core.fingerprints).tool(), *webhook_tools(Api(routes), handlers)],
+        gauges=[
+            Gauge(
+                "mcp_gateway_webhook_backlog",
+                "Triggers still to be delivered.",
+                partial(count, index("pending")),
+            ),
+            Gauge("mcp_gateway_webhook_dead_letters", "Dead triggers.", partial(count, index("dead"))),
+        ],
+        jobs=[handlers.refresh_forever],
+        on_start=[dispatcher.start],
+        triggers=triggers,
+        on_call=partial(call_triggers, triggers, handlers),
+    )

@@ -1,0 +1,39 @@
+"""A `tools/call` on its way through the steps, and what a step is."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from msgspec import Struct
+
+from gateway.activity.recorder import CallRecord
+from gateway.catalog.builtin import BuiltinTool
+from gateway.catalog.target import Target
+from gateway.policy.plan import Plan, Verdict
+from gateway.protocol.call import Call, Result
+from gateway.store.contract import Write
+
+Tool = Target | BuiltinTool
+
+
+class ToolCall(Struct):
+    request: Call
+    tool: Tool
+    plan: Plan  # what policy makes of this principal and tool, whatever the arguments
+    record: CallRecord  # what its activity event will say
+    verdict: Verdict | None = None  # set by the policy step
+    # Commits what an Uncommitted answer asks for, if that must go together with other writes.
+    commit: Callable[[Result, Sequence[Write]], Awaitable[None]] | None = None
+
+
+Next = Callable[[ToolCall], Awaitable[Result]]
+# It passes the call on, answers it, or refuses it by raising Refusal.
+Step = Callable[[ToolCall, Next], Awaitable[Result]]
+
+
+class OptionalStep(Struct, frozen=True):
+    """It is left out for the plans that do not need it, and then costs their calls nothing."""
+
+    step: Step
+    is_needed: Callable[[Plan], bool]  # asked once for each plan
+
+
+Steps = list[Step | OptionalStep]

@@ -1,0 +1,1 @@
+"""The steps of a `tools/call`, one in each file. app.py puts them in order."""

@@ -1,0 +1,16 @@
+"""Judges the call's arguments by the rules. A verdict of `approve` is for the approval step to act on."""
+
+from gateway.pipeline.call import Next, ToolCall
+from gateway.policy.arguments import over_arguments
+from gateway.policy.plan import denial
+from gateway.protocol.call import Result
+
+
+async def judge(call: ToolCall, next: Next) -> Result:
+    verdict = call.plan.fixed
+    if verdict is None or verdict.effect == "approve":  # an approver must be shown arguments that can be read
+        verdict = await over_arguments(call.request.arguments, call.plan.verdict)
+    call.verdict, call.record.rule = verdict, verdict.rule.name if verdict.rule else None
+    if verdict.effect == "deny":
+        raise denial(verdict)
+    return await next(call)

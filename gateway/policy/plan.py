@@ -1,0 +1,97 @@
+"""What the rules make of one principal and one tool, prompt or resource."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from gateway.base.principal import Principal
+from gateway.policy.arguments import Arguments
+from gateway.policy.conditions import FIELDS, Condition, Facts, Unknown
+from gateway.policy.model import Category, Effect, RateLimit, Rule
+from gateway.protocol.errors import Refusal
+from gateway.protocol.tools import Hints
+
+
+class Subject(NamedTuple):
+    """What a caller wants to use."""
+
+    category: Category
+    name: str  # `<upstream>__<original name>`, or a URI
+    upstream: str
+    hints: Hints = Hints()
+    listed: bool = True  # if not, there is no telling how loosely its server reads the name
+
+    def facts(self, principal: Principal) -> Facts:
+        tool = {"tool": {"name": self.name, **asdict(self.hints)}} if self.category == "tools" else {}
+        return {**principal_facts(principal), "upstream": self.upstream, **tool}
+
+
+class Verdict(Struct, frozen=True):
+    effect: Effect
+    rule: Rule | None = None  # None: the default
+    unevaluated: str | None = None  # why its condition could not be evaluated, if that is why it matched
+
+
+class Plan(Struct, frozen=True, eq=False, weakref=True):
+    """What is left of the rules for one principal and subject, before the arguments are known."""
+
+    subject: Subject
+    facts: Facts
+    rules: tuple[tuple[Rule, Condition | bool | Unknown], ...]
+    default: Effect
+    anonymous: bool
+    limits: tuple[RateLimit, ...] = ()
+    fixed: Verdict | None = None  # set if no arguments can change it
+    usable: bool = True  # whether any arguments could get the call through
+    barred_by: str | None = None  # if not, the rule that sees to that
+
+    @classmethod
+    def allowing(cls, subject: Subject) -> "Plan":
+        """For a tool outside the rules."""
+        return cls(subject, {}, (), "allow", anonymous=False, fixed=Verdict("allow"))
+
+    @property
+    def may_hold(self) -> bool:
+        return "approve" in (self.default, *(rule.effect for rule, _ in self.rules))
+
+    def verdict(self, arguments: Arguments) -> Verdict:
+        return self.fixed or self.settle(self.outcomes(arguments))
+
+    def outcomes(self, arguments: Arguments) -> Iterator[tuple[Rule, bool | Unknown]]:
+        for rule, when in self.rules:
+            yield rule, when.evaluate(self.facts, arguments) if isinstance(when, Condition) else when
+
+    def settle(self, outcomes: Iterator[tuple[Rule, bool | Unknown]]) -> Verdict:
+        """The first match wins. A condition that cannot be evaluated fails closed: deny matches,
+        allow does not, and approve does unless a later deny does."""
+        found = None
+        for rule, outcome in outcomes:
+            doubt = outcome.why if isinstance(outcome, Unknown) else None
+            if outcome is False or (doubt and rule.effect == "allow") or (found and rule.effect != "deny"):
+                continue
+            found = Verdict(rule.effect, rule, doubt)
+            if doubt is None or rule.effect == "deny":
+                break
+        found = found or Verdict(self.default)
+        return replace(found, effect="deny") if self.anonymous and found.effect == "approve" else found
+
+
+def denial(verdict: Verdict) -> Refusal:
+    rule = verdict.rule
+    if rule is None:
+        return Refusal("denied", "No rule of the gateway's policy allows this call")
+    cause = f"The policy rule '{rule.name}' denies this call"
+    if rule.effect == "approve":
+        cause = "This call needs a person's approval, which a caller without a credential cannot ask for"
+    cause += f": {rule.reason.rstrip('. ')}" if rule.reason else ""
+    if verdict.unevaluated is None:
+        return Refusal("denied", cause, rule=rule.name)
+    advice = f"The rule could not read the arguments ({verdict.unevaluated}); check them."
+    return Refusal("denied", cause, advice, rule=rule.name)
+
+
+def principal_facts(principal: Principal) -> dict[str, Any]:
+    values = {name: getattr(principal, name) for name in FIELDS["principal"]}
+    return {"principal": {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}}

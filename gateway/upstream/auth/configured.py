@@ -1,0 +1,57 @@
+"""An upstream's credentials as its settings have them: those written there, and those from each source."""
+
+import base64
+
+from yarl import URL
+
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.settings.upstream import UpstreamSettings
+from gateway.upstream.auth.access_tokens import AccessTokens
+from gateway.upstream.auth.contract import Credential, CredentialSource
+from gateway.upstream.auth.identity import ForwardedIdentity, IdentitySigner
+from gateway.upstream.tls import tls_context
+
+
+class ConfiguredCredentials:
+    def __init__(
+        self,
+        name: str,
+        settings: UpstreamSettings,
+        signer: IdentitySigner,
+        clock: Clock,
+        background: Background,
+    ) -> None:
+        url = URL(settings.url or "")
+        address = str(url.with_user(None).with_query(None).with_fragment(None)) if settings.url else ""
+        headers = _basic_login(url) | {header.title(): value for header, value in settings.headers.items()}
+        self._written = Credential(headers, settings.env)
+        self._sources: list[CredentialSource] = []
+        if settings.oauth:
+            tls = tls_context(name, settings, and_system=True)  # its provider is often a public one
+            self._sources.append(AccessTokens(settings.oauth, address, tls, clock, background))
+        if settings.forward_identity:
+            self._sources.append(ForwardedIdentity(signer, address))
+        self.per_principal = any(source.per_principal for source in self._sources)
+
+    async def get(self, principal: Principal) -> Credential:
+        credential = self._written
+        for source in self._sources:
+            more = await source.get(principal)
+            credential = Credential({**credential.headers, **more.headers}, {**credential.env, **more.env})
+        return credential
+
+    def rejected(self, credential: Credential) -> bool:
+        return any(source.rejected(credential) for source in self._sources)
+
+    async def close(self) -> None:
+        for source in self._sources:
+            await source.close()
+
+
+def _basic_login(url: URL) -> dict[str, str]:
+    if not (url.user or url.password):
+        return {}
+    login = f"{url.user or ''}:{url.password or ''}"
+    return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}

@@ -1,0 +1,155 @@
+"""HTTP/1.1 requests on aiohttp's connection pool and response parser, without its ClientSession.
+
+This is the only file that uses what aiohttp does not document, and the reason why pyproject.toml holds
+it to one minor version. docs/architecture.md has the processor time that it saves.
+"""
+
+import asyncio
+import os
+import ssl
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
+from multidict import CIMultiDictProxy
+from yarl import URL
+
+from gateway import __version__
+from gateway.base.lockstep import in_lockstep
+from gateway.protocol import sse
+from gateway.upstream.errors import OutcomeUnknown, Unavailable
+from gateway.upstream.transports.channel import TOO_LARGE
+from gateway.upstream.transports.contract import Headers
+
+MAX_CONNECTIONS = 8192
+CONNECT_SECONDS = 5
+# Below the 5 s after which uvicorn and Node close an idle connection: a request written into one
+# that is closing cannot be told from one that ran.
+KEEP_ALIVE_SECONDS = 3
+READ_BUFFER_BYTES = 1 << 19
+_CONNECT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
+_BREAKS = (aiohttp.ClientError, aiohttp.EofStream, HttpProcessingError, OSError)
+
+
+class Broken(OutcomeUnknown):
+    """The connection failed partway."""
+
+
+class HttpResponse:
+    """Its body is still to be read. Use it in a `with` block, or release it."""
+
+    def __init__(
+        self, status: int, headers: CIMultiDictProxy[str], body: aiohttp.StreamReader, connection: Connection
+    ) -> None:
+        self.status = status
+        self.headers = headers
+        self._body = body
+        self._connection = connection
+
+    def __enter__(self) -> "HttpResponse":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def is_stream(self) -> bool:
+        return self.status == 200 and self.headers.get("Content-Type", "").startswith(sse.CONTENT_TYPE)
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._body.is_eof()
+
+    async def next_chunk(self) -> bytes:
+        """Empty at the end."""
+        try:
+            return await self._body.readany()
+        except _BREAKS:
+            raise Broken("broke the connection in the middle of its answer") from None
+
+    async def read(self, limit: int) -> bytearray:
+        body = bytearray()
+        while not self._body.at_eof():
+            body += await self.next_chunk()
+            if len(body) > limit:
+                raise OutcomeUnknown(TOO_LARGE)
+        return body
+
+    def release(self) -> None:
+        """The connection is used again only if both the request and the response went through whole."""
+        transport = self._connection.transport
+        if transport is not None and transport.get_write_buffer_size():
+            _abort(self._connection)
+        self._connection.release()
+
+
+class HttpPool:
+    """The connections to one origin."""
+
+    def __init__(self, origin: URL, tls: ssl.SSLContext | None) -> None:
+        self._own = {"Host": origin.host_port_subcomponent or "", "User-Agent": f"mcp-gateway/{__version__}"}
+        self._parsing: WeakSet[object] = WeakSet()  # connections that have their parser
+        self._pool = aiohttp.TCPConnector(
+            limit=MAX_CONNECTIONS, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls or True
+        )
+        self._origin = aiohttp.ClientRequest("GET", origin, loop=asyncio.get_running_loop())
+        self._send = in_lockstep(self._write_and_wait)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def request(self, method: str, url: URL, headers: Headers, body: bytes) -> HttpResponse:
+        """Raises Unavailable if nothing was written, and otherwise Broken."""
+        length = f"Content-Length: {len(body)}\r\n" if body else ""
+        head = f"{method} {url.raw_path_qs} HTTP/1.1\r\n{_lines({**self._own, **headers})}{length}\r\n"
+        try:
+            connection = await self._pool.connect(self._origin, [], _CONNECT)
+        except TimeoutError:
+            raise Unavailable(f"did not accept a connection within {CONNECT_SECONDS} s") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unavailable(f"is unreachable ({_cause(error)})") from None
+        try:
+            return await self._send(connection, head.encode() + body)
+        except BaseException as error:
+            _abort(connection)
+            if isinstance(error, _BREAKS):
+                raise Broken("broke the connection before it answered") from None
+            raise
+
+    async def _write_and_wait(self, connection: Connection, request: bytes) -> HttpResponse:
+        protocol, transport = connection.protocol, connection.transport
+        if protocol is None or transport is None or transport.is_closing():
+            raise Unavailable("closed the connection at once")
+        if protocol not in self._parsing:
+            protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
+            self._parsing.add(protocol)
+        transport.write(request)
+        message, content = await protocol.read()
+        while message.code < 200:  # an interim response
+            message, content = await protocol.read()
+        return HttpResponse(message.code, message.headers, content, connection)
+
+
+def _lines(headers: Headers) -> str:
+    """Every header passes here, so no text from a client or a server can start a line of its own."""
+    lines = list(map(": ".join, headers.items()))
+    if not "".join(lines).isprintable():
+        raise Unavailable("needs a header that HTTP cannot carry")
+    return "\r\n".join([*lines, ""])
+
+
+def _abort(connection: Connection) -> None:
+    if connection.transport is not None:
+        connection.transport.abort()  # closing would first try to send what is left
+    connection.close()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its TLS certificate is not trusted"
+    if isinstance(error, ssl.SSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its name does not resolve"
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else "no connection"

@@ -1,0 +1,90 @@
+"""Data that a release has stored opens, whole.
+
+format_1/ is one store, made by commit 0927304: as its `store export`, and as a dump of its SQLite file.
+facts.json has what that gateway answered, its policy, and the key and ids that its caller was given.
+"""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from gateway.store import formats
+from gateway.store.engines import open_store
+from tests.servers.puppet import tool
+from tests.support.cli import cli
+from tests.support.wire import TASKS, outcome_of, text_of
+
+RELEASED = Path(__file__).with_name("format_1")
+FACTS = json.loads((RELEASED / "facts.json").read_text())
+TABLES = {json.loads(line).get("table") for line in (RELEASED / "export.jsonl").read_text().splitlines()}
+
+
+@pytest.fixture(params=["as it is", "through one more migration"])
+def expected_format(request, monkeypatch):
+    if request.param != "as it is":
+        keeping = dict.fromkeys(TABLES - {None, "gateway"}, lambda record: [record])
+        monkeypatch.setitem(formats.MIGRATIONS, formats.latest_format() + 1, keeping)
+    return formats.latest_format()
+
+
+@pytest.fixture
+async def upgraded(request, serve, puppet, clock, monkeypatch, tmp_path, store_url, expected_format):
+    """A gateway on that store, a minute after it was made."""
+    clock.advance(FACTS["time"] + 60 - clock.now())
+    if request.param == "file":
+        with closing(sqlite3.connect(tmp_path / "gateway.db")) as db:
+            db.executescript((RELEASED / "store.sql").read_text())
+    else:
+        monkeypatch.setattr("gateway.cli.actions.store.Clock", lambda: clock)
+        (tmp_path / "import.yaml").write_text(json.dumps({"store": store_url, "upstreams": {}}))
+        imported = await cli("store", "import", RELEASED / "export.jsonl", "-c", tmp_path / "import.yaml")
+        assert imported.status == 0, imported.err
+    tools = [tool("echo", description="Echoes."), tool("job")]
+    upstream = await puppet("modern", tools, extensions=TASKS["extensions"])
+    upstream.on["tasks/get"] = lambda turn: {
+        "taskId": "t1",
+        "status": "working",
+        "asked": turn.params["taskId"],
+    }
+    # Its handler's address is that of a server which is long gone.
+    monkeypatch.setattr("gateway.webhooks.dispatcher.Dispatcher.start", lambda _: None)
+    return await serve({"up": upstream}, FACTS["policy"], memory={}, approvals={"hold": "1ms"})
+
+
+every_way = pytest.mark.parametrize(
+    ("upgraded", "store_url"), [("file", "sqlite"), ("export", "sqlite"), ("export", "redis")], indirect=True
+)
+
+
+@every_way
+async def test_every_list_has_what_it_had(upgraded, store_url, clock, expected_format):
+    for route, before in FACTS["answers"].items():
+        now = (await upgraded.get(route))["items"]
+        assert before and [{key: item[key] for key in before[0]} for item in now] == before, route
+    store = await open_store(store_url, clock)
+    assert await store.format() == expected_format
+    await store.close()
+
+
+@every_way
+async def test_its_work_goes_on(upgraded):
+    client, held = upgraded.wire("modern", FACTS["key"]), FACTS["decisions"]
+    assert await upgraded.decide(held["pending_approval"]) == 200
+    for status, number in (("pending_approval", 1), ("approved", 2), ("completed", 11)):
+        assert json.loads(text_of(await client.collect(held[status]))) == {"n": number}
+    assert outcome_of(await client.collect(held["denied"])) == "denied"
+    assert json.loads(text_of(await client.call("up__echo", n=12))) == {"n": 12}  # by earned trust
+    assert outcome_of(await client.call("up__job")) == "rate_limited"
+    assert await upgraded.decide(FACTS["proposal"]) == 200
+    assert await upgraded.status(FACTS["proposal"]) == "completed"
+
+    found = await client.call("memory__search", query="When do deploys go out?")
+    assert [hit["memory"] for hit in found["structuredContent"]["items"]] == ["Deploys go out on Tuesdays."]
+    polling = upgraded.wire("modern", FACTS["key"], capabilities=TASKS)
+    assert (await polling.result("tasks/get", taskId=FACTS["task"]))["asked"] == "t1"
+    session = upgraded.wire("legacy", FACTS["key"], path="/mcp/up")
+    session.session = FACTS["session"]
+    assert json.loads(text_of(await session.call("echo", n=0))) == {"n": 0}
