@@ -5,8 +5,8 @@ and only then the next, is quicker than running each call through; docs/architec
 It decides nothing, and the gateway is correct without it.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from typing import TypeVar, TypeVarTuple
 
 # The first of a burst is alone too, and must not run ahead of the rest.
@@ -14,6 +14,12 @@ QUIET_AFTER = 4
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
+
+
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    """What `asyncio.sleep(0)` does, in one frame fewer."""
+    yield
 
 
 def in_lockstep(
@@ -29,10 +35,10 @@ def in_lockstep(
         inside += 1
         try:
             if alone_in_a_row < QUIET_AFTER:
-                await asyncio.sleep(0)
+                await _next_turn()
             result = await function(*arguments)
             if and_after and alone_in_a_row < QUIET_AFTER:
-                await asyncio.sleep(0)
+                await _next_turn()
             return result
         finally:
             inside -= 1

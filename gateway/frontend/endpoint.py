@@ -55,12 +55,13 @@ class EndpointHandler:
         self._limits = limits
         self._find_endpoint = find_endpoint
         self._throttle = throttle
-        self._modern = modern
+        self._post_modern = in_lockstep(modern.post, and_after=True)
+        self._post_legacy = in_lockstep(legacy.post, and_after=True)
         self._legacy = legacy
         self._tool_calls = tool_calls
 
     def routes(self, path: str, authentication: Authentication) -> list[web.RouteDef]:
-        post = in_lockstep(self._post, and_after=True)
+        post = in_lockstep(self._post)
         handlers = {"POST": post, "GET": self._get_or_delete, "DELETE": self._get_or_delete}
         return [
             web.RouteDef(
@@ -142,9 +143,9 @@ class EndpointHandler:
         if route is None:
             return web.Response(status=202)
         if isinstance(route, Legacy):
-            return await self._legacy.post(exchange, route.version, body)
+            return await self._post_legacy(exchange, route.version, body)
         exchange.open_request.is_stream = route.request.method == "subscriptions/listen"
-        return await self._modern.post(exchange, route)
+        return await self._post_modern(exchange, route)
 
     async def _record(
         self, http: web.Request, principal: Principal, size: int, body: Message | list[Raw], outcome: Outcome

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
 from gateway.base.sealing import Fingerprints
 from gateway.cluster.relay import Relay
@@ -107,6 +108,7 @@ class Upstream:
         router = self._router = SessionRouter(
             context, self._keys, shared.session_timeout, shared.store, shared.relay
         )
+        self._route = in_lockstep(router.call, and_after=True)
         rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
         self.lists = Lists(context, router, self._keys, rename, shared.list_ttl, shared.on_tools_fetched)
         self.health = Health(context, router.pool, router.probe_connection)
@@ -202,12 +204,12 @@ class Upstream:
         try:
             key = self._key(caller)
             try:
-                return await self._router.call(key, call, tool)
+                return await self._route(key, call, tool)
             except PeerError as error:
                 stale = error.code == HEADER_MISMATCH and key.era == "modern"
                 if not stale or (newer := await self._newer_traits(call)) in (None, tool):
                     raise
-            return await self._router.call(key, call, newer)  # refused unrun, for an old schema's headers
+            return await self._route(key, call, newer)  # refused unrun, for an old schema's headers
         except UpstreamError as error:
             raise self.refusal(error) from None
         finally:
