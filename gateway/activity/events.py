@@ -1,9 +1,10 @@
-"""The activity event, and how it is found again."""
+"""The activity event."""
 
 from datetime import datetime
 from typing import Literal
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from gateway.base.principal import Kind, Role
 
@@ -55,15 +56,9 @@ class Event(Struct, kw_only=True):
     trace_id: str | None
     arguments: Raw
     facts: Facts | None = None
+    owner: str | None = None  # of the principal, if that is an agent
 
 
-def tags(*, principal: str | None, tool: str | None, outcome: str | None) -> tuple[str, ...]:
-    """The log's tags for these values, likely rarest first."""
-    found = []
-    if tool is not None:
-        found.append(f"tool:{tool}".replace("\0", " "))
-    if principal is not None:
-        found.append(f"principal:{principal}")
-    if outcome is not None:
-        found.insert(len(found) if outcome == "ok" else 0, f"outcome:{outcome}")
-    return tuple(found)
+def without_arguments(event: Event) -> Event:
+    """With their size instead."""
+    return replace(event, arguments=Raw(b'"[%d bytes]"' % len(event.arguments)))

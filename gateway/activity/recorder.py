@@ -13,7 +13,7 @@ from msgspec import Raw, Struct, field
 from msgspec.json import decode
 from msgspec.structs import astuple
 
-from gateway.activity.events import LOG, Event, Facts, Outcome, tags
+from gateway.activity.events import LOG, Event, Facts, Outcome, without_arguments
 from gateway.activity.journal import Journal
 from gateway.base.clock import Clock
 from gateway.base.redaction import MASK, Redactor
@@ -52,6 +52,7 @@ class CallRecord(Struct):
     trust_id: str | None = None  # the earned trust that let it pass
     hints: Hints | None = None
     listed: bool = False  # if not, the tool's name is only the caller's word
+    recorded: bool = False  # its event has gone with another commit
     started: float = field(default_factory=time.perf_counter)
 
     def take_changes(self, before: "CallRecord", after: "CallRecord") -> None:
@@ -98,23 +99,28 @@ class Recorder:
         self._redactor = redactor
         self._clock = clock
 
-    @property
-    def has_room(self) -> bool:
-        """False while the store is down and the backlog is full: no new call may start."""
-        return not (self._journal.failing and self._journal.full)
+    def has_room(self, call: Call) -> bool:
+        """False while the store is down and the backlog is full: the call may not start."""
+        return not self._journal.is_stuck(self._expected_size(call))
 
-    @property
-    def keeps_up(self) -> bool:
-        return not self._journal.full
+    def keeps_up_with(self, call: Call) -> bool:
+        return not self._journal.is_full(self._expected_size(call))
 
     def record(
         self, record: CallRecord, outcome: Outcome, result: Result | None = None
     ) -> asyncio.Future[None]:
         """Await the future before replying. The event is written even if nobody does."""
-        event = self._event(record, outcome, result)
+        return self.store(self.take_over(record, outcome, result))
+
+    def take_over(self, record: CallRecord, outcome: Outcome, result: Result | None) -> list[Write]:
+        """The event of a call, for whoever will commit it together with something else."""
+        event, record.recorded = self._event(record, outcome, result), True
         for observe in self._observers:
             observe(event, record.listed)
-        return self._journal.add(self._writes(event))
+        return self._writes(event)
+
+    def store(self, event: Sequence[Write]) -> asyncio.Future[None]:
+        return self._journal.add(event, self._shortened)
 
     def execution(self, record: CallRecord, outcome: Outcome, result: Result | None) -> list[Write]:
         """The event of an approved call that ran outside its own request, to commit with its decision."""
@@ -126,8 +132,16 @@ class Recorder:
         """Tell the observers of any execution among writes that have been stored."""
         for write in writes:
             if isinstance(write, Append) and write.log == LOG:
-                for observe in self._observers:
-                    observe(decode(write.value, type=Event), True)
+                event = decode(write.value, type=Event)
+                for observe in self._observers if event.type == "execution" else ():
+                    observe(event, True)
+
+    def _expected_size(self, call: Call) -> int:
+        return call.size if self._keep == "full" else 0
+
+    def _shortened(self, writes: Sequence[Write]) -> list[Write]:
+        assert isinstance(writes[0], Append)
+        return self._writes(without_arguments(decode(writes[0].value, type=Event)))
 
     def _event(self, record: CallRecord, outcome: Outcome, result: Result | None) -> Event:
         call, now = record.call, self._clock.now()
@@ -155,6 +169,7 @@ class Recorder:
             trace_id=trace[1] if trace else None,
             arguments=raw(self._arguments(call, tool)),
             facts=Facts(*who, *astuple(record.hints)) if record.hints else None,
+            owner=principal.owner,
         )
 
     def redacted(self, tool: str | None, arguments: Raw) -> Any:
@@ -170,8 +185,7 @@ class Recorder:
         return call.arguments if self._keep == "full" else None
 
     def _writes(self, event: Event) -> list[Write]:
-        labels = tags(principal=event.principal, tool=event.tool, outcome=event.outcome)
-        writes: list[Write] = [Append(LOG, event.time.timestamp(), encode(event), labels)]
+        writes: list[Write] = [Append(LOG, event.time.timestamp(), encode(event))]
         for consequences in self._consequences:
             writes += consequences(event)
         return writes

@@ -1,73 +1,80 @@
 """`/v1/activity`."""
 
-import asyncio
+import math
 import re
+from typing import Annotated, get_args
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from gateway.activity.events import LOG, Event, Outcome, tags
-from gateway.activity.summary import MAX_EVENTS, Summary, Tally
-from gateway.api.paging import Listed, PageQuery, bad_cursor, listed
+from gateway.activity.events import Event, Outcome
+from gateway.activity.filters import Filter
+from gateway.activity.index import ActivityIndex
+from gateway.activity.listing import newest
+from gateway.activity.summary import Summary, summarize
+from gateway.api.paging import Limit, Listed, bad_cursor, listed, position_in
 from gateway.api.routes import Route
 from gateway.api.times import moment_in
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
-from gateway.store.contract import LogEntry, Store
+from gateway.store.contract import Store
 
-SLICE = 500
+Name = Annotated[str, Meta(max_length=1000, pattern=r"^[^\0]*$")]
+
+_NOT_FAILED: frozenset[Outcome] = frozenset({"ok", "input_required", "task", "pending_approval"})
 _decode = msgspec.json.Decoder(Event).decode
 
 
-class ActivityQuery(PageQuery):
-    principal: str | None = None
-    tool: str | None = None
-    outcome: Outcome | None = None
-    since: str | None = None
-
-
 class SummaryQuery(Struct, forbid_unknown_fields=True):
-    principal: str | None = None
-    tool: str | None = None
-    outcome: Outcome | None = None
-    since: str = "24h"
+    principal: Name | None = None
+    owner: Annotated[Name | None, Meta(description="A user, together with their agents.")] = None
+    tool: Annotated[Name | None, Meta(description="`<upstream>__<original name>`, or a glob.")] = None
+    upstream: Name | None = None
+    rule: Name | None = None
+    outcome: list[Outcome] = []
+    failed: bool | None = None
+    since: str | None = None
+    until: str | None = None
 
 
-def activity_routes(store: Store, clock: Clock) -> list[Route]:
-    async def read(
-        caller: Principal,
-        query: ActivityQuery | SummaryQuery,
-        since: float | None,
-        after: int | None,
-        limit: int,
-    ) -> list[LogEntry]:
-        if not caller.is_admin and query.principal not in (None, caller.id):
-            return []
-        principal = query.principal if caller.is_admin else caller.id
-        wanted = tags(principal=principal, tool=query.tool, outcome=query.outcome)
-        return await store.read(LOG, limit=limit, tags=wanted, since=since, after=after, descending=True)
+class ActivityQuery(SummaryQuery):
+    limit: Limit = 100
+    cursor: str | None = None
 
+
+def activity_routes(store: Store, index: ActivityIndex, clock: Clock) -> list[Route]:
     async def list_activity(caller: Principal, query: ActivityQuery) -> Listed[Event]:
-        """Events. An admin sees everyone's, and others their own."""
-        position = query.position()
+        """Events. An admin sees everyone's. Others see their own, and with `owner` their agents' too."""
+        position = position_in(query.cursor)
         if position is not None and not re.fullmatch(r"[0-9]{1,18}", position):
             raise bad_cursor()
-        since = None if query.since is None else moment_in("since", query.since, clock.now())
-        entries = await read(caller, query, since, int(position) if position else None, query.limit + 1)
-        shown = entries[: query.limit]
-        cursor = str(shown[-1].position) if len(entries) > query.limit else None
-        return listed([_decode(entry.value) for entry in shown], cursor)
+        wanted = _filter(caller, query, query.since or "0", clock.now())
+        entries, last = await newest(store, index, wanted, query.limit, int(position) if position else None)
+        return listed([_decode(entry.value) for entry in entries], None if last is None else str(last))
 
     async def summarize_activity(caller: Principal, query: SummaryQuery) -> Summary:
-        """Calls by outcome over time, and latency by tool, for the newest 50,000 events that match."""
-        since = max(moment_in("since", query.since, clock.now()), 0)
-        tally, after = Tally(), None
-        while (entries := await read(caller, query, since, after, SLICE)) and len(tally.times) < MAX_EVENTS:
-            tally.add(entries)
-            after = entries[-1].position
-        return await asyncio.to_thread(tally.summary, since, clock.now(), complete=not entries)
+        """Calls by outcome over time, and latency by tool. `since` is 24h unless it is given."""
+        return await summarize(index, _filter(caller, query, query.since or "24h", clock.now()), clock.now())
 
     return [
         Route("GET", "/v1/activity", list_activity),
         Route("GET", "/v1/activity/summary", summarize_activity),
     ]
+
+
+def _filter(caller: Principal, query: SummaryQuery, since: str, now: float) -> Filter:
+    principal, outcomes = query.principal, frozenset(query.outcome or get_args(Outcome))
+    if query.failed is not None:
+        outcomes = outcomes - _NOT_FAILED if query.failed else outcomes & _NOT_FAILED
+    if not caller.is_admin and query.owner != caller.id:
+        principal, outcomes = caller.id, outcomes if principal in (None, caller.id) else frozenset()
+    return Filter(
+        outcomes=outcomes,
+        principal=principal,
+        owner=query.owner,
+        tool=query.tool,
+        upstream=query.upstream,
+        rule=query.rule,
+        since=max(moment_in("since", since, now), 0),
+        until=math.inf if query.until is None else max(moment_in("until", query.until, now), 0),
+    )

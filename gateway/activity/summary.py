@@ -1,18 +1,23 @@
 """Calls by outcome over time, and latency by tool."""
 
+import asyncio
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import accumulate
 from typing import get_args
 
-import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gateway.activity.events import Outcome
-from gateway.store.contract import LogEntry
+from gateway.activity.filters import Filter
+from gateway.activity.index import ActivityIndex
+from gateway.activity.periods import BIN_RATIO, DAY, Period, Place
+from gateway.store.contract import StoreError
 
-MAX_EVENTS = 50_000
+CATCH_UP_SECONDS = 10.0
 MAX_BUCKETS = 60
 MAX_TOOLS = 20
 _STEPS = (1, 5, 15, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
@@ -33,57 +38,95 @@ class Latency(Struct):
 
 class Summary(Struct):
     events: int
-    complete: bool  # if not, there were more, and this covers the newest
+    complete: bool  # if not, the newest events are not counted yet
     outcomes: dict[Outcome, int]
     bucket_seconds: int
     buckets: list[Bucket]
     latency: list[Latency]  # of the busiest tools
 
 
-class _Counted(Struct, gc=False):
-    tool: str | None
-    outcome: Outcome
-    duration_ms: float
-    decision_id: str | None = None
+async def summarize(index: ActivityIndex, wanted: Filter, now: float) -> Summary:
+    complete = False
+    with suppress(StoreError, TimeoutError):  # as when the store is full, or after an import
+        async with asyncio.timeout(CATCH_UP_SECONDS):
+            await index.catch_up()
+        complete = True
+    progress, end = await index.progress(), min(wanted.until, now)
+    tally = _Tally(progress.narrowed(wanted), min(wanted.since, end), end)
+    level = dict.fromkeys(progress.roots(tally.wanted), True)
+    while level:
+        below: dict[Place, bool] = {}
+        async for place, period in index.periods(level):
+            below |= tally.add(place, period, level[place])
+        level = below
+    return tally.summary(complete=complete)
 
 
-_decode = msgspec.json.Decoder(_Counted).decode
+class _Durations(Struct):
+    exact: list[float] = []
+    bins: Counter[int] = field(default_factory=Counter)
+    slowest: float = 0
+
+    @property
+    def calls(self) -> int:
+        return len(self.exact) + self.bins.total()
+
+    def latency(self, tool: str) -> Latency:
+        slowest, counts = max([self.slowest, *self.exact]), Counter(self.exact)
+        for number, calls in self.bins.items():
+            counts[min(round(BIN_RATIO**number, 3), slowest)] += calls
+        ordered = sorted(counts)
+        ranks = list(accumulate(map(counts.__getitem__, ordered)))
+        median, p95 = (ordered[bisect_left(ranks, share * ranks[-1])] for share in (0.5, 0.95))
+        return Latency(tool, ranks[-1], median, p95, slowest)
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.times: list[tuple[float, Outcome]] = []
-        self._durations: defaultdict[str, list[float]] = defaultdict(list)
-
-    def add(self, entries: Sequence[LogEntry]) -> None:
-        for entry in entries:
-            event = _decode(entry.value)
-            self.times.append((entry.time, event.outcome))
-            # A held call's time is a person's, and a refused one's says nothing about its tool.
-            if event.tool and event.outcome in ("ok", "tool_error") and event.decision_id is None:
-                self._durations[event.tool].append(event.duration_ms)
-
-    def summary(self, since: float, now: float, *, complete: bool) -> Summary:
-        times = [time for time, _ in self.times]
-        end = max([now, *times])
-        start = min(since if complete else min(times), end)
+class _Tally:
+    def __init__(self, wanted: Filter, start: float, end: float) -> None:
+        self.wanted = wanted
         least = (end - start) / MAX_BUCKETS
-        step = next((step for step in _STEPS if step >= least), 86400 * math.ceil(least / 86400))
-        counts = {number: Counter[Outcome]() for number in range(int(start // step), int(end // step) + 1)}
-        for time, outcome in self.times:
-            counts[int(time // step)][outcome] += 1
-        totals = Counter(outcome for _, outcome in self.times)
-        busiest = sorted(self._durations.items(), key=lambda item: (-len(item[1]), item[0]))[:MAX_TOOLS]
+        self._step = next((step for step in _STEPS if step >= least), DAY * math.ceil(least / DAY))
+        self._first, self._last = int(start // self._step), int(end // self._step)
+        self._counts: Counter[tuple[int, Outcome]] = Counter()  # by the bucket's number
+        self._durations: defaultdict[str, _Durations] = defaultdict(_Durations)
+
+    def add(self, place: Place, period: Period, with_durations: bool) -> dict[Place, bool]:
+        """Returns the parts that have to be added instead, and whether their durations are still needed."""
+        wanted, step = self.wanted, self._step
+        for series, samples in period.samples_for(wanted):
+            for _, time, _ in samples:
+                self._counts[int(time // step), series.outcome] += 1
+            if with_durations and series.timed and series.tool and samples:
+                self._durations[series.tool].exact += [sample[2] for sample in samples]
+        totals = period.totals_for(wanted)
+        is_exact = wanted.tool is None or not any(series.any_tool for series in totals)
+        if is_exact and wanted.since <= place.start and place.end <= wanted.until:
+            for series, total in totals.items() if with_durations else ():
+                if series.timed and series.tool:
+                    durations = self._durations[series.tool]
+                    durations.bins.update(total.bins)
+                    durations.slowest = max(durations.slowest, total.slowest)
+            with_durations = False
+            if place.start // step == (place.end - 1) // step:
+                for series, total in totals.items():
+                    self._counts[place.start // step, series.outcome] += total.calls
+                return {}
+        return {part: with_durations for part in period.parts_with(place, totals) if part.overlaps(wanted)}
+
+    def summary(self, *, complete: bool) -> Summary:
+        buckets = {number: Counter[Outcome]() for number in range(self._first, self._last + 1)}
+        for (number, outcome), calls in self._counts.items():
+            buckets[min(number, self._last)][outcome] += calls  # another process's clock may be ahead
+        totals = sum(buckets.values(), Counter[Outcome]())
+        busiest = sorted(self._durations.items(), key=lambda item: (-item[1].calls, item[0]))[:MAX_TOOLS]
         return Summary(
-            len(times),
+            totals.total(),
             complete,
             {outcome: totals[outcome] for outcome in get_args(Outcome) if totals[outcome]},
-            step,
-            [Bucket(datetime.fromtimestamp(n * step, UTC), dict(found)) for n, found in counts.items()],
-            [_latency(tool, sorted(durations)) for tool, durations in busiest],
+            self._step,
+            [
+                Bucket(datetime.fromtimestamp(n * self._step, UTC), dict(found))
+                for n, found in buckets.items()
+            ],
+            [durations.latency(tool) for tool, durations in busiest],
         )
-
-
-def _latency(tool: str, ordered: list[float]) -> Latency:
-    median, p95 = (ordered[math.ceil(share * len(ordered)) - 1] for share in (0.5, 0.95))
-    return Latency(tool, len(ordered), median, p95, ordered[-1])

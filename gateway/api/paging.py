@@ -10,15 +10,15 @@ from gateway.base.errors import InvalidRequest
 T = TypeVar("T")
 
 
+Limit = Annotated[int, Meta(ge=1, le=1000)]
+
+
 class PageQuery(Struct, forbid_unknown_fields=True):
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    limit: Limit = 100
     cursor: str | None = None
 
     def position(self) -> str | None:
-        try:
-            return bytes.decode(base64.b64decode(self.cursor, b"-_", validate=True)) if self.cursor else None
-        except ValueError:
-            raise bad_cursor() from None
+        return position_in(self.cursor)
 
 
 class Listed(Struct, Generic[T]):
@@ -28,6 +28,13 @@ class Listed(Struct, Generic[T]):
 
 def listed(items: list[T], position: str | None = None) -> Listed[T]:
     return Listed(items, None if position is None else base64.urlsafe_b64encode(position.encode()).decode())
+
+
+def position_in(cursor: str | None) -> str | None:
+    try:
+        return bytes.decode(base64.b64decode(cursor, b"-_", validate=True)) if cursor else None
+    except ValueError:
+        raise bad_cursor() from None
 
 
 def bad_cursor() -> InvalidRequest:

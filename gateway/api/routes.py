@@ -2,7 +2,7 @@
 work from the same declaration."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 import msgspec
 
@@ -31,6 +31,8 @@ class Route:
         self.admin_only = admin_only
         self.types = get_type_hints(handler, include_extras=True)
         self.status = 204 if self.types["return"] is type(None) else status
+        fields = get_type_hints(self.types["query"]) if "query" in self.types else {}
+        self._lists = {name for name, kind in fields.items() if get_origin(kind) is list}
 
     async def call(
         self,
@@ -45,7 +47,7 @@ class Route:
         given: dict[str, Any] = {"id": record_id, "idempotency_key": idempotency_key}
         try:
             if "query" in self.types:
-                stated = {key: value for key, value in query.items() if value not in (None, "")}
+                stated = self._stated(query)
                 msgspec.json.encode(stated)  # refuses text that is not Unicode
                 given["query"] = msgspec.convert(stated, self.types["query"], strict=False)
             if "body" in self.types:
@@ -54,6 +56,14 @@ class Route:
             part = "query" if "query" in self.types else "body"
             raise InvalidRequest(f"The {part} is invalid: {str(error)[:300]}") from None
         return await self.handler(caller, **{name: given[name] for name in given if name in self.types})
+
+    def _stated(self, query: Mapping[str, Any]) -> dict[str, Any]:
+        """A list is given by repeating its name, or with commas."""
+        stated: dict[str, Any] = {}
+        for name, value in query.items():
+            if value not in (None, ""):
+                stated[name] = [*stated.get(name, ()), *value.split(",")] if name in self._lists else value
+        return stated
 
 
 class Api:

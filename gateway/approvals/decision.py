@@ -28,10 +28,16 @@ Transition = Literal[
     "approve", "deny", "start", "abort", "ask", "resume", "complete", "fail", "lose", "expire", "cancel"
 ]
 
+# One that seems to be waiting is lost if the store has lost writes, since it may have gone further.
+_WHILE_WAITING: dict[Transition, Status] = {
+    "expire": "expired",
+    "cancel": "cancelled",
+    "lose": "outcome_unknown",
+}
 # Only "start" sends the call. "abort" leads back to "approved", if the call certainly did not run.
 TRANSITIONS: dict[Status, dict[Transition, Status]] = {
-    "pending_approval": {"approve": "approved", "deny": "denied", "expire": "expired", "cancel": "cancelled"},
-    "approved": {"start": "running", "expire": "expired", "cancel": "cancelled"},
+    "pending_approval": {"approve": "approved", "deny": "denied", **_WHILE_WAITING},
+    "approved": {"start": "running", **_WHILE_WAITING},
     "running": {
         "abort": "approved",
         "ask": "awaiting_input",
@@ -39,10 +45,11 @@ TRANSITIONS: dict[Status, dict[Transition, Status]] = {
         "fail": "failed",
         "lose": "outcome_unknown",
     },
-    "awaiting_input": {"resume": "running", "expire": "expired", "cancel": "cancelled"},
+    "awaiting_input": {"resume": "running", **_WHILE_WAITING},
 }
 CANCELLABLE = tuple(status for status, transitions in TRANSITIONS.items() if "cancel" in transitions)
 ID_PREFIX = "dec_"
+ANY_GROUP = ""  # stands in an index for the groups of a rule that names none
 
 
 class IllegalTransition(Exception):
@@ -159,6 +166,8 @@ class DecisionRecord(Struct, frozen=True):
     destination: str | None = None  # a fingerprint of the upstream's settings, or of the handler's address
     basis: Basis | None = None
     denied: bool = False  # see Stale
+    epoch: str = ""  # the store's, when it was held
+    result_bytes: int = 0
 
     def after(self, transition: Transition, **changes: Any) -> "DecisionRecord":
         status = TRANSITIONS.get(self.decision.status, {}).get(transition)
@@ -188,3 +197,7 @@ class StoredResult(Struct, frozen=True, omit_defaults=True):
 
     result: Result | None = None
     error: ErrorBody | None = None
+
+
+def deciding_groups(viewer: Principal) -> list[str]:
+    return [ANY_GROUP, *viewer.groups] if "approver" in viewer.roles else []

@@ -25,6 +25,11 @@ def event_without_result(recorder: Recorder, record: DecisionRecord, outcome: Ou
 async def event_if_abandoned(
     recorder: Recorder, before: DecisionRecord | None, record: DecisionRecord
 ) -> Sequence[Write]:
-    """A call that is given up in the middle of its questions has still run in part."""
-    abandoned = before and before.decision.status == "awaiting_input" and not record.decision.is_open
+    """A call that is given up in the middle of its questions has run in part, and one that is lost while
+    it seemed to be waiting may have run."""
+    if before is None or before.decision.status == "running":
+        return ()
+    if record.decision.status == "outcome_unknown" != before.decision.status:
+        return event_without_result(recorder, record, "upstream_error")
+    abandoned = before.decision.status == "awaiting_input" and not record.decision.is_open
     return event_without_result(recorder, record, "cancelled") if abandoned else ()

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
-from gateway.approvals.decision import Decision, Status
-from gateway.approvals.store import DecisionStore
+from gateway.approvals.decision import Decision, Status, deciding_groups
+from gateway.approvals.store import DecisionStore, for_approvers
 from gateway.approvals.trust import Trust, TrustStore
 from gateway.approvals.voiding import Voiding
 from gateway.approvals.voting import Voting
@@ -33,9 +33,12 @@ def approval_routes(
 ) -> list[Route]:
     async def list_decisions(caller: Principal, query: DecisionQuery) -> Listed[Decision]:
         """Held calls: the caller's own, and those that it may decide. An admin sees all."""
-        name = index(query.status, None if caller.roles else caller.id)
+        own = [index(query.status, caller.id), *for_approvers(query.status, deciding_groups(caller))]
         records, position = await decisions.records.newest(
-            name, query.limit, query.position(), lambda record: record.decision.is_visible_to(caller)
+            index(query.status) if caller.is_admin else own,
+            query.limit,
+            query.position(),
+            lambda record: record.decision.is_visible_to(caller),
         )
         current = [
             await decisions.get(record.decision.id) or record if decisions.has_lapsed(record) else record
@@ -73,10 +76,13 @@ def approval_routes(
 
     async def list_trust(caller: Principal, query: PageQuery) -> Listed[Trust]:
         """Counts of approvals in a row, and whether they have earned trust."""
-        name = "all" if caller.roles else f"principal:{caller.id}"
+        own = [f"principal:{caller.id}", *(f"approvers:{group}" for group in deciding_groups(caller))]
         return listed(
             *await trust.records.newest(
-                name, query.limit, query.position(), lambda found: may_see(caller, found)
+                "all" if caller.is_admin else own,
+                query.limit,
+                query.position(),
+                lambda found: may_see(caller, found),
             )
         )
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.events import Outcome
+from gateway.activity.journal import MAX_REFUSALS
 from gateway.activity.recorder import CallRecord, Recorder, outcome_of
 from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.decision import DecisionRecord, IllegalTransition, Run, Stale, StoredResult
@@ -52,7 +53,7 @@ class DecisionState(Struct, frozen=True):
 
 
 class OriginalRequest(Struct):
-    """The request that opened the decision. While it is still there, its own event will tell."""
+    """The request that opened the decision. While it is still there, the call's event is that request's."""
 
     record: CallRecord | None  # None once it has gone
 
@@ -140,20 +141,17 @@ class Runner:
                     restored = replace(
                         record.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
                     )
-                    await self._store(record, (restored, ()), lambda: _give(ended, unsent))
+                    await self._store(record, restored, None, (), lambda: _give(ended, unsent))
                     return
-                writes = (
-                    [self._decisions.results.keep(record.decision, stored)]
-                    if stored.result or stored.error
-                    else []
-                )
                 event: Sequence[Write] = ()
                 if original.record is not None:
                     original.record.take_changes(before, call.record)
-                elif not revised.decision.is_open:
-                    event = self._recorder.execution(call.record, outcome, stored.result)
+                    original.record.decided_by = record.decision.decided_by
+                if not revised.decision.is_open:
+                    write = self._recorder.take_over if original.record else self._recorder.execution
+                    event = write(original.record or call.record, outcome, stored.result)
                 await self._store(
-                    record, (revised, [*writes, *event]), lambda: _give(ended, DecisionState(revised, stored))
+                    record, revised, stored, event, lambda: _give(ended, DecisionState(revised, stored))
                 )
         except StoreError as error:
             _give(ended, error)
@@ -221,20 +219,44 @@ class Runner:
         asking = record.after("ask", expires_at=self._clock.moment(self._decisions.settings.expire))
         return replace(asking, run=run), StoredResult(), "input_required"
 
-    async def _store(self, running: DecisionRecord, revised: Revised, tell: Callable[[], None]) -> None:
+    async def _store(
+        self,
+        running: DecisionRecord,
+        revised: DecisionRecord,
+        stored: StoredResult | None,
+        event: Sequence[Write],
+        tell: Callable[[], None],
+    ) -> None:
         """The call has run, so its requester is told even while the store is down."""
+        result = (
+            [self._decisions.results.keep(running.decision, stored)]
+            if stored and (stored.result or stored.error)
+            else []
+        )
+        revised, refusals = replace(revised, result_bytes=sum(len(put.value) for put in result)), 0
         for _ in range(STORE_RETRIES):
             try:
-                await self._decisions.change(
-                    running.decision.id, lambda now: revised if now == running else (now, ())
+                now = await self._decisions.change(
+                    running.decision.id,
+                    lambda now: (revised, [*result, *event]) if now == running else (now, ()),
                 )
+                if event and (now is None or now.decision != revised.decision):  # it was given up for lost
+                    await self._recorder.store(event)
                 return
             except StoreError:
                 pass
             finally:
                 tell()
             await self._clock.sleep(STORE_RETRY_SECONDS)
-        log.error("cannot store the result of an approved call", decision_id=running.decision.id)
+            refusals = refusals + 1 if await self._decisions.is_store_up() else 0
+            if refusals == MAX_REFUSALS and result:
+                log.error(
+                    "the store does not take the result of an approved call", decision_id=running.decision.id
+                )
+                result.clear()
+        log.error("cannot store the outcome of an approved call", decision_id=running.decision.id)
+        if event:
+            await self._recorder.store(event)
 
 
 def _give(ended: asyncio.Future[DecisionState | None], outcome: DecisionState | Exception | None) -> None:

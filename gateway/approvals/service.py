@@ -84,7 +84,7 @@ class Approvals:
         if len(call.arguments) > MAX_ARGUMENT_BYTES:
             cause = f"This call needs approval, and nobody can review over {MAX_ARGUMENT_BYTES} bytes"
             raise Refusal("denied", cause, rule=request.rule.name)
-        new = self._new_record(call, request)
+        new = self._new_record(call, request, await self._decisions.epoch())
         record = None if "requestState" in call.params else await self._decisions.attachable(new.binding)
         if record is not None and (await self._voiding.checked(record)).decision.status == "cancelled":
             record = None
@@ -220,10 +220,11 @@ class Approvals:
                 await self._decisions.mark_sent(record.decision, stored)
         return DecisionState(record, stored)
 
-    def _new_record(self, call: Call, request: ApprovalRequest) -> DecisionRecord:
+    def _new_record(self, call: Call, request: ApprovalRequest, epoch: str) -> DecisionRecord:
         principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
         caller, subject = call.caller, request.subject
         defined = bytes(request.definition or b"") + (request.handler_id or "").encode()
+        defined += epoch.encode()  # a denial that reset the trust may be among the writes that were lost
         trust = terms_of(rule, principal.id, subject.name, request.action, defined, request.destination)
         basis = Basis(
             definition_digest(request.definition),
@@ -260,6 +261,7 @@ class Approvals:
             trust,
             destination=request.destination,
             basis=basis,
+            epoch=epoch,
         )
 
 

@@ -6,14 +6,14 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from gateway.approvals.decision import Decision, DecisionRecord, StoredResult
+from gateway.approvals.decision import ANY_GROUP, CANCELLABLE, Decision, DecisionRecord, Status, StoredResult
 from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.results import ResultStore
 from gateway.base.clock import Clock
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import encode
 from gateway.settings.model import ApprovalSettings
-from gateway.store.contract import ABSENT, Put, Schedule, Store, Unschedule, Write, time_rank
+from gateway.store.contract import ABSENT, Put, Schedule, Store, StoreError, Unschedule, Write, time_rank
 from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table, index
 
@@ -22,12 +22,19 @@ QUEUE = "decisions"
 RUN_CHECK_SECONDS = 2.0
 TURN_SECONDS = 86400.0
 
+_ROLLED_BACK = "The gateway's store lost its latest writes, so what became of this call is not known"
+
 Revised = tuple[DecisionRecord, Sequence[Write]]
 # The writes to commit with a change of a decision: from the record as it was (None if new) to the new one.
 Observer = Callable[[DecisionRecord | None, DecisionRecord], Awaitable[Sequence[Write]]]
 Save = Callable[[DecisionRecord, Sequence[Write]], Awaitable[DecisionRecord]]
 # Is given a change that the observers have seen, and may take it further before it saves it.
 Conclude = Callable[[DecisionRecord, Save], Awaitable[DecisionRecord]]
+
+
+def for_approvers(status: Status | None, groups: Sequence[str]) -> list[str]:
+    """The indexes of the decisions that members of these groups may decide."""
+    return [f"{status or 'any'}/{group}" for group in groups]
 
 
 class DecisionStore:
@@ -61,12 +68,12 @@ class DecisionStore:
     async def change(
         self, decision_id: str, revise: Callable[[DecisionRecord], Revised], conclude: Conclude | None = None
     ) -> DecisionRecord | None:
-        """`revise` may be called again, if another change comes first. Expiry always does."""
+        """`revise` may be called again, if another change comes first. Expiry and a new epoch always do."""
         record, version = await self.records.get(decision_id)
         if record is None:
             return None
-        if self.has_lapsed(record):
-            await self._commit(record, (record.after("expire"), ()), version)
+        if (ended := await self._ended_by_itself(record)) is not None:
+            await self._commit(record, (ended, ()), version)
             return await self.change(decision_id, revise, conclude)
         revised = revise(record)
         return record if revised[0] is record else await self._commit(record, revised, version, conclude)
@@ -101,6 +108,13 @@ class DecisionStore:
             None, (new, [Put("decision-turns", principal, b"", expect, expires)]), ABSENT
         )
 
+    async def end_those_of_earlier_epochs(self) -> None:
+        epoch = await self.epoch()
+        for status in CANCELLABLE if epoch else ():
+            async for record in self.records.every(index(status)):
+                if record.epoch != epoch:
+                    await self.get(record.decision.id)
+
     async def mark_sent(self, decision: Decision, stored: StoredResult | None) -> None:
         now, writes = self._clock.now(), self.results.once_sent(decision, stored)
         await self.change(
@@ -112,6 +126,21 @@ class DecisionStore:
         return (
             decision.is_open and decision.status != "running" and decision.expires_at <= self._clock.moment()
         )
+
+    async def epoch(self) -> str:
+        return await self._store.epoch()
+
+    async def is_store_up(self) -> bool:
+        try:
+            await self._store.ping()
+        except StoreError:
+            return False
+        return True
+
+    async def _ended_by_itself(self, record: DecisionRecord) -> DecisionRecord | None:
+        if record.decision.status in CANCELLABLE and record.epoch != await self.epoch():
+            return record.after("lose", note=_ROLLED_BACK)
+        return record.after("expire") if self.has_lapsed(record) else None
 
     async def _commit(
         self, before: DecisionRecord | None, revised: Revised, version: str, conclude: Conclude | None = None
@@ -134,6 +163,11 @@ class DecisionStore:
         decision, now = record.decision, self._clock.now()
         names = [
             index(status, who) for status in (None, decision.status) for who in (None, decision.principal)
+        ]
+        names += [
+            name
+            for status in (None, decision.status)
+            for name in for_approvers(status, decision.approvers or [ANY_GROUP])
         ]
         names += [index("open", decision.principal)] * decision.is_open
         # After these, an identical call starts afresh: it has no result, and nobody decided against it.

@@ -62,10 +62,12 @@ def approval_tools(
 
     async def pending(call: Call, _: NoArguments, call_record: CallRecord) -> DecisionSummaries:
         """List your calls that are held for approval, or are approved and not yet collected."""
-        records, _cursor = await decisions.records.newest(index("open", call.caller.principal.id), MAX_LISTED)
-        return DecisionSummaries(
-            [_summary(record) for record in records if call.caller.endpoint.serves(record.decision.upstream)]
+        records, _cursor = await decisions.records.newest(
+            index("open", call.caller.principal.id),
+            MAX_LISTED,
+            keep=lambda record: call.caller.endpoint.serves(record.decision.upstream),
         )
+        return DecisionSummaries(list(map(_summary, records)))
 
     async def cancel(call: Call, named: DecisionId, call_record: CallRecord) -> DecisionSummary:
         """Withdraw a held call of yours, so that it never runs."""

@@ -8,7 +8,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.approvals.decision import DecisionRecord, TrustTerms
+from gateway.approvals.decision import ANY_GROUP, DecisionRecord, TrustTerms
 from gateway.base.clock import Clock
 from gateway.policy.model import Rule
 from gateway.protocol.fields import encode
@@ -113,7 +113,7 @@ class TrustStore:
         return [self._put(trust, version)]
 
     def _put(self, trust: Trust, version: str) -> Put:
-        indexes = dict.fromkeys(
-            ("all", f"principal:{trust.principal}"), time_rank(trust.updated_at.timestamp())
-        )
+        deciders = (f"approvers:{group}" for group in trust.approvers or [ANY_GROUP])
+        names = ("all", f"principal:{trust.principal}", *deciders)
+        indexes = dict.fromkeys(names, time_rank(trust.updated_at.timestamp()))
         return Put(self.records.name, trust.id, encode(trust), version, trust.expires_at.timestamp(), indexes)

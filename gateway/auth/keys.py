@@ -16,7 +16,7 @@ from gateway.base.clock import Clock
 from gateway.base.errors import WrongState, not_found
 from gateway.base.principal import Kind, Principal, Role
 from gateway.base.signals import Signal
-from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError, Write, time_rank
+from gateway.store.contract import ABSENT, Conflict, Delete, Put, Record, Store, StoreError, Write, time_rank
 from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 
@@ -28,7 +28,10 @@ FIRST_USER = Principal("admin", roles=("admin", "approver"))
 FIRST_AGENT = Principal("agent", kind="agent", owner=FIRST_USER.id)
 LAST_USE_PRECISION = timedelta(minutes=1)
 MAX_SUCCESSORS = 100  # that are followed from a rotated key
+MAX_RECENT_ENDS = 200
+
 _CHANGED = ("gateway", "keys-changed")
+_Ends = dict[str, datetime | None]  # by key id, oldest change first: its new expiry, or None if it is revoked
 
 
 class Key(Struct, frozen=True):
@@ -79,6 +82,8 @@ class Keys:
         self._table = Table(store, "keys", _KeyRecord)
         self._clock = clock
         self._background = background
+        self._version: str | None = None
+        self._recent: _Ends = {}  # as made by any process, in case the store should lose them
 
     @retry_on_conflict
     async def mint(self, principal: Principal, *, by: str, life: float | None = None) -> MintedKey:
@@ -107,7 +112,7 @@ class Keys:
 
     async def use(self, hashed: str) -> Key:
         found, _ = await self._table.newest(f"digest:{hashed}", 1)
-        if not found:
+        if not found or self._was_revoked(found[0].key.id):
             raise BadCredential("it is an unknown or revoked key")
         key, now = found[0].key, self._clock.moment()
         if key.has_expired(now):
@@ -120,7 +125,7 @@ class Keys:
         """Once a rotated key has run out, its work is its successor's, and stops when that one is revoked."""
         for _ in range(MAX_SUCCESSORS):
             stored, _version = await self._table.get(key_id)
-            if stored is None:
+            if stored is None or self._was_revoked(key_id):
                 return True
             if stored.key.replaced_by is None or not stored.key.has_expired(self._clock.moment()):
                 break
@@ -133,18 +138,38 @@ class Keys:
         stored = (await self._table.get(name))[0] if name.startswith(ID_PREFIX) else None
         return stored is not None and stored.key.has_expired(self._clock.moment())
 
-    async def last_change(self) -> str:
-        """Differs after each revocation, rotation or change of expiry, by any process."""
+    async def poll(self) -> None:
+        """Learn of each revocation, rotation or change of expiry that another process has made."""
         record = await self._store.get(*_CHANGED)
-        return record.version if record else ABSENT
+        if self._version != (version := record.version if record else ABSENT):
+            self._version, self._recent = version, _latest(self._recent, _ends_in(record))
+            self.changes.send()
+
+    @retry_on_conflict
+    async def restore_ends(self) -> None:
+        """Make the recent changes again, where the store no longer has them."""
+        for key_id, end in list(self._recent.items()):
+            stored, version = await self._table.get(key_id)
+            if stored is None:
+                continue
+            if end is None:
+                await self._change(key_id, None, Delete(self._table.name, key_id))
+            elif stored.key.expires_at is None or end < stored.key.expires_at:
+                await self._change(
+                    key_id, end, self._put(replace(stored, key=replace(stored.key, expires_at=end)), version)
+                )
+            else:
+                continue
+            log.warning("the store had lost a key's revocation or expiry; it is back in force", key=key_id)
 
     async def newest(self, limit: int, after: str | None) -> tuple[list[Key], str | None]:
         found, position = await self._table.newest("all", limit, after)
         return [stored.key for stored in found], position
 
+    @retry_on_conflict
     async def revoke(self, key_id: str, *, by: str) -> None:
         stored, _ = await self._load(key_id)
-        await self._change(Delete(self._table.name, key_id))
+        await self._change(key_id, None, Delete(self._table.name, key_id))
         log.info("key revoked", key=key_id, principal=stored.key.principal, by=by)
 
     @retry_on_conflict
@@ -154,7 +179,7 @@ class Keys:
         if stored.key.replaced_by and stored.key.expires_at and stored.key.expires_at < end:
             raise WrongState("already_rotated", "A key that has been replaced cannot be extended")
         key = replace(stored.key, expires_at=end)
-        await self._change(self._put(replace(stored, key=key), version))
+        await self._change(key_id, end, self._put(replace(stored, key=key), version))
         log.info("key expiry set", key=key_id, principal=key.principal, seconds=life, by=by)
         return key
 
@@ -167,9 +192,12 @@ class Keys:
             raise WrongState("already_rotated", f"The key has been replaced by {old.replaced_by}")
         new, write = self._new(old.as_principal(), by, life or stored.life)
         old = replace(old, expires_at=min(old.expires_at or end, end), replaced_by=new.id)
-        await self._change(self._put(replace(stored, key=old), version), write)
+        await self._change(key_id, old.expires_at, self._put(replace(stored, key=old), version), write)
         log.info("key rotated", key=key_id, new_key=new.id, principal=new.principal, by=by)
         return new
+
+    def _was_revoked(self, key_id: str) -> bool:
+        return key_id in self._recent and self._recent[key_id] is None
 
     async def _load(self, key_id: str) -> tuple[_KeyRecord, str]:
         stored, version = await self._table.get(key_id)
@@ -177,8 +205,11 @@ class Keys:
             raise not_found("key")
         return stored, version
 
-    async def _change(self, *writes: Write) -> None:
-        await self._store.commit([*writes, Put(*_CHANGED, b"")])
+    async def _change(self, key_id: str, end: datetime | None, *writes: Write) -> None:
+        record = await self._store.get(*_CHANGED)
+        ends = msgspec.json.encode(_latest(_ends_in(record), {key_id: end}))
+        await self._store.commit([*writes, Put(*_CHANGED, ends, record.version if record else ABSENT)])
+        self._recent = _latest(self._recent, {key_id: end})
         self.changes.send()
 
     async def _note_use(self, key_id: str, now: datetime) -> None:
@@ -208,3 +239,14 @@ class Keys:
     def _put(self, stored: _KeyRecord, expect: str | None) -> Put:
         indexes = {"all": time_rank(stored.key.created_at.timestamp()), f"digest:{stored.digest}": ""}
         return Put(self._table.name, stored.key.id, msgspec.json.encode(stored), expect, indexes=indexes)
+
+
+def _ends_in(record: Record | None) -> _Ends:
+    return msgspec.json.decode(record.value, type=_Ends) if record and record.value else {}
+
+
+def _latest(known: _Ends, news: _Ends) -> _Ends:
+    """A revocation is final, since news can come from a store that has gone back."""
+    ends = [(key_id, end) for key_id, end in known.items() if key_id not in news]
+    ends += [(key_id, known.get(key_id, end) and end) for key_id, end in news.items()]
+    return dict(ends[-MAX_RECENT_ENDS:])

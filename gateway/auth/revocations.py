@@ -40,9 +40,7 @@ class Revocations:
 
     async def poll_forever(self) -> None:
         """Notices the changes that other processes make to keys, with one read however many there are."""
-        seen = None
         while True:
             with suppress(StoreError):
-                if seen != (seen := await self._keys.last_change()):
-                    self._keys.changes.send()
+                await self._keys.poll()
             await self._clock.sleep(POLL_SECONDS)

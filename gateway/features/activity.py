@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gateway.activity.events import LOG
+from gateway.activity.index import ActivityIndex
 from gateway.activity.recorder import Consequences, EventObserver, Recorder
 from gateway.activity.routes import activity_routes
 from gateway.catalog.builtin import BuiltinTool
@@ -24,9 +24,10 @@ async def open_activity(
 ) -> ActivityFeature:
     settings, store, clock = core.settings.activity, core.store, core.clock
     kept = {tool.name: tool.recorded for tool in tools if tool.recorded is not None}
+    index = ActivityIndex(store, clock)
     return ActivityFeature(
-        routes=activity_routes(store, clock),
-        jobs=[core.housekeeping(lambda: store.trim(LOG, before=clock.now() - settings.retention))],
+        routes=activity_routes(store, index, clock),
+        jobs=[index.follow_forever, core.housekeeping(lambda: index.trim(clock.now() - settings.retention))],
         recorder=Recorder(
             settings,
             core.journal,

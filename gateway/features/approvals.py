@@ -93,6 +93,7 @@ async def open_approvals(
             # Two sweeps, so that a slow server delays no revocation. A reload changes credentials too.
             Sweeper(partial(voiding.sweep, "local"), clock, auth.authenticator.changes).run,
             Sweeper(partial(voiding.sweep, "tools"), clock, upstreams.changes.tools_changed).run,
+            Sweeper(decisions.end_those_of_earlier_epochs, clock, core.rollbacks.noticed).run,
             auth.on_withdrawal(runner.stop_all),
         ],
         on_start=[due.start],

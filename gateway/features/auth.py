@@ -52,7 +52,11 @@ async def open_auth(core: Core) -> AuthFeature:
     return AuthFeature(
         routes=auth_routes(keys),
         http_routes=[resource_metadata_route(settings.server.base_url, resource)],
-        jobs=[revocations.poll_forever, open_requests.watch_forever],
+        jobs=[
+            revocations.poll_forever,
+            open_requests.watch_forever,
+            Sweeper(keys.restore_ends, clock, core.rollbacks.noticed).run,
+        ],
         still_authorized=still_authorized(revocations),
         keys=keys,
         authenticator=authenticator,

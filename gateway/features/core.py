@@ -8,9 +8,11 @@ import structlog
 from msgspec import Raw
 
 from gateway import __version__
+from gateway.activity.events import LOG
 from gateway.activity.journal import Journal
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.in_flight import BytesInFlight
 from gateway.base.redaction import Redactor
 from gateway.base.sealing import Fingerprints, Sealer
 from gateway.cluster.relay import Relay
@@ -20,6 +22,7 @@ from gateway.protocol.fields import raw
 from gateway.settings.model import Settings
 from gateway.store.contract import Store, StoreError
 from gateway.store.engines import open_store
+from gateway.store.rollbacks import Rollbacks
 from gateway.store.secret import stored_secret
 
 log = structlog.get_logger()
@@ -33,6 +36,8 @@ class Core(Feature):
     clock: Clock
     stack: AsyncExitStack  # a part is closed before those that were put here ahead of it
     store: Store
+    rollbacks: Rollbacks
+    in_flight: BytesInFlight
     journal: Journal
     relay: Relay
     secret: bytes
@@ -65,6 +70,12 @@ class Core(Feature):
 async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> Core:
     store = await open_store(settings.store, clock)
     stack.push_async_callback(store.close)
+    try:
+        await store.ping()
+    except StoreError as error:  # a full store has to be trimmed before the start's own writes
+        log.warning("the store takes no writes; removing what has expired", reason=str(error))
+        await store.trim(LOG, before=clock.now() - settings.activity.retention)
+        await store.sweep()
     if await upgrade_store(store):
         log.info("store migrated", format=await store.format())
     for risk in await store.risks():
@@ -72,11 +83,14 @@ async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> 
     journal = Journal(store, clock)
     stack.push_async_callback(journal.close)
     secret = settings.secret.encode() if settings.secret else await stored_secret(store)
+    limits = settings.limits
     core = Core(
         settings=settings,
         clock=clock,
         stack=stack,
         store=store,
+        rollbacks=Rollbacks(store, await store.epoch(), clock),
+        in_flight=BytesInFlight(limits.bytes_in_flight, limits.request_bytes, limits.response_bytes, clock),
         journal=journal,
         relay=Relay(store, clock),
         secret=secret,
@@ -85,5 +99,5 @@ async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> 
         redactor=Redactor(settings.secrets()),
         server_info=raw({"name": settings.server.name, "version": __version__}),
     )
-    core.jobs.append(core.housekeeping(store.sweep))
+    core.jobs += [core.housekeeping(store.sweep), core.rollbacks.watch_forever]
     return core

@@ -1,5 +1,6 @@
 """The routes that need nothing but the store, for commands that work with no gateway running."""
 
+from gateway.activity.index import ActivityIndex
 from gateway.activity.routes import activity_routes
 from gateway.api.routes import Route
 from gateway.auth.keys import Keys
@@ -21,4 +22,5 @@ def store_routes(settings: Settings, store: Store, clock: Clock, background: Bac
         settings.memory, entries, MemoryIndex(entries, SearchIndex(None), store, clock), clock
     )
     keys = Keys(store, clock, background)
-    return [*auth_routes(keys), *activity_routes(store, clock), *memory_routes(memories, clock)]
+    activity = activity_routes(store, ActivityIndex(store, clock), clock)
+    return [*auth_routes(keys), *activity, *memory_routes(memories, clock)]

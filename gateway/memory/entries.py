@@ -54,8 +54,12 @@ def private_space(owner: str) -> str:
     return f"private {owner}"
 
 
-def tag_index(space: str | None, tag: str) -> str:
-    return f"tag:{hashlib.sha256(encode((space, tag))).hexdigest()[:32]}"
+def list_index(owner: str | None, scope: Scope | None, tag: str | None) -> str:
+    """The entries that have these; None stands for any. An owner needs a scope."""
+    group = f"{scope} {owner}" if owner else scope
+    if tag is not None:
+        return f"tag:{hashlib.sha256(encode((group, tag))).hexdigest()[:32]}"
+    return f"space:{group}" if group else "all"
 
 
 def text_index(owner: str, scope: Scope, text: str) -> str:
@@ -79,11 +83,13 @@ class Entries:
     def put(self, stored: Stored, version: str) -> Put:
         entry = stored.entry
         names = [
-            "all",
             f"owner:{entry.owner}",
-            f"space:{entry.space}",
             text_index(entry.owner, entry.scope, entry.memory),
-            *(tag_index(space, tag) for space in (entry.space, None) for tag in entry.tags),
+            *(
+                list_index(owner, scope, tag)
+                for owner, scope in ((None, None), (None, entry.scope), (entry.owner, entry.scope))
+                for tag in (None, *entry.tags)
+            ),
         ]
         return Put(
             self.records.name, entry.id, encode(stored), version, None, dict.fromkeys(names, rank_of(entry))

@@ -93,9 +93,7 @@ class MemoryIndex:
             if space.position is None or now - space.read_at > CHANGES_KEPT_SECONDS / 2:
                 await self._rebuild(space)
             assert space.position is not None
-            changes = await self._store.read(
-                CHANGES, limit=MAX_CHANGES, tags=[space.name], after=space.position
-            )
+            changes = await self._store.read(CHANGES, limit=MAX_CHANGES, tag=space.name, after=space.position)
             if len(changes) == MAX_CHANGES:
                 await self._rebuild(space)
             elif changes:

@@ -1,6 +1,5 @@
 """`/v1/memories`. Here an admin sees everyone's, to export and erase them; through the tools nobody does."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from itertools import groupby
 from operator import attrgetter
@@ -15,9 +14,8 @@ from gateway.api.routes import Route
 from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
 from gateway.base.principal import Principal
-from gateway.memory.entries import Memory, Scope, Stored, rank_of, tag_index
-from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, spaces_of
-from gateway.store.contract import position_of
+from gateway.memory.entries import Memory, Scope, list_index
+from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, owner_of
 
 log = structlog.get_logger()
 
@@ -70,30 +68,17 @@ class Imported(Struct):
 async def page_of(
     memories: Memories, caller: Principal, query: MemoryQuery, *, as_admin: bool
 ) -> Listed[Memory]:
-    spaces: Sequence[str | None] = [None] if as_admin else spaces_of(caller, query.scope)
-    indexes = [f"space:{space}" if query.tag is None else tag_index(space, query.tag) for space in spaces]
-    if as_admin and query.tag is None:
-        indexes = [f"owner:{query.owner}" if query.owner and query.owner.isprintable() else "all"]
-
-    def wanted(stored: Stored) -> bool:
-        entry = stored.entry
-        return (
-            query.scope in (None, entry.scope)
-            and query.owner in (None, entry.owner)
-            and query.tag in (None, *entry.tags)
-        )
-
-    pages = [
-        await memories.entries.records.newest(name, query.limit, query.position(), wanted) for name in indexes
-    ]
-    # The merged page goes only as far back as every index has been read.
-    reached = max((cursor for _, cursor in pages if cursor), default="")
-    found = {
-        position_of(rank_of(each.entry), each.entry.id): each.entry for page, _ in pages for each in page
-    }
-    positions = sorted((position for position in found if position >= reached), reverse=True)
-    cursor = positions[query.limit - 1] if len(positions) > query.limit else reached or None
-    return listed([found[position] for position in positions[: query.limit]], cursor)
+    scopes: list[Scope] = [query.scope] if query.scope else ["private", "shared"]
+    groups: list[tuple[str | None, Scope | None]] = [(query.owner, scope) for scope in scopes]
+    if not as_admin:
+        own = owner_of(caller)
+        groups = [(query.owner, "shared")] if "shared" in scopes else []
+        groups += [(own, "private")] if "private" in scopes and query.owner in (None, own) else []
+    elif query.owner is None:
+        groups = [(None, query.scope)]
+    indexes = [list_index(owner, scope, query.tag) for owner, scope in groups]
+    found, position = await memories.entries.records.newest(indexes, query.limit, query.position())
+    return listed([stored.entry for stored in found], position)
 
 
 def memory_routes(memories: Memories, clock: Clock) -> list[Route]:

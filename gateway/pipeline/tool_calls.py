@@ -1,6 +1,7 @@
 """Where every `tools/call` begins and ends: its name is resolved, its steps run, and its event is stored."""
 
 from gateway.activity.events import Outcome
+from gateway.activity.journal import MAX_GROUP_BYTES
 from gateway.activity.recorder import CallRecord, Recorder, outcome_of
 from gateway.base.errors import RequestError
 from gateway.catalog.builtin import error_result
@@ -34,7 +35,7 @@ class ToolCalls:
 
     async def call(self, request: Call) -> Result:
         """However the steps end, one event is stored before the caller hears of it."""
-        if not self._recorder.has_room:
+        if not self._recorder.has_room(request):
             return refusal_result(
                 Refusal("upstream_unavailable", "The gateway cannot record calls right now")
             )
@@ -47,18 +48,21 @@ class ToolCalls:
         except RequestError as error:
             result, outcome = error_result(error), "tool_error"
         except BaseException as error:
-            stored = self._recorder.record(record, outcome_of(error))
-            if isinstance(error, Exception):  # a cancelled call has nobody left to answer
-                await stored
+            if not record.recorded:
+                stored = self._recorder.record(record, outcome_of(error))
+                # A cancelled call has nobody left to answer, but a large one must keep its share of memory.
+                if isinstance(error, Exception) or request.size > MAX_GROUP_BYTES:
+                    await stored
             raise
-        await self._recorder.record(record, outcome, result)
+        if not record.recorded:
+            await self._recorder.record(record, outcome, result)
         return result
 
     async def turned_away(self, requests: list[Call], outcome: Outcome) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
-        if self._recorder.keeps_up:
-            for stored in [self._recorder.record(CallRecord(request), outcome) for request in requests]:
-                await stored
+        recorded = filter(self._recorder.keeps_up_with, requests)
+        for stored in [self._recorder.record(CallRecord(request), outcome) for request in recorded]:
+            await stored
 
     async def _resolve(self, request: Call, record: CallRecord) -> ToolCall:
         """It is no step itself, since the plan that it finds is what chooses the steps."""

@@ -20,18 +20,26 @@ NAME_ROOM = 12
 MIN_SECRET_LENGTH = 16
 
 UPSTREAM_NAME = re.compile(r"[a-z0-9-]+(_[a-z0-9-]+)*")
+_REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
 _TAKEN_PATHS = ("health", "ready", "v1", "console", "metrics", "openapi.json", ".well-known")
 
 
-def _redis_url(text: str) -> URL | None:
+def _redis_urls(text: str) -> list[URL]:
+    """One for Redis, or one for each of its Sentinels. None at all if the text is neither."""
+    scheme, _, rest = text.partition("://")
+    authority, slash, path = rest.partition("/")
+    user, at, hosts = authority.rpartition("@")
+    places, shape = [hosts], r"/?[0-9]*"
+    if scheme.lower().endswith("+sentinel"):
+        places, shape = hosts.split(","), r"/[^/]+(/[0-9]*)?"
     try:
-        url = URL(text)
+        urls = [URL(f"{scheme}://{user}{at}{place}{slash}{path}") for place in places]
     except ValueError:
-        return None
+        return []
     return (
-        url
-        if url.scheme in ("redis", "rediss") and url.host and re.fullmatch(r"/?[0-9]*", url.path)
-        else None
+        urls
+        if all(u.scheme in _REDIS_SCHEMES and u.host and re.fullmatch(shape, u.path) for u in urls)
+        else []
     )
 
 
@@ -151,6 +159,10 @@ class Activity(Section, frozen=True, kw_only=True):
 class Limits(Section, frozen=True, kw_only=True):
     request_bytes: Annotated[int, about("Largest request body.", ge=1)] = 16 << 20
     response_bytes: Annotated[int, about("Largest message from an upstream.", ge=1)] = 64 << 20
+    bytes_in_flight: Annotated[
+        int,
+        about("Requests and results that one process holds at once, shared between principals.", ge=1 << 20),
+    ] = 256 << 20
     json_depth: Annotated[int, about("Deepest nesting in a request.", ge=1, le=500)] = 128
     json_values: Annotated[
         int, about("Most values in an MCP request, counted by its commas and opening brackets.", ge=1)
@@ -165,7 +177,10 @@ class Limits(Section, frozen=True, kw_only=True):
 class Settings(Section, frozen=True, kw_only=True):
     server: Server = field(default_factory=Server)
     store: Annotated[
-        str, about("`sqlite:///relative/path`, `sqlite:////absolute/path`, `redis://` or `rediss://`.")
+        str,
+        about(
+            "`sqlite:///relative/path`, `sqlite:////absolute/path`, `redis://`, `rediss://` or `redis+sentinel://`."
+        ),
     ] = "sqlite:///data/gateway.db"
     secret: Annotated[
         str | None, about("Seals the handles given to clients; generated into the store if unset.")
@@ -186,8 +201,9 @@ class Settings(Section, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"sqlite:///.+", self.store, re.IGNORECASE) and _redis_url(self.store) is None:
-            raise Invalid("store", because="expected sqlite:///path, or redis://[:password@]host[:port][/db]")
+        if not re.fullmatch(r"sqlite:///.+", self.store, re.IGNORECASE) and not _redis_urls(self.store):
+            forms = "sqlite:///path, redis://[:password@]host[:port][/db], or redis+sentinel://host,host/name"
+            raise Invalid("store", because=f"expected {forms}")
         if self.secret is not None and len(self.secret) < MIN_SECRET_LENGTH:
             raise Invalid("secret", because=f"must have at least {MIN_SECRET_LENGTH} characters")
         longest = self.server.max_tool_name - NAME_ROOM
@@ -204,8 +220,9 @@ class Settings(Section, frozen=True, kw_only=True):
     def secrets(self) -> Iterator[str]:
         """Values that must never be logged or recorded."""
         yield self.secret or ""
-        if redis := _redis_url(self.store):
+        for redis in _redis_urls(self.store):
             yield from (redis.password or "", redis.raw_password or "")
+            yield from (value for name, value in redis.query.items() if name.endswith("password"))
         yield from self.auth.secrets()
         yield from self.webhooks.secrets()
         for upstream in self.upstreams.values():

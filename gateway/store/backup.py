@@ -8,7 +8,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from gateway.store.contract import Delete, Put, Store, StoreError, Write
+from gateway.store.contract import DERIVED, Delete, Put, Store, StoreError, Write
 from gateway.store.formats import latest_format
 from gateway.store.migration import is_half_migrated, records_are_in
 
@@ -42,6 +42,8 @@ async def export_store(store: Store, file: BinaryIO, progress: Progress) -> int:
     file.write(msgspec.json.encode(Header(number)) + b"\n")
     count = 0
     async for write in store.dump():
+        if isinstance(write, Put) and write.table.startswith(DERIVED):
+            continue
         file.write(msgspec.json.encode(write) + b"\n")
         progress(count := count + 1)
     if await store.format() != number:

@@ -6,6 +6,7 @@
 | an atomic commit of several writes, under version checks | a state change with the work it causes |
 | a due-time queue with leases | work that must happen later, once, on any process |
 | an append-only log, with tags | activity; a change feed for derived indexes |
+| an epoch | knowing that writes were lost |
 | counters | limits shared between processes |
 | publish and subscribe | waking whoever waits, on any process |
 
@@ -21,6 +22,11 @@ from msgspec import Struct, field
 
 # The version of a record that does not exist, or has expired.
 ABSENT = ""
+# A read of many values stops after the one that brings it to this size.
+READ_BYTES = 4 << 20
+# Starts the name of a table that is rebuilt from other data when it is empty. An export leaves it out.
+DERIVED = "derived-"
+EPOCH = ("gateway", "epoch")  # the record that holds it, once there is one
 
 
 class StoreError(Exception):
@@ -40,6 +46,7 @@ class Record(Struct, frozen=True):
 
 class Page(Struct, frozen=True):
     records: list[Record]
+    positions: list[str]  # of each in the index: its rank and key
     cursor: str | None  # pass as `after` for the next page; None on the last
 
 
@@ -107,17 +114,24 @@ Serial = tuple[str, int]  # a writer, and a number that it raises after each com
 class Store(Protocol):
     async def get(self, table: str, key: str) -> Record | None: ...
 
+    async def get_many(self, table: str, keys: Sequence[str]) -> list[Record | None]:
+        """One for each key, up to READ_BYTES."""
+
     async def scan(
         self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
     ) -> Page:
-        """The records in an index, by rank and then by key. A cursor is `position_of` the last one."""
+        """The records in an index, by rank and then by key, up to READ_BYTES."""
 
-    async def count(self, table: str, index: str) -> int: ...
+    async def count(self, table: str, index: str) -> int:
+        """Its cost does not depend on the answer."""
 
-    async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
+    async def commit(
+        self, writes: Sequence[Write], *, serial: Serial | None = None, durable: bool = True
+    ) -> None:
         """Apply all of the writes, in order, or none. Versions are checked before the first.
 
         With a `serial`, a commit that raised StoreError can be repeated and still apply only once.
+        One that is not `durable`, or that only appends, may be lost in a power cut.
         """
 
     async def claim(self, queue: str, *, lease: float, limit: int) -> list[str]:
@@ -134,12 +148,14 @@ class Store(Protocol):
         log: str,
         *,
         limit: int,
-        tags: Sequence[str] = (),
-        since: float | None = None,
+        tag: str | None = None,
         after: int | None = None,
         descending: bool = False,
     ) -> list[LogEntry]:
-        """Entries that have all of `tags`; put the rarest first. `after` is the last position seen."""
+        """Up to READ_BYTES. `after` is the last position seen."""
+
+    async def read_at(self, log: str, positions: Sequence[int]) -> list[LogEntry | None]:
+        """One for each position, up to READ_BYTES."""
 
     async def trim(self, log: str, *, before: float) -> None:
         """Remove the entries whose time is earlier, except perhaps some appended after a later one."""
@@ -173,10 +189,15 @@ class Store(Protocol):
     def dump(self) -> AsyncGenerator[Write]:
         """The writes that make an empty store equal to this one. Each can be applied twice."""
 
+    async def epoch(self) -> str:
+        """Empty at first. It changes whenever a process finds that the store has lost writes which that
+        process had made, or which were there when it last called this."""
+
     async def risks(self) -> list[str]:
         """Ways in which the engine is set up to lose data."""
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> None:
+        """Raises StoreError unless it is ready for use."""
 
     async def close(self) -> None: ...
 
@@ -184,7 +205,3 @@ class Store(Protocol):
 def time_rank(time: float) -> str:
     """A rank that orders records by time."""
     return f"{time:018.6f}"
-
-
-def position_of(rank: str, key: str) -> str:
-    return f"{rank}\0{key}"

@@ -10,15 +10,16 @@
 --   queue NAME         sorted set of jobs, by due time
 --   log NAME           stream, with the position as its id   position  the last one given out
 --   tag LOG TAG        sorted set of positions
---   times LOG          for each second, the first position at or after it
 --   counters           hash of values                        counter-expiry  sorted set
 --   serial WRITER      the number of that writer's last commit
+--   revision           the number of commits so far
+--   seen PROCESS       the revision that a process was last told of
 --   format             the store's format
 
 local input = cmsgpack.unpack(ARGV[1])
 local now = tonumber(input[2])
 local SLICE = 500 -- the most that one run looks at, so that Redis is never held for long
-local SERIAL_SECONDS = 7 * 86400
+local WRITER_SECONDS = 7 * 86400 -- how long the keys of a writer or a process outlive it
 local call = redis.call
 
 local function key(...)
@@ -58,6 +59,39 @@ local function set_counter(name, value, expires)
   call('ZADD', key('counter-expiry'), expires == '' and '+inf' or expires, name)
 end
 
+-- Out of memory, Redis refuses a script's writes unless one has been made, and this one it always takes.
+-- A replica refuses it.
+local function allow_when_full()
+  call('DEL', key('nothing'))
+end
+
+-- Each process has a key of its own, so that what others write after a loss cannot hide that loss.
+local function has_lost_writes(process, seen)
+  return tonumber(call('GET', key('seen', process)) or 0) < seen
+end
+
+local function note_seen(process, revision)
+  call('SET', key('seen', process), whole(revision), 'EX', WRITER_SECONDS)
+  return revision
+end
+
+-- The rows that `row_at` gives for 1, 2 and so on, until it gives none. Each has its value at `field`.
+local function rows_up_to(count, max_bytes, field, row_at)
+  local rows, size = {}, 0
+  for i = 1, count do
+    rows[i] = row_at(i)
+    size = size + #(rows[i] and rows[i][field] or '')
+    if not rows[i] or size >= max_bytes then
+      break
+    end
+  end
+  return rows
+end
+
+local function as_row(entry)
+  return entry and {string.match(entry[1], '%d+'), entry[2][2], entry[2][4]}
+end
+
 local taken = 0
 
 local function next_value(length)
@@ -91,7 +125,6 @@ function writes.unschedule(queue, name)
   call('ZREM', key('queue', queue), name)
 end
 
-local latest_second = {}
 
 function writes.append(log, time, length, tags, restored)
   local value = next_value(length)
@@ -107,49 +140,83 @@ function writes.append(log, time, length, tags, restored)
   for _, tag in ipairs(tags) do
     call('ZADD', key('tag', log, tag), position, position)
   end
-  local second = math.floor(tonumber(time))
-  latest_second[log] = latest_second[log] or tonumber(call('ZRANGE', key('times', log), -1, -1, 'WITHSCORES')[2] or -1)
-  if second > latest_second[log] then
-    latest_second[log] = second
-    call('ZADD', key('times', log), second, position)
-  end
 end
 
 -- Each returns {1} if it has to be run again to finish, or else {0, result}.
 local operations = {}
 
-function operations.commit(list, writer, number)
-  if writer and number <= tonumber(call('GET', key('serial', writer)) or -1) then
-    return {0, ''}
+function operations.commit(process, seen, list, writer, number)
+  if has_lost_writes(process, seen) then
+    return {0, {}}
   end
+  if writer and number <= tonumber(call('GET', key('serial', writer)) or -1) then
+    return {0, {0, ''}}
+  end
+  local deletes = false
   for _, write in ipairs(list) do
+    deletes = deletes or write[1] == 'delete'
     if (write[1] == 'put' or write[1] == 'delete') and write[4] then
       local found = call('HMGET', key('record', write[2], write[3]), 'version', 'expires')
       if (found[1] and is_live(found[2]) and found[1] or '') ~= write[4] then
-        return {0, 'conflict'}
+        return {0, {0, 'conflict'}}
       end
     end
   end
-  -- Out of memory, Redis refuses a script's first growing write only. This is it, so none is half done.
-  call('SET', key('serial', writer or ''), whole(number or 0), 'EX', SERIAL_SECONDS)
+  if deletes then -- so that on a full Redis a key can still be revoked, and room made
+    allow_when_full()
+  end
+  -- Otherwise this is the write that a full Redis refuses, so no commit is half done.
+  local revision = note_seen(process, call('INCR', key('revision')))
+  if writer then
+    call('SET', key('serial', writer), whole(number), 'EX', WRITER_SECONDS)
+  end
   for _, write in ipairs(list) do
     writes[write[1]](unpack(write, 2))
+  end
+  return {0, {revision, ''}}
+end
+
+function operations.epoch(process, seen, tbl, name)
+  allow_when_full()
+  if has_lost_writes(process, seen) then
+    return {0, {}}
+  end
+  local revision = tonumber(call('GET', key('revision')) or 0)
+  if revision > seen or call('TTL', key('seen', process)) < WRITER_SECONDS / 2 then
+    note_seen(process, math.max(revision, seen))
+  end
+  return {0, {revision, call('HGET', key('record', tbl, name), 'value') or ''}}
+end
+
+function operations.new_epoch(process, seen, tbl, name, epoch)
+  if has_lost_writes(process, seen) then
+    allow_when_full()
+    call('HSET', key('record', tbl, name), 'value', epoch, 'version', epoch, 'expires', '', 'indexes', '{}')
+    local revision = math.max(seen, tonumber(call('GET', key('revision')) or 0))
+    call('SET', key('revision'), whole(note_seen(process, revision)))
   end
   return {0, ''}
 end
 
-function operations.scan(tbl, index, limit, after, descending)
+function operations.get_many(tbl, names, max_bytes)
+  return {0, rows_up_to(#names, max_bytes, 1, function(i)
+    local found = call('HMGET', key('record', tbl, names[i]), 'value', 'version', 'expires')
+    return found[2] and is_live(found[3]) and found or {}
+  end)}
+end
+
+function operations.scan(tbl, index, limit, max_bytes, after, descending)
   if remove_expired(tbl) then
     return {1}
   end
-  local from, rows = after and '(' .. after or (descending and '+' or '-'), {}
-  local members = descending and call('ZREVRANGEBYLEX', key('index', tbl, index), from, '-', 'LIMIT', 0, limit)
-    or call('ZRANGEBYLEX', key('index', tbl, index), from, '+', 'LIMIT', 0, limit)
-  for i, member in ipairs(members) do
-    local name = string.sub(member, string.find(member, '\0', 1, true) + 1)
-    rows[i] = {member, unpack(call('HMGET', key('record', tbl, name), 'value', 'version', 'expires'))}
-  end
-  return {0, rows}
+  local from = after and '(' .. after or (descending and '+' or '-')
+  local members = descending and call('ZREVRANGEBYLEX', key('index', tbl, index), from, '-', 'LIMIT', 0, limit + 1)
+    or call('ZRANGEBYLEX', key('index', tbl, index), from, '+', 'LIMIT', 0, limit + 1)
+  local rows = rows_up_to(math.min(#members, limit), max_bytes, 2, function(i)
+    local name = string.sub(members[i], string.find(members[i], '\0', 1, true) + 1)
+    return {members[i], unpack(call('HMGET', key('record', tbl, name), 'value', 'version', 'expires'))}
+  end)
+  return {0, {rows, #members - #rows}}
 end
 
 function operations.count(tbl, index)
@@ -164,72 +231,47 @@ function operations.claim(queue, lease_end, limit)
   return {0, due}
 end
 
--- One slice of a read: the entries found, and the position to go on from, or 0 at the end.
-function operations.read(log, limit, tags, since, after, descending)
-  local low, high = 1, '+inf'
-  if since then
-    local second = math.floor(tonumber(since))
-    low = tonumber(call('ZRANGE', key('times', log), second, '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1])
-    if not low then
-      return {0, {{}, 0}}
+-- Entries are fetched one by one, since any of them may be megabytes.
+function operations.read(log, limit, max_bytes, tag, after, descending)
+  local stream, last = key('log', log), after and whole(after)
+  return {0, rows_up_to(limit, max_bytes, 3, function()
+    local row
+    if tag then
+      local from = last and '(' .. last or (descending and '+inf' or '-inf')
+      local command, to = descending and 'ZREVRANGEBYSCORE' or 'ZRANGEBYSCORE', descending and '-inf' or '+inf'
+      local position = call(command, key('tag', log, tag), from, to, 'LIMIT', 0, 1)[1]
+      row = position and as_row(call('XRANGE', stream, position, position)[1])
+    elseif descending then
+      row = as_row(call('XREVRANGE', stream, last and whole(math.max(last - 1, 0)) or '+', '-', 'COUNT', 1)[1])
+    else
+      row = as_row(call('XRANGE', stream, last and whole(last + 1) or '-', '+', 'COUNT', 1)[1])
     end
-  end
-  if after and descending then
-    high = whole(math.max(after - 1, 0))
-  elseif after then
-    low = math.max(low, after + 1)
-  end
-  low = whole(low)
-  local stream, size = key('log', log), (#tags > 1 or since) and SLICE or math.min(limit, SLICE)
-  local candidates
-  if #tags > 0 and descending then
-    candidates = call('ZREVRANGEBYSCORE', key('tag', log, tags[1]), high, low, 'LIMIT', 0, size)
-  elseif #tags > 0 then
-    candidates = call('ZRANGEBYSCORE', key('tag', log, tags[1]), low, high, 'LIMIT', 0, size)
-  elseif descending then
-    candidates = call('XREVRANGE', stream, high == '+inf' and '+' or high, low, 'COUNT', size)
-  else
-    candidates = call('XRANGE', stream, low, '+', 'COUNT', size)
-  end
-  local found, position = {}, 0
-  for _, candidate in ipairs(candidates) do
-    position = #tags > 0 and candidate or string.match(candidate[1], '%d+')
-    local matches = true
-    for i = 2, #tags do
-      matches = matches and call('ZSCORE', key('tag', log, tags[i]), position)
-    end
-    local entry = matches and (#tags > 0 and call('XRANGE', stream, position, position)[1] or candidate)
-    if entry and (not since or tonumber(entry[2][2]) >= tonumber(since)) then
-      found[#found + 1] = {position, entry[2][2], entry[2][4]}
-      if #found == limit then
-        return {0, {found, 0}}
-      end
-    end
-  end
-  return {0, {found, #candidates == size and position or 0}}
+    last = row and row[1]
+    return row
+  end)}
 end
 
-function operations.trim(log, before)
-  local removed, last = 0, nil
-  for _, entry in ipairs(call('XRANGE', key('log', log), '-', '+', 'COUNT', SLICE)) do
-    if tonumber(entry[2][2]) >= tonumber(before) then
-      break
+function operations.read_at(log, positions, max_bytes)
+  return {0, rows_up_to(#positions, max_bytes, 3, function(i)
+    return as_row(call('XRANGE', key('log', log), whole(positions[i]), whole(positions[i]))[1]) or {}
+  end)}
+end
+
+function operations.trim(log, before, max_bytes)
+  local last, finished = 0, false
+  rows_up_to(SLICE, max_bytes, 3, function()
+    local entry = call('XRANGE', key('log', log), whole(last + 1), '+', 'COUNT', 1)[1]
+    finished = not entry or tonumber(entry[2][2]) >= tonumber(before)
+    if not finished then
+      last = string.match(entry[1], '%d+')
+      for _, tag in ipairs(cmsgpack.unpack(entry[2][6])) do
+        call('ZREM', key('tag', log, tag), last)
+      end
+      return as_row(entry)
     end
-    removed, last = removed + 1, string.match(entry[1], '%d+')
-    for _, tag in ipairs(cmsgpack.unpack(entry[2][6])) do
-      call('ZREM', key('tag', log, tag), last)
-    end
-  end
-  if last then
-    call('XTRIM', key('log', log), 'MINID', whole(last + 1))
-  end
-  if removed == SLICE then
-    return {1}
-  end
-  -- The second that `before` falls in stays, as does the last one: both still bound a read.
-  local newest = tonumber(call('ZRANGE', key('times', log), -1, -1, 'WITHSCORES')[2] or 0)
-  call('ZREMRANGEBYSCORE', key('times', log), '-inf', '(' .. math.min(math.floor(tonumber(before)), newest))
-  return {0, ''}
+  end)
+  call('XTRIM', key('log', log), 'MINID', whole(last + 1))
+  return finished and {0, ''} or {1}
 end
 
 function operations.increment(name, by, expires)
@@ -247,6 +289,7 @@ function operations.counter(name)
 end
 
 function operations.raise_format(number)
+  allow_when_full()
   if tonumber(call('GET', key('format')) or 0) < number then
     call('SET', key('format'), whole(number))
   end

@@ -1,15 +1,17 @@
 """The store contract on Redis 7 or Valkey, with no modules. redis.lua has the operations and the layout."""
 
 import math
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
 import msgspec
-from redis.exceptions import ResponseError
 
 from gateway.base.clock import Clock
 from gateway.store.contract import (
+    EPOCH,
+    READ_BYTES,
     Append,
     Conflict,
     Count,
@@ -28,27 +30,32 @@ from gateway.store.contract import (
 )
 from gateway.store.formats import latest_format, require_readable
 from gateway.store.redis_bus import RedisBus
-from gateway.store.redis_client import PREFIX, as_store_error, connect
+from gateway.store.redis_client import PREFIX, Primary, as_store_error
+from gateway.store.redis_risks import risks_of
 from gateway.store.subscribers import QueueWatchers
 
 DUMP_SLICE = 500
+DUMP_ENTRIES = 16  # one may be megabytes
 _SCRIPT = files("gateway.store").joinpath("redis.lua").read_text()
 
 
 class RedisStore:
     def __init__(self, url: str, clock: Clock) -> None:
         self._clock = clock
-        self._client: Any = connect(url)  # the library's annotations mix its blocking and async results
+        self._client: Any = Primary(url)  # the library's annotations mix its blocking and async results
         self._script = self._client.register_script(_SCRIPT)
         self._queues = QueueWatchers()
         self._bus = RedisBus(self._client)
         self._closed = False
+        # The store's revision, as it last told this process. See `has_lost_writes` in the script.
+        self._process, self._seen = secrets.token_hex(8), 0
 
     @classmethod
     async def open(cls, url: str, clock: Clock) -> "RedisStore":
         store = cls(url, clock)
         try:
-            await store.ping()
+            await store._client.locate()
+            await store.format()  # which works on a full Redis, so that a gateway can start and make room
         except BaseException:
             await store.close()
             raise
@@ -60,26 +67,33 @@ class RedisStore:
         )
         if version is None or (expires and float(expires) <= self._clock.now()):
             return None
-        return Record(key, value, version.decode(), _number(expires))
+        return _record(key, value, version, expires)
+
+    async def get_many(self, table: str, keys: Sequence[str]) -> list[Record | None]:
+        rows = await self._run("get_many", table, keys, READ_BYTES)
+        return [_record(key, *row) if row else None for key, row in zip(keys, rows, strict=False)]
 
     async def scan(
         self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
     ) -> Page:
-        rows = await self._run("scan", table, index, limit + 1, after or False, descending)
-        records = [
-            Record(member.decode().partition("\0")[2], value, version.decode(), _number(expires))
-            for member, value, version, expires in rows[:limit]
-        ]
-        return Page(records, rows[limit - 1][0].decode() if len(rows) > limit else None)
+        rows, more = await self._run("scan", table, index, limit, READ_BYTES, after or False, descending)
+        positions = [row[0].decode() for row in rows]
+        records = [_record(at.partition("\0")[2], *row[1:]) for at, row in zip(positions, rows, strict=True)]
+        return Page(records, positions, positions[-1] if more else None)
 
     async def count(self, table: str, index: str) -> int:
         return int(await self._run("count", table, index))
 
-    async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
-        values = [write.value for write in writes if isinstance(write, Put | Append)]
-        if await self._run(
-            "commit", [_encoded(write) for write in writes], *(serial or ()), values=b"".join(values)
-        ):
+    async def commit(
+        self, writes: Sequence[Write], *, serial: Serial | None = None, durable: bool = True
+    ) -> None:
+        values = b"".join([write.value for write in writes if isinstance(write, Put | Append)])
+        outcome = await self._run_unless_older(
+            "commit", [_encoded(write) for write in writes], *(serial or ()), values=values
+        )
+        if outcome is None:
+            raise StoreError("Redis has lost its latest writes")
+        if outcome:
             raise Conflict
         self._queues.committed(writes)
 
@@ -100,23 +114,21 @@ class RedisStore:
         log: str,
         *,
         limit: int,
-        tags: Sequence[str] = (),
-        since: float | None = None,
+        tag: str | None = None,
         after: int | None = None,
         descending: bool = False,
     ) -> list[LogEntry]:
-        entries: list[LogEntry] = []
-        while True:
-            position = False if after is None else after
-            rows, reached = await self._run(
-                "read", log, limit - len(entries), tags, _text(since) or False, position, descending
-            )
-            entries += [LogEntry(int(position), float(time), value) for position, time, value in rows]
-            if not (after := int(reached)):
-                return entries
+        start = False if after is None else after
+        rows = await self._run("read", log, limit, READ_BYTES, tag or False, start, descending)
+        return [_entry(*row) for row in rows]
+
+    async def read_at(self, log: str, positions: Sequence[int]) -> list[LogEntry | None]:
+        return [
+            _entry(*row) if row else None for row in await self._run("read_at", log, positions, READ_BYTES)
+        ]
 
     async def trim(self, log: str, *, before: float) -> None:
-        await self._run("trim", log, _text(before))
+        await self._run("trim", log, _text(before), READ_BYTES)
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
         return int(await self._run("increment", counter, by, _text(expires)))
@@ -135,13 +147,22 @@ class RedisStore:
         await self._run("sweep")
 
     async def format(self) -> int:
-        found = await self._do("SET", _key("format"), latest_format(), "NX", "GET", get=True)
+        return self._format_in(await self._do("GET", _key("format")) or await self._mark_if_new())
+
+    async def _mark_if_new(self) -> Any:
+        return await self._do("SET", _key("format"), latest_format(), "NX", "GET", get=True)
+
+    @staticmethod
+    def _format_in(found: bytes | None) -> int:
         number = latest_format() if found is None else int(found) if found.isdigit() else 0
         require_readable(number, "Redis")
         return number
 
     async def raise_format(self, number: int) -> None:
         await self._run("raise_format", number)
+        with as_store_error():
+            async for log in self._names("times"):  # an index that only format 1 has
+                await self._do("UNLINK", _key("times", log))
 
     async def records(self, table: str) -> AsyncGenerator[Put]:
         with as_store_error():
@@ -168,7 +189,7 @@ class RedisStore:
                     yield SetCounter(counter.decode(), int(value), None if math.isinf(ends) else ends)
             for log in {log async for log in self._names("log")}:
                 start = b"-"
-                while entries := await self._client.xrange(_key("log", log), start, "+", DUMP_SLICE):
+                while entries := await self._client.xrange(_key("log", log), start, "+", DUMP_ENTRIES):
                     for entry_id, fields in entries:
                         tags, position = (
                             tuple(msgspec.msgpack.decode(fields[b"tags"])),
@@ -177,31 +198,23 @@ class RedisStore:
                         yield Append(log, float(fields[b"time"]), fields[b"value"], tags, position)
                     start = b"(" + entries[-1][0]
 
+    async def epoch(self) -> str:
+        while (epoch := await self._run_unless_older("epoch", *EPOCH)) is None:
+            pass
+        return epoch.decode()
+
     async def risks(self) -> list[str]:
         with as_store_error():
-            try:
-                info = await self._client.info()
-                # Managed services often hide CONFIG; INFO is enough for all but snapshots.
-                saves = info.get("aof_enabled") or (await self._client.config_get("save")).get("save")
-            except ResponseError:
-                return ["cannot read Redis's settings; make sure that it persists data and evicts nothing"]
-        risks = []
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-            risks.append(f"Redis may evict the gateway's data ({policy}); set maxmemory-policy noeviction")
-        if not saves:
-            risks.append(
-                "Redis keeps nothing on disk, so its restart loses keys and activity; set appendonly yes"
-            )
-        return risks
+            return await risks_of(self._client)
 
     async def ping(self) -> None:
-        """A write, so that a read-only or full Redis is not taken for ready. It also marks a new store."""
-        await self.format()
+        """A write, so that a full Redis is not taken for ready."""
+        self._format_in(await self._mark_if_new())
 
     async def close(self) -> None:
         self._closed = True
         await self._bus.close()
-        await self._client.aclose()
+        await self._client.disconnect()
 
     async def _do(self, *command: Any, **options: Any) -> Any:
         if self._closed:
@@ -219,6 +232,15 @@ class RedisStore:
                 if not unfinished:
                     return result[0]
 
+    async def _run_unless_older(self, operation: str, *arguments: Any, values: bytes = b"") -> bytes | None:
+        """None if Redis has lost what this process saw. It has a new epoch by then."""
+        if found := await self._run(operation, self._process, self._seen, *arguments, values=values):
+            revision, outcome = found
+            self._seen = max(self._seen, revision)
+            return bytes(outcome)
+        await self._run("new_epoch", self._process, self._seen, *EPOCH, secrets.token_hex(8))
+        return None
+
     async def _names(self, kind: str, *within: str) -> AsyncIterator[str]:
         async for key in self._client.scan_iter(match=_key(kind, *within, "*"), count=DUMP_SLICE):
             yield key.decode().partition("\0")[2]
@@ -234,6 +256,14 @@ def _text(number: float | None) -> str:
 
 def _number(text: bytes) -> float | None:
     return float(text) if text else None
+
+
+def _record(key: str, value: bytes, version: bytes, expires: bytes) -> Record:
+    return Record(key, value, version.decode(), _number(expires))
+
+
+def _entry(position: bytes, time: bytes, value: bytes) -> LogEntry:
+    return LogEntry(int(position), float(time), value)
 
 
 def _encoded(write: Write) -> tuple[Any, ...]:

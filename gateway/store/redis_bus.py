@@ -5,22 +5,23 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError
 
 from gateway.base.background import Background
 from gateway.store.contract import StoreError, Subscriber
-from gateway.store.redis_client import PREFIX, WAIT_SECONDS, as_store_error
+from gateway.store.redis_client import PREFIX, WAIT_SECONDS, Primary, as_store_error
 from gateway.store.subscribers import Subscribers
 
 RECONNECT_SECONDS = 0.1
 # A connection that has been quiet this long is pinged, and dropped if it stays quiet as long again.
 QUIET_SECONDS = 5.0
 
+_NO_RIGHTS = f"Redis's user may not use the gateway's channels; add `&{PREFIX}* +@pubsub` to its ACL"
+
 
 class RedisBus:
-    def __init__(self, client: Redis) -> None:
+    def __init__(self, client: Primary) -> None:
         self._client = client
         # Channels are common to all of a server's databases.
         self._prefix = f"{PREFIX}{client.connection_pool.connection_kwargs.get('db', 0)}:"
@@ -28,11 +29,16 @@ class RedisBus:
         self._confirmed: dict[str, asyncio.Event] = {}
         self._connection: AbstractConnection | None = None
         self._reader: asyncio.Task[None] | None = None
+        self._failure = "Redis: no answer in time"  # of the last connection
         self._background = Background()
+        client.moved.connect(self._reconnect)
 
     async def publish(self, channel: str, message: bytes) -> bool:
         with as_store_error():
-            return bool(await self._client.publish(self._prefix + channel, message))
+            try:
+                return bool(await self._client.publish(self._prefix + channel, message))
+            except NoPermissionError:
+                raise StoreError(_NO_RIGHTS) from None
 
     async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
         stop = self._subscribers.add(channel, subscriber)
@@ -45,13 +51,19 @@ class RedisBus:
                 await confirmed.wait()
         except BaseException as error:
             stop()
-            raise (
-                StoreError("Redis: cannot subscribe") if isinstance(error, TimeoutError) else error
-            ) from None
+            if isinstance(error, TimeoutError):
+                raise StoreError(f"cannot subscribe: {self._failure}") from None
+            raise
         return stop
 
     async def close(self) -> None:
+        self._reader = None
         await self._background.close()
+
+    def _reconnect(self) -> None:
+        if self._reader is not None:
+            self._reader.cancel()
+            self._reader = self._background.spawn(self._read_forever())
 
     def _unsubscribe(self, channel: str) -> None:
         del self._confirmed[channel]
@@ -67,15 +79,19 @@ class RedisBus:
         while True:
             connection = self._client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
             try:
-                with suppress(RedisError, OSError):
-                    async with asyncio.timeout(WAIT_SECONDS):
-                        await connection.connect()
-                    self._connection = connection
-                    if channels := self._subscribers.channels():
-                        await self._command("SUBSCRIBE", *(self._prefix + channel for channel in channels))
-                    await self._read(connection)
+                async with asyncio.timeout(WAIT_SECONDS):
+                    await connection.connect()
+                self._connection = connection
+                if channels := self._subscribers.channels():
+                    await self._command("SUBSCRIBE", *(self._prefix + channel for channel in channels))
+                await self._read(connection)
+            except NoPermissionError:
+                self._failure = _NO_RIGHTS
+            except (RedisError, OSError) as error:
+                self._failure = f"Redis: {str(error) or 'no answer in time'}"
             finally:
-                self._connection = None
+                if self._connection is connection:
+                    self._connection = None
                 await connection.disconnect(nowait=True)
             await asyncio.sleep(RECONNECT_SECONDS)
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ import msgspec
 from gateway.base.clock import Clock
 from gateway.store.contract import (
     ABSENT,
+    EPOCH,
+    READ_BYTES,
     Append,
     Conflict,
     Count,
@@ -29,14 +33,18 @@ from gateway.store.contract import (
 )
 from gateway.store.formats import require_readable
 from gateway.store.sqlite_bus import SqliteBus
+from gateway.store.sqlite_logs import EVERY_ENTRY, MAX_ROWS_PER_INSERT, append, entries_at, positions_in
 from gateway.store.sqlite_schema import prepare, raise_format
 from gateway.store.sqlite_thread import SqliteThread
 from gateway.store.subscribers import QueueWatchers
 
 # Bulk deletes go in slices, so that other writes get their turn.
 DELETE_SLICE = 500
+PAUSE_SECONDS = 0.005  # between slices, for other processes to get the lock
 RECORD_SLICE = 16  # a record may be megabytes
-MAX_ROWS_PER_INSERT = 1000
+VACUUM_PAGES = 500
+# Free pages are given back to the system beyond this share of the file. New writes soon use the rest.
+MAX_FREE_SHARE = 0.05
 
 _LIVE = "(expires IS NULL OR expires > ?)"
 _IN_INDEX = f"FROM ranks CROSS JOIN records USING (tbl, key) WHERE ranks.tbl = ? AND name = ? AND {_LIVE}"
@@ -44,7 +52,14 @@ _RECORDS = (
     "SELECT *, (SELECT json_group_object(name, rank) FROM ranks WHERE tbl = r.tbl AND key = r.key)"
     f" FROM records r WHERE {_LIVE}"
 )
-_EVERY_ENTRY = ""  # a tag that all entries have, so that one index serves every read
+_RECORD = f"SELECT key, value, version, expires FROM records WHERE tbl = ? AND key = ? AND {_LIVE}"
+_INCREMENT = """INSERT INTO counters VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE SET
+    value = CASE WHEN expires <= ?4 THEN ?2 ELSE value + ?2 END,
+    expires = CASE WHEN expires <= ?4 THEN ?3 ELSE expires END"""
+# Less those that have expired since the last sweep.
+_COUNT = """SELECT coalesce((SELECT size FROM sizes WHERE tbl = ?1 AND name = ?2), 0) - count(*)
+    FROM records r INDEXED BY records_by_expiry WHERE expires <= ?3 AND tbl = ?1 AND EXISTS (
+        SELECT 1 FROM ranks INDEXED BY ranks_by_record WHERE tbl = ?1 AND key = r.key AND name = ?2)"""
 
 
 class SqliteStore:
@@ -52,7 +67,7 @@ class SqliteStore:
         self._clock = clock
         self._writer = SqliteThread(path, "write")
         self._reader = SqliteThread(path, "read")
-        self._log_reader = SqliteThread(path, "log")  # a long search must not hold up authentication
+        self._bulk_reader = SqliteThread(path, "bulk")  # a large read must not hold up authentication
         self._path = path
         self._queues = QueueWatchers()
         self._bus = SqliteBus(path, self._writer, self._reader)
@@ -66,44 +81,55 @@ class SqliteStore:
         return cls(path, clock)
 
     async def get(self, table: str, key: str) -> Record | None:
-        rows = await self._reader.rows(
-            f"SELECT key, value, version, expires FROM records WHERE tbl = ? AND key = ? AND {_LIVE}",
-            (table, key, self._clock.now()),
-        )
+        rows = await self._reader.rows(_RECORD, (table, key, self._clock.now()))
         return Record(*rows[0]) if rows else None
+
+    async def get_many(self, table: str, keys: Sequence[str]) -> list[Record | None]:
+        now = self._clock.now()
+        rows = await self._bulk_reader.run(
+            lambda db: _up_to_read_bytes(db.execute(_RECORD, (table, key, now)).fetchone() for key in keys)
+        )
+        return [Record(*row) if row else None for row in rows]
 
     async def scan(
         self, table: str, index: str, *, limit: int, after: str | None = None, descending: bool = False
     ) -> Page:
         beyond, order = ("<", "DESC") if descending else (">", "ASC")
-        query = f"SELECT rank, ranks.key, value, version, expires {_IN_INDEX}"
+        query = f"SELECT ranks.key, value, version, expires, rank {_IN_INDEX}"
         values: list[Any] = [table, index, self._clock.now()]
         if after is not None:
             query += f" AND (rank, ranks.key) {beyond} (?, ?)"
             values += after.partition("\0")[::2]
         query += f" ORDER BY rank {order}, ranks.key {order} LIMIT ?"
-        rows = await self._reader.rows(query, [*values, limit + 1])
-        cursor = "\0".join(rows[limit - 1][:2]) if len(rows) > limit else None
-        return Page([Record(*row[1:]) for row in rows[:limit]], cursor)
+
+        def scan(db: sqlite3.Connection) -> Page:
+            with closing(db.execute(query, [*values, limit + 1])) as found:
+                rows = _up_to_read_bytes(islice(found, limit))
+                positions = [f"{row[4]}\0{row[0]}" for row in rows]
+                cursor = positions[-1] if found.fetchone() else None
+            return Page([Record(*row[:4]) for row in rows], positions, cursor)
+
+        return await self._reader.run(scan)
 
     async def count(self, table: str, index: str) -> int:
-        rows = await self._reader.rows(f"SELECT count(*) {_IN_INDEX}", (table, index, self._clock.now()))
-        return int(rows[0][0])
+        return int((await self._reader.rows(_COUNT, (table, index, self._clock.now())))[0][0])
 
-    async def commit(self, writes: Sequence[Write], *, serial: Serial | None = None) -> None:
+    async def commit(
+        self, writes: Sequence[Write], *, serial: Serial | None = None, durable: bool = True
+    ) -> None:
         # No serial is needed: here, a commit that raises has not been applied.
-        await self._writer.run(lambda db: self._commit(db, writes))
+        await self._writer.run(lambda db: self._commit(db, writes, durable))
         self._queues.committed(writes)
 
-    def _commit(self, db: sqlite3.Connection, writes: Sequence[Write]) -> None:
+    def _commit(self, db: sqlite3.Connection, writes: Sequence[Write], durable: bool) -> None:
         appends = [write for write in writes if isinstance(write, Append)]
         only_appends = len(appends) == len(writes)
         # Any commit survives the death of the process. One that changes state survives a power
         # cut too, at the price of an fsync that the log, written on every call, cannot afford.
-        self._writer.sync(not only_appends)
+        self._writer.sync(durable and not only_appends)
         if only_appends and len(appends) <= MAX_ROWS_PER_INSERT:
             # One statement is its own transaction, and takes the interpreter's lock back only once.
-            _append(db, appends)
+            append(db, appends)
             return
         with db:
             db.execute("BEGIN IMMEDIATE")
@@ -112,7 +138,7 @@ class SqliteStore:
                     self._check(db, write)
             for write in writes:
                 _apply(db, write)
-            _append(db, appends)
+            append(db, appends)
 
     def _check(self, db: sqlite3.Connection, write: Put | Delete) -> None:
         row = db.execute(
@@ -148,45 +174,32 @@ class SqliteStore:
         log: str,
         *,
         limit: int,
-        tags: Sequence[str] = (),
-        since: float | None = None,
+        tag: str | None = None,
         after: int | None = None,
         descending: bool = False,
     ) -> list[LogEntry]:
-        first, *others = tags or (_EVERY_ENTRY,)
-        query = (
-            "SELECT t.position, time, value FROM tags t CROSS JOIN entries USING (position)"
-            " WHERE t.log = ? AND t.tag = ?"
+        found = await self._bulk_reader.run(
+            lambda db: entries_at(
+                db, log, positions_in(db, log, tag or EVERY_ENTRY, after, limit, descending)
+            )
         )
-        values: list[Any] = [log, first]
-        for tag in others:
-            query += (
-                " AND EXISTS (SELECT 1 FROM tags WHERE log = t.log AND tag = ? AND position = t.position)"
-            )
-            values.append(tag)
-        if since is not None:
-            query += (
-                " AND time >= ? AND t.position >="
-                " (SELECT min(position) FROM entries INDEXED BY entries_by_time WHERE log = ? AND time >= ?)"
-            )
-            values += (since, log, since)
-        if after is not None:
-            query += f" AND t.position {'<' if descending else '>'} ?"
-            values.append(after)
-        query += f" ORDER BY t.position {'DESC' if descending else 'ASC'} LIMIT ?"
-        return [LogEntry(*row) for row in await self._log_reader.rows(query, [*values, limit])]
+        return [entry for entry in found if entry]
+
+    async def read_at(self, log: str, positions: Sequence[int]) -> list[LogEntry | None]:
+        return await self._bulk_reader.run(lambda db: entries_at(db, log, positions))
 
     async def trim(self, log: str, *, before: float) -> None:
         await self._delete_where("entries", "log = ? AND time < ?", (log, before))
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
-        rows = await self._writer.write(
-            """INSERT INTO counters VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE SET
-                value = iif(expires <= ?4, ?2, value + ?2), expires = iif(expires <= ?4, ?3, expires)
-            RETURNING value""",
-            (counter, by, expires, self._clock.now()),
-        )
-        return int(rows[0][0])
+        def increment(db: sqlite3.Connection) -> int:
+            self._writer.sync(False)
+            with db:  # RETURNING would need SQLite 3.35, which is newer than some supported systems have
+                db.execute("BEGIN IMMEDIATE")
+                db.execute(_INCREMENT, (counter, by, expires, self._clock.now()))
+                return int(db.execute("SELECT value FROM counters WHERE name = ?", (counter,)).fetchone()[0])
+
+        return await self._writer.run(increment)
 
     async def counter(self, counter: str) -> Count | None:
         rows = await self._reader.rows(
@@ -205,12 +218,29 @@ class SqliteStore:
         await self._delete_where("records", "expires <= ?", (now,))
         await self._bus.sweep()
         await self._writer.write("DELETE FROM counters WHERE expires <= ?", (now,))
+        await self._repeat(self._shrink)
+
+    def _shrink(self, db: sqlite3.Connection) -> bool:
+        """True if there may be more to give back."""
+        pages, free = (
+            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count")
+        )
+        if free <= pages * MAX_FREE_SHARE:
+            return False
+        self._writer.sync(False)
+        db.executescript(f"PRAGMA incremental_vacuum({VACUUM_PAGES}); PRAGMA wal_checkpoint(PASSIVE)")
+        return bool(db.execute("PRAGMA page_count").fetchone()[0] < pages)
 
     async def _delete_where(self, table: str, condition: str, values: Sequence[Any]) -> None:
         chosen = f"SELECT rowid FROM {table} WHERE {condition} LIMIT {DELETE_SLICE}"
         query = f"DELETE FROM {table} WHERE rowid IN ({chosen})"
-        while await self._writer.run(lambda db: db.execute(query, values).rowcount) == DELETE_SLICE:
-            pass
+        await self._repeat(lambda db: db.execute(query, values).rowcount == DELETE_SLICE)
+
+    async def _repeat(self, one_slice: Callable[[sqlite3.Connection], bool]) -> None:
+        while True:
+            if not await self._writer.run(one_slice):
+                return
+            await asyncio.sleep(PAUSE_SECONDS)
 
     async def format(self) -> int:
         number = int((await self._reader.rows("PRAGMA user_version"))[0][0])
@@ -218,7 +248,7 @@ class SqliteStore:
         return number
 
     async def raise_format(self, number: int) -> None:
-        await self._writer.run(lambda db: raise_format(db, number))
+        await self._writer.run(lambda _: raise_format(self._path, number))
 
     async def records(self, table: str) -> AsyncGenerator[Put]:
         """In slices, since one long read would keep the log of writes from being emptied."""
@@ -246,6 +276,11 @@ class SqliteStore:
         finally:
             await thread.close()
 
+    async def epoch(self) -> str:
+        """SQLite loses nothing while a process has it open, but its data may have come from Redis."""
+        record = await self.get(*EPOCH)
+        return record.value.decode() if record else ""
+
     async def risks(self) -> list[str]:
         return []
 
@@ -255,7 +290,7 @@ class SqliteStore:
 
     async def close(self) -> None:
         await self._bus.close()
-        for thread in (self._log_reader, self._reader, self._writer):
+        for thread in (self._bulk_reader, self._reader, self._writer):
             await thread.close()
 
 
@@ -281,11 +316,11 @@ def _apply(db: sqlite3.Connection, write: Write) -> None:
         db.execute("DELETE FROM jobs WHERE queue = ? AND key = ?", (write.queue, write.key))
 
 
-def _append(db: sqlite3.Connection, appends: Sequence[Append]) -> None:
-    for start in range(0, len(appends), MAX_ROWS_PER_INSERT):
-        values: list[Any] = []
-        for entry in appends[start : start + MAX_ROWS_PER_INSERT]:
-            tags = msgspec.json.encode((_EVERY_ENTRY, *entry.tags)).decode()
-            values += (entry.position, entry.log, entry.time, tags, entry.value)
-        rows = ",".join(["(?,?,?,?,?)"] * (len(values) // 5))
-        db.execute(f"INSERT OR IGNORE INTO entries VALUES {rows}", values)
+def _up_to_read_bytes(rows: Iterable[Any]) -> list[Any]:
+    """Each row is None, or has its value second."""
+    taken, size = [], 0
+    for row in rows:
+        taken.append(row)
+        if (size := size + (len(row[1]) if row else 0)) >= READ_BYTES:
+            break
+    return taken

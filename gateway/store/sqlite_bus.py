@@ -94,7 +94,8 @@ class SqliteBus:
                 # Only what this process subscribes to is read, and not what it sent itself.
                 channels = self._subscribers.channels()
                 wanted = f"sender != ? AND channel IN ({','.join('?' * len(channels))})"
-                query = f"SELECT id, channel, iif({wanted}, body, NULL) FROM messages WHERE id > ? LIMIT 256"
+                shown = f"id, channel, CASE WHEN {wanted} THEN body END"
+                query = f"SELECT {shown} FROM messages WHERE id > ? LIMIT 256"
                 for number, channel, body in await self._reader.rows(query, (self._sender, *channels, seen)):
                     seen = number
                     if body is not None:

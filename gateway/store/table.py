@@ -1,16 +1,16 @@
 """One of the store's tables, with typed values."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Generic, TypeVar
 
 import msgspec
 
-from gateway.store.contract import ABSENT, Page, Store
+from gateway.store.contract import ABSENT, Store
 
 T = TypeVar("T")
-FIRST_SLICE, SLICE = 16, 200
+
+SLICE = 200
 MAX_PAGE_BYTES = 16 << 20
-MAX_SCANS = 50
 
 
 class Table(Generic[T]):
@@ -25,44 +25,54 @@ class Table(Generic[T]):
         return (self._decode(record.value), record.version) if record else (None, ABSENT)
 
     async def newest(
-        self, index: str, limit: int, after: str | None = None, keep: Callable[[T], bool] = lambda _: True
+        self,
+        indexes: str | Sequence[str],
+        limit: int,
+        after: str | None = None,
+        keep: Callable[[T], bool] = lambda _: True,
     ) -> tuple[list[T], str | None]:
-        """A page, and where the next starts. It is short if values are large, or `keep` passes over many."""
+        """A page of the records in any of the indexes, and where the next starts. It is short only if
+        values are large. `keep` is for what no index can tell, and should pass over few."""
         found: list[T] = []
-        size, room = FIRST_SLICE, MAX_PAGE_BYTES
-        for _ in range(MAX_SCANS):
-            page = await self._store.scan(
-                self.name, index, limit=min(limit - len(found), size), after=after, descending=True
-            )
-            found += filter(keep, (self._decode(record.value) for record in page.records))
-            room -= _bytes_in(page)
-            if (after := page.cursor) is None or len(found) == limit or room <= 0:
+        size, unfinished = 0, [indexes] if isinstance(indexes, str) else list(indexes)
+        while unfinished:
+            pages = {
+                name: await self._store.scan(
+                    self.name, name, limit=min(limit, SLICE), after=after, descending=True
+                )
+                for name in unfinished
+            }
+            values = {
+                position: record.value
+                for page in pages.values()
+                for position, record in zip(page.positions, page.records, strict=True)
+            }
+            # Only this far back has every index been read.
+            reached = max((page.cursor for page in pages.values() if page.cursor), default="")
+            for after in sorted((position for position in values if position >= reached), reverse=True):
+                if keep(value := self._decode(values[after])):
+                    found.append(value)
+                    if len(found) == limit or (size := size + len(values[after])) >= MAX_PAGE_BYTES:
+                        return found, after if reached or after != min(values) else None
+            if not reached:
                 break
-            size = _slice_for(room, page)
-        return found, after
+            unfinished = [
+                name for name, page in pages.items() if page.positions and page.positions[-1] <= reached
+            ]
+        return found, None
 
     async def every(self, index: str) -> AsyncIterator[T]:
-        """Oldest first. Large values are read a few at a time."""
-        after, size = None, FIRST_SLICE
+        """Oldest first."""
+        after = None
         while True:
-            page = await self._store.scan(self.name, index, limit=size, after=after)
+            page = await self._store.scan(self.name, index, limit=SLICE, after=after)
             for record in page.records:
                 yield self._decode(record.value)
             if (after := page.cursor) is None:
                 return
-            size = _slice_for(MAX_PAGE_BYTES, page)
 
     async def count(self, index: str) -> int:
         return await self._store.count(self.name, index)
-
-
-def _bytes_in(page: Page) -> int:
-    return sum(len(record.value) for record in page.records)
-
-
-def _slice_for(room: int, last: Page) -> int:
-    """How many records like those of the last page fit into `room` bytes."""
-    return min(max(room * len(last.records) // (_bytes_in(last) + 1), 1), SLICE)
 
 
 def index(status: str | None, whose: str | None = None) -> str:

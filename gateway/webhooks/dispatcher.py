@@ -12,12 +12,11 @@ from gateway.protocol.fields import encode
 from gateway.settings.webhooks import Webhooks
 from gateway.store.contract import Store, Unschedule
 from gateway.store.due import DueJobs
-from gateway.store.table import index
 from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
 from gateway.webhooks.handlers import SWEEPS, HandlerRecord, Handlers
 from gateway.webhooks.sender import Attempt, Sender
 from gateway.webhooks.slack import slack_message
-from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, queue_of
+from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, index_of, queue_of
 
 log = structlog.get_logger()
 
@@ -140,6 +139,6 @@ class Dispatcher:
         await self._handlers.refresh()
         entry = self._handlers.entries.get(handler_id := sweep.split()[0])
         if entry is None or entry.handler.disabled_at:
-            async for trigger in self._triggers.records.every(index("pending", f"handler {handler_id}")):
+            async for trigger in self._triggers.records.every(index_of("pending", None, handler_id)):
                 await self._dead_letter(trigger, _DISABLED if entry else "Its handler was removed")
         await self._store.commit([Unschedule(SWEEPS, sweep)])

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gateway.activity.events import Event
+from gateway.activity.events import Event, without_arguments
 from gateway.activity.recorder import Recorder
 from gateway.approvals.decision import DecisionRecord
 from gateway.protocol.fields import raw
@@ -10,11 +10,15 @@ from gateway.store.contract import Write
 from gateway.webhooks.handlers import Handlers
 from gateway.webhooks.triggers import Triggers
 
+MAX_COPIED_BYTES = 32 << 20  # of one call's arguments, for all handlers together
+
 
 def call_triggers(triggers: Triggers, handlers: Handlers, event: Event) -> list[Write]:
     # A handler that answers with `trigger__complete` must not set itself off again.
     if "tool_call.completed" not in handlers.subscribers or event.upstream == "trigger":
         return []
+    if len(event.arguments) * len(handlers.subscribers["tool_call.completed"]) > MAX_COPIED_BYTES:
+        event = without_arguments(event)
     return triggers.announcing(
         "tool_call.completed",
         lambda: event,

@@ -19,9 +19,8 @@ from gateway.base.principal import Principal
 from gateway.outbound.addresses import Networks, Resolve, check_url
 from gateway.protocol.fields import read
 from gateway.settings.webhooks import ACTION_PATTERN, EventName
-from gateway.store.table import index
 from gateway.webhooks.handlers import Handler, Handlers, HandlerWithSecret
-from gateway.webhooks.triggers import FOLLOWS, NULL, Reversal, Revised, Status, Trigger, Triggers
+from gateway.webhooks.triggers import FOLLOWS, NULL, Reversal, Revised, Status, Trigger, Triggers, index_of
 
 log = structlog.get_logger()
 
@@ -116,17 +115,8 @@ def handler_routes(handlers: Handlers, allowed: Networks, resolve: Resolve) -> l
 def trigger_routes(triggers: Triggers, handlers: Handlers, clock: Clock) -> list[Route]:
     async def list_triggers(caller: Principal, query: TriggerQuery) -> Listed[Trigger]:
         """Deliveries to the caller's handlers, and actions that it proposed. An admin sees all."""
-        whose = (
-            query.handler_id and f"handler {query.handler_id}"
-            if caller.is_admin
-            else f"principal {caller.id}"
-        )
-        name, position = index(query.status, whose), query.position()
-        return listed(
-            *await triggers.records.newest(
-                name, query.limit, position, lambda t: query.handler_id in (None, t.handler_id)
-            )
-        )
+        name = index_of(query.status, None if caller.is_admin else caller.id, query.handler_id)
+        return listed(*await triggers.records.newest(name, query.limit, query.position()))
 
     async def get_trigger(caller: Principal, id: str) -> Trigger:
         """One trigger, with its attempts."""
@@ -157,7 +147,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, clock: Clock) -> list
         """Replay all of the caller's handlers' triggers that died since a time."""
         since, count = moment_in("since", str(body.since), clock.now()), Replayed(0)
         async for dead in triggers.records.every(
-            index("dead", None if caller.is_admin else f"principal {caller.id}")
+            index_of("dead", None if caller.is_admin else caller.id, body.handler_id)
         ):
             chosen = (
                 body.handler_id in (None, dead.handler_id)

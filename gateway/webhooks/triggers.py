@@ -74,6 +74,13 @@ def queue_of(handler_id: str) -> str:
     return f"triggers:{handler_id}"
 
 
+def index_of(status: Status | None, viewer: str | None, handler_id: str | None) -> str:
+    """None stands for any."""
+    if handler_id is None:
+        return index(status, viewer and f"principal {viewer}")
+    return index(status, f"handler {handler_id} for {viewer}" if viewer else f"handler {handler_id}")
+
+
 class Triggers:
     def __init__(self, handlers: Handlers, retention: float, store: Store, clock: Clock) -> None:
         self.records = Table(store, "triggers", Trigger)
@@ -129,8 +136,12 @@ class Triggers:
         )
 
     def _writes(self, trigger: Trigger, version: str | None) -> list[Write]:
-        whose = (None, *(f"principal {name}" for name in trigger.viewers()), f"handler {trigger.handler_id}")
-        names = [index(status, each) for status in (None, trigger.status) for each in whose]
+        names = [
+            index_of(status, viewer, handler_id)
+            for status in (None, trigger.status)
+            for viewer in (None, *trigger.viewers())
+            for handler_id in (None, trigger.handler_id)
+        ]
         indexes = dict.fromkeys(names, time_rank(trigger.created_at.timestamp()))
         queue = queue_of(trigger.handler_id)
         if trigger.due_at is None:

@@ -6,7 +6,7 @@ import pytest
 from gateway.activity import journal
 from gateway.store.contract import Append, StoreError
 from tests.servers.puppet import Failure, text, tool
-from tests.support.harness import ALICE, BOB
+from tests.support.harness import ALICE, BOB, FAY
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS, META, outcome_of
 
@@ -77,6 +77,7 @@ async def test_an_event_says_who_did_what_and_not_with_which_client(serve, up):
     assert event == {
         "type": "call",
         "principal": "bob",
+        "owner": "alice",
         "credential": "token_3",
         "upstream": "up",
         "tool": "up__echo",
@@ -232,3 +233,67 @@ async def test_a_commit_whose_answer_was_lost_is_not_stored_twice(
         return [event["arguments"]["n"] for event in await gateway.events()] == [0, 1]
 
     await eventually(both_stored)
+
+
+async def test_once_the_store_is_back_a_reply_waits_for_its_event_again(serve, up, appends):
+    async def fail():
+        raise StoreError("connection refused")
+
+    gateway = await serve({"up": up})
+    appends.before = fail
+    await gateway.wire("modern").call("up__echo")
+    appends.before = None
+    await gateway.wire("modern").call("up__fail")
+    assert await gateway.outcomes() == ["ok", "tool_error"]
+
+
+async def test_commits_are_bounded_in_bytes_and_a_large_event_holds_up_no_other(
+    serve, up, store_class, monkeypatch
+):
+    commit, sizes, release = store_class.commit, [], asyncio.Event()
+
+    async def slow_if_large(self, writes, **options):
+        sizes.append([len(write.value) for write in writes if isinstance(write, Append)])
+        if sum(sizes[-1]) > journal.MAX_GROUP_BYTES:
+            await release.wait()
+        await commit(self, writes, **options)
+
+    gateway = await serve({"up": up}, activity={"arguments": "full"})
+    monkeypatch.setattr(store_class, "commit", slow_if_large)
+    client = gateway.wire("modern")
+    large = asyncio.gather(*(client.call("up__echo", text="x" * 600_000) for _ in range(3)))
+    await eventually(lambda: sizes)
+    await asyncio.gather(*(client.call("up__echo", text="x" * 200_000) for _ in range(12)))
+    release.set()
+    await large
+    assert sum(map(len, sizes)) == 15
+    assert all(len(group) == 1 or sum(group) <= journal.MAX_GROUP_BYTES for group in sizes)
+
+
+async def test_a_page_of_large_events_is_cut_short(serve, up, monkeypatch):
+    monkeypatch.setattr("gateway.activity.listing.MAX_PAGE_BYTES", 25_000)
+    gateway = await serve({"up": up}, activity={"arguments": "full"})
+    for _ in range(5):
+        await gateway.wire("modern").call("up__echo", text="x" * 10_000)
+    first = await gateway.get("/v1/activity")
+    assert (len(first["items"]), len(await gateway.events(cursor=first["next_cursor"]))) == (3, 2)
+
+
+async def test_a_user_sees_their_agents_calls_by_asking_for_them_as_owner(serve, up):
+    gateway = await serve({"up": up})
+    for token, name in ((ALICE, "echo"), (BOB, "fail"), (FAY, "echo")):
+        await gateway.wire("modern", token).call(f"up__{name}")
+    await gateway.wire("modern", BOB).error("tools/call", name="nothing")
+
+    async def found(token, **query):
+        listed = [event["principal"] for event in await gateway.events(token, **query)]
+        assert (await gateway.get("/v1/activity/summary", token, **query))["events"] == len(listed)
+        return listed
+
+    assert await found(ALICE) == ["alice"]
+    assert await found(ALICE, owner="alice") == ["alice", "bob", "bob"]
+    assert await found(ALICE, owner="alice", principal="bob", failed="true", upstream="up") == ["bob"]
+    assert await found(ALICE, owner="alice", principal="fay") == await found(FAY, owner="alice") == []
+    assert await found(BOB, owner="alice") == ["bob", "bob"]
+    for several in ("outcome=invalid&outcome=tool_error", "outcome=invalid,tool_error"):
+        assert len((await gateway.rest("GET", f"/v1/activity?{several}"))[1]["items"]) == 2

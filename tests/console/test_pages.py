@@ -3,7 +3,6 @@ import io
 import json
 import re
 
-from gateway.activity import routes
 from gateway.console import export
 from tests.servers.puppet import tool
 from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS
@@ -93,7 +92,7 @@ async def test_exports_are_whole_filtered_and_safe_in_a_spreadsheet(serve, puppe
     assert (await admin.get("/activity/csv", since="whenever")).status == 400
 
 
-async def test_the_summary_counts_by_time_and_says_when_it_is_partial(serve, puppet, clock, monkeypatch):
+async def test_the_summary_counts_by_time(serve, puppet, clock):
     gateway = await serve({"up": await puppet("modern")})
     client = gateway.wire("modern")
     await client.error("tools/call", name="up__unknown")
@@ -109,7 +108,3 @@ async def test_the_summary_counts_by_time_and_says_when_it_is_partial(serve, pup
     ]
     assert (await gateway.get("/v1/activity/summary", FAY))["events"] == 0
     assert (await gateway.get("/v1/activity/summary", since="9999-01-01"))["events"] == 0
-    monkeypatch.setattr(routes, "SLICE", 2)
-    monkeypatch.setattr(routes, "MAX_EVENTS", 2)
-    partial = await gateway.get("/v1/activity/summary")
-    assert (partial["complete"], partial["events"]) == (False, 2)

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.store import backup
 from gateway.store.backup import BadBackup, export_store, import_store, require_whole
-from gateway.store.contract import Append, Put, Schedule, StoreError
+from gateway.store.contract import DERIVED, Append, Put, Schedule, StoreError
 from gateway.store.engines import open_store
 from tests.support.cli import cli
 from tests.support.wire import ASKABLE, text_of
@@ -54,7 +54,7 @@ async def test_nothing_is_lost_from_sqlite_to_redis_and_back(stores):
     await import_store(second, await exported(redis), quiet)
     assert await contents(first) == await contents(redis) == await contents(second)
     for store in stores:
-        (last,) = await store.read("log1", limit=1, tags=["tag2"], since=1000, descending=True)
+        (last,) = await store.read("log1", limit=1, tag="tag2", descending=True)
         await store.commit([Append("log1", 5000, b"new")])
         assert (
             last.value,
@@ -71,7 +71,7 @@ async def test_nothing_is_lost_from_sqlite_to_redis_and_back(stores):
         (lambda lines: [*lines[:5], b"oops\n", *lines[5:]], "line 6"),
         (lambda lines: lines[1:], "line 1"),
         (lambda lines: lines * 2, "out of place"),
-        (lambda lines: [lines[0].replace(b"1}", b"9}"), *lines[1:]], "format 9"),
+        (lambda lines: [lines[0].replace(b"}", b"99}"), *lines[1:]], r"format \d+99"),
     ],
 )
 async def test_a_damaged_file_writes_nothing(stores, damage, reason):
@@ -138,3 +138,8 @@ async def test_the_commands_move_a_gateway_to_redis(serve, sdk_server, shared_re
         text_of(await new.wire("modern", key, capabilities=ASKABLE).result("tools/call", **retry))
         == "Hello, Ada!"
     )
+
+
+async def test_what_can_be_rebuilt_is_left_out(stores):
+    await stores[0].commit([Put(f"{DERIVED}index", "k", b"")])
+    assert await import_store(stores[2], await exported(stores[0]), quiet) == 1205

@@ -6,6 +6,7 @@ import pytest
 
 from gateway.store.contract import (
     ABSENT,
+    READ_BYTES,
     Append,
     Conflict,
     Count,
@@ -147,34 +148,49 @@ async def test_racing_workers_never_share_a_job(store, other):
     assert sorted(key for claim in claims for key in claim) == [f"{n:02}" for n in range(40)]
 
 
-async def test_a_log_is_read_by_tag_time_and_position(store):
+async def test_a_log_is_read_by_tag_and_position(store):
     await store.commit(
-        [Append("log", 100 + n, b"%d" % n, (f"half:{n % 2}", f"third:{n % 3}")) for n in range(12)]
+        [Append("log", 100.000001 + n, b"%d" % n, (f"half:{n % 2}", f"third:{n % 3}")) for n in range(12)]
     )
     await store.commit([Append("elsewhere", 105, b"no", ("half:0",))])
-    assert await values(store, tags=["half:0", "third:0"]) == [b"0", b"6"]
-    assert await values(store, tags=["third:1"], since=104, descending=True) == [b"10", b"7", b"4"]
-    assert await values(store, tags=["unknown"]) == await values(store, since=200) == []
+    assert await values(store, tag="third:1", descending=True) == [b"10", b"7", b"4", b"1"]
+    assert await values(store, tag="unknown") == []
     sixth = (await store.read("log", limit=6))[-1]
-    assert (sixth.time, sixth.value) == (105, b"5")
+    assert (sixth.time, sixth.value) == (100.000001 + 5, b"5")
     assert await values(store, after=sixth.position, limit=2) == [b"6", b"7"]
     assert await values(store, after=sixth.position, limit=2, descending=True) == [b"4", b"3"]
+    assert await values(store, after=sixth.position, tag="half:1") == [b"7", b"9", b"11"]
+    (foreign,) = await store.read("elsewhere", limit=1)
+    assert await store.read_at("log", [foreign.position, sixth.position, 10**9]) == [None, sixth, None]
 
 
-async def test_a_rare_combination_is_found_among_many_entries(store):
-    await store.commit(
-        [
-            Append("log", 1, b"needle", ("a", "b")),
-            *(Append("log", 2, b"", ("ab"[n % 2],)) for n in range(3000)),
-        ]
-    )
-    assert await values(store, tags=["a", "b"], descending=True) == [b"needle"]
+async def test_many_records_are_read_at_once(store, clock):
+    await store.commit([Put("t", "a", b"\0\xff"), Put("t", "old", b"", expires=clock.now() - 1)])
+    found = await store.get_many("t", ["absent", "a", "old"])
+    assert found == [None, await store.get("t", "a"), None]
+
+
+async def test_every_read_of_many_values_is_bounded_in_bytes(store):
+    value, names = b"\0" * (READ_BYTES // 2), list("abcde")
+    for name in names:
+        await store.commit([Put("t", name, value, indexes={"i": ""}), Append("log", 1, value)])
+    entries, page = await store.read("log", limit=9), await store.scan("t", "i", limit=9)
+    assert [entry.value for entry in entries] == [record.value for record in page.records] == [value] * 2
+    assert await keys(store, "i", after=page.cursor) == ["c", "d"]
+    assert await store.read_at("log", [entries[0].position + n for n in range(5)]) == entries
+    assert await store.get_many("t", names) == page.records
+
+
+async def test_the_epoch_stays_while_nothing_is_lost(store, other):
+    for each in (store, other, store):
+        await each.commit([Put("t", "k", b"")])
+        assert await store.epoch() == await other.epoch() == ""
 
 
 async def test_trimming_removes_old_entries_and_never_reuses_their_positions(store):
     await store.commit([Append("log", n, b"%d" % n, ("tag",)) for n in range(1500)])
     await store.trim("log", before=1499)
-    assert await values(store, tags=["tag"]) == [b"1499"]
+    assert await values(store, tag="tag") == [b"1499"]
     (last,) = await store.read("log", limit=5)
     await store.trim("log", before=2000)
     await store.commit([Append("log", 3000, b"new")])

@@ -5,15 +5,19 @@ from gateway.store.contract import Put, StoreError
 from gateway.store.engines import open_store
 from tests.support.processes import RedisServer, free_port
 
+SAFE = ["--appendonly", "yes", "--appendfsync", "always"]
+
 
 @pytest.mark.parametrize(
     ("options", "risks"),
     [
-        (["--appendonly", "yes"], []),
-        (["--save", "60 1"], []),
-        ([], ["nothing on disk"]),
-        (["--appendonly", "yes", "--maxmemory-policy", "allkeys-lru"], ["may evict"]),
-        (["--rename-command", "CONFIG", ""], ["cannot read"]),
+        (SAFE, []),
+        (["--save", "60 1"], ["last snapshot"]),
+        ([], ["loses everything"]),
+        (["--appendonly", "yes"], ["appendfsync always"]),
+        ([*SAFE, "--no-appendfsync-on-rewrite", "yes"], ["no-appendfsync-on-rewrite no"]),
+        ([*SAFE, "--maxmemory-policy", "allkeys-lru"], ["may evict"]),
+        ([*SAFE, "--rename-command", "CONFIG", ""], ["cannot read"]),
     ],
 )
 async def test_a_redis_that_can_lose_data_says_so(tmp_path, clock, options, risks):
@@ -70,3 +74,37 @@ async def test_tls_with_a_private_authority(tmp_path, clock):
         await store.subscribe("ch", lambda message: None)
         assert await store.publish("ch", b"")
         await store.close()
+
+
+async def test_a_user_without_channel_rights_is_told_what_to_grant(tmp_path, clock, monkeypatch):
+    monkeypatch.setattr("gateway.store.redis_bus.WAIT_SECONDS", 0.5)
+    with RedisServer(tmp_path).running() as server:
+        server.command("ACL", "SETUSER", "gw", "on", ">pw", "~mcp-gateway:*", "+@all", "resetchannels")
+        store = await open_store(f"redis://gw:pw@127.0.0.1:{server.port}", clock)
+        for attempt in (store.subscribe("ch", print), store.publish("ch", b"")):
+            with pytest.raises(StoreError, match=r"add `&mcp-gateway:\* \+@pubsub` to its ACL"):
+                await attempt
+        server.command("ACL", "SETUSER", "gw", "&mcp-gateway:*", "+@pubsub")
+        await store.subscribe("ch", print)
+        await store.close()
+
+
+async def test_a_loss_is_noticed_however_much_others_have_written_since(tmp_path, clock):
+    server = RedisServer(tmp_path)
+    with server.running():
+        writer, watcher = await open_store(server.url, clock), await open_store(server.url, clock)
+        server.command("SAVE")
+        await writer.commit([Put("t", "lost", b"")])
+        assert await watcher.epoch() == ""
+        await writer.close()
+        server.process.kill()
+    with server.running():
+        newcomer = await open_store(server.url, clock)
+        for _ in range(5):
+            await newcomer.commit([Put("t", "later", b"")])
+        with pytest.raises(StoreError, match="lost its latest writes"):
+            await watcher.commit([Put("t", "built on what was lost", b"")])
+        await watcher.commit([Put("t", "afresh", b"")])
+        assert "" != await newcomer.epoch() == await watcher.epoch()
+        await newcomer.close()
+        await watcher.close()

@@ -15,7 +15,9 @@ from gateway.store import formats
 from gateway.store.engines import open_store
 from tests.servers.puppet import tool
 from tests.support.cli import cli
-from tests.support.wire import TASKS, outcome_of, text_of
+from tests.support.harness import ADMIN, ALICE, FAY
+from tests.support.processes import free_port
+from tests.support.wire import TASKS, outcome_of, receipt_of, text_of
 
 RELEASED = Path(__file__).with_name("format_1")
 FACTS = json.loads((RELEASED / "facts.json").read_text())
@@ -88,3 +90,44 @@ async def test_its_work_goes_on(upgraded):
     session = upgraded.wire("legacy", FACTS["key"], path="/mcp/up")
     session.session = FACTS["session"]
     assert json.loads(text_of(await session.call("echo", n=0))) == {"n": 0}
+
+
+@every_way
+async def test_the_newer_filters_find_its_data(upgraded):
+    async def found(route, token=ADMIN, **query):
+        return [item["id"] for item in (await upgraded.get(route, token, **query))["items"]]
+
+    def before(route, **fields):
+        return [each["id"] for each in FACTS["answers"][route] if fields.items() <= each.items()] or None
+
+    assert await found("/v1/decisions", FAY) == before("/v1/decisions")
+    assert await found("/v1/trust", FAY) == before("/v1/trust")
+    for memory in FACTS["answers"]["/v1/memories"]:
+        assert memory["id"] in await found("/v1/memories", scope=memory["scope"])
+        for tag in memory["tags"]:
+            assert memory["id"] in await found("/v1/memories", scope=memory["scope"], tag=tag)
+    summary = await upgraded.get("/v1/activity/summary")  # which also has them indexed
+    assert summary["events"] == len(before("/v1/activity"))
+    assert await found("/v1/activity", tool="up__e*") == before("/v1/activity", tool="up__echo")
+
+
+async def test_migrated_records_are_in_the_indexes_that_new_ones_are(serve, puppet, store_url, clock):
+    rule = {"tools": ["up__echo"], "effect": "approve", "approvers": ["finance"], "earn_trust": {"after": 2}}
+    webhooks = {"allow_networks": ["127.0.0.0/8"], "register": "users"}
+    gateway = await serve(
+        {"up": await puppet("modern")}, [rule], memory={}, approvals={"hold": "1ms"}, webhooks=webhooks
+    )
+    handler = {"url": f"http://127.0.0.1:{free_port()}", "events": ["decision.created"]}
+    assert (await gateway.rest("POST", "/v1/handlers", ALICE, json=handler))[0] == 201
+    client = gateway.wire("modern")
+    await gateway.decide(receipt_of(await client.call("up__echo")))
+    for scope in ("private", "shared"):
+        await client.call("memory__remember", memory="Tea.", scope=scope, tags=["a", "é"])
+    store, seen = await open_store(store_url, clock), set()
+    async for record in store.dump():
+        if rewrite := formats.MIGRATIONS[2].get(getattr(record, "table", None)):
+            (again,) = rewrite(record)
+            assert again.indexes == record.indexes
+            seen.add(record.table)
+    await store.close()
+    assert seen == set(formats.MIGRATIONS[2])

@@ -93,21 +93,34 @@ class RedisServer:
     """REDIS_SERVER may name another program, such as valkey-server."""
 
     def __init__(self, folder, *options):
-        self._program = shutil.which(os.environ.get("REDIS_SERVER", "redis-server")) or missing(
-            "redis-server"
-        )
+        self.program = shutil.which(os.environ.get("REDIS_SERVER", "redis-server")) or missing("redis-server")
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self._options = ["--bind", "127.0.0.1", "--port", self.port, "--dir", folder, "--save", "", *options]
 
     @contextmanager
     def running(self):
-        with listening([self._program, *self._options], self.port, stdout=subprocess.DEVNULL) as self.process:
+        with listening([self.program, *self._options], self.port, stdout=subprocess.DEVNULL) as self.process:
             yield self
 
     def command(self, *words):
         with redis.Redis.from_url(self.url) as client:
             return client.execute_command(*words)
+
+
+@contextmanager
+def sentinel(folder, primary, *lines):
+    """It watches `primary` under the name main. Yields its port."""
+    port, file = free_port(), folder / f"sentinel-{os.urandom(4).hex()}.conf"
+    own = [
+        f"port {port}",
+        "bind 127.0.0.1",
+        f"dir {folder}",
+        f"sentinel monitor main 127.0.0.1 {primary.port} 1",
+    ]
+    file.write_text("\n".join([*own, *lines, ""]))
+    with listening([primary.program, file, "--sentinel"], port, stdout=subprocess.DEVNULL):
+        yield port
 
 
 class GatewayProcess:

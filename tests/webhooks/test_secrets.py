@@ -52,7 +52,6 @@ async def test_trust_does_not_pass_to_another_handler(serve_with_webhooks):
 
 
 async def test_a_page_of_large_triggers_is_cut_short(serve_with_webhooks, monkeypatch):
-    monkeypatch.setattr(table, "FIRST_SLICE", 2)
     monkeypatch.setattr(table, "MAX_PAGE_BYTES", 25_000)
     gateway = await serve_with_webhooks()
     await gateway.register(actions=["deploy"])

@@ -105,6 +105,9 @@ class Check:
             store = await open_store(self._settings.store, clock)
             try:
                 self.warnings += [f"store: {risk}" for risk in await store.risks()]
+                await store.ping()
+                stop = await store.subscribe("check", lambda _: None)
+                stop()
                 return await earlier_secret(store)
             finally:
                 await store.close()

@@ -1,0 +1,102 @@
+"""What events can be filtered on. There is no I/O here."""
+
+import math
+from fnmatch import fnmatchcase
+
+import msgspec
+from msgspec import Struct
+
+from gateway.activity.events import Outcome
+from gateway.store.contract import LogEntry
+
+EVERYONE = ""  # the scope that has every event
+
+
+class Series(Struct, frozen=True, array_like=True, gc=False):
+    """What like events have in common."""
+
+    tool: str | None
+    upstream: str | None
+    outcome: Outcome
+    rule: str | None
+    owner: str | None
+    # A held call's time is a person's, and a refused one's says nothing about its tool.
+    timed: bool
+    any_tool: bool = False  # it stands for several tools, whose names it does not have
+
+
+class _Facts(Struct, gc=False):
+    owner: str | None = None
+
+
+class Indexed(Struct, gc=False):
+    """The part of an event that is indexed."""
+
+    principal: str
+    upstream: str | None
+    tool: str | None
+    outcome: Outcome
+    duration_ms: float
+    rule: str | None = None
+    decision_id: str | None = None
+    owner: str | None = None
+    facts: _Facts | None = None  # store format 1 has the owner only here
+
+    @property
+    def series(self) -> Series:
+        timed = self.decision_id is None and self.outcome in ("ok", "tool_error")
+        owner = self.owner or (self.facts.owner if self.facts else None)
+        return Series(self.tool, self.upstream, self.outcome, self.rule, owner, timed)
+
+
+decode_indexed = msgspec.json.Decoder(Indexed).decode
+
+
+def principal_scope(principal: str) -> str:
+    return f"principal {principal}"
+
+
+def agents_scope(owner: str) -> str:
+    return f"agents of {owner}"
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    outcomes: frozenset[Outcome]
+    principal: str | None = None
+    owner: str | None = None  # a user, together with their agents
+    tool: str | None = None  # a name or a glob
+    upstream: str | None = None
+    rule: str | None = None
+    since: float = 0
+    until: float = math.inf
+
+    @property
+    def scopes(self) -> list[str]:
+        """No event is in two of them."""
+        if self.principal is not None:
+            return [principal_scope(self.principal)]
+        return [principal_scope(self.owner), agents_scope(self.owner)] if self.owner else [EVERYONE]
+
+    def admits(self, series: Series) -> bool:
+        """For a series of one of its scopes."""
+        return (
+            series.outcome in self.outcomes
+            and self.upstream in (None, series.upstream)
+            and self.rule in (None, series.rule)
+            and (self.principal is None or self.owner in (None, self.principal, series.owner))
+            and (
+                self.tool in (None, series.tool)
+                or series.any_tool
+                or (series.tool is not None and fnmatchcase(series.tool, self.tool or ""))
+            )
+        )
+
+    def admits_entry(self, entry: LogEntry) -> bool:
+        event = decode_indexed(entry.value)
+        series = event.series
+        return (
+            self.since <= entry.time < self.until
+            and self.principal in (None, event.principal)
+            and self.owner in (None, event.principal, series.owner)
+            and self.admits(series)
+        )

@@ -1,0 +1,151 @@
+"""Keeps the index of activity in the store. It follows the log, so a call does not pay for it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.activity.events import LOG
+from gateway.activity.filters import EVERYONE, Filter, agents_scope, decode_indexed, principal_scope
+from gateway.activity.periods import (
+    DAY,
+    Period,
+    Place,
+    Positions,
+    Samples,
+    by_part,
+    packed,
+    unpacked,
+    widened,
+)
+from gateway.base.clock import Clock
+from gateway.store.contract import DERIVED, Conflict, Delete, Put, Store, StoreError, time_rank
+from gateway.store.retry import retry_on_conflict
+from gateway.store.table import Table
+
+FOLLOW_SECONDS = 3.0
+SLICE = 500  # events to read at a time, and periods
+MAX_BATCH_EVENTS, MAX_BATCH_SCOPES = 20_000, 1000  # in one commit
+
+_TABLE = f"{DERIVED}activity"
+_PROGRESS = "progress"
+_BY_END = "end"
+
+
+class Progress(Struct):
+    position: int = 0  # of the last event that is indexed
+    days: dict[int, Positions] = {}  # by their start
+    trimmed: float = 0  # events from before this time are gone, though some totals still count them
+
+    def roots(self, wanted: Filter) -> dict[Place, Positions]:
+        days = {Place(scope, 0, start): span for scope in wanted.scopes for start, span in self.days.items()}
+        return {place: span for place, span in days.items() if place.overlaps(wanted)}
+
+    def narrowed(self, wanted: Filter) -> Filter:
+        return replace(wanted, since=max(wanted.since, self.trimmed))
+
+
+class ActivityIndex:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+        self._progress = Table(store, _TABLE, Progress)
+        self._writing = asyncio.Lock()
+
+    async def progress(self) -> Progress:
+        return (await self._progress.get(_PROGRESS))[0] or Progress()
+
+    async def periods(self, places: Iterable[Place]) -> AsyncIterator[tuple[Place, Period]]:
+        """An empty one for each place that has none. Other work goes on between them."""
+        rest = list(places)
+        while rest:
+            records = await self._store.get_many(_TABLE, [place.key for place in rest[:SLICE]])
+            for place, record in zip(rest, records, strict=False):
+                yield place, unpacked(record.value) if record else Period()
+                await asyncio.sleep(0)
+            del rest[: len(records)]
+
+    async def follow_forever(self) -> None:
+        while True:
+            await self._clock.sleep(FOLLOW_SECONDS)
+            with suppress(StoreError, Conflict):  # the latter if another process is doing it
+                while await self._advance():
+                    pass
+
+    @retry_on_conflict
+    async def catch_up(self) -> None:
+        while await self._advance():
+            pass
+
+    async def trim(self, before: float) -> None:
+        """Removes the events from before that time. It makes room first, since the store may be full."""
+        await self._store.trim(LOG, before=before)
+        ended = f"{time_rank(before)}\1"
+        while True:
+            page = await self._store.scan(_TABLE, _BY_END, limit=SLICE, after=ended, descending=True)
+            if not page.records:
+                break
+            await self._store.commit([Delete(_TABLE, record.key) for record in page.records], durable=False)
+        await self._note_trimmed(before)
+
+    @retry_on_conflict
+    async def _note_trimmed(self, before: float) -> None:
+        async with self._writing:
+            progress, version = await self._progress.get(_PROGRESS)
+            if progress is not None and progress.trimmed < before > min(progress.days, default=before):
+                days = {start: span for start, span in progress.days.items() if start + DAY > before}
+                await self._commit(replace(progress, days=days, trimmed=before), version, [])
+
+    async def _advance(self) -> bool:
+        """Index a batch of events. True if more are waiting."""
+        async with self._writing:
+            stored, version = await self._progress.get(_PROGRESS)
+            progress = stored or Progress()
+            scopes, more = await self._read_batch(progress)
+            if scopes:
+                await self._commit(progress, version, await self._added(progress, scopes))
+            return more
+
+    async def _read_batch(self, progress: Progress) -> tuple[dict[str, Samples], bool]:
+        scopes: defaultdict[str, Samples] = defaultdict(lambda: defaultdict(list))
+        newest, count = await self._store.read(LOG, limit=1, descending=True), 0
+        while newest and progress.position < newest[0].position:
+            if count >= MAX_BATCH_EVENTS or len(scopes) >= MAX_BATCH_SCOPES:
+                return scopes, True
+            if not (entries := await self._store.read(LOG, limit=SLICE, after=progress.position)):
+                break
+            for entry in entries:
+                event = decode_indexed(entry.value)
+                series, sample = event.series, (entry.position, entry.time, event.duration_ms)
+                scopes[principal_scope(event.principal)][series].append(sample)
+                if series.owner is not None:
+                    scopes[agents_scope(series.owner)][series].append(sample)
+                    series = replace(series, owner=None)
+                scopes[EVERYONE][series].append(sample)
+            progress.position, count = entries[-1].position, count + len(entries)
+        return scopes, False
+
+    async def _added(self, progress: Progress, scopes: dict[str, Samples]) -> list[Put]:
+        level: dict[Place, Samples] = defaultdict(dict)
+        for scope, new in scopes.items():
+            for series, samples in new.items():
+                for day, own in by_part(samples, 0, DAY).items():
+                    level[Place(scope, 0, day * DAY)][series] = own
+                    progress.days[day * DAY] = widened(progress.days.get(day * DAY), own)
+            await asyncio.sleep(0)
+        writes = []
+        while level:
+            below: dict[Place, Samples] = {}
+            async for place, period in self.periods(level):
+                below |= period.add(place, level[place])
+                writes.append(Put(_TABLE, place.key, packed(period), indexes={_BY_END: time_rank(place.end)}))
+            level = below
+        return writes
+
+    async def _commit(self, progress: Progress, version: str, writes: list[Put]) -> None:
+        own = Put(_TABLE, _PROGRESS, msgspec.json.encode(progress), version)
+        await self._store.commit([own, *writes], durable=False)

@@ -1,0 +1,134 @@
+"""The index of activity: for each scope and day, a tree of ever shorter periods. There is no I/O here.
+
+A period with few events lists them. One with more has only their totals, and says which of its parts to
+look in. So a summary adds up the totals of a few periods, and a list opens only those that have a match.
+"""
+
+import math
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.activity.filters import Filter, Series
+
+DAY = 86400
+SECONDS = (DAY, 10800, 1800, 300, 15, 1)  # of a period at each depth
+MAX_LISTED = 256  # events, in any period but the shortest
+# A caller can make up the names of tools. Beyond this many series, a total does not keep the name.
+MAX_SERIES, MAX_SERIES_OF_NO_UPSTREAM = 5000, 500
+BIN_RATIO = 1.05  # between one bin of durations and the next, so a percentile is within 2.5%
+
+Sample = tuple[int, float, float]  # an event's position in the log, its time, and its duration in ms
+Samples = dict[Series, list[Sample]]
+Positions = tuple[int, int]  # the first and the last
+
+
+class Place(NamedTuple):
+    scope: str
+    depth: int
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + SECONDS[self.depth]
+
+    @property
+    def key(self) -> str:
+        return f"{self.start} {SECONDS[self.depth]} {self.scope}"
+
+    def part(self, number: int) -> "Place":
+        return Place(self.scope, self.depth + 1, self.start + number * SECONDS[self.depth + 1])
+
+    def overlaps(self, wanted: Filter) -> bool:
+        return wanted.since < self.end and self.start < wanted.until
+
+
+class Total(Struct, array_like=True, gc=False):
+    calls: int = 0
+    parts: int = 0  # a bit for each part that has some
+    slowest: float = 0
+    durations: bytes = b"\x80"  # calls by bin, left encoded since most readers have no use for them
+
+    @property
+    def bins(self) -> dict[int, int]:
+        return _decode_bins(self.durations)
+
+
+class Period(Struct, array_like=True):
+    samples: Samples = {}
+    totals: dict[Series, Total] = {}
+    parts: dict[int, Positions] = {}
+
+    def add(self, place: Place, new: Samples) -> dict[Place, Samples]:
+        """Returns what is to be added to its parts."""
+        if not self.totals:
+            for series, samples in new.items():
+                self.samples.setdefault(series, []).extend(samples)
+            if place.depth == len(SECONDS) - 1 or sum(map(len, self.samples.values())) <= MAX_LISTED:
+                return {}
+            new, self.samples = self.samples, {}
+        passed_on: defaultdict[int, Samples] = defaultdict(dict)
+        for series, samples in new.items():
+            total = self._count(series, samples)
+            for number, own in by_part(samples, place.start, SECONDS[place.depth + 1]).items():
+                passed_on[number][series] = own
+                total.parts |= 1 << number
+                self.parts[number] = widened(self.parts.get(number), own)
+        return {place.part(number): samples for number, samples in passed_on.items()}
+
+    def samples_for(self, wanted: Filter) -> Iterator[tuple[Series, list[Sample]]]:
+        for series, samples in self.samples.items():
+            if wanted.admits(series):
+                yield series, [sample for sample in samples if wanted.since <= sample[1] < wanted.until]
+
+    def totals_for(self, wanted: Filter) -> dict[Series, Total]:
+        return {series: total for series, total in self.totals.items() if wanted.admits(series)}
+
+    def parts_with(self, place: Place, totals: dict[Series, Total]) -> dict[Place, Positions]:
+        bits = 0
+        for total in totals.values():
+            bits |= total.parts
+        return {place.part(number): span for number, span in self.parts.items() if bits >> number & 1}
+
+    def _count(self, series: Series, samples: list[Sample]) -> Total:
+        if series not in self.totals:
+            if len(self.totals) >= (MAX_SERIES if series.upstream else MAX_SERIES_OF_NO_UPSTREAM):
+                series = replace(series, tool=None, any_tool=True)
+            self.totals.setdefault(series, Total())
+        total = self.totals[series]
+        total.calls += len(samples)
+        if series.timed and series.tool:
+            durations, bins = [sample[2] for sample in samples], Counter(total.bins)
+            bins.update([round(math.log(duration or 0.001, BIN_RATIO)) for duration in durations])
+            total.slowest, total.durations = max(total.slowest, *durations), msgspec.msgpack.encode(bins)
+        return total
+
+
+_decode_bins = msgspec.msgpack.Decoder(dict[int, int]).decode
+_decode = msgspec.msgpack.Decoder(Period).decode
+
+
+def packed(period: Period) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(period), 1)
+
+
+def unpacked(value: bytes) -> Period:
+    return _decode(zlib.decompress(value))
+
+
+def by_part(samples: list[Sample], start: int, seconds: int) -> dict[int, list[Sample]]:
+    parts = defaultdict(list)
+    for sample in samples:
+        parts[(int(sample[1]) - start) // seconds].append(sample)
+    return parts
+
+
+def widened(span: Positions | None, samples: list[Sample]) -> Positions:
+    """Samples are in the order of their positions."""
+    first, last = samples[0][0], samples[-1][0]
+    return (min(span[0], first), max(span[1], last)) if span else (first, last)
