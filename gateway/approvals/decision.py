@@ -146,6 +146,7 @@ class Run(Struct, frozen=True):
     capabilities: Raw
     session: str | None
     round: int = 0
+    attempt: str = ""  # tells this round from another try at it
     # While it awaits input:
     ticket: str | None = None  # the single-use requestState that the requester has
     state: str | None = None  # the upstream's, which the requester never sees

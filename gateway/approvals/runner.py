@@ -23,6 +23,7 @@ from gateway.auth.revocations import IsWithdrawn
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.errors import RequestError
+from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
 from gateway.catalog.builtin import error_result
 from gateway.cluster.relay import Relay
@@ -69,6 +70,7 @@ class Runner:
         relay: Relay,
         clock: Clock,
         calls: Background,
+        in_flight: BytesInFlight,
     ) -> None:
         self._decisions = decisions
         self._voiding = voiding
@@ -78,6 +80,7 @@ class Runner:
         self._relay = relay
         self._clock = clock
         self._calls = calls
+        self._in_flight = in_flight
         self._running: Counter[str] = Counter()
         self._sending: dict[asyncio.Timeout, Principal] = {}  # each can be cut short
 
@@ -101,7 +104,9 @@ class Runner:
             raise refusal_for(await self._voiding.cancel(record, stale)) from None
         except Refusal as refusal:
             raise not_sent(record, refusal.code, refusal.cause) from None
-        self._calls.spawn(self._round(checked, record, original, ended))
+        with self._in_flight.reservation(caller.principal.id) as reservation:
+            checked.request = replace(checked.request, reservation=reservation)
+            reservation.keep_for(self._calls.spawn(self._round(checked, record, original, ended)))
         return ended
 
     async def stop_all(self, is_withdrawn: IsWithdrawn) -> None:
@@ -167,6 +172,7 @@ class Runner:
             caller.capabilities.declared,
             caller.session,
             seen.run.round + 1 if seen.run else 0,
+            secrets.token_hex(8),
         )
 
         def begin(record: DecisionRecord) -> Revised:
@@ -234,12 +240,15 @@ class Runner:
             else []
         )
         revised, refusals = replace(revised, result_bytes=sum(len(put.value) for put in result)), 0
+
+        def finish(now: DecisionRecord) -> Revised:
+            if now.decision.status != "running" or now.run != running.run:
+                return now, ()
+            return replace(revised, sent_at=now.sent_at), [*result, *event]
+
         for _ in range(STORE_RETRIES):
             try:
-                now = await self._decisions.change(
-                    running.decision.id,
-                    lambda now: (revised, [*result, *event]) if now == running else (now, ()),
-                )
+                now = await self._decisions.change(running.decision.id, finish)
                 if event and (now is None or now.decision != revised.decision):  # it was given up for lost
                     await self._recorder.store(event)
                 return

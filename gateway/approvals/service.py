@@ -21,6 +21,7 @@ from gateway.approvals.trust import DECIDER, TrustStore, terms_of
 from gateway.approvals.voiding import Voiding
 from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
+from gateway.base.in_flight import NoRoom
 from gateway.pipeline.rounds import through_all_rounds
 from gateway.policy.arguments import over_arguments
 from gateway.policy.conditions import Facts, compiled
@@ -170,7 +171,7 @@ class Approvals:
             return Result(asked, "input_required")
         if record.decision.is_open and call.caller.capabilities.tasks:
             return Result(as_task(state), "task")
-        return result_of(record, (await self.hand_over(state)).stored, repeated_call=repeated_call)
+        return result_of(record, (await self.hand_over(call, state)).stored, repeated_call=repeated_call)
 
     async def collect(
         self,
@@ -210,10 +211,17 @@ class Approvals:
         await asyncio.wait([ended], timeout=patience)
         return ended.result() if ended.done() else None
 
-    async def hand_over(self, state: DecisionState) -> DecisionState:
+    async def hand_over(self, call: Call, state: DecisionState) -> DecisionState:
         """With its result, which from now on counts as sent."""
         record, stored = state.record, state.stored
         if stored is None and record.decision.status in ("completed", "failed"):
+            try:
+                if call.reservation is not None:
+                    await call.reservation.add(record.result_bytes)
+            except NoRoom as error:
+                raise not_sent(
+                    record, "rate_limited", f"The result cannot be sent just now: {error}"
+                ) from None
             stored = await self._decisions.results.get(record.decision.id)
         if not record.decision.is_open and record.sent_at is None:
             with suppress(StoreError):

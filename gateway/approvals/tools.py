@@ -108,7 +108,7 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
         state = DecisionState(await decisions.get(decision_id) or record)
     if call.method == "tasks/update":
         return Result({})
-    state = await approvals.hand_over(state)
+    state = await approvals.hand_over(call, state)
     return Result(
         as_task(state),
         boxed=bool(state.stored and state.stored.result and state.stored.result.boxed),

@@ -95,13 +95,14 @@ class BytesInFlight:
     def release(self, reservation: "Reservation") -> None:
         self._beyond = {kind: held for kind, held in self._beyond.items() if held[0] is not reservation}
         self.count(reservation, -reservation.counted)
+        reservation.sizes = {"request": 0, "result": 0}
         self._admit_waiters()
 
     def is_over(self, principal: str) -> bool:
         return self._total > self._limit or self._held[principal] > self._limit // 2
 
     def is_wanted(self, principal: str) -> bool:
-        """Whether what it holds is more than its share, or keeps out one who holds no more."""
+        """Whether a principal holds more than its share, or keeps out one who holds no more."""
         held = self._held[principal]
         is_beyond = any(holder.principal == principal for holder, _ in self._beyond.values())
         return self.is_over(principal) or any(is_beyond or self._held[each] <= held for each in self._waiting)
@@ -146,7 +147,7 @@ class Reservation:
 
     def __exit__(self, *_: object) -> None:
         self.users -= 1
-        if not self.users and (self.counted or self.sizes["request"] or self.sizes["result"]):
+        if not self.users and any(self.sizes.values()):
             self._shared.release(self)
 
     @property
@@ -155,7 +156,7 @@ class Reservation:
 
     @property
     def is_wanted(self) -> bool:
-        return self._shared.is_wanted(self.principal)
+        return any(self.sizes.values()) and self._shared.is_wanted(self.principal)
 
     def keep_for(self, task: asyncio.Future[Any]) -> None:
         """For a call that goes on after its request has left."""
@@ -175,8 +176,9 @@ class Reservation:
 
     def add_at_once(self, size: int) -> None:
         """For bytes that are here already, and cannot wait."""
-        self.sizes["result"] += size
-        self._shared.count(self, size)
+        if self.users:
+            self.sizes["result"] += size
+            self._shared.count(self, size)
 
     def remove(self, size: int) -> None:
         """Of a result that has been passed on."""

@@ -21,7 +21,7 @@ MAX_CACHED = 16_384
 FILTER_SLICE = 100
 
 # How much of one list a caller may use. "empty": there is nothing in it to allow or deny.
-# "unknown": only a process of the caller's own could tell.
+# "unknown": only a process started with the caller's capabilities could tell.
 Access = Literal["some", "none", "empty", "unknown"]
 
 
@@ -37,7 +37,7 @@ class Visibility:
         if self._policy.rulebook.restricts:
             if upstream.dialer.spawns:
                 await upstream.health.settled()
-                if upstream.lists_in_own_process(caller):
+                if upstream.lists_in_another_process(caller):
                     access = await self._access(upstream, kind, caller)
                     if access == "none" or (access == "empty" and await self.hides(upstream, caller)):
                         caller = GATEWAY
@@ -64,7 +64,7 @@ class Visibility:
         plain = (await upstream.listing(kind, GATEWAY, "known")).listing
         if (access := await self._judge(upstream, kind, plain, caller.principal)) == "some":
             return access
-        if not upstream.lists_in_own_process(caller):
+        if not upstream.lists_in_another_process(caller):
             return await self._judge_own(upstream, kind, caller)
         # A server may list more to a client with capabilities.
         prefix, names = upstream.name + SEPARATOR, plain.by_name if plain else ()

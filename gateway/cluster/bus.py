@@ -1,10 +1,9 @@
-"""Carries messages between processes over the store's channels: in order, at most once, and of any size."""
+"""Carries small messages between processes over the store's channels: in order, and at most once."""
 
 import asyncio
-import secrets
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import islice
 from typing import Generic, TypeVar
 
 import msgspec
@@ -12,24 +11,19 @@ import structlog
 from msgspec import Struct
 
 from gateway.base.background import Background
-from gateway.base.clock import Clock
-from gateway.store.contract import Delete, Put, Store, StoreError
+from gateway.store.contract import Store, StoreError
 
 log = structlog.get_logger()
 T = TypeVar("T")
 
 EVERYONE = "everyone"
-# Redis disconnects a subscriber that it has to buffer megabytes for, so more than this goes by a record.
-MAX_INLINE_BYTES = 256 * 1024
-MAX_WAITING_BYTES = 256 << 20  # in each direction
-BLOB_SECONDS = 120
-_BLOBS = "parcels"
+MAX_PACKET_BYTES = 128 << 10  # no more messages are added to one of this size
+MAX_WAITING_BYTES = 64 << 20
 
 
 class _Packet(Struct, array_like=True):
     sender: str
     messages: list[bytes]
-    blob: str | None = None  # the record that holds the messages instead
 
 
 class MessageBus(Generic[T]):
@@ -37,7 +31,6 @@ class MessageBus(Generic[T]):
         self,
         node: str,
         store: Store,
-        clock: Clock,
         decode: Callable[[bytes], T],
         on_message: Callable[[str, T], None],
         on_undelivered: Callable[[str], None],
@@ -45,15 +38,12 @@ class MessageBus(Generic[T]):
         self.failing = False
         self._node = node
         self._store = store
-        self._clock = clock
         self._decode = decode
         self._on_message = on_message
         self._on_undelivered = on_undelivered
         self._outgoing: deque[tuple[str, bytes]] = deque()
-        self._incoming: deque[bytes] = deque()
-        self._outgoing_bytes = self._incoming_bytes = 0
+        self._outgoing_bytes = 0
         self._sending: asyncio.Task[None] | None = None
-        self._receiving: asyncio.Task[None] | None = None
         self._background = Background()
         self._stops: list[Callable[[], None]] = []
 
@@ -69,12 +59,16 @@ class MessageBus(Generic[T]):
     async def is_heard(self, address: str) -> bool:
         return await has_listener(self._store, address)
 
-    def send(self, address: str, message: T) -> None:
+    def send(self, address: str, message: T, *, urgent: bool = False) -> None:
+        """An urgent one overtakes those that are waiting."""
         data = msgspec.msgpack.encode(message)
-        if self._outgoing_bytes > MAX_WAITING_BYTES:
+        if urgent and (address, data) not in islice(self._outgoing, 1):
+            self._outgoing.appendleft((address, data))
+        elif not urgent and self._outgoing_bytes <= MAX_WAITING_BYTES:
+            self._outgoing.append((address, data))
+        else:
             self._on_undelivered(address)
             return
-        self._outgoing.append((address, data))
         self._outgoing_bytes += len(data)
         if self._sending is None or self._sending.done():
             self._sending = self._background.spawn(self._send_all())
@@ -82,50 +76,25 @@ class MessageBus(Generic[T]):
     async def _send_all(self) -> None:
         while self._outgoing:
             address, messages, size = self._outgoing[0][0], list[bytes](), 0
-            while self._outgoing and self._outgoing[0][0] == address and size < MAX_INLINE_BYTES / 2:
+            while self._outgoing and self._outgoing[0][0] == address and size < MAX_PACKET_BYTES:
                 messages.append(self._outgoing.popleft()[1])
                 size += len(messages[-1])
             self._outgoing_bytes -= size
+            packet = msgspec.msgpack.encode(_Packet(self._node, messages))
             try:
-                heard, self.failing = await self._publish(address, messages, size), False
+                heard, self.failing = await self._store.publish(_channel(address), packet), False
             except StoreError:
                 heard, self.failing = False, True
             if not heard:
                 self._on_undelivered(address)
 
-    async def _publish(self, address: str, messages: list[bytes], size: int) -> bool:
-        packet = _Packet(self._node, messages)
-        if size > MAX_INLINE_BYTES:
-            key, expires = f"{address} {secrets.token_hex(8)}", self._clock.now() + BLOB_SECONDS
-            await self._store.commit([Put(_BLOBS, key, msgspec.msgpack.encode(messages), expires=expires)])
-            packet = _Packet(self._node, [], key)
-        return await self._store.publish(_channel(address), msgspec.msgpack.encode(packet))
-
     def _receive(self, data: bytes) -> None:
-        if self._incoming_bytes <= MAX_WAITING_BYTES:
-            self._incoming.append(data)
-            self._incoming_bytes += len(data)
-            if self._receiving is None or self._receiving.done():
-                self._receiving = self._background.spawn(self._receive_all())
-
-    async def _receive_all(self) -> None:
-        while self._incoming:
-            data = self._incoming.popleft()
-            self._incoming_bytes -= len(data)
+        packet = msgspec.msgpack.decode(data, type=_Packet)
+        for message in packet.messages:
             try:
-                packet = msgspec.msgpack.decode(data, type=_Packet)
-                for message in await self._fetch(packet.blob) if packet.blob else packet.messages:
-                    self._on_message(packet.sender, self._decode(message))
+                self._on_message(packet.sender, self._decode(message))
             except Exception:  # as from a release that speaks differently; the next may be fine
                 log.exception("cannot handle a message from another gateway process")
-
-    async def _fetch(self, blob: str) -> list[bytes]:
-        with suppress(StoreError):
-            if record := await self._store.get(_BLOBS, blob):
-                if blob.startswith(self._node):
-                    self._background.spawn(self._store.commit([Delete(_BLOBS, blob)]), expected=(StoreError,))
-                return msgspec.msgpack.decode(record.value, type=list[bytes])
-        return []
 
 
 async def has_listener(store: Store, address: str) -> bool:

@@ -19,8 +19,8 @@ from gateway.console.export import FORMATS, export_activity
 from gateway.console.pages import PAGES, ConsolePage, Visit
 from gateway.console.sessions import ConsoleSession, ConsoleSessions
 from gateway.console.sign_in import SignIn
-from gateway.frontend.reply import Reply
 from gateway.http.errors import HttpError, as_http_error
+from gateway.http.reply import Reply
 from gateway.http.throttle import Throttle
 from gateway.outbound.oauth import ProviderError
 from gateway.protocol.classify import Accepts
@@ -121,7 +121,8 @@ class Console:
         sections = [each for each in self._pages if each.title and visit.may(each.needs)]
         shared = {"visit": visit, "token": session.form_token, "sections": sections, "page": page}
         try:
-            values = await page.load(visit)
+            async with self._throttle.listing(session.principal.id):
+                values = await page.load(visit)
         except RequestError as error:
             fault = as_http_error(error)
             return await self._browser.page("error", fault.status, fault=fault, **shared)
@@ -147,11 +148,16 @@ class Console:
 
     async def _export(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
         visit = self._visit(request, session, {})
-        return await export_activity(request, visit, partial(self._is_current, session))
+        async with self._throttle.listing(session.principal.id):
+            return await export_activity(request, visit, partial(self._is_current, session))
 
     async def _changes(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
         """Says only that something has changed. The page then loads itself again, with all checks."""
-        with self._feed.watching(None) as due, Reply(request, _STREAM_ONLY, self._clock) as reply:
+        with (
+            self._feed.watching(None) as due,
+            self._throttle.reservation(session.principal.id) as reservation,
+            Reply(request, _STREAM_ONLY, reservation, self._clock) as reply,
+        ):
 
             def listener(change: Change) -> None:
                 if change.decision.is_visible_to(session.principal):

@@ -78,7 +78,9 @@ async def open_approvals(
     )
     voiding = Voiding(decisions, checks.while_open)
     voting = Voting(decisions, voiding, Proposals(checks, execute, results, recorder), clock)
-    runner = Runner(decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls)
+    runner = Runner(
+        decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls, core.in_flight
+    )
     approvals = Approvals(decisions, runner, voiding, trust, feed, auth.keys, settings.server.base_url, clock)
     due = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
     core.stack.push_async_callback(due.close)

@@ -64,6 +64,6 @@ async def open_auth(core: Core) -> AuthFeature:
         open_requests=open_requests,
         resource=resource,
         authentication=Authentication(authenticator, open_requests, resource, clock),
-        throttle=Throttle(settings.limits, clock),
+        throttle=Throttle(settings.limits, core.in_flight, clock),
         clock=clock,
     )

@@ -84,15 +84,16 @@ async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> 
     stack.push_async_callback(journal.close)
     secret = settings.secret.encode() if settings.secret else await stored_secret(store)
     limits = settings.limits
+    in_flight = BytesInFlight(limits.bytes_in_flight, limits.request_bytes, limits.response_bytes, clock)
     core = Core(
         settings=settings,
         clock=clock,
         stack=stack,
         store=store,
         rollbacks=Rollbacks(store, await store.epoch(), clock),
-        in_flight=BytesInFlight(limits.bytes_in_flight, limits.request_bytes, limits.response_bytes, clock),
+        in_flight=in_flight,
         journal=journal,
-        relay=Relay(store, clock),
+        relay=Relay(store, in_flight, clock),
         secret=secret,
         sealer=Sealer(secret, clock),
         fingerprints=Fingerprints(secret),

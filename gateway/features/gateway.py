@@ -10,6 +10,7 @@ from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
 from gateway.features.router import RouterFeature
+from gateway.http.bodies import ArrivingBodies
 from gateway.http.site import build_site
 from gateway.policy.files import load_rulebook
 from gateway.policy.rulebook import Rulebook
@@ -35,13 +36,16 @@ class Gateway:
         self.auth = auth
         self.policy = policy.current
         self.catalog = mcp.catalog
+        self.arriving = ArrivingBodies()
         self.site = build_site(
             core.settings,
             features.routes,
             features.http_routes,
             auth.authentication,
             auth.throttle,
+            self.arriving,
             core.check_ready,
+            core.clock,
         )
         self.site.on_shutdown.append(self._drain)
         self._core = core
@@ -98,6 +102,7 @@ class Gateway:
             upstream.cut_off()
 
     async def _drain(self, _site: web.Application) -> None:
+        self.arriving.cut_off()
         for end_streams in self._features.on_drain:
             end_streams()
 

@@ -23,7 +23,8 @@ class TelemetryFeature(Feature):
 
 
 async def open_telemetry(core: Core) -> TelemetryFeature:
-    metrics, observers = Metrics(), list[EventObserver]()
+    metrics, observers = Metrics(core.in_flight), list[EventObserver]()
+    core.rollbacks.noticed.connect(metrics.rollbacks.inc)
     if core.settings.activity.stdout:
         lines = EventLines()
         core.stack.push_async_callback(lines.close)

@@ -11,6 +11,7 @@ from msgspec import Raw
 from gateway.activity.events import Outcome
 from gateway.auth.open_requests import OpenRequest
 from gateway.base.errors import RequestError
+from gateway.base.in_flight import Reservation
 from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
 from gateway.frontend.exchange import Exchange
@@ -75,8 +76,14 @@ class EndpointHandler:
         ]
 
     async def _post(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
+        with self._throttle.reservation(open_request.grant.principal.id) as reservation:
+            return await self._read_and_serve(http, open_request, reservation)
+
+    async def _read_and_serve(
+        self, http: web.Request, open_request: OpenRequest, reservation: Reservation
+    ) -> web.StreamResponse:
         principal = open_request.grant.principal
-        data = (await read_body(http)).removeprefix(_BOM)
+        data = (await read_body(http, reservation)).removeprefix(_BOM)
         values = self._limits.json_values
         if len(data) > values and await _measure(holds_more_than, data, values):
             message = f"The request holds more than {values} JSON values (limits.json_values)"
@@ -85,7 +92,7 @@ class EndpointHandler:
         try:
             self._throttle.enter(principal.id)
             try:
-                return await self._dispatch(self._exchange(http, open_request, len(data)), data)
+                return await self._dispatch(self._exchange(http, open_request, reservation, len(data)), data)
             finally:
                 self._throttle.leave(principal.id)
         except (Rejection, RequestError, StoreError) as error:
@@ -99,7 +106,7 @@ class EndpointHandler:
 
     async def _get_or_delete(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
         principal, open_request.is_stream = open_request.grant.principal, True
-        exchange = self._exchange(http, open_request, 0)
+        exchange = self._exchange(http, open_request, self._throttle.reservation(principal.id), 0)
         log.debug("request", principal=principal.id, path=http.path, method=http.method)
         self._throttle.enter(principal.id)
         try:
@@ -111,18 +118,23 @@ class EndpointHandler:
                 return await self._legacy.delete(exchange)
             if not exchange.accepts.stream:
                 raise HttpError(406, "not_acceptable", "Accept must admit text/event-stream")
-            return await self._legacy.get(exchange)
+            with exchange.reservation:
+                return await self._legacy.get(exchange)
         except Rejection as rejection:
             return _rejected(rejection, [])
         finally:
             self._throttle.leave(principal.id)
 
-    def _exchange(self, http: web.Request, open_request: OpenRequest, size: int) -> Exchange:
+    def _exchange(
+        self, http: web.Request, open_request: OpenRequest, reservation: Reservation, size: int
+    ) -> Exchange:
         name = http.match_info.get("endpoint")
         if (endpoint := MAIN_ENDPOINT if name is None else self._find_endpoint(name)) is None:
             raise HttpError(404, "unknown_upstream", f"There is no upstream named {quoted(name or '')}")
         accepted = accepts(http.headers.get("Accept", ""))
-        return Exchange(http, open_request.grant.principal, open_request, endpoint, accepted, size)
+        return Exchange(
+            http, open_request.grant.principal, open_request, endpoint, accepted, reservation, size
+        )
 
     async def _dispatch(self, exchange: Exchange, data: bytes) -> web.StreamResponse:
         media_type = exchange.http.headers.get("Content-Type", "").partition(";")[0]

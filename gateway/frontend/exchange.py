@@ -4,6 +4,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gateway.auth.open_requests import OpenRequest
+from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.protocol.classify import Accepts
 from gateway.protocol.endpoint import Endpoint
@@ -15,4 +16,5 @@ class Exchange(Struct, frozen=True):
     open_request: OpenRequest
     endpoint: Endpoint
     accepts: Accepts
+    reservation: Reservation
     size: int = 0  # of the body

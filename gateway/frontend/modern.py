@@ -5,8 +5,8 @@ from msgspec import Raw
 
 from gateway.base.clock import Clock
 from gateway.frontend.exchange import Exchange
-from gateway.frontend.reply import Reply
 from gateway.frontend.subscriptions import Subscriptions
+from gateway.http.reply import Reply
 from gateway.pipeline.router import Router
 from gateway.protocol import versions
 from gateway.protocol.call import Call, Caller, Result, is_as_severe
@@ -45,8 +45,19 @@ class ModernFrontend:
                 reply.send(notification)
 
         params = without(request.params, "_meta")
-        call = Call(caller, request.method, params, route.meta, notify, None, route.mirrored, exchange.size)
-        with Reply(exchange.http, exchange.accepts, self._clock) as reply:
+        call = Call(
+            caller,
+            request.method,
+            params,
+            route.meta,
+            notify,
+            None,
+            route.mirrored,
+            exchange.size,
+            None,
+            exchange.reservation,
+        )
+        with Reply(exchange.http, exchange.accepts, exchange.reservation, self._clock) as reply:
             try:
                 if request.method == "server/discover":
                     result = await self._discover(caller)

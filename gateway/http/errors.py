@@ -6,6 +6,7 @@ import structlog
 from aiohttp import web
 
 from gateway.base.errors import Busy, Forbidden, InvalidRequest, NotFound, RequestError, WrongState
+from gateway.base.in_flight import NoRoom
 from gateway.store.contract import StoreError
 
 log = structlog.get_logger()
@@ -22,12 +23,14 @@ class HttpError(RequestError):
         self.headers = headers
 
 
-def as_http_error(error: RequestError | StoreError | web.HTTPClientError) -> HttpError:
+def as_http_error(error: RequestError | StoreError | NoRoom | web.HTTPClientError) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, RequestError):
         status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 400)
         return HttpError(status, error.code, str(error))
+    if isinstance(error, NoRoom):
+        return HttpError(429, "rate_limited", f"Try again shortly: {error}", {"Retry-After": "1"})
     if isinstance(error, StoreError):
         log.warning("the store is unavailable", reason=str(error))
         return HttpError(503, "store_unavailable", "The gateway's store is unavailable", {"Retry-After": "1"})

@@ -1,6 +1,7 @@
 """The HTTP application: every route, and the one middleware around them."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 
 import structlog
 from aiohttp import web
@@ -8,12 +9,18 @@ from aiohttp.typedefs import Handler
 
 from gateway.api.routes import ID_PATTERN, Route
 from gateway.auth.open_requests import OpenRequest
+from gateway.base.clock import Clock
 from gateway.base.errors import RequestError
+from gateway.base.in_flight import NoRoom, Reservation
+from gateway.base.principal import Principal
 from gateway.http.authentication import Authentication
-from gateway.http.bodies import json_response, read_body
+from gateway.http.bodies import ArrivingBodies, json_response, read_body
 from gateway.http.errors import as_http_error
 from gateway.http.origins import Origins
+from gateway.http.reply import Reply
 from gateway.http.throttle import Throttle
+from gateway.protocol.classify import Accepts
+from gateway.protocol.fields import encode
 from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
 
@@ -21,6 +28,8 @@ log = structlog.get_logger()
 
 # Orchestrators probe these by address, with no credential.
 _PROBES = ("/health", "/ready")
+_JSON_ONLY = Accepts(json=True, stream=False, names_stream=False)
+_HEADERS = {"Content-Type": "application/json", "Cache-Control": "no-store"}
 
 
 def build_site(
@@ -29,17 +38,20 @@ def build_site(
     others: Sequence[web.RouteDef],
     authentication: Authentication,
     throttle: Throttle,
+    arriving: ArrivingBodies,
     check_ready: Callable[[], Awaitable[None]],
+    clock: Clock,
 ) -> web.Application:
     origins = Origins(settings.server)
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        arriving.note(request)
         try:
             if request.path not in _PROBES:
                 origins.check(request)
             return origins.preflight(request) if request.method == "OPTIONS" else await handler(request)
-        except (RequestError, StoreError, web.HTTPClientError) as error:
+        except (RequestError, StoreError, NoRoom, web.HTTPClientError) as error:
             refusal = as_http_error(error)
             log.debug("response", path=request.path, status=refusal.status, error=str(refusal))
             body = {"error": {"code": refusal.code, "message": str(refusal)}}
@@ -47,16 +59,25 @@ def build_site(
 
     def protected(route: Route) -> web.RouteDef:
         async def handle(request: web.Request, open_request: OpenRequest) -> web.StreamResponse:
-            caller, key = open_request.grant.principal, request.headers.get("Idempotency-Key")
+            caller = open_request.grant.principal
             throttle.enter(caller.id)
             try:
-                body = await read_body(request) if "body" in route.types else b""
-                value = await route.call(caller, request.match_info.get("id"), request.query, body, key)
+                async with throttle.listing(caller.id) if "query" in route.types else nullcontext():
+                    with throttle.reservation(caller.id) as reservation:
+                        return await answer(request, caller, reservation)
             finally:
                 throttle.leave(caller.id)
+
+        async def answer(
+            request: web.Request, caller: Principal, reservation: Reservation
+        ) -> web.StreamResponse:
+            body = await read_body(request, reservation) if "body" in route.types else b""
+            key = request.headers.get("Idempotency-Key")
+            value = await route.call(caller, request.match_info.get("id"), request.query, body, key)
             if value is None:
                 return web.Response(status=204)
-            return json_response(value, route.status, {"Cache-Control": "no-store"})
+            with Reply(request, _JSON_ONLY, reservation, clock) as reply:
+                return await reply.finish_with(lambda: encode(value), route.status, _HEADERS)
 
         path = route.path.replace("{id}", f"{{id:{ID_PATTERN}}}")
         return web.route(route.method, path, authentication.require_auth(handle))

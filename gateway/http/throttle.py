@@ -1,18 +1,23 @@
-"""Each principal's share of this process: requests per second, and requests open at once."""
+"""Each principal's share of this process: requests per second, requests open at once, and bytes."""
 
 import asyncio
 import math
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from msgspec import Struct
 
 from gateway.base.clock import Clock
+from gateway.base.in_flight import BytesInFlight, Reservation
 from gateway.http.errors import HttpError
 from gateway.settings.model import Limits
 
 MAX_TRACKED = 100_000
+MAX_LISTING, LISTING_WAIT_SECONDS = 4, 20.0
 
 
 class _Bucket(Struct):
@@ -21,12 +26,14 @@ class _Bucket(Struct):
 
 
 class Throttle:
-    def __init__(self, limits: Limits, clock: Clock) -> None:
+    def __init__(self, limits: Limits, in_flight: BytesInFlight, clock: Clock) -> None:
+        self.reservation = in_flight.reservation
         self._rate = limits.requests_per_second
         self._max_open = limits.open_requests
         self._clock = clock
         self._buckets: LRUCache[str, _Bucket] = LRUCache(MAX_TRACKED)
         self._open: Counter[str] = Counter()
+        self._listing: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def enter(self, principal: str) -> None:
         """Admit a request, or raise 429. An admitted one must `leave`."""
@@ -49,8 +56,24 @@ class Throttle:
         if bucket := self._buckets.get(principal):
             bucket.tokens -= requests
 
-    def hold(self, principal: str, task: asyncio.Task[Any]) -> None:
+    @asynccontextmanager
+    async def listing(self, principal: str) -> AsyncIterator[None]:
+        """A page is loaded before its size is known, so only so many may be under way."""
+        turns = self._listing.setdefault(principal, asyncio.Semaphore(MAX_LISTING))
+        try:
+            async with self._clock.timeout(LISTING_WAIT_SECONDS):
+                await turns.acquire()
+        except TimeoutError:
+            raise _too_many(f"More than {MAX_LISTING} lists or exports at once", 1) from None
+        try:
+            yield
+        finally:
+            turns.release()
+
+    def hold(self, reservation: Reservation, task: asyncio.Task[Any]) -> None:
         """Count a call that goes on after its HTTP request has left."""
+        principal = reservation.principal
+        reservation.keep_for(task)
         self._open[principal] += 1
         task.add_done_callback(lambda _: self.leave(principal))
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, get_args
 
 import msgspec
 from msgspec import Raw, Struct
@@ -14,6 +14,9 @@ from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NoAnswer, Re
 from gateway.protocol.fields import Fields, fields_of, read, require
 from gateway.protocol.messages import Notification
 from gateway.protocol.versions import MODERN, Era
+
+if TYPE_CHECKING:
+    from gateway.base.in_flight import Reservation
 
 LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
 SEVERITY: dict[str | None, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
@@ -79,6 +82,7 @@ class Call(Struct, frozen=True):
     mirrored: Mapping[str, str] | None = None  # `Mcp-Param-*` headers, if the caller's era has them
     size: int = 0  # of the request, in bytes
     destination: str | None = None  # if it is approved: the only upstream, or handler, that it may go to
+    reservation: "Reservation | None" = None  # counts its result; the gateway's own requests have none
 
     @property
     def arguments(self) -> Raw:

@@ -25,6 +25,17 @@ class LineSplitter:
         self._overflowed = False
         self._after_cr = False
 
+    @property
+    def unfinished(self) -> int:
+        """How many bytes it holds."""
+        return len(self._partial)
+
+    def discard(self) -> None:
+        """Treat the unfinished line as one past the limit."""
+        if self._partial:
+            self._overflowed = True
+            self._extend(b"")
+
     def feed(self, chunk: bytes) -> list[bytearray | Oversized]:
         if not chunk:
             return []

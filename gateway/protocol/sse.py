@@ -36,6 +36,17 @@ class EventParser:
         self._id: str | None = None
         self._data: bytearray | Oversized | None = None
 
+    @property
+    def unfinished(self) -> int:
+        """How many bytes it holds."""
+        return self._lines.unfinished + (len(self._data) if isinstance(self._data, bytearray) else 0)
+
+    def discard(self) -> None:
+        """Treat the unfinished event as one past the limit."""
+        self._lines.discard()
+        if isinstance(self._data, bytearray):
+            self._data = Oversized.of(self._data)
+
     def feed(self, chunk: bytes) -> list[SseEvent]:
         """The events that this chunk completes. Those with no data only move `last_id`."""
         events = []

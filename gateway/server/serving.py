@@ -20,7 +20,10 @@ from gateway.settings.document import ConfigError
 from gateway.settings.model import Server, Settings
 
 BACKLOG = 2048
+ARRIVAL_SECONDS = 2.0  # at shutdown, for the rest of a request that has begun to arrive
 LAST_ANSWERS_SECONDS = 1.0
+# The kernel takes no more than this beyond what is on its way, so a write's progress is the reader's.
+MAX_UNSENT_IN_KERNEL = 128 << 10
 # The kernel drops a peer that has taken none of our data for this long, which bounds every write.
 STALLED_PEER_MS = 120_000
 # Room for a long token, URI or mirrored argument in one header.
@@ -68,6 +71,9 @@ async def _drain(runner: web.AppRunner, gateway: Gateway, seconds: float, hurry:
     """Stop accepting, end the streams, and let calls finish. Those that do not are told so."""
 
     async def finish() -> None:
+        for site in runner.sites:
+            await site.stop()
+        await gateway.arriving.wait(min(ARRIVAL_SECONDS, seconds / 2))
         await runner.cleanup()
         await gateway.finish_calls()
 
@@ -96,6 +102,8 @@ def bind(server: Server) -> socket.socket:
         ) from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_PEER_MS)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT_IN_KERNEL)
     return listener
 
 

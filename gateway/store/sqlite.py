@@ -38,9 +38,6 @@ from gateway.store.sqlite_schema import prepare, raise_format
 from gateway.store.sqlite_thread import SqliteThread
 from gateway.store.subscribers import QueueWatchers
 
-# Bulk deletes go in slices, so that other writes get their turn.
-DELETE_SLICE = 500
-PAUSE_SECONDS = 0.005  # between slices, for other processes to get the lock
 RECORD_SLICE = 16  # a record may be megabytes
 VACUUM_PAGES = 500
 # Free pages are given back to the system beyond this share of the file. New writes soon use the rest.
@@ -189,7 +186,7 @@ class SqliteStore:
         return await self._bulk_reader.run(lambda db: entries_at(db, log, positions))
 
     async def trim(self, log: str, *, before: float) -> None:
-        await self._delete_where("entries", "log = ? AND time < ?", (log, before))
+        await self._writer.delete_where("entries", "log = ? AND time < ?", (log, before))
 
     async def increment(self, counter: str, by: int = 1, *, expires: float | None = None) -> int:
         def increment(db: sqlite3.Connection) -> int:
@@ -215,10 +212,10 @@ class SqliteStore:
 
     async def sweep(self) -> None:
         now = self._clock.now()
-        await self._delete_where("records", "expires <= ?", (now,))
+        await self._writer.delete_where("records", "expires <= ?", (now,))
         await self._bus.sweep()
         await self._writer.write("DELETE FROM counters WHERE expires <= ?", (now,))
-        await self._repeat(self._shrink)
+        await self._writer.repeat(self._shrink)
 
     def _shrink(self, db: sqlite3.Connection) -> bool:
         """True if there may be more to give back."""
@@ -230,17 +227,6 @@ class SqliteStore:
         self._writer.sync(False)
         db.executescript(f"PRAGMA incremental_vacuum({VACUUM_PAGES}); PRAGMA wal_checkpoint(PASSIVE)")
         return bool(db.execute("PRAGMA page_count").fetchone()[0] < pages)
-
-    async def _delete_where(self, table: str, condition: str, values: Sequence[Any]) -> None:
-        chosen = f"SELECT rowid FROM {table} WHERE {condition} LIMIT {DELETE_SLICE}"
-        query = f"DELETE FROM {table} WHERE rowid IN ({chosen})"
-        await self._repeat(lambda db: db.execute(query, values).rowcount == DELETE_SLICE)
-
-    async def _repeat(self, one_slice: Callable[[sqlite3.Connection], bool]) -> None:
-        while True:
-            if not await self._writer.run(one_slice):
-                return
-            await asyncio.sleep(PAUSE_SECONDS)
 
     async def format(self) -> int:
         number = int((await self._reader.rows("PRAGMA user_version"))[0][0])

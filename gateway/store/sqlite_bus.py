@@ -59,9 +59,10 @@ class SqliteBus:
         return self._subscribers.add(channel, subscriber)
 
     async def sweep(self) -> None:
-        def remove_stale(db: sqlite3.Connection) -> None:
-            old = time.time() - MESSAGE_LIFE_SECONDS
-            db.execute("DELETE FROM messages WHERE time < ?", (old,))
+        old = time.time() - MESSAGE_LIFE_SECONDS
+        await self._writer.delete_where("messages", "time < ?", (old,), at_once=32)
+
+        def remove_stale(_: sqlite3.Connection) -> None:
             for file in self._folder.glob("*"):
                 with suppress(FileNotFoundError):
                     if file.stat().st_mtime < old and not _is_locked(file):

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Job = tuple[Callable[[sqlite3.Connection], Any], asyncio.Future[Any]]
 MAX_WAITING = 4096
 STREAM_ROWS = 500
+PAUSE_SECONDS = 0.005
 
 
 class SqliteThread:
@@ -51,6 +52,25 @@ class SqliteThread:
             return db.execute(query, values).fetchall()
 
         return await self.run(write)
+
+    async def delete_where(
+        self, table: str, condition: str, values: Sequence[Any], at_once: int = 500
+    ) -> None:
+        chosen = f"SELECT rowid FROM {table} WHERE {condition} LIMIT {at_once}"
+        query = f"DELETE FROM {table} WHERE rowid IN ({chosen})"
+
+        def delete(db: sqlite3.Connection) -> bool:
+            self.sync(False)
+            return db.execute(query, values).rowcount == at_once
+
+        await self.repeat(delete)
+
+    async def repeat(self, one_slice: Callable[[sqlite3.Connection], bool]) -> None:
+        """Until it returns False. Between slices, any process's other writes get their turn."""
+        while True:
+            if not await self.run(one_slice):
+                return
+            await asyncio.sleep(PAUSE_SECONDS)
 
     async def stream(self, query: str, values: Sequence[Any] = ()) -> AsyncIterator[Any]:
         cursor = await self.run(lambda db: db.execute(query, values))

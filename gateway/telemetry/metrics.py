@@ -15,8 +15,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from gateway.activity.events import Event
 from gateway.auth.open_requests import OpenRequest
 from gateway.base.errors import Forbidden
+from gateway.base.in_flight import BytesInFlight
 from gateway.http.authentication import Authentication
 from gateway.store.contract import StoreError
+from gateway.upstream.adapters.connection import WhenFull
 from gateway.upstream.registry import UpstreamRegistry
 
 MAX_SERIES = 5000  # of the call counter; tools beyond it are counted as OTHER
@@ -50,7 +52,8 @@ class _Sampled(list[Metric]):
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, in_flight: BytesInFlight) -> None:
+        self._in_flight = in_flight
         self._registry = CollectorRegistry()
         self._calls = Counter(
             "mcp_gateway_tool_calls", "Tool calls.", ("upstream", "tool", "outcome"), registry=self._registry
@@ -61,6 +64,16 @@ class Metrics:
             ("upstream",),
             buckets=_SECONDS,
             registry=self._registry,
+        )
+        self._full = {
+            outcome: Counter(f"mcp_gateway_upstream_{name}", about, ("upstream",), registry=self._registry)
+            for outcome, name, about in (
+                ("evicted", "evictions", "Sessions and processes that were ended at max_sessions."),
+                ("refused", "refusals", "Calls that were refused at max_sessions."),
+            )
+        }
+        self.rollbacks = Counter(
+            "mcp_gateway_store_rollbacks", "Times that the store had lost writes.", registry=self._registry
         )
         ProcessCollector(registry=self._registry)
         self._series: dict[tuple[str, str, str], tuple[Counter, Histogram]] = {}
@@ -76,6 +89,9 @@ class Metrics:
         calls.inc()
         if event.decision_id is None:
             durations.observe(event.duration_ms / 1000)
+
+    def count_full(self, upstream: str, outcome: WhenFull) -> None:
+        self._full[outcome].labels(upstream).inc()
 
     def route(
         self,
@@ -107,7 +123,8 @@ class Metrics:
         tasks = GaugeMetricFamily(
             "mcp_gateway_tasks", "Coroutines in this process.", len(asyncio.all_tasks())
         )
-        body = await asyncio.to_thread(self._render, _Sampled([health, store, tasks, *stored]))
+        held = GaugeMetricFamily("mcp_gateway_bytes_in_flight", "In this process.", self._in_flight.total)
+        body = await asyncio.to_thread(self._render, _Sampled([health, store, tasks, held, *stored]))
         return web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})
 
     def _render(self, sampled: _Sampled) -> bytes:

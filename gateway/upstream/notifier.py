@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 
-from gateway.cluster.relay import Emit, Relay
+from gateway.base.debounce import Debouncer
+from gateway.cluster.relay import Relay, Serving
 from gateway.protocol.messages import Notification
 from gateway.store.contract import StoreError
 from gateway.upstream.adapters.connection import Connection, ConnectionContext
@@ -14,6 +16,10 @@ from gateway.upstream.lists.cache import Lists
 from gateway.upstream.lists.listing import KINDS
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.sessions.router import SessionRouter
+
+# Many callers' sessions may each report changes. Beyond so many in a row, the lists that all share are
+# read again once in so many seconds.
+SHARED_CHANGES = (20, 1.0)
 
 
 class Notice(Struct, frozen=True):
@@ -45,6 +51,12 @@ class ChangeNotifier:
         self._relay = relay
         self._background = context.background
         self._spreading: dict[tuple[str, SessionKey], bool] = {}  # whether it has changed again meanwhile
+        self._shared_changes: dict[str, Debouncer] = {
+            kind.feature: Debouncer(
+                partial(self._look_for_change_to_all, kind.feature), *SHARED_CHANGES, context.clock
+            )
+            for kind in KINDS
+        }
         self._notice, self._changed = f"notice {upstream}", f"list changed {upstream}"
         relay.on(self._notice, Notice, announce)
         relay.serve(self._changed, tuple[str, SessionKey], self._changed_elsewhere)
@@ -53,6 +65,10 @@ class ChangeNotifier:
         context.events.interrupted.connect(self._interrupted)
         lists.changed.connect(self._tell_everyone)
         health.came_up.connect(self._came_up)
+
+    def close(self) -> None:
+        for changes in self._shared_changes.values():
+            changes.cancel()
 
     def _came_up(self, was_missed: bool) -> None:
         self._lists.outdate(None)
@@ -68,6 +84,7 @@ class ChangeNotifier:
     def _heard_of_change(self, connection: Connection, feature: str) -> None:
         self._lists.outdate(feature, connection.key)
         if self._router.holds(connection.key):
+            self._shared_changes[feature].signal()
             self._router.diverge(connection.key)
             if (feature, connection.key) not in self._spreading:
                 self._background.spawn(self._spread(feature, connection.key))
@@ -98,19 +115,19 @@ class ChangeNotifier:
                 await self._router.save(key)
                 await self._relay.tell_and_confirm(self._changed, (feature, key))
                 self._tell(key, _list_changed(feature))
-                self._look_for_change_to_all(feature)
         finally:
             del self._spreading[feature, key]
 
-    async def _changed_elsewhere(self, change: tuple[str, SessionKey], _emit: Emit) -> None:
+    async def _changed_elsewhere(self, change: tuple[str, SessionKey], _serving: Serving) -> None:
         feature, key = change
         with suppress(StoreError):
             await self._router.learn_of(key, afresh=True)
         self._lists.outdate(feature, key)
-        self._look_for_change_to_all(feature)
+        self._shared_changes[feature].signal()
 
     def _look_for_change_to_all(self, feature: str) -> None:
         """Many servers tell only the session that made a change, even if it holds for everyone."""
+        self._lists.outdate(feature)
         kinds = tuple(kind for kind in KINDS if kind.feature == feature)
         self._lists.recheck(kinds, self._health.offers, announce=True)
 

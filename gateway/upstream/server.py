@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.in_flight import BytesInFlight
 from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
 from gateway.base.sealing import Fingerprints
@@ -23,7 +24,7 @@ from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import Store, StoreError
-from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, backoff
+from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, WhenFull, backoff
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.auth.configured import ConfiguredCredentials
 from gateway.upstream.auth.contract import CredentialSource
@@ -50,12 +51,14 @@ class UpstreamContext(Struct, frozen=True):
     gateway_info: Raw
     max_tool_name: int
     response_bytes: int
+    in_flight: BytesInFlight
     list_ttl: float
     session_timeout: float
     announce: Callable[[Notice], None]
     signer: IdentitySigner
     fingerprints: Fingerprints
     on_tools_fetched: Callable[[], None]  # when they differ from those that it had
+    on_full: Callable[[str, WhenFull], None]  # with the upstream's name
     store: Store
     relay: Relay
     clock: Clock
@@ -92,7 +95,9 @@ class Upstream:
         self.credentials: CredentialSource = ConfiguredCredentials(
             name, settings, shared.signer, shared.clock, self._background
         )
-        self.dialer = Dialer(name, settings, shared.response_bytes, self.credentials, self._background)
+        self.dialer = Dialer(
+            name, settings, shared.response_bytes, shared.in_flight, self.credentials, self._background
+        )
         context = ConnectionContext(
             name=name,
             settings=settings,
@@ -104,6 +109,7 @@ class Upstream:
             clock=shared.clock,
             background=self._background,
         )
+        context.events.full.connect(partial(shared.on_full, name))
         self._keys = SessionKeys(settings, context.per_principal)
         router = self._router = SessionRouter(
             context, self._keys, shared.session_timeout, shared.store, shared.relay
@@ -151,6 +157,7 @@ class Upstream:
     async def close(self) -> None:
         await self._supervisor.close()
         await self._router.close()
+        self._notifier.close()
         await self._background.close(grace=CLOSE_SECONDS)
         await self.dialer.close()
         await self.credentials.close()
@@ -164,9 +171,9 @@ class Upstream:
         era = self.era_for(caller)
         return self.health.offers[era] if era else Offer()
 
-    def lists_in_own_process(self, caller: Caller) -> bool:
+    def lists_in_another_process(self, caller: Caller) -> bool:
         era = self.era_for(caller)
-        return era is not None and self.lists.needs_own_process(self._as_shown(caller), era)
+        return era is not None and self.lists.needs_another_process(self._as_shown(caller), era)
 
     def has_own_tools(self, caller: Caller) -> bool:
         era = self.era_for(caller)

@@ -17,7 +17,7 @@ from gateway.base.errors import WrongState, not_found
 from gateway.base.principal import Principal
 from gateway.base.sealing import Sealer
 from gateway.base.signals import Signal
-from gateway.cluster.relay import Emit, Relay
+from gateway.cluster.relay import Relay, Serving
 from gateway.protocol.fields import encode
 from gateway.settings.webhooks import DeclaredHandler, EventName, Webhooks
 from gateway.store.contract import ABSENT, Delete, Put, Schedule, Store, StoreError, Write
@@ -197,7 +197,7 @@ class Handlers:
             with suppress(StoreError):
                 await self.refresh()
 
-    async def _changed_elsewhere(self, _: bool, _emit: Emit) -> None:
+    async def _changed_elsewhere(self, _: bool, _serving: Serving) -> None:
         await self.refresh()
 
     async def _change(self, writes: Callable[[], list[Write]]) -> None:

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from gateway.base.in_flight import BytesInFlight
 from gateway.cluster import relay as relay_module
 from gateway.cluster.relay import Interrupted, NotDelivered, Relay
 from gateway.store.engines import open_store
@@ -15,13 +16,13 @@ pytestmark = pytest.mark.every_store
 async def nodes(store_url, clock, monkeypatch, logs):
     monkeypatch.setattr(relay_module, "BEAT_SECONDS", 0.03)
     stores = [await open_store(store_url, clock) for _ in range(2)]
-    relays = [Relay(store, clock) for store in stores]
+    relays = [Relay(store, BytesInFlight(256 << 20, 16 << 20, 64 << 20, clock), clock) for store in stores]
     for relay, store in zip(relays, stores, strict=True):
         relay.store, relay.started, relay.cancelled = store, [], []
 
-        async def work(value, emit, relay=relay):
+        async def work(value, serving, relay=relay):
             relay.started.append(value)
-            emit("started")
+            serving.emit("started")
             try:
                 return await asyncio.Future() if value == "hang" else value
             except asyncio.CancelledError:
@@ -68,7 +69,7 @@ async def test_cancelling_reaches_the_other_node(nodes):
 
 async def test_a_lost_request_is_known_not_to_have_run(nodes, monkeypatch):
     here, there = nodes
-    losing(here.store, monkeypatch, b"_Begin")
+    losing(here.store, monkeypatch, b"Begin")
     with pytest.raises(NotDelivered):
         await here.request(there.node, "work", "a")
     assert there.started == []
@@ -76,7 +77,7 @@ async def test_a_lost_request_is_known_not_to_have_run(nodes, monkeypatch):
 
 async def test_a_lost_answer_is_known_to_have_run_perhaps(nodes, monkeypatch):
     here, there = nodes
-    losing(there.store, monkeypatch, b"_End")
+    losing(there.store, monkeypatch, b"End")
     with pytest.raises(Interrupted):
         await here.request(there.node, "work", "a")
 
@@ -85,7 +86,7 @@ async def test_a_lost_cancellation_is_made_up_for(nodes, monkeypatch):
     here, there = nodes
     request = asyncio.create_task(here.request(there.node, "work", "hang"))
     await eventually(lambda: there.started)
-    losing(here.store, monkeypatch, b"_Cancel")
+    losing(here.store, monkeypatch, b"Cancel")
     request.cancel()
     await eventually(lambda: there.cancelled)
 
@@ -97,7 +98,7 @@ async def test_a_request_that_was_given_up_on_does_not_run_when_it_arrives_after
     async def delaying(channel, message):
         return (
             delayed.append((channel, message)) or True
-            if b"_Begin" in message
+            if b"Begin" in message
             else await publish(channel, message)
         )
 

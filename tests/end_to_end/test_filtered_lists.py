@@ -17,7 +17,8 @@ def shown_and_read(store_class, monkeypatch):
 
     async def counted(self, table, *arguments, **options):
         page = await scan(self, table, *arguments, **options)
-        read.extend((table, record.key) for record in page.records)
+        if options.get("descending"):  # as lists do, and sweeps do not
+            read.extend((table, record.key) for record in page.records)
         return page
 
     async def list_of(gateway, table, *token, **query):

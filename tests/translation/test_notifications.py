@@ -6,7 +6,7 @@ import secrets
 import pytest
 from aiohttp import web
 
-from gateway.frontend import reply
+from gateway.http import reply
 from tests.servers.puppet import SUBSCRIPTION, Failure, text, tool
 from tests.support.harness import BOB
 from tests.support.processes import unruly

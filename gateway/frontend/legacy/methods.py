@@ -6,14 +6,15 @@ import structlog
 from msgspec import Raw
 from msgspec.structs import replace
 
+from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.cluster.relay import Relay
 from gateway.frontend.legacy.session import Session, SessionState
 from gateway.frontend.legacy.sessions import Sessions
 from gateway.frontend.legacy.tasks import LegacyTasks
 from gateway.frontend.legacy.watches import SessionWatches
-from gateway.frontend.reply import Reply
 from gateway.frontend.subscriptions import MAX_SUBSCRIPTIONS
+from gateway.http.reply import Reply
 from gateway.pipeline.router import Router, as_rpc_error
 from gateway.protocol import versions
 from gateway.protocol.call import SEVERITY, Call, Caller
@@ -92,7 +93,13 @@ class LegacyMethods:
         return True
 
     async def answer(
-        self, session: Session, principal: Principal, request: Request, reply: Reply | None, size: int
+        self,
+        session: Session,
+        principal: Principal,
+        request: Request,
+        reply: Reply | None,
+        size: int,
+        reservation: Reservation,
     ) -> Response:
         call = Call(
             session.caller(principal),
@@ -102,6 +109,7 @@ class LegacyMethods:
             notify=partial(session.notify_on, reply),
             ask=partial(session.ask, reply),
             size=size,
+            reservation=reservation,
         )
         try:
             return Response(request.id, await self._result(session, request, call))

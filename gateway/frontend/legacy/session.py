@@ -12,7 +12,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.cluster.relay import Relay
-from gateway.frontend.reply import Reply
+from gateway.http.reply import Reply
 from gateway.protocol import versions
 from gateway.protocol.call import ANSWER_SECONDS, Caller, Question, is_as_severe
 from gateway.protocol.capabilities import client_capabilities

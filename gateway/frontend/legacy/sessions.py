@@ -16,7 +16,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.catalog.changes import Changes
-from gateway.cluster.relay import Emit, Relay
+from gateway.cluster.relay import Relay, Serving
 from gateway.frontend.legacy.session import TO_CLIENT, Session, SessionState
 from gateway.frontend.legacy.watches import SessionWatches
 from gateway.protocol.call import Caller
@@ -214,7 +214,7 @@ class Sessions:
             held.restoring = True
             self._background.spawn(restore())
 
-    async def _changed_elsewhere(self, session_id: str, _emit: Emit) -> None:
+    async def _changed_elsewhere(self, session_id: str, _serving: Serving) -> None:
         if session_id in self._held and (held := await self._load(session_id)):
             self._take_vacant_stream(held.session)
             await self._watches.align(held.session)

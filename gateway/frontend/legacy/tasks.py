@@ -61,7 +61,11 @@ class LegacyTasks:
         return legacy_task(task)
 
     async def _get(self, call: Call, task_id: str) -> Fields:
-        return (await self._router.handle(Call(call.caller, "tasks/get", fields_of(taskId=task_id)))).fields
+        return (
+            await self._router.handle(
+                Call(call.caller, "tasks/get", fields_of(taskId=task_id), reservation=call.reservation)
+            )
+        ).fields
 
     async def _result(self, call: Call, task_id: str) -> Fields:
         related = raw({"taskId": task_id})

@@ -16,7 +16,7 @@ from gateway.frontend.exchange import Exchange
 from gateway.frontend.legacy.methods import LegacyMethods, negotiate
 from gateway.frontend.legacy.session import Session, SessionState
 from gateway.frontend.legacy.sessions import Sessions
-from gateway.frontend.reply import Reply
+from gateway.http.reply import Reply
 from gateway.http.throttle import Throttle
 from gateway.protocol import headers as names
 from gateway.protocol import sse, versions
@@ -71,19 +71,19 @@ class LegacyFrontend:
         if on_stream:
             for task in self._start(exchange, session, requests, None):
                 task.add_done_callback(partial(_forward, session))
-                self._throttle.hold(exchange.principal.id, task)
+                self._throttle.hold(exchange.reservation, task)
             for fault in faults:
                 session.send(fault)
         if on_stream or not (requests or faults):
             return web.Response(status=202)
-        with Reply(http, exchange.accepts, self._clock) as reply:
+        with Reply(http, exchange.accepts, exchange.reservation, self._clock) as reply:
             running = dict(zip(self._start(exchange, session, requests, reply), requests, strict=True))
             try:
                 if running:
                     await asyncio.wait(running)
             except asyncio.CancelledError:  # the client has hung up, which cancels nothing but a mere wait
                 for task, request in running.items():
-                    self._throttle.hold(exchange.principal.id, task)
+                    self._throttle.hold(exchange.reservation, task)
                     if request.method == "tasks/result":
                         task.cancel()
                 raise
@@ -94,7 +94,7 @@ class LegacyFrontend:
         if names.SESSION not in exchange.http.headers:
             return await self._http_sse(exchange)
         session = await self._session(exchange)
-        with Reply(exchange.http, exchange.accepts, self._clock) as reply:
+        with Reply(exchange.http, exchange.accepts, exchange.reservation, self._clock) as reply:
             await self._sessions.take_stream(session)
             reply.write(sse.KEEP_ALIVE)
             try:
@@ -115,7 +115,7 @@ class LegacyFrontend:
             exchange.principal, exchange.endpoint, SessionState(exchange.principal.id, exchange.endpoint.name)
         )
         try:
-            with Reply(exchange.http, exchange.accepts, self._clock) as reply:
+            with Reply(exchange.http, exchange.accepts, exchange.reservation, self._clock) as reply:
                 await self._sessions.take_stream(session)
                 # Only a path: clients refuse an endpoint on another origin than the one they called.
                 path = f"{self._base_path}{exchange.http.rel_url.raw_path}?{SESSION_PARAMETER}={session.id}"
@@ -136,7 +136,7 @@ class LegacyFrontend:
 
     async def _initialize(self, exchange: Exchange, request: Request) -> web.StreamResponse:
         finish = partial(
-            Reply(exchange.http, exchange.accepts, self._clock).finish,
+            Reply(exchange.http, exchange.accepts, exchange.reservation, self._clock).finish,
             as_stream=exchange.accepts.names_stream,
         )
         try:
@@ -198,7 +198,7 @@ class LegacyFrontend:
         tasks = [
             session.run(
                 request.id,
-                self._methods.answer(session, exchange.principal, request, reply, size),
+                self._methods.answer(session, exchange.principal, request, reply, size, exchange.reservation),
                 self._calls,
             )
             for request in requests

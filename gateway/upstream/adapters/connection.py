@@ -7,12 +7,15 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import Literal
 
 import structlog
 from msgspec import Raw, Struct
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.debounce import Debouncer
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY, Call, Notify, Result
@@ -22,6 +25,7 @@ from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.adapters.pending import PendingRequest, PendingRequests, request_ids
+from gateway.upstream.adapters.resets import with_reset_note
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Headers, Transport
@@ -37,7 +41,12 @@ SEND_SECONDS = 10.0
 # How long opening waits for the stream of changes, so that the first call's changes are not missed.
 CHANGE_STREAM_WAIT_SECONDS = 0.5
 MAX_WATCHED = 1024
+# Beyond so many in a row, a connection's `list_changed` is acted on once in so many seconds.
+CHANGES_AT_ONCE, CHANGE_SECONDS = 10, 5.0
 LIST_CHANGES = frozenset(f"notifications/{name}/list_changed" for name in ("tools", "prompts", "resources"))
+
+
+WhenFull = Literal["evicted", "refused"]  # what became of someone at `max_sessions`
 
 
 def backoff(failures: int) -> float:
@@ -58,6 +67,7 @@ class ConnectionEvents:
     def __init__(self) -> None:
         self.opened: list[Callable[[Connection], Awaitable[None]]] = []  # awaited before its first call
         self.list_changed: Signal[[Connection, str]] = Signal()  # with the feature
+        self.full: Signal[[WhenFull]] = Signal()
         self.notified: Signal[[Connection, Notification]] = Signal()
         self.interrupted: Signal[[Connection]] = Signal()  # for a while, so changes may have been missed
 
@@ -82,9 +92,12 @@ class Connection(ABC):
         self.offer = Offer()
         self.resumable: Resumable | None = None  # the last session that the server named
         self.last_used = context.clock.now()
+        self.has_state = False  # a tool has been called in its session
+        self.was_reset = False  # its caller had state in an earlier session, and has not been told
         self._context = context
         self._pending = PendingRequests(context.clock, shared=context.settings.isolation == "shared")
         self._watchers: dict[str, list[Notify]] = {}
+        self._changes: dict[str, Debouncer] = {}
         self._calls = 0
         self._after_calls: Callable[[], None] | None = None
         self._principal = GATEWAY.principal  # for the requests that are no caller's own
@@ -144,9 +157,13 @@ class Connection(ABC):
         self.act_for(call.caller.principal)
         try:
             try:
-                return await self._serve(self._transport or await self.open(), call, tool)
+                result = await self._serve(self._transport or await self.open(), call, tool)
             except SessionLost:  # so the call did not run
-                return await self._serve(await self.open(), call, tool)
+                result = await self._serve(await self.open(), call, tool)
+            if self.was_reset and call.method == "tools/call" and result.kind == "complete":
+                self.was_reset = False
+                return with_reset_note(result, self._context.name)
+            return result
         finally:
             self._calls -= 1
             self.last_used = self._context.clock.now()
@@ -262,6 +279,8 @@ class Connection(ABC):
     def reset(self) -> None:
         """Drop the transport. The next use opens another."""
         transport, self._transport = self._transport, None
+        self.was_reset |= self.has_state and self.key.principal is not None
+        self.has_state = False
         if transport is not None:
             self._retire(transport)
 
@@ -280,6 +299,8 @@ class Connection(ABC):
 
     async def close(self) -> None:
         self._closed = True
+        for changes in self._changes.values():
+            changes.cancel()
         await self._tasks.close()
         self.reset()
 
@@ -289,7 +310,7 @@ class Connection(ABC):
         if isinstance(message, Request):
             return
         if message.method in LIST_CHANGES:
-            self._context.events.list_changed.send(self, message.method.split("/")[1])
+            self._list_changed(message.method.split("/")[1])
         elif (pending := self._pending.owner(message, during)) is None:
             if during is None and message.method != "notifications/progress":
                 self._context.events.notified.send(self, message)
@@ -297,6 +318,12 @@ class Connection(ABC):
             pending.call.notify(message)
         elif (token := pending.call.meta.get("progressToken")) is not None:
             pending.call.notify(Notification(message.method, {**message.params, "progressToken": token}))
+
+    def _list_changed(self, feature: str) -> None:
+        if feature not in self._changes:
+            act = partial(self._context.events.list_changed.send, self, feature)
+            self._changes[feature] = Debouncer(act, CHANGES_AT_ONCE, CHANGE_SECONDS, self._context.clock)
+        self._changes[feature].signal()
 
     async def _exchange(
         self, transport: Transport, call: Call, meta: Fields, headers: Headers, *, timed: bool = True
@@ -315,7 +342,7 @@ class Connection(ABC):
         try:
             async with pending.deadline:
                 await self._before_send(transport, pending)
-                response = await transport.request(request, headers, principal)
+                response = await transport.request(request, headers, principal, call.reservation)
         except SessionLost as error:
             self.ended(transport, str(error))
             raise
@@ -329,7 +356,7 @@ class Connection(ABC):
             for question in pending.questions.values():
                 question.cancel()
         if call.method == "tools/call":
-            self._failures = 0
+            self._failures, self.has_state = 0, transport.multiplexed or transport.session is not None
         return response, pending
 
     async def _before_send(self, transport: Transport, pending: PendingRequest) -> None:  # noqa: B027

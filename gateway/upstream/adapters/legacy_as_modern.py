@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -68,7 +67,8 @@ class LegacyAsModern:
             return await self._suspended_calls.resume(state, call)
         if not call.caller.capabilities.answers_questions:
             return await connection().call(call, tool)
-        return await self._suspended_calls.start(call, partial(connection().call, tool=tool))
+        # Taken only as the call begins, since until then it is idle, and could be evicted.
+        return await self._suspended_calls.start(call, lambda each: connection().call(each, tool))
 
     async def _task(self, connection: Connection, call: Call) -> Fields:
         # A legacy task's questions come on the stream of a `tasks/result` request, which is suspended here.

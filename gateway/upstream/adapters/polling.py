@@ -55,7 +55,7 @@ async def await_task(
 
     async def request(method: str, **params: object) -> Result:
         extra = {key: raw(value) for key, value in params.items()}
-        return await send(Call(caller, method, named | extra))
+        return await send(Call(caller, method, named | extra, reservation=call.reservation))
 
     async def cancel() -> None:
         with suppress(RpcError, UpstreamError):

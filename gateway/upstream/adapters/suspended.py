@@ -37,6 +37,8 @@ class BackgroundCall:
             _run(handler, replace(call, notify=self._notify, ask=self._ask)), expected=(Exception,)
         )
         self.task.add_done_callback(lambda _: self._woken.set())
+        if call.reservation is not None:
+            call.reservation.keep_for(self.task)
 
     @property
     def questions(self) -> dict[str, Question]:

@@ -38,6 +38,7 @@ PROCESS_WAIT_SECONDS = 8.0
 CONFIRM_SECONDS = 30.0  # and how long an approved call does
 RETRY_SECONDS = 1.0
 ROUTING_REFRESH_SECONDS = 60.0
+LISTER_TRUST_SECONDS = 3600.0
 
 # current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
 Freshness = Literal["current", "known", "recent"]
@@ -63,6 +64,8 @@ class Cached(Struct, eq=False):
     wait_until: float = 0.0  # for the running fetch
     retry_at: float = 0.0
     hung: bool = False  # the last fetch made its callers wait in vain
+    # If it is from a lister: what the gateway's own process listed then, and when that was.
+    beside: tuple[Listing, float] | None = None
     announce: bool = False  # clients have an older list, and must hear if the next one differs
 
 
@@ -117,7 +120,8 @@ class Lists:
 
     async def tools_since(self, caller: Caller, era: Era, since: float, *, own: bool) -> Listing | None:
         """The caller's tools as the server gave them at that time or later. None if it does not promptly,
-        or if that would start a process or a session. `own` is to read them where the caller's calls go."""
+        or if that would start the caller's process or session.
+        `own` is to read them where the caller's calls go."""
         view = self._view(TOOLS, caller, era, own=own)
         if view.own and self._router.is_vacant(view.key):
             return None
@@ -157,16 +161,18 @@ class Lists:
     def differs_by_caller(self, kind: ListKind) -> bool:
         return kind in self._private or kind in self._varied
 
-    def needs_own_process(self, caller: Caller, era: Era) -> bool:
-        return self._is_spare_process(self._keys.for_calls(caller, era))
+    def needs_another_process(self, caller: Caller, era: Era) -> bool:
+        return self._needs_process(self._keys.for_calls(caller, era))
 
     def has_own_tools(self, caller: Caller, era: Era) -> bool:
         return self._view(TOOLS, caller, era).own
 
     def outdate(self, feature: str | None, key: SessionKey | None = None) -> None:
-        """Forget the shared lists of one feature or all, and those of one caller's session."""
+        """Forget the lists of one feature or all: those of one caller's session, or else the shared ones."""
         for view, cached in self._cache.items():
-            if feature in (None, view.kind.feature) and (view.key.principal is None or view.key == key):
+            if feature in (None, view.kind.feature) and (
+                view.key == key if key and key.principal else not view.key.principal
+            ):
                 cached.outdated, cached.retry_at, cached.changes = True, 0.0, cached.changes + 1
 
     def recheck(self, kinds: tuple[ListKind, ...], offers: dict[Era, Offer], *, announce: bool) -> None:
@@ -181,13 +187,15 @@ class Lists:
     def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
         key, profile = self._keys.for_calls(caller, era), caller.capabilities.profile
         personal = self._personal and caller is not GATEWAY
-        if not (own := own or self._is_spare_process(key) or personal or self._router.has_diverged(key)):
+        at_hand = self._needs_process(key) and not self._router.is_vacant(key)
+        if not (own := own or at_hand or personal or self._router.has_diverged(key)):
             key = self._keys.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
         return View(kind, key, profile, caller.principal.rights if private else None, own)
 
-    def _is_spare_process(self, key: SessionKey) -> bool:
-        """One more process for each capability set would cost more than not sharing its lists."""
+    def _needs_process(self, key: SessionKey) -> bool:
+        """Whether the gateway's own process cannot list for it. The caller's own does, once it has been
+        started by a real request. Until then a lister does, for all callers with those capabilities."""
         return (
             self._spawns and key.principal is not None and key.profile not in (b"", NO_CAPABILITIES.profile)
         )
@@ -205,7 +213,7 @@ class Lists:
             async with asyncio.timeout(FETCH_SECONDS):
                 for _ in range(3):  # again, if it changed while it was being read
                     changes = cached.changes
-                    listing, hints = await self._read(view, caller)
+                    listing, hints = await self._read_unless_known(view, cached, caller)
                     if changes == cached.changes:
                         break
         except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
@@ -230,6 +238,22 @@ class Lists:
             self.changed.send(view.kind.feature)
         if changed and view.kind is TOOLS:
             self._on_tools_fetched()
+
+    async def _read_unless_known(
+        self, view: View, cached: Cached, caller: Caller
+    ) -> tuple[Listing, CacheHints]:
+        """A lister that has stopped is not started again while the gateway's own process lists the same."""
+        pool, now = self._router.pool, self._context.clock.now()
+        if not pool.is_lister(view.key):
+            return await self._read(view, caller)
+        plain, _ = await self._read(self._view(view.kind, GATEWAY, view.key.era), GATEWAY)
+        then, listed_at = cached.beside or (None, now)
+        is_same = then is plain and now - listed_at < LISTER_TRUST_SECONDS
+        if cached.listing and is_same and view.key not in pool.connections:
+            return cached.listing, cached.hints
+        found = await self._read(view, caller)
+        cached.beside = plain, now
+        return found
 
     async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
         """All pages, since some clients never follow a cursor."""

@@ -20,6 +20,7 @@ from gateway.upstream.session_keys import SessionKey
 
 MAX_CACHED = 20_000
 CACHE_SECONDS = 30
+NOBODY = ""  # the node of a lease that is kept only to show that its session was evicted
 _TABLE = "seats"
 
 
@@ -45,10 +46,11 @@ class SessionLeases:
         relay: Relay,
         clock: Clock,
         background: Background,
-        on_gained: Callable[[SessionKey, Lease], None],
+        on_gained: Callable[[SessionKey, Lease, bool], None],
         on_lost: Callable[[SessionKey], None],
     ) -> None:
-        """A lease is kept for `life` seconds after its process has gone, for another to take over."""
+        """A lease is kept for `life` seconds after its process has gone, for another to take over.
+        `on_gained` is also told whether an earlier session's state has been lost."""
         self._server = upstream, address  # so that a session id never goes to another address
         self._life = life
         self._store = store
@@ -60,6 +62,7 @@ class SessionLeases:
         self._mine: dict[SessionKey, _StoredLease] = {}
         self._theirs: TTLCache[SessionKey, _StoredLease | None] = TTLCache(MAX_CACHED, CACHE_SECONDS)
         self._claims: dict[SessionKey, asyncio.Task[str]] = {}
+        self._releases: dict[SessionKey, asyncio.Task[None]] = {}
         self._topic = f"seat taken {upstream}"
         relay.on(self._topic, SessionKey, self._taken)
 
@@ -106,10 +109,21 @@ class SessionLeases:
         if key in self._mine:
             self._mine[key] = replace(written, lease=self._mine[key].lease)
 
-    def release(self, key: SessionKey) -> None:
+    def release(self, key: SessionKey, *, lost_state: bool = False) -> None:
+        async def write(version: str) -> None:
+            try:
+                if lost_state:
+                    await self._write(key, Lease(NOBODY), version)
+                else:
+                    await self._store.commit([Delete(_TABLE, self._record_key(key), version)])
+                self._relay.tell(self._topic, key)
+            finally:
+                del self._releases[key]
+
         if (stored := self._mine.pop(key, None)) is not None:
-            gone = self._store.commit([Delete(_TABLE, self._record_key(key), stored.version)])
-            self._background.spawn(gone, expected=(StoreError, Conflict))
+            self._releases[key] = self._background.spawn(
+                write(stored.version), expected=(StoreError, Conflict)
+            )
 
     def release_all(self) -> None:
         for key in list(self._mine):
@@ -132,15 +146,17 @@ class SessionLeases:
 
     @retry_on_conflict
     async def _acquire(self, key: SessionKey) -> str:
+        if key in self._releases:
+            await asyncio.wait([self._releases[key]])
         stored = self._theirs[key] = await self._read(key)
         node = stored.lease.node if stored else self._relay.node
-        if node != self._relay.node and await self._relay.is_alive(node):
+        if node not in (NOBODY, self._relay.node) and await self._relay.is_alive(node):
             return node
         # A session outlives the process that opened it. A child does not, nor do its lists.
         inherited = stored.lease if stored and stored.lease.resumable else Lease(node)
         lease = replace(inherited, node=self._relay.node)
         written = await self._write(key, lease, stored.version if stored else ABSENT)
-        self._on_gained(key, lease)
+        self._on_gained(key, lease, node != self._relay.node and lease.resumable is None)
         self._mine[key] = written
         self._relay.tell(self._topic, key)
         return lease.node

@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+import structlog
 from msgspec import Raw
 
-from gateway.upstream.adapters.connection import Connection, ConnectionContext
+from gateway.upstream.adapters.connection import Connection, ConnectionContext, WhenFull
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.adapters.modern import ModernConnection
 from gateway.upstream.errors import Unavailable
 from gateway.upstream.session_keys import SessionKey
 
-MAX_HTTP_SESSIONS = 2000
-MAX_PROCESSES = 64
+log = structlog.get_logger()
+
+LISTER_IDLE_SECONDS = 10.0
 
 
 class Pool:
@@ -24,15 +26,15 @@ class Pool:
         context: ConnectionContext,
         permanent: set[SessionKey],
         session_timeout: float,
-        on_end: Callable[[SessionKey], None],
+        on_end: Callable[[SessionKey, bool], None],
     ) -> None:
+        """`on_end` is also told whether a caller has lost state that they may still count on."""
         self.connections: dict[SessionKey, Connection] = {}
         self._context = context
         self._permanent = permanent
         self._on_end = on_end
         self._session_timeout = session_timeout
-        default = MAX_PROCESSES if context.dialer.spawns else MAX_HTTP_SESSIONS
-        self._capacity = context.settings.max_sessions or default
+        self._capacity = context.dialer.capacity
         self._closed = False
 
     def get(self, key: SessionKey, client_info: Raw | None = None) -> Connection:
@@ -40,20 +42,26 @@ class Pool:
         if connection is None:
             if self._closed:
                 raise Unavailable("is being disconnected, as the gateway is shutting down")
-            if len(self.connections) >= self._capacity and key not in self._permanent:
-                self._make_room()
+            if len(self.connections) >= self._capacity:
+                self._make_room(key)
             if key.era == "modern":
                 connection = ModernConnection(key, self._context)
             else:  # a session that several clients share cannot bear the name of one
                 connection = LegacyConnection(key, self._context, client_info if key.session else None)
             self.connections[key] = connection
+            if self.is_lister(key):
+                self._end_lister_when_idle(connection)
         return connection
 
-    def end(self, chosen: Callable[[Connection], bool]) -> None:
+    def is_lister(self, key: SessionKey) -> bool:
+        """Whether it is a child that is started only to list for clients with certain capabilities."""
+        return self._context.dialer.spawns and key.principal is None and key not in self._permanent
+
+    def end(self, chosen: Callable[[Connection], bool], *, untimely: bool = False) -> None:
         for connection in [connection for connection in self.connections.values() if chosen(connection)]:
             del self.connections[connection.key]
             self._context.background.spawn(connection.close())
-            self._on_end(connection.key)
+            self._on_end(connection.key, untimely and (connection.has_state or connection.was_reset))
 
     def end_session(self, session: str | None) -> None:
         """Its own calls have been cancelled by now, but an approved one runs to its end."""
@@ -80,11 +88,37 @@ class Pool:
     def _can_end(self, connection: Connection) -> bool:
         return connection.idle and connection.key not in self._permanent
 
-    def _make_room(self) -> None:
-        """Whoever has the most gives up their oldest, so one principal cannot push out the rest."""
-        idle = [connection for connection in self.connections.values() if self._can_end(connection)]
-        if not idle:
+    def _end_lister_when_idle(self, lister: Connection) -> None:
+        clock = self._context.clock
+        if self.connections.get(lister.key) is not lister:
+            return
+        left = lister.last_used + LISTER_IDLE_SECONDS - clock.now() if lister.idle else LISTER_IDLE_SECONDS
+        if left > 0:
+            clock.call_later(left, partial(self._end_lister_when_idle, lister))
+        else:
+            self.end(partial(operator.is_, lister))
+
+    def _make_room(self, key: SessionKey) -> None:
+        """What is open only for lists goes first. Then whoever has the most gives up their oldest, so one
+        principal cannot push out the rest. A list pushes out nobody."""
+        is_needed = key.principal is not None or key in self._permanent
+        idle = [
+            c for c in self.connections.values() if self._can_end(c) and (is_needed or not c.key.principal)
+        ]
+        held = Counter(each.principal for each in self.connections)
+        victim = min(
+            idle, key=lambda c: (bool(c.key.principal), -held[c.key.principal], c.last_used), default=None
+        )
+        if victim is not None:
+            if victim.key.principal is not None:
+                self._report("evicted", victim.key.principal)
+            self.end(partial(operator.is_, victim), untimely=True)
+        elif key not in self._permanent:
+            if key.principal is not None:
+                self._report("refused", key.principal)
             raise Unavailable(f"is busy on all of its {self._capacity} sessions (max_sessions)")
-        held = Counter(key.principal for key in self.connections if key not in self._permanent)
-        victim = min(idle, key=lambda connection: (-held[connection.key.principal], connection.last_used))
-        self.end(lambda connection: connection is victim)
+
+    def _report(self, outcome: WhenFull, principal: str) -> None:
+        name = self._context.name
+        log.warning(f"session {outcome}", upstream=name, principal=principal, max_sessions=self._capacity)
+        self._context.events.full.send(outcome)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, Literal, Protocol
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
+from gateway.base.in_flight import NoRoom, Reservation
 from gateway.base.principal import Principal
-from gateway.cluster.relay import Emit, Interrupted, NotDelivered, Relay
+from gateway.cluster.relay import Interrupted, NotDelivered, Relay, Serving
 from gateway.protocol.call import Ask, Call, Caller, Notify, Question, Result
 from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.endpoint import MAIN_ENDPOINT
@@ -20,6 +21,7 @@ from gateway.protocol.tools import ToolTraits
 from gateway.store.contract import StoreError
 from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
+from gateway.upstream.transports.inflow import no_room
 
 _NULL = Raw(b"null")
 _decode_item = msgspec.json.Decoder(Notification | None).decode
@@ -40,7 +42,7 @@ class Host(Protocol):
 
 
 class _Call(Struct, kw_only=True):
-    key: SessionKey = field(name="seat")  # so that two releases understand each other during a rollout
+    key: SessionKey
     principal: Principal
     version: str
     capabilities: Raw
@@ -117,7 +119,9 @@ class RemoteCalls:
             destination=call.destination,
         )
         try:
-            return await self._request(node, self._call, sent, call.notify)
+            return await self._request(node, self._call, sent, call.notify, call.reservation)
+        except NoRoom as error:
+            raise no_room(error) from None
         except Interrupted:
             raise OutcomeUnknown("was being called by a gateway process that has stopped answering") from None
         finally:
@@ -134,12 +138,18 @@ class RemoteCalls:
     ) -> None:
         """Ends only by raising: Moved, once the subscription is no longer kept there."""
         try:
-            await self._request(node, self._watch, (key, principal, uri), notify, agreed)
+            await self._request(node, self._watch, (key, principal, uri), notify, None, agreed)
         except Interrupted:
             raise Moved from None
 
     async def _request(
-        self, node: str, topic: str, value: Any, notify: Notify, agreed: Callable[[], None] = lambda: None
+        self,
+        node: str,
+        topic: str,
+        value: Any,
+        notify: Notify,
+        reservation: Reservation | None,
+        agreed: Callable[[], None] = lambda: None,
     ) -> Result:
         def receive(item: bytes) -> None:
             if (notification := _decode_item(item)) is None:
@@ -148,11 +158,11 @@ class RemoteCalls:
                 notify(notification)
 
         try:
-            return _unwrap(await self._relay.request(node, topic, value, receive))
+            return _unwrap(await self._relay.request(node, topic, value, receive, reservation))
         except NotDelivered:
             raise Moved from None
 
-    async def _serve_call(self, sent: _Call, emit: Emit) -> _Answer:
+    async def _serve_call(self, sent: _Call, serving: Serving) -> _Answer:
         if sent.destination not in (None, self._destination):  # as while a change is being rolled out
             return _Answer("unavailable", reason="has other settings in the gateway process that holds it")
         capabilities = client_capabilities(sent.capabilities, "modern")
@@ -166,16 +176,18 @@ class RemoteCalls:
             sent.log_level,
         )
         ask = partial(self._ask_origin, *sent.asker) if sent.asker else None
-        call = Call(caller, sent.method, sent.params, sent.meta, emit, ask)
+        call = Call(
+            caller, sent.method, sent.params, sent.meta, serving.emit, ask, reservation=serving.reservation
+        )
         return await _answer_of(self._host.call_held(sent.key, call, sent.tool))
 
     async def _ask_origin(self, node: str, name: str, question: Question) -> Fields:
         try:
             return _unwrap(await self._relay.request(node, self._ask, (name, question))).fields
-        except (NotDelivered, Interrupted, Moved, StoreError):
+        except (NotDelivered, Interrupted, Moved, NoRoom, StoreError):
             raise PeerError(INTERNAL_ERROR, "The client can no longer be reached") from None
 
-    async def _serve_question(self, sent: tuple[str, Question], _emit: Emit) -> _Answer:
+    async def _serve_question(self, sent: tuple[str, Question], _serving: Serving) -> _Answer:
         async def ask() -> Result:
             name, question = sent
             if name not in self._askers:
@@ -184,5 +196,5 @@ class RemoteCalls:
 
         return await _answer_of(ask())
 
-    async def _serve_watch(self, sent: tuple[SessionKey, Principal, str], emit: Emit) -> _Answer:
-        return await _answer_of(self._host.watch_held(*sent, emit, lambda: emit(None)))
+    async def _serve_watch(self, sent: tuple[SessionKey, Principal, str], serving: Serving) -> _Answer:
+        return await _answer_of(self._host.watch_held(*sent, serving.emit, lambda: serving.emit(None)))

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from cachetools import LRUCache
+
 from gateway.base.background import Background
 from gateway.base.principal import Principal
 from gateway.cluster.relay import Relay
@@ -20,12 +22,13 @@ from gateway.upstream.adapters.legacy_as_modern import LegacyAsModern
 from gateway.upstream.adapters.suspended import SuspendedCalls, suspended_on
 from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey, SessionKeys
-from gateway.upstream.sessions.leases import Lease, SessionLeases
+from gateway.upstream.sessions.leases import NOBODY, Lease, SessionLeases
 from gateway.upstream.sessions.pool import Pool
 from gateway.upstream.sessions.remote import Moved, RemoteCalls
 
 # A session that keeps moving is looked for again after each of these pauses.
 SEARCH_SECONDS = (0, 0.05, 0.2, 0.5, 1)
+MAX_UNTOLD = 10_000
 
 
 class SessionRouter:
@@ -62,8 +65,9 @@ class SessionRouter:
         self._departures: dict[
             SessionKey, asyncio.Event
         ] = {}  # set when a session stops being this process's
+        self._lost_state: LRUCache[SessionKey, bool] = LRUCache(MAX_UNTOLD)  # until its connection is open
         self._leaving = False
-        context.events.opened.append(lambda connection: self.save(connection.key))
+        context.events.opened.append(self._opened)
 
     def start(self) -> None:
         self._tasks.spawn(self._leases.renew_forever())
@@ -102,7 +106,11 @@ class SessionRouter:
 
     def is_vacant(self, key: SessionKey) -> bool:
         """Whether using it would start a process or a session."""
-        return self._has_state(key) and self._leases.known(key) is None
+        if not self._has_state(key):
+            return False
+        if self._leases.is_mine(key):
+            return key not in self.pool.connections  # as when it was refused at `max_sessions`
+        return (lease := self._leases.known(key)) is None or lease.node not in self._relay.peers
 
     def has_diverged(self, key: SessionKey) -> bool:
         """Whether a list has changed in this session, so that the shared ones may not hold for it."""
@@ -134,7 +142,7 @@ class SessionRouter:
             return await self.call_here(key, call, tool)
         if call.method.startswith("tasks/"):
             self._leases.forget(key)
-            if await self._leases.look_up(key) is None:
+            if (lease := await self._leases.look_up(key)) is None or lease.node == NOBODY:
                 raise RpcError(INVALID_PARAMS, "The task has ended with the session that it ran in")
         for pause in SEARCH_SECONDS:
             if (node := await self._leases.holder(key)) == self._relay.node:
@@ -255,10 +263,16 @@ class SessionRouter:
                     return
             await self._context.clock.sleep(backoff(failures))
 
-    def _gained(self, key: SessionKey, lease: Lease) -> None:
+    async def _opened(self, connection: Connection) -> None:
+        connection.was_reset |= self._lost_state.pop(connection.key, False)
+        await self.save(connection.key)
+
+    def _gained(self, key: SessionKey, lease: Lease, lost_state: bool) -> None:
         if key.principal is None:  # a shared child, which every process has already
             return
         self.pool.end(lambda connection: connection.key == key)  # left from an earlier time here
+        if lost_state:
+            self._lost_state[key] = True
         if lease.resumable is not None and isinstance(connection := self.pool.get(key), LegacyConnection):
             connection.inherit(lease.resumable, self.probe_connection("legacy").offer)
 
@@ -267,9 +281,9 @@ class SessionRouter:
             connection.disown()
         self._depart(key)
 
-    def _connection_ended(self, key: SessionKey) -> None:
+    def _connection_ended(self, key: SessionKey, lost_state: bool) -> None:
         self._diverged.discard(key)
-        self._leases.release(key)
+        self._leases.release(key, lost_state=lost_state)
         self._depart(key)
 
     def _depart(self, key: SessionKey) -> None:

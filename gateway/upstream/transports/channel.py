@@ -3,16 +3,19 @@
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import structlog
 
+from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.protocol.errors import Rejection
-from gateway.protocol.lines import Oversized
+from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_mending
+from gateway.protocol.sse import EventParser
 from gateway.upstream.errors import OutcomeUnknown, SessionLost
 from gateway.upstream.transports.contract import Headers, Peer
+from gateway.upstream.transports.inflow import ArrivingMessage
 
 log = structlog.get_logger()
 
@@ -25,10 +28,13 @@ class Channel(ABC):
     multiplexed = True
     session = None
 
-    def __init__(self, upstream: str) -> None:
+    def __init__(self, upstream: str, arriving: ArrivingMessage) -> None:
         self.peer: Peer | None = None
         self._upstream = upstream
         self._pending: dict[RequestId | None, asyncio.Future[Response]] = {}
+        self._reservations: dict[RequestId | None, Reservation | None] = {}
+        self._arriving = arriving
+        self._discarded_because = TOO_LARGE
         self._end: str | None = None
         self._noise = 0
 
@@ -46,15 +52,19 @@ class Channel(ABC):
     async def close(self) -> None: ...
 
     async def request(
-        self, request: Request, headers: Headers, principal: Principal | None = None
+        self,
+        request: Request,
+        headers: Headers,
+        principal: Principal | None = None,
+        reservation: Reservation | None = None,
     ) -> Response:
         answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-        self._pending[request.id] = answer
+        self._pending[request.id], self._reservations[request.id] = answer, reservation
         try:
             await self.send(request, headers)
             return await answer
         finally:
-            del self._pending[request.id]
+            del self._pending[request.id], self._reservations[request.id]
             if not answer.cancel() and not answer.cancelled():
                 answer.exception()  # if the write failed first, this one is not worth reporting too
 
@@ -66,9 +76,25 @@ class Channel(ABC):
     async def listen(self, headers: Headers, opened: Callable[[], None]) -> bool:
         return False
 
-    def _incoming(self, data: bytearray | Oversized) -> None:
+    async def _wait_for_room(self, parser: LineSplitter | EventParser) -> None:
+        try:
+            await self._arriving.grow_to(parser.unfinished)
+        except OutcomeUnknown as error:
+            parser.discard()
+            self._arriving.finish(None)
+            self._discarded_because = str(error)
+
+    def _incoming(self, messages: Sequence[bytearray | Oversized]) -> int:
+        """Returns their number."""
+        for data in filter(None, messages):
+            with self._arriving:
+                self._deliver(data)
+        return len(messages)
+
+    def _deliver(self, data: bytearray | Oversized) -> None:
         if isinstance(data, Oversized):
-            self._unreadable(data, TOO_LARGE)
+            self._unreadable(data, self._discarded_because)
+            self._discarded_because = TOO_LARGE
             return
         try:
             message = parse_mending(data)
@@ -79,6 +105,7 @@ class Channel(ABC):
             if self.peer is not None:
                 self.peer.receive(self, message, None)
         elif (answer := self._pending.get(message.id)) and not answer.done():
+            self._arriving.finish(self._reservations[message.id])
             answer.set_result(message)
 
     def _unreadable(self, data: Oversized, reason: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 
@@ -34,9 +35,14 @@ class Transport(Protocol):
         """Go on with that session. With None, leave the present one open for whoever takes it over."""
 
     async def request(
-        self, request: Request, headers: Headers, principal: Principal | None = None
+        self,
+        request: Request,
+        headers: Headers,
+        principal: Principal | None = None,
+        reservation: Reservation | None = None,
     ) -> Response:
-        """It goes with that principal's credential, if each request carries one."""
+        """It goes with that principal's credential, if each request carries one.
+        `reservation` counts the response."""
 
     async def send(
         self, message: Notification | Response, headers: Headers, principal: Principal | None = None

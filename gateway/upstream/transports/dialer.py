@@ -1,20 +1,27 @@
 """Opens transports of the kind that an upstream's settings call for."""
 
+import asyncio
 from collections.abc import Callable
 
 from gateway.base.background import Background
+from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.auth.contract import CredentialSource
+from gateway.upstream.errors import Unavailable
 from gateway.upstream.tls import tls_context
 from gateway.upstream.transports.contract import Transport
 from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_sse import HttpSse
+from gateway.upstream.transports.inflow import ArrivingMessage
 from gateway.upstream.transports.stdio import StdioTransport
 from gateway.upstream.transports.streamable_http import StreamableHttp
 
+MAX_HTTP_SESSIONS = 2000
+MAX_PROCESSES = 64
+EXIT_WAIT_SECONDS = 30.0  # for another child to have stopped
 HTTP_HANDSHAKE_SECONDS = 10.0
 PROCESS_START_SECONDS = 90.0  # npx and uvx may first have to download the server
 
@@ -25,18 +32,22 @@ class Dialer:
         name: str,
         settings: UpstreamSettings,
         limit: int,
+        in_flight: BytesInFlight,
         credentials: CredentialSource,
         background: Background,
     ) -> None:
         self._name = name
         self._settings = settings
         self._limit = limit
+        self._in_flight = in_flight
         self._credentials = credentials
         self._background = background
         self._http: HttpClient | None = None
         if settings.url:
-            self._http = HttpClient(settings.url, limit, tls_context(name, settings), credentials)
+            self._http = HttpClient(settings.url, limit, in_flight, tls_context(name, settings), credentials)
         self.spawns = self._http is None
+        self.capacity = settings.max_sessions or (MAX_PROCESSES if self.spawns else MAX_HTTP_SESSIONS)
+        self._processes = asyncio.Semaphore(self.capacity)  # a child that is being stopped still counts
         self.use_sse = settings.protocol == "sse"
         # How long a new transport may take to complete its handshake.
         self.patience = (
@@ -50,11 +61,25 @@ class Dialer:
     async def dial(self, era: Era, owner: Callable[[], Principal] = lambda: GATEWAY.principal) -> Transport:
         """`owner` is whose credential the transport shows, for a request that names no principal."""
         if self._http is None:
-            credential = await self._credentials.get(owner())
-            return await StdioTransport.start(self._name, self._settings, credential.env, self._limit)
+            return await self._start_process(owner())
         if self.use_sse and era == "legacy":
             return await HttpSse.start(self._name, self._http, owner)
         return StreamableHttp(self._http, owner, self._background)
+
+    async def _start_process(self, owner: Principal) -> Transport:
+        env, arriving = (await self._credentials.get(owner)).env, ArrivingMessage(self._in_flight, owner.id)
+        try:
+            async with asyncio.timeout(EXIT_WAIT_SECONDS):
+                await self._processes.acquire()
+        except TimeoutError:
+            raise Unavailable(f"is busy on all of its {self.capacity} processes (max_sessions)") from None
+        try:
+            transport = await StdioTransport.start(self._name, self._settings, env, self._limit, arriving)
+        except BaseException:
+            self._processes.release()
+            raise
+        transport.closed.connect(self._processes.release)
+        return transport
 
     async def close(self) -> None:
         if self._http is not None:

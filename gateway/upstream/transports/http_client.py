@@ -4,6 +4,7 @@ import ssl
 
 from yarl import URL
 
+from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
 from gateway.upstream.auth.contract import CredentialSource
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
@@ -28,10 +29,16 @@ def status_error(status: int, detail: str = "") -> UpstreamError:
 
 class HttpClient:
     def __init__(
-        self, url: str, limit: int, tls: ssl.SSLContext | None, credentials: CredentialSource
+        self,
+        url: str,
+        limit: int,
+        in_flight: BytesInFlight,
+        tls: ssl.SSLContext | None,
+        credentials: CredentialSource,
     ) -> None:
         self.url = URL(url)
         self.limit = limit
+        self.in_flight = in_flight
         self._credentials = credentials
         self._pool = HttpPool(self.url.origin(), tls)
 

@@ -16,18 +16,21 @@ from multidict import CIMultiDictProxy
 from yarl import URL
 
 from gateway import __version__
+from gateway.base.in_flight import UNCOUNTED_BYTES
 from gateway.base.lockstep import in_lockstep
 from gateway.protocol import sse
 from gateway.upstream.errors import OutcomeUnknown, Unavailable
 from gateway.upstream.transports.channel import TOO_LARGE
 from gateway.upstream.transports.contract import Headers
+from gateway.upstream.transports.inflow import ArrivingMessage
 
 MAX_CONNECTIONS = 8192
 CONNECT_SECONDS = 5
 # Below the 5 s after which uvicorn and Node close an idle connection: a request written into one
 # that is closing cannot be told from one that ran.
 KEEP_ALIVE_SECONDS = 3
-READ_BUFFER_BYTES = 1 << 19
+READ_BUFFER_BYTES = 1 << 17
+CHUNK_BYTES = 1 << 16
 _CONNECT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
 _BREAKS = (aiohttp.ClientError, aiohttp.EofStream, HttpProcessingError, OSError)
 
@@ -64,16 +67,21 @@ class HttpResponse:
     async def next_chunk(self) -> bytes:
         """Empty at the end."""
         try:
-            return await self._body.readany()
+            return await self._body.read(CHUNK_BYTES)
         except _BREAKS:
             raise Broken("broke the connection in the middle of its answer") from None
 
-    async def read(self, limit: int) -> bytearray:
+    async def read(self, limit: int, arriving: ArrivingMessage) -> bytearray:
+        stated = self.headers.get("Content-Length", "")
+        if not self.has_arrived and stated.isdecimal() and len(stated) < 20:
+            await arriving.grow_to(min(int(stated), limit))  # at once, so that it never waits half read
         body = bytearray()
         while not self._body.at_eof():
             body += await self.next_chunk()
             if len(body) > limit:
                 raise OutcomeUnknown(TOO_LARGE)
+            if len(body) > UNCOUNTED_BYTES:
+                await arriving.grow_to(len(body))
         return body
 
     def release(self) -> None:
@@ -110,21 +118,21 @@ class HttpPool:
         except (aiohttp.ClientError, OSError) as error:
             raise Unavailable(f"is unreachable ({_cause(error)})") from None
         try:
-            return await self._send(connection, head.encode() + body)
+            return await self._send(connection, head.encode(), body)
         except BaseException as error:
             _abort(connection)
             if isinstance(error, _BREAKS):
                 raise Broken("broke the connection before it answered") from None
             raise
 
-    async def _write_and_wait(self, connection: Connection, request: bytes) -> HttpResponse:
+    async def _write_and_wait(self, connection: Connection, head: bytes, body: bytes) -> HttpResponse:
         protocol, transport = connection.protocol, connection.transport
         if protocol is None or transport is None or transport.is_closing():
             raise Unavailable("closed the connection at once")
         if protocol not in self._parsing:
             protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
             self._parsing.add(protocol)
-        transport.write(request)
+        transport.writelines((head, body) if len(body) > CHUNK_BYTES else (head + body,))
         message, content = await protocol.read()
         while message.code < 200:  # an interim response
             message, content = await protocol.read()

@@ -1,6 +1,7 @@
 """The HTTP+SSE transport of revision 2024-11-05: one long GET brings everything, and POSTs carry ours."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,13 +17,14 @@ from gateway.upstream.errors import Declined, SessionLost, UpstreamError
 from gateway.upstream.transports.channel import Channel
 from gateway.upstream.transports.http_client import HttpClient, status_error
 from gateway.upstream.transports.http_pool import Broken, HttpResponse
+from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
 
 
 class HttpSse(Channel):
     def __init__(
         self, upstream: str, client: HttpClient, owner: Callable[[], Principal], stream: HttpResponse
     ) -> None:
-        super().__init__(upstream)
+        super().__init__(upstream, ArrivingMessage(client.in_flight, owner().id))
         self._client = client
         self._owner = owner
         self._stream = stream
@@ -59,18 +61,22 @@ class HttpSse(Channel):
         reason = "ended its stream"
         try:
             while chunk := await self._stream.next_chunk():
-                for event in parser.feed(chunk):
-                    if event.name == "message":
-                        self._incoming(event.data)
-                    elif event.name == "endpoint" and not isinstance(event.data, Oversized):
-                        self._endpoint = self._client.within_origin(event.data.decode(errors="replace"))
-                        self._started.set()
-                await asyncio.sleep(0)
+                started = time.perf_counter()
+                await pause_after(self._take(parser.feed(chunk)), started)
+                await self._wait_for_room(parser)
         except UpstreamError as error:
             reason = str(error)
         finally:
+            self._arriving.finish(None)
             self._ended(reason)
             self._started.set()
+
+    def _take(self, events: list[sse.SseEvent]) -> int:
+        for event in events:
+            if event.name == "endpoint" and not isinstance(event.data, Oversized):
+                self._endpoint = self._client.within_origin(event.data.decode(errors="replace"))
+                self._started.set()
+        return self._incoming([event.data for event in events if event.name == "message"])
 
     async def close(self) -> None:
         self._ended("was disconnected")

@@ -12,17 +12,19 @@ from pathlib import Path
 import structlog
 
 from gateway.base.background import Background
+from gateway.base.signals import Signal
 from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, one_line
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.errors import SessionLost, Unavailable
 from gateway.upstream.transports.channel import Channel
+from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
 
 log = structlog.get_logger()
 
 # All that a child inherits. The gateway's own environment holds its secrets.
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "TZ")
-READ_BYTES = 256 * 1024
+READ_BYTES = 64 * 1024
 EXIT_SECONDS = 1.5  # for each of: end of input, SIGTERM, SIGKILL
 LAST_WORDS_SECONDS = 0.25
 MAX_STDERR_LINE = 8192
@@ -30,8 +32,11 @@ MAX_STDERR_LINES_PER_SECOND = 50
 
 
 class StdioTransport(Channel):
-    def __init__(self, upstream: str, process: asyncio.subprocess.Process, limit: int) -> None:
-        super().__init__(upstream)
+    def __init__(
+        self, upstream: str, process: asyncio.subprocess.Process, limit: int, arriving: ArrivingMessage
+    ) -> None:
+        super().__init__(upstream, arriving)
+        self.closed: Signal[[]] = Signal()  # once the process has gone
         assert process.stdin and process.stdout and process.stderr
         self._process = process
         self._stdin = process.stdin
@@ -43,7 +48,12 @@ class StdioTransport(Channel):
 
     @classmethod
     async def start(
-        cls, upstream: str, settings: UpstreamSettings, env: Mapping[str, str], limit: int
+        cls,
+        upstream: str,
+        settings: UpstreamSettings,
+        env: Mapping[str, str],
+        limit: int,
+        arriving: ArrivingMessage,
     ) -> "StdioTransport":
         assert settings.command
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
@@ -64,7 +74,7 @@ class StdioTransport(Channel):
         except OSError as error:
             raise Unavailable(f"could not be started: {_advice(settings, error)}") from None
         log.debug("upstream process started", upstream=upstream, pid=process.pid)
-        return cls(upstream, process, limit)
+        return cls(upstream, process, limit, arriving)
 
     async def _write(self, message: Message) -> None:
         try:
@@ -78,12 +88,11 @@ class StdioTransport(Channel):
 
     async def _read(self, stdout: asyncio.StreamReader, limit: int) -> None:
         lines = LineSplitter(limit)
-        with suppress(OSError):
+        with suppress(OSError), self._arriving:
             while chunk := await stdout.read(READ_BYTES):
-                for line in lines.feed(chunk):
-                    if line:
-                        self._incoming(line)
-                await asyncio.sleep(0)  # a child that floods must not starve everyone else
+                started = time.perf_counter()
+                await pause_after(self._incoming(lines.feed(chunk)), started)
+                await self._wait_for_room(lines)
         status = await self._exit_status(0.1)
         self._ended("closed its output" if status is None else f"exited with status {status}")
 
@@ -128,6 +137,8 @@ class StdioTransport(Channel):
         finally:
             self._signal(signal.SIGKILL)  # also whatever it left behind in its group
         await self._exit_status(EXIT_SECONDS)
+        if not self.closed.count:
+            self.closed.send()
         await self._readers.close(grace=0.02)
 
 

@@ -1,10 +1,12 @@
 """Streamable HTTP: one POST per message, answered with JSON or with a stream of events."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.base.background import Background
+from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.protocol import headers as names
 from gateway.protocol import sse
@@ -18,6 +20,7 @@ from gateway.upstream.transports.channel import TOO_LARGE
 from gateway.upstream.transports.contract import Headers, Peer
 from gateway.upstream.transports.http_client import HttpClient, status_error
 from gateway.upstream.transports.http_pool import Broken, HttpResponse
+from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
 
 MAX_FRUITLESS_RESUMES = 3
 RESUME_SECONDS = 0.25  # unless the server names its own delay
@@ -49,7 +52,11 @@ class StreamableHttp:
         self._session, self._version = {names.SESSION: session} if session else {}, dict(headers)
 
     async def request(
-        self, request: Request, headers: Headers, principal: Principal | None = None
+        self,
+        request: Request,
+        headers: Headers,
+        principal: Principal | None = None,
+        reservation: Reservation | None = None,
     ) -> Response:
         principal = principal or self._owner()
         response = await self._client.open(
@@ -57,10 +64,14 @@ class StreamableHttp:
         )
         if request.method == "initialize" and response.status == 200 and names.SESSION in response.headers:
             self._session = {names.SESSION: response.headers[names.SESSION]}
-        if response.is_stream:
-            return await self._follow(response, request.id, headers, principal)
-        with response:
-            answer = self._answer(response.status, await response.read(self._client.limit), request.id)
+        with ArrivingMessage(self._client.in_flight, principal.id) as arriving:
+            if response.is_stream:
+                answer = await self._follow(response, request.id, headers, principal, arriving)
+            else:
+                with response:
+                    body = await response.read(self._client.limit, arriving)
+                answer = self._answer(response.status, body, request.id)
+            arriving.finish(reservation)
         if response.status != 200 and self._blames_session(response.status, answer):
             await self._confirm_session(request, headers, principal)
         return answer
@@ -97,12 +108,17 @@ class StreamableHttp:
                 return False
             opened()
             parser = sse.EventParser(self._client.limit)
-            with suppress(Broken):
+            with (
+                suppress(OutcomeUnknown),
+                ArrivingMessage(self._client.in_flight, self._owner().id) as arriving,
+            ):
                 while chunk := await response.next_chunk():
-                    for event in parser.feed(chunk):
-                        with suppress(OutcomeUnknown):
+                    started, events = time.perf_counter(), parser.feed(chunk)
+                    for event in events:
+                        with suppress(OutcomeUnknown), arriving:
                             self._pass_on(_message(event), None)
-                    await asyncio.sleep(0)
+                    await pause_after(len(events), started)
+                    await arriving.grow_to(parser.unfinished)
             self._listened_to = _resume_point(parser)
         return True
 
@@ -145,14 +161,21 @@ class StreamableHttp:
         )
 
     async def _follow(
-        self, response: HttpResponse, request_id: RequestId, headers: Headers, principal: Principal
+        self,
+        response: HttpResponse,
+        request_id: RequestId,
+        headers: Headers,
+        principal: Principal,
+        arriving: ArrivingMessage,
     ) -> Response:
         """Read a request's stream up to its response, resuming it where a legacy server allows that."""
         last_id, delay, fruitless = None, RESUME_SECONDS, 0
         stream: HttpResponse | None = response
         while True:
             parser = sse.EventParser(self._client.limit)
-            if stream is not None and (answer := await self._read_stream(stream, parser, request_id)):
+            if stream is not None and (
+                answer := await self._read_stream(stream, parser, request_id, arriving)
+            ):
                 return answer
             reached = _resume_point(parser) or last_id
             fruitless = fruitless + 1 if reached == last_id else 0
@@ -173,12 +196,16 @@ class StreamableHttp:
         return None
 
     async def _read_stream(
-        self, response: HttpResponse, parser: sse.EventParser, request_id: RequestId
+        self,
+        response: HttpResponse,
+        parser: sse.EventParser,
+        request_id: RequestId,
+        arriving: ArrivingMessage,
     ) -> Response | None:
         answer, size = None, 0
         try:
             while answer is None and (chunk := await response.next_chunk()):
-                events = parser.feed(chunk)
+                started, events = time.perf_counter(), parser.feed(chunk)
                 # An event that never ends is refused at the limit, not at the timeout.
                 if (size := 0 if events else size + len(chunk)) > 2 * self._client.limit + 4096:
                     raise OutcomeUnknown(TOO_LARGE)
@@ -187,7 +214,11 @@ class StreamableHttp:
                     if isinstance(message, Response) and message.id in (request_id, None):
                         answer = message
                         break
+                    arriving.finish(None)
                     self._pass_on(message, request_id)
+                if answer is None:
+                    await pause_after(len(events), started)
+                    await arriving.grow_to(parser.unfinished)
         except Broken:
             pass
         finally:
