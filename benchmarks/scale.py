@@ -16,6 +16,7 @@ import uvloop
 from benchmarks.stage import Stage, memory_of
 from benchmarks.wire import Client, measure
 from gateway.activity.events import LOG
+from gateway.activity.index import ActivityIndex
 from gateway.base.clock import Clock
 from gateway.store.contract import Append
 from gateway.store.sqlite import SqliteStore
@@ -81,9 +82,9 @@ async def history(stage):
     await measure(large.port, "modern", "up0__echo", large.key, 1, 0.01)
     store = await SqliteStore.open(large.config.with_suffix(".db"), Clock())
     (sample,) = await store.read(LOG, limit=1)
-    for batch in range(EVENTS // 1000):
-        tags = [(f"tool:up0__tool_{n % 40}", f"principal:p{batch % 100}", "outcome:ok") for n in range(1000)]
-        await store.commit([Append(LOG, time.time(), sample.value, each) for each in tags])
+    for _ in range(EVENTS // 1000):
+        await store.commit([Append(LOG, time.time(), sample.value)] * 1000)
+    await ActivityIndex(store, Clock()).catch_up()
     await store.close()
     await compare(small, large)
 

@@ -73,12 +73,12 @@ class Stage(ExitStack):
         command = sys.executable, "-m", "benchmarks.passthrough", (port := free_port()), upstream["url"]
         return SimpleNamespace(port=port, process=self.start(port, *command, subject=True), key="")
 
-    def redis(self):
+    def redis(self, *more):
         port = free_port()
         options = (
             f"--bind 127.0.0.1 --port {port} --appendonly yes --appenddirname {port} --logfile redis.log"
         )
-        self.start(port, "redis-server", *options.split(), "--save", "", "--dir", self.folder)
+        self.start(port, "redis-server", *options.split(), "--save", "", "--dir", self.folder, *more)
         return f"redis://127.0.0.1:{port}"
 
     def gateway(self, upstreams, source=ROOT, **config):

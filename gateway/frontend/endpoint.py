@@ -30,14 +30,14 @@ from gateway.protocol.classify import Legacy, accepts, classify, mcp_headers, st
 from gateway.protocol.endpoint import MAIN_ENDPOINT, Endpoint
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Rejection, quoted
 from gateway.protocol.fields import opened
-from gateway.protocol.measure import holds_more_than, nests_deeper_than
+from gateway.protocol.measure import holds_more_than, nests_deeper_than, punctuation
 from gateway.protocol.messages import Message, Request, Response, parse, parse_one
 from gateway.settings.model import Limits
 from gateway.store.contract import StoreError
 
 log = structlog.get_logger()
 
-# A larger body is measured on a thread: one built to be slow could hold the event loop for a while.
+# A larger body is measured in steps of this size, and what is left of it then on a thread.
 INLINE_BYTES = 256 * 1024
 MAX_RECORDED_MEMBERS = 1000  # of a batch that is refused whole
 _BOM = b"\xef\xbb\xbf"
@@ -60,6 +60,7 @@ class EndpointHandler:
         self._post_legacy = in_lockstep(legacy.post, and_after=True)
         self._legacy = legacy
         self._tool_calls = tool_calls
+        self._measuring = asyncio.Lock()
 
     def routes(self, path: str, authentication: Authentication) -> list[web.RouteDef]:
         post = in_lockstep(self._post)
@@ -85,14 +86,17 @@ class EndpointHandler:
         principal = open_request.grant.principal
         data = (await read_body(http, reservation)).removeprefix(_BOM)
         values = self._limits.json_values
-        if len(data) > values and await _measure(holds_more_than, data, values):
+        outline = data if len(data) <= INLINE_BYTES else await self._punctuation_of(data)
+        if len(outline) > values and await _measure(holds_more_than, outline, values):
             message = f"The request holds more than {values} JSON values (limits.json_values)"
             raise HttpError(413, "request_too_large", message)
         log.debug("request", principal=principal.id, path=http.path, message=data)
         try:
             self._throttle.enter(principal.id)
             try:
-                return await self._dispatch(self._exchange(http, open_request, reservation, len(data)), data)
+                return await self._dispatch(
+                    self._exchange(http, open_request, reservation, len(data)), data, outline
+                )
             finally:
                 self._throttle.leave(principal.id)
         except (Rejection, RequestError, StoreError) as error:
@@ -103,6 +107,15 @@ class EndpointHandler:
             if isinstance(error, Rejection):
                 return _rejected(error, body)
             raise
+
+    async def _punctuation_of(self, data: bytes) -> bytes:
+        """Not on a thread, which would keep the interpreter's lock from the event loop far longer."""
+        pieces = []
+        async with self._measuring:
+            for piece in punctuation(data, INLINE_BYTES):
+                pieces.append(piece)
+                await asyncio.sleep(0)
+        return b"".join(pieces)
 
     async def _get_or_delete(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
         principal, open_request.is_stream = open_request.grant.principal, True
@@ -136,14 +149,14 @@ class EndpointHandler:
             http, open_request.grant.principal, open_request, endpoint, accepted, reservation, size
         )
 
-    async def _dispatch(self, exchange: Exchange, data: bytes) -> web.StreamResponse:
+    async def _dispatch(self, exchange: Exchange, data: bytes, outline: bytes) -> web.StreamResponse:
         media_type = exchange.http.headers.get("Content-Type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise HttpError(415, "unsupported_media_type", "The Content-Type must be application/json")
         if not exchange.accepts.json and not exchange.accepts.stream:
             raise HttpError(406, "not_acceptable", "Accept must admit application/json or text/event-stream")
         body, depth, batch = _parse(data), self._limits.json_depth, self._limits.batch
-        if await _measure(nests_deeper_than, data, depth):
+        if await _measure(nests_deeper_than, outline, depth):
             raise Rejection(
                 INVALID_REQUEST, f"The JSON is nested deeper than {depth} levels (limits.json_depth)"
             )

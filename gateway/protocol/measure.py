@@ -1,7 +1,22 @@
 """Measures a JSON document without building its values, which can take fifty times its size in memory."""
 
+from collections.abc import Iterator
+
 _ALL_AS_COMMAS = bytes.maketrans(b"[{", b",,")
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_PUNCTUATION = bytes(range(256)).translate(None, b',[]{}"')
+
+
+def punctuation(document: bytes, step: int) -> Iterator[bytes]:
+    """A step at a time, all that the measures below look at. They give the same for it as for the whole."""
+    start = 0
+    while start < len(document):
+        piece = document[start : start + step]
+        start += step
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            start += piece.endswith(b"\\") and document[start : start + 1] in (b"\\", b'"')  # it is escaped
+        yield piece.translate(None, _NOT_PUNCTUATION)
 
 
 def _outline(document: bytes, marks: bytes, spelling: bytes) -> bytes:

@@ -2,7 +2,8 @@
 
     python unruly.py [HOW_IT_MEETS_DISCOVER: error, silence, exit] [FLAG ...]
 
-Flags: roots (ask for them after the handshake), stubborn (ignore end of input and SIGTERM).
+Flags: roots (ask for them after the handshake), stubborn (ignore end of input and SIGTERM),
+restless (say that the tools have changed, in a loop). If LISTINGS names a file, each tools/list adds a line.
 If STARTS names a file, each start adds its pid to it. If VERSION does, its text describes the tools.
 With INSTRUCTIONS it gives those, and lists one more tool to a client with capabilities.
 """
@@ -88,6 +89,17 @@ def call(request):
     return send(result={"content": [{"type": "text", "text": json.dumps(value)}]}, id=request["id"])
 
 
+def announce_forever():
+    while True:
+        send(method="notifications/tools/list_changed")
+
+
+def note(variable):
+    if variable in os.environ:
+        with Path(os.environ[variable]).open("a") as file:
+            print(os.getpid(), file=file)
+
+
 def handle(message):
     method = message.get("method")
     if method is None:
@@ -99,7 +111,10 @@ def handle(message):
         send(id=message["id"], result={**about, "serverInfo": {"name": "unruly", "version": "1"}})
     elif method == "notifications/initialized" and "roots" in FLAGS:
         STATE["roots"] = ask("roots/list")
+    elif method == "notifications/initialized" and "restless" in FLAGS:
+        threading.Thread(target=announce_forever, daemon=True).start()
     elif method == "tools/list":
+        note("LISTINGS")
         names = TOOLS + ["extra"] * bool("INSTRUCTIONS" in os.environ and STATE["capabilities"])
         send(id=message["id"], result={"tools": [{"name": name, **DEFINITION} for name in names]})
     elif method == "tools/call":
@@ -110,9 +125,7 @@ def handle(message):
         send(id=message["id"], error={"code": -32601, "message": "Method not found"})
 
 
-if "STARTS" in os.environ:
-    with Path(os.environ["STARTS"]).open("a") as starts:
-        print(os.getpid(), file=starts)
+note("STARTS")
 if "stubborn" in FLAGS:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for line in sys.stdin:
