@@ -19,7 +19,7 @@ import msgspec
 import redis
 import uvloop
 
-from benchmarks.stage import Stage
+from benchmarks.stage import Stage, processor_seconds
 from benchmarks.wire import Client
 from gateway.activity.events import LOG
 from gateway.activity.index import ActivityIndex
@@ -80,6 +80,7 @@ async def fill_activity(store, count):
                 "id": f"evt_{chance.getrandbits(96):024x}",
                 "principal": f"agent{user}" if by_agent else f"user{user}",
                 "owner": f"user{user}" if by_agent else None,
+                "facts": {"kind": "agent", "owner": f"user{user}"} if by_agent else {},
                 "upstream": upstream,
                 "tool": f"{upstream}__tool_{tool}",
                 "rule": "others" if upstream == "other" else None,
@@ -134,6 +135,15 @@ async def filled(stage, engine, scale):
     return gateway
 
 
+async def until_idle(gateway):
+    """At its start it checks each open decision."""
+    while True:
+        before = processor_seconds(gateway.process)
+        await asyncio.sleep(2)
+        if processor_seconds(gateway.process) - before < 0.1:
+            return
+
+
 async def compare(name, gateways, request):
     times = [[] for _ in gateways]
     for _ in range(ROUNDS):
@@ -147,7 +157,8 @@ async def compare(name, gateways, request):
 
 async def main(stage, engine):
     gateways, numbers = [await filled(stage, engine, scale) for scale in SCALES], itertools.count()
-    await asyncio.sleep(10)  # for the sweeps of start-up
+    for gateway in gateways:
+        await until_idle(gateway)
 
     async def remember(gateway):
         assert "isError" not in await gateway.remember.call(1, {"memory": f"Note {next(numbers)}"})

@@ -4,10 +4,8 @@ A period with few events lists them. One with more has only their totals, and sa
 look in. So a summary adds up the totals of a few periods, and a list opens only those that have a match.
 """
 
-import math
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import NamedTuple
 
 import msgspec
@@ -15,13 +13,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.filters import Filter, Series
+from gateway.activity.histogram import Histogram
 
 DAY = 86400
 SECONDS = (DAY, 10800, 1800, 300, 15, 1)  # of a period at each depth
 MAX_LISTED = 256  # events, in any period but the shortest
 # A caller can make up the names of tools. Beyond this many series, a total does not keep the name.
 MAX_SERIES, MAX_SERIES_OF_NO_UPSTREAM = 5000, 500
-BIN_RATIO = 1.05  # between one bin of durations and the next, so a percentile is within 2.5%
 
 Sample = tuple[int, float, float]  # an event's position in the log, its time, and its duration in ms
 Samples = dict[Series, list[Sample]]
@@ -44,6 +42,9 @@ class Place(NamedTuple):
     def part(self, number: int) -> "Place":
         return Place(self.scope, self.depth + 1, self.start + number * SECONDS[self.depth + 1])
 
+    def is_within(self, wanted: Filter) -> bool:
+        return wanted.since <= self.start and self.end <= wanted.until
+
     def overlaps(self, wanted: Filter) -> bool:
         return wanted.since < self.end and self.start < wanted.until
 
@@ -51,12 +52,11 @@ class Place(NamedTuple):
 class Total(Struct, array_like=True, gc=False):
     calls: int = 0
     parts: int = 0  # a bit for each part that has some
-    slowest: float = 0
-    durations: bytes = b"\x80"  # calls by bin, left encoded since most readers have no use for them
+    encoded_durations: bytes = b""  # most readers have no use for them
 
     @property
-    def bins(self) -> dict[int, int]:
-        return _decode_bins(self.durations)
+    def durations(self) -> Histogram:
+        return _decode_histogram(self.encoded_durations) if self.encoded_durations else Histogram()
 
 
 class Period(Struct, array_like=True):
@@ -81,10 +81,15 @@ class Period(Struct, array_like=True):
                 self.parts[number] = widened(self.parts.get(number), own)
         return {place.part(number): samples for number, samples in passed_on.items()}
 
-    def samples_for(self, wanted: Filter) -> Iterator[tuple[Series, list[Sample]]]:
-        for series, samples in self.samples.items():
-            if wanted.admits(series):
-                yield series, [sample for sample in samples if wanted.since <= sample[1] < wanted.until]
+    def samples_for(self, place: Place, wanted: Filter) -> Samples:
+        found = {series: samples for series, samples in self.samples.items() if wanted.admits(series)}
+        if place.is_within(wanted):
+            return found
+        return {
+            series: within
+            for series, samples in found.items()
+            if (within := [sample for sample in samples if wanted.since <= sample[1] < wanted.until])
+        }
 
     def totals_for(self, wanted: Filter) -> dict[Series, Total]:
         return {series: total for series, total in self.totals.items() if wanted.admits(series)}
@@ -103,13 +108,12 @@ class Period(Struct, array_like=True):
         total = self.totals[series]
         total.calls += len(samples)
         if series.timed and series.tool:
-            durations, bins = [sample[2] for sample in samples], Counter(total.bins)
-            bins.update([round(math.log(duration or 0.001, BIN_RATIO)) for duration in durations])
-            total.slowest, total.durations = max(total.slowest, *durations), msgspec.msgpack.encode(bins)
+            (durations := total.durations).count([sample[2] for sample in samples])
+            total.encoded_durations = msgspec.msgpack.encode(durations)
         return total
 
 
-_decode_bins = msgspec.msgpack.Decoder(dict[int, int]).decode
+_decode_histogram = msgspec.msgpack.Decoder(Histogram).decode
 _decode = msgspec.msgpack.Decoder(Period).decode
 
 

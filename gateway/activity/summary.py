@@ -13,8 +13,9 @@ from msgspec import Struct, field
 
 from gateway.activity.events import Outcome
 from gateway.activity.filters import Filter
+from gateway.activity.histogram import Histogram
 from gateway.activity.index import ActivityIndex
-from gateway.activity.periods import BIN_RATIO, DAY, Period, Place
+from gateway.activity.periods import DAY, Period, Place, Sample
 from gateway.store.contract import StoreError
 
 CATCH_UP_SECONDS = 10.0
@@ -63,18 +64,17 @@ async def summarize(index: ActivityIndex, wanted: Filter, now: float) -> Summary
 
 
 class _Durations(Struct):
-    exact: list[float] = []
-    bins: Counter[int] = field(default_factory=Counter)
-    slowest: float = 0
+    exact: list[Sample] = []
+    binned: Histogram = field(default_factory=Histogram)
 
     @property
     def calls(self) -> int:
-        return len(self.exact) + self.bins.total()
+        return len(self.exact) + sum(self.binned.counts)
 
     def latency(self, tool: str) -> Latency:
-        slowest, counts = max([self.slowest, *self.exact]), Counter(self.exact)
-        for number, calls in self.bins.items():
-            counts[min(round(BIN_RATIO**number, 3), slowest)] += calls
+        counts = Counter([sample[2] for sample in self.exact])
+        slowest = max([self.binned.slowest, *counts])
+        counts.update(dict(self.binned.durations()))
         ordered = sorted(counts)
         ranks = list(accumulate(map(counts.__getitem__, ordered)))
         median, p95 = (ordered[bisect_left(ranks, share * ranks[-1])] for share in (0.5, 0.95))
@@ -87,36 +87,39 @@ class _Tally:
         least = (end - start) / MAX_BUCKETS
         self._step = next((step for step in _STEPS if step >= least), DAY * math.ceil(least / DAY))
         self._first, self._last = int(start // self._step), int(end // self._step)
-        self._counts: Counter[tuple[int, Outcome]] = Counter()  # by the bucket's number
+        self._counts: defaultdict[int, defaultdict[Outcome, int]] = defaultdict(lambda: defaultdict(int))
         self._durations: defaultdict[str, _Durations] = defaultdict(_Durations)
 
     def add(self, place: Place, period: Period, with_durations: bool) -> dict[Place, bool]:
         """Returns the parts that have to be added instead, and whether their durations are still needed."""
         wanted, step = self.wanted, self._step
-        for series, samples in period.samples_for(wanted):
-            for _, time, _ in samples:
-                self._counts[int(time // step), series.outcome] += 1
-            if with_durations and series.timed and series.tool and samples:
-                self._durations[series.tool].exact += [sample[2] for sample in samples]
+        bucket = self._counts[place.start // step] if place.start // step == (place.end - 1) // step else None
+        for series, samples in period.samples_for(place, wanted).items():
+            if bucket is not None:
+                bucket[series.outcome] += len(samples)
+            else:
+                for _, time, _ in samples:
+                    self._counts[int(time // step)][series.outcome] += 1
+            if with_durations and series.timed and series.tool:
+                self._durations[series.tool].exact += samples
         totals = period.totals_for(wanted)
         is_exact = wanted.tool is None or not any(series.any_tool for series in totals)
-        if is_exact and wanted.since <= place.start and place.end <= wanted.until:
-            for series, total in totals.items() if with_durations else ():
-                if series.timed and series.tool:
-                    durations = self._durations[series.tool]
-                    durations.bins.update(total.bins)
-                    durations.slowest = max(durations.slowest, total.slowest)
-            with_durations = False
-            if place.start // step == (place.end - 1) // step:
-                for series, total in totals.items():
-                    self._counts[place.start // step, series.outcome] += total.calls
+        if is_exact and place.is_within(wanted):
+            for series, total in totals.items():
+                if with_durations and series.timed and series.tool:
+                    self._durations[series.tool].binned.add(total.durations)
+                if bucket is not None:
+                    bucket[series.outcome] += total.calls
+            if bucket is not None:
                 return {}
+            with_durations = False
         return {part: with_durations for part in period.parts_with(place, totals) if part.overlaps(wanted)}
 
     def summary(self, *, complete: bool) -> Summary:
         buckets = {number: Counter[Outcome]() for number in range(self._first, self._last + 1)}
-        for (number, outcome), calls in self._counts.items():
-            buckets[min(number, self._last)][outcome] += calls  # another process's clock may be ahead
+        for number, counts in self._counts.items():
+            if counts:
+                buckets[min(number, self._last)].update(counts)  # another process's clock may be ahead
         totals = sum(buckets.values(), Counter[Outcome]())
         busiest = sorted(self._durations.items(), key=lambda item: (-item[1].calls, item[0]))[:MAX_TOOLS]
         return Summary(

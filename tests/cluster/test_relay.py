@@ -5,6 +5,7 @@ import pytest
 
 from gateway.base.in_flight import BytesInFlight
 from gateway.cluster import relay as relay_module
+from gateway.cluster.blobs import PIECE_BYTES
 from gateway.cluster.relay import Interrupted, NotDelivered, Relay
 from gateway.store.engines import open_store
 from tests.support.waiting import eventually
@@ -16,8 +17,10 @@ pytestmark = pytest.mark.every_store
 async def nodes(store_url, clock, monkeypatch, logs):
     monkeypatch.setattr(relay_module, "BEAT_SECONDS", 0.03)
     stores = [await open_store(store_url, clock) for _ in range(2)]
-    relays = [Relay(store, BytesInFlight(256 << 20, 16 << 20, 64 << 20, clock), clock) for store in stores]
-    for relay, store in zip(relays, stores, strict=True):
+    limits = [BytesInFlight(256 << 20, 16 << 20, 64 << 20, clock) for _ in stores]
+    relays = [Relay(store, in_flight, clock) for store, in_flight in zip(stores, limits, strict=True)]
+    for relay, store, in_flight in zip(relays, stores, limits, strict=True):
+        relay.in_flight = in_flight
         relay.store, relay.started, relay.cancelled = store, [], []
 
         async def work(value, serving, relay=relay):
@@ -133,3 +136,37 @@ async def test_a_node_that_leaves_finishes_what_it_has_and_takes_no_more(nodes):
         await here.request(there.node, "work", "a")
     assert not request.done() and not here.peers
     request.cancel()
+
+
+async def test_small_messages_overtake_a_large_answer_and_no_message_is_large(nodes, monkeypatch):
+    monkeypatch.setattr(relay_module, "SILENT_BEATS", 1000)
+    here, there = nodes
+    publish, sizes = there.store.publish, []
+    monkeypatch.setattr(there.store, "publish", lambda to, data: sizes.append(len(data)) or publish(to, data))
+    large = asyncio.create_task(here.request(there.node, "work", "x" * (20 << 20)))
+    await eventually(lambda: max(sizes, default=0) > PIECE_BYTES)
+    assert await here.request(there.node, "work", "small") == b'"small"' and not large.done()
+    assert len(await large) == (20 << 20) + 2 and max(sizes) < 3 * PIECE_BYTES
+    await eventually(lambda: here.in_flight.total == there.in_flight.total == 0)
+
+
+async def test_a_lost_piece_is_asked_for_again(nodes, monkeypatch):
+    monkeypatch.setattr("gateway.cluster.blobs.PIECE_SECONDS", 0.2)
+    here, there = nodes
+    losing(there.store, monkeypatch, b"Piece")
+    assert json.loads(await here.request(there.node, "work", "x" * (1 << 20))) == "x" * (1 << 20)
+
+
+async def test_large_items_keep_their_place_and_large_notes_arrive(nodes):
+    async def stream(sizes, serving):
+        for size in sizes:
+            serving.emit("x" * size)
+
+    here, there, items, notes = *nodes, [], []
+    there.serve("stream", list[int], stream)
+    there.on("note", str, notes.append)
+    await here.request(there.node, "stream", sizes := [1, 1 << 20, 2, 1 << 19, 3], items.append)
+    assert [len(json.loads(item)) for item in items] == sizes
+    here.tell("note", "x" * (1 << 20), there.node)
+    assert await eventually(lambda: notes) == ["x" * (1 << 20)]
+    await eventually(lambda: here.in_flight.total == there.in_flight.total == 0)
