@@ -32,7 +32,14 @@ CLIENTS = 24
 MEMORY_CAP = 1 << 30
 SETTLE_SECONDS = ANSWER_SECONDS + 120
 # Pools, caches and the allocator fill at their own pace.
-SLACK = {"megabytes": 25, "tasks": 0, "pooled": MAX_CONNECTIONS, "descriptors": 8, "children": 0}
+SLACK = {
+    "megabytes": 25,
+    "tasks": 0,
+    "pooled": MAX_CONNECTIONS,
+    "descriptors": 8,
+    "children": 0,
+    "in flight": 0,
+}
 MISDEEDS = ["none"] * 12 + ["hang", "garbage", "cut", "big", "flood", "error"]
 CHILD_TOOLS = ["pid"] * 12 + ["crash", "garble", "noise", "sleep"]
 
@@ -87,6 +94,7 @@ class Soak:
                     "n": next(self.numbers),
                     "misdeed": chance.choice(MISDEEDS),
                     "held": chance.random() < 0.03,
+                    "padding": "x" * 500_000 * (chance.random() < 0.01),
                 }
                 params = {"name": tool, "arguments": arguments, "_meta": {"progressToken": 1}}
                 answer = await wire.send("tools/call", params)
@@ -142,6 +150,7 @@ class Soak:
         return {
             "megabytes": round(float(metrics["process_resident_memory_bytes"]) / 2**20),
             "tasks": int(float(metrics["mcp_gateway_tasks"])),
+            "in flight": int(float(metrics["mcp_gateway_bytes_in_flight"])),
             "pooled": (pooled := self.pooled()),
             "descriptors": int(float(metrics["process_open_fds"])) - pooled,
             "children": sum(len(file.read_text().split()) for file in children),
@@ -186,6 +195,7 @@ async def soak(folder, store, rounds, seconds, questions):
         "policy": policy_with(folder, [{"tools": ["*"], "when": "args.held", "effect": "approve"}]),
         "approvals": {"hold": "500ms", "expire": "5s"},
         "sessions": {"timeout": "3s"},
+        "limits": {"bytes_in_flight": 8 << 20},
         "webhooks": {"allow_networks": ["127.0.0.0/8"], "retry_schedule": ["1s"], "handlers": [nowhere]},
     }
     with ExitStack() as stack, ExitStack() as redis_life:
@@ -216,7 +226,7 @@ async def soak(folder, store, rounds, seconds, questions):
             keys = [(await run.gateway.mint(principal=f"agent{n}", kind="agent"))["key"] for n in range(6)]
             await run.gateway.wire("modern").tool_names()
             print(f"{store}\n  at the start: {(start := await run.standing())}", flush=True)
-            baseline = {name: start[name] for name in ("tasks", "children")}
+            baseline = {name: start[name] for name in ("tasks", "children", "in flight")}
             for number in range(1, rounds + 1):
                 run.child_tools += ["ask"] * (questions and number == rounds)
                 await run.round(keys, seconds, restart_redis if redis else fill_disk)

@@ -1,7 +1,10 @@
 """What events can be filtered on. There is no I/O here."""
 
+import fnmatch
 import math
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Callable
+from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +13,7 @@ from gateway.activity.events import Outcome
 from gateway.store.contract import LogEntry
 
 EVERYONE = ""  # the scope that has every event
+MAX_GLOB_LENGTH, MAX_WILDCARDS = 256, 16  # beyond which a tool's name is taken as it is
 
 
 class Series(Struct, frozen=True, array_like=True, gc=False):
@@ -60,6 +64,13 @@ def agents_scope(owner: str) -> str:
     return f"agents of {owner}"
 
 
+@lru_cache(maxsize=64)
+def _matcher(glob: str) -> Callable[[str], object]:
+    """Not by `fnmatchcase`, which would keep thousands of callers' patterns."""
+    is_glob = len(glob) <= MAX_GLOB_LENGTH and 0 < sum(map(glob.count, "*?[")) <= MAX_WILDCARDS
+    return re.compile(fnmatch.translate(glob) if is_glob else "(?!)").match
+
+
 class Filter(Struct, frozen=True, kw_only=True):
     outcomes: frozenset[Outcome]
     principal: str | None = None
@@ -87,7 +98,7 @@ class Filter(Struct, frozen=True, kw_only=True):
             and (
                 self.tool in (None, series.tool)
                 or series.any_tool
-                or (series.tool is not None and fnmatchcase(series.tool, self.tool or ""))
+                or (series.tool is not None and _matcher(self.tool or "")(series.tool) is not None)
             )
         )
 

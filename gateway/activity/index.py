@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 
 import msgspec
+import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -27,9 +28,11 @@ from gateway.store.contract import DERIVED, Conflict, Delete, Put, Store, StoreE
 from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 
+log = structlog.get_logger()
+
 FOLLOW_SECONDS = 3.0
 SLICE = 500  # events to read at a time, and periods
-MAX_BATCH_EVENTS, MAX_BATCH_SCOPES = 20_000, 1000  # in one commit
+MAX_BATCH_EVENTS, MAX_BATCH_DAYS = 20_000, 1000  # in one commit; the days of each principal count
 
 _TABLE = f"{DERIVED}activity"
 _PROGRESS = "progress"
@@ -55,9 +58,16 @@ class ActivityIndex:
         self._clock = clock
         self._progress = Table(store, _TABLE, Progress)
         self._writing = asyncio.Lock()
+        self._batch = MAX_BATCH_EVENTS  # less after a commit has failed, in case that was for its size
 
     async def progress(self) -> Progress:
-        return (await self._progress.get(_PROGRESS))[0] or Progress()
+        return (await self._read_progress())[0]
+
+    async def _read_progress(self) -> tuple[Progress, str]:
+        stored, version = await self._progress.get(_PROGRESS)
+        if stored is not None and stored.trimmed > self._clock.now():  # by a clock that was far ahead
+            stored.trimmed = 0
+        return stored or Progress(), version
 
     async def periods(self, places: Iterable[Place]) -> AsyncIterator[tuple[Place, Period]]:
         """An empty one for each place that has none. Other work goes on between them."""
@@ -95,39 +105,54 @@ class ActivityIndex:
     @retry_on_conflict
     async def _note_trimmed(self, before: float) -> None:
         async with self._writing:
-            progress, version = await self._progress.get(_PROGRESS)
-            if progress is not None and progress.trimmed < before > min(progress.days, default=before):
+            progress, version = await self._read_progress()
+            if progress.trimmed < before > min(progress.days, default=before):
                 days = {start: span for start, span in progress.days.items() if start + DAY > before}
                 await self._commit(replace(progress, days=days, trimmed=before), version, [])
 
     async def _advance(self) -> bool:
         """Index a batch of events. True if more are waiting."""
         async with self._writing:
-            stored, version = await self._progress.get(_PROGRESS)
-            progress = stored or Progress()
-            scopes, more = await self._read_batch(progress)
-            if scopes:
-                await self._commit(progress, version, await self._added(progress, scopes))
+            progress, version = await self._read_progress()
+            scopes, count, more = await self._read_batch(progress)
+            if not count:
+                return False
+            writes = await self._added(progress, scopes)
+            try:
+                await self._commit(progress, version, writes)
+            except StoreError as error:
+                if self._batch == MAX_BATCH_EVENTS:
+                    log.warning("cannot index activity; trying again with less", reason=str(error))
+                self._batch = max(count // 4, 1)
+                raise
+            self._batch = (
+                min(self._batch + self._batch // 8 + 1, MAX_BATCH_EVENTS) if more else MAX_BATCH_EVENTS
+            )
             return more
 
-    async def _read_batch(self, progress: Progress) -> tuple[dict[str, Samples], bool]:
+    async def _read_batch(self, progress: Progress) -> tuple[dict[str, Samples], int, bool]:
+        """Also how many events that is, and whether there are more."""
+        days: set[tuple[str, float]] = set()
         scopes: defaultdict[str, Samples] = defaultdict(lambda: defaultdict(list))
         newest, count = await self._store.read(LOG, limit=1, descending=True), 0
         while newest and progress.position < newest[0].position:
-            if count >= MAX_BATCH_EVENTS or len(scopes) >= MAX_BATCH_SCOPES:
-                return scopes, True
-            if not (entries := await self._store.read(LOG, limit=SLICE, after=progress.position)):
+            if count >= self._batch or len(days) >= MAX_BATCH_DAYS:
+                return scopes, count, True
+            if not (
+                entries := await self._store.read(LOG, limit=min(SLICE, self._batch), after=progress.position)
+            ):
                 break
             for entry in entries:
                 event = decode_indexed(entry.value)
                 series, sample = event.series, (entry.position, entry.time, event.duration_ms)
                 scopes[principal_scope(event.principal)][series].append(sample)
+                days.add((event.principal, entry.time // DAY))
                 if series.owner is not None:
                     scopes[agents_scope(series.owner)][series].append(sample)
                     series = replace(series, owner=None)
                 scopes[EVERYONE][series].append(sample)
             progress.position, count = entries[-1].position, count + len(entries)
-        return scopes, False
+        return scopes, count, False
 
     async def _added(self, progress: Progress, scopes: dict[str, Samples]) -> list[Put]:
         level: dict[Place, Samples] = defaultdict(dict)

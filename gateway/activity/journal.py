@@ -12,14 +12,13 @@ from msgspec import Struct
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.store.contract import Append, Put, Store, StoreError, Write
+from gateway.store.probe import MAX_REFUSALS, SAFE_BYTES, takes_small_writes
 
 log = structlog.get_logger()
 
 MAX_BACKLOG = 10_000
 MAX_BACKLOG_BYTES = 64 << 20
-# However it is configured, a working store takes a commit of this size. A larger event is committed alone.
-MAX_GROUP, MAX_GROUP_BYTES = 1000, 512 << 10
-MAX_REFUSALS = 3  # of one large event, by a store that is otherwise working
+MAX_GROUP, MAX_GROUP_BYTES = 1000, SAFE_BYTES  # a larger event is committed alone
 RETRY_SECONDS = (0.02, 0.5)  # with a call waiting, and without
 GATHER_TURNS = 3  # of the event loop, for calls that are just ending, if the last commit was shared
 
@@ -152,9 +151,7 @@ class _Queue:
         """Whether it is the size of this one event that the store fails on. In the end it is shortened."""
         if (whole := self._backlog[0]).shorten is None:
             return False
-        try:
-            await self._store.ping()
-        except StoreError:
+        if not await takes_small_writes(self._store):
             self._refusals = 0
             return False
         self._refusals += 1

@@ -19,7 +19,7 @@ from gateway.base.clock import Clock
 from gateway.base.redaction import MASK, Redactor
 from gateway.protocol.call import Call, Result
 from gateway.protocol.errors import Denied, NoAnswer, PeerError, Refusal, RpcError
-from gateway.protocol.fields import encode, opened, raw, read
+from gateway.protocol.fields import encode, opened, raw, read, size_of
 from gateway.protocol.tools import Hints
 from gateway.settings.model import Activity
 from gateway.store.contract import Append, Write
@@ -165,7 +165,7 @@ class Recorder:
             duration_ms=round((time.perf_counter() - record.started) * 1000, 3),
             protocol_version=call.caller.version,
             request_bytes=call.size,
-            response_bytes=_encoded_size(result) if result else 0,
+            response_bytes=size_of(result.fields) if result else 0,
             trace_id=trace[1] if trace else None,
             arguments=raw(self._arguments(call, tool)),
             facts=Facts(*who, *astuple(record.hints)) if record.hints else None,
@@ -195,8 +195,3 @@ class Recorder:
 def _letters(tool: str) -> str:
     """So that a misspelling such as `memory.remember` is as private as the tool that was meant."""
     return re.sub(r"[\W_]", "", tool.lower())
-
-
-def _encoded_size(result: Result) -> int:
-    """The length of the result's JSON, without building it."""
-    return 1 + sum(len(key) + len(value) + len('"":,') for key, value in result.fields.items())

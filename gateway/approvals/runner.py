@@ -11,7 +11,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.events import Outcome
-from gateway.activity.journal import MAX_REFUSALS
 from gateway.activity.recorder import CallRecord, Recorder, outcome_of
 from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.decision import DecisionRecord, IllegalTransition, Run, Stale, StoredResult
@@ -36,6 +35,7 @@ from gateway.protocol.errors import PeerError, Refusal
 from gateway.protocol.fields import Fields, fields_of, opened, read
 from gateway.protocol.messages import ErrorBody
 from gateway.store.contract import StoreError, Write
+from gateway.store.probe import MAX_REFUSALS, SAFE_BYTES
 
 log = structlog.get_logger()
 
@@ -156,7 +156,12 @@ class Runner:
                     write = self._recorder.take_over if original.record else self._recorder.execution
                     event = write(original.record or call.record, outcome, stored.result)
                 await self._store(
-                    record, revised, stored, event, lambda: _give(ended, DecisionState(revised, stored))
+                    record,
+                    revised,
+                    stored,
+                    event,
+                    lambda: _give(ended, DecisionState(revised, stored)),
+                    is_requests=original.record is not None,
                 )
         except StoreError as error:
             _give(ended, error)
@@ -232,8 +237,11 @@ class Runner:
         stored: StoredResult | None,
         event: Sequence[Write],
         tell: Callable[[], None],
+        *,
+        is_requests: bool = False,
     ) -> None:
-        """The call has run, so its requester is told even while the store is down."""
+        """The call has run, so its requester is told even while the store is down.
+        `is_requests` says that the event is that of the original request."""
         result = (
             [self._decisions.results.keep(running.decision, stored)]
             if stored and (stored.result or stored.error)
@@ -249,7 +257,8 @@ class Runner:
         for _ in range(STORE_RETRIES):
             try:
                 now = await self._decisions.change(running.decision.id, finish)
-                if event and (now is None or now.decision != revised.decision):  # it was given up for lost
+                # If it was given up for lost meanwhile, that has recorded the run, but not the request.
+                if event and (now is None or (is_requests and now.decision != revised.decision)):
                     await self._recorder.store(event)
                 return
             except StoreError:
@@ -257,8 +266,10 @@ class Runner:
             finally:
                 tell()
             await self._clock.sleep(STORE_RETRY_SECONDS)
-            refusals = refusals + 1 if await self._decisions.is_store_up() else 0
-            if refusals == MAX_REFUSALS and result:
+            is_refused = (
+                result and revised.result_bytes > SAFE_BYTES and await self._decisions.takes_small_writes()
+            )
+            if (refusals := refusals + 1 if is_refused else 0) == MAX_REFUSALS:
                 log.error(
                     "the store does not take the result of an approved call", decision_id=running.decision.id
                 )

@@ -13,7 +13,8 @@ from gateway.base.clock import Clock
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import encode
 from gateway.settings.model import ApprovalSettings
-from gateway.store.contract import ABSENT, Put, Schedule, Store, StoreError, Unschedule, Write, time_rank
+from gateway.store.contract import ABSENT, Put, Schedule, Store, Unschedule, Write, time_rank
+from gateway.store.probe import takes_small_writes
 from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table, index
 
@@ -130,12 +131,8 @@ class DecisionStore:
     async def epoch(self) -> str:
         return await self._store.epoch()
 
-    async def is_store_up(self) -> bool:
-        try:
-            await self._store.ping()
-        except StoreError:
-            return False
-        return True
+    async def takes_small_writes(self) -> bool:
+        return await takes_small_writes(self._store)
 
     async def _ended_by_itself(self, record: DecisionRecord) -> DecisionRecord | None:
         if record.decision.status in CANCELLABLE and record.epoch != await self.epoch():

@@ -31,7 +31,6 @@ MAX_SUCCESSORS = 100  # that are followed from a rotated key
 MAX_RECENT_ENDS = 200
 
 _CHANGED = ("gateway", "keys-changed")
-_Ends = dict[str, datetime | None]  # by key id, oldest change first: its new expiry, or None if it is revoked
 
 
 class Key(Struct, frozen=True):
@@ -68,6 +67,16 @@ class _KeyRecord(Struct, frozen=True):
     key: Key
     digest: str
     life: float | None  # as it was minted
+
+
+class _End(Struct, frozen=True, array_like=True):
+    """A change to when a key ends."""
+
+    made_at: float
+    expires_at: datetime | None  # None: it is revoked
+
+
+_Ends = dict[str, _End]  # by key id
 
 
 def digest(secret: str) -> str:
@@ -148,7 +157,7 @@ class Keys:
     @retry_on_conflict
     async def restore_ends(self) -> None:
         """Make the recent changes again, where the store no longer has them."""
-        for key_id, end in list(self._recent.items()):
+        for key_id, end in [(key_id, each.expires_at) for key_id, each in self._recent.items()]:
             stored, version = await self._table.get(key_id)
             if stored is None:
                 continue
@@ -197,7 +206,7 @@ class Keys:
         return new
 
     def _was_revoked(self, key_id: str) -> bool:
-        return key_id in self._recent and self._recent[key_id] is None
+        return key_id in self._recent and self._recent[key_id].expires_at is None
 
     async def _load(self, key_id: str) -> tuple[_KeyRecord, str]:
         stored, version = await self._table.get(key_id)
@@ -207,9 +216,12 @@ class Keys:
 
     async def _change(self, key_id: str, end: datetime | None, *writes: Write) -> None:
         record = await self._store.get(*_CHANGED)
-        ends = msgspec.json.encode(_latest(_ends_in(record), {key_id: end}))
-        await self._store.commit([*writes, Put(*_CHANGED, ends, record.version if record else ABSENT)])
-        self._recent = _latest(self._recent, {key_id: end})
+        ends = _latest(_ends_in(record), self._recent)
+        earlier = ends[key_id].made_at if key_id in ends else 0  # perhaps by a clock that is ahead
+        ends = _latest(ends, {key_id: _End(max(self._clock.now(), earlier + 0.001), end)})
+        noted = Put(*_CHANGED, msgspec.json.encode(ends), record.version if record else ABSENT)
+        await self._store.commit([*writes, noted])
+        self._recent = _latest(self._recent, ends)
         self.changes.send()
 
     async def _note_use(self, key_id: str, now: datetime) -> None:
@@ -246,7 +258,6 @@ def _ends_in(record: Record | None) -> _Ends:
 
 
 def _latest(known: _Ends, news: _Ends) -> _Ends:
-    """A revocation is final, since news can come from a store that has gone back."""
-    ends = [(key_id, end) for key_id, end in known.items() if key_id not in news]
-    ends += [(key_id, known.get(key_id, end) and end) for key_id, end in news.items()]
-    return dict(ends[-MAX_RECENT_ENDS:])
+    """By when each change was made, since news can come from a store that has gone back."""
+    ends = dict(sorted([*known.items(), *news.items()], key=lambda item: item[1].made_at))
+    return dict(sorted(ends.items(), key=lambda item: item[1].made_at)[-MAX_RECENT_ENDS:])

@@ -2,7 +2,7 @@
 
 A message is let in if twice its size, and what its principal already holds, fit into what is free. So a
 principal gets at most half of what the others have left, and there is always room for a smaller message.
-One request and one result at a time may go beyond that, so that every message gets its turn.
+One message of each kind at a time may go beyond that, so that every message gets its turn.
 """
 
 import asyncio
@@ -13,11 +13,12 @@ from msgspec import Struct
 
 from gateway.base.clock import Clock
 
-Kind = Literal["request", "result"]
+# A result that another process offers is a kind of its own, or two processes could each wait for the other.
+Kind = Literal["request", "result", "relayed"]
 
 UNCOUNTED_BYTES = 16 << 10  # of a request and its result. An open connection takes about as much.
 # A request can be sent again, whereas the tool of a result has run.
-WAIT_SECONDS: dict[Kind, float] = {"request": 5.0, "result": 60.0}
+WAIT_SECONDS: dict[Kind, float] = {"request": 5.0, "result": 60.0, "relayed": 60.0}
 MAX_WAITING = 512  # for each principal
 
 
@@ -36,7 +37,11 @@ class _Waiter(Struct, eq=False):
 class BytesInFlight:
     def __init__(self, limit: int, request_bytes: int, result_bytes: int, clock: Clock) -> None:
         self._limit = limit
-        self._largest: dict[Kind, int] = {"request": request_bytes, "result": result_bytes}
+        self._largest: dict[Kind, int] = {
+            "request": request_bytes,
+            "result": result_bytes,
+            "relayed": result_bytes,
+        }
         self._clock = clock
         self._total = 0
         self._held: Counter[str] = Counter()
@@ -95,11 +100,18 @@ class BytesInFlight:
     def release(self, reservation: "Reservation") -> None:
         self._beyond = {kind: held for kind, held in self._beyond.items() if held[0] is not reservation}
         self.count(reservation, -reservation.counted)
-        reservation.sizes = {"request": 0, "result": 0}
+        reservation.sizes = dict.fromkeys(WAIT_SECONDS, 0)
         self._admit_waiters()
 
+    def share_of(self, principal: str) -> float:
+        """Of the limit. By admission alone it never passes a half."""
+        return self._held[principal] / self._limit
+
+    def is_beyond(self, reservation: "Reservation") -> bool:
+        return any(holder is reservation for holder, _ in self._beyond.values())
+
     def is_over(self, principal: str) -> bool:
-        return self._total > self._limit or self._held[principal] > self._limit // 2
+        return self._total > self._limit or self.share_of(principal) > 0.5
 
     def is_wanted(self, principal: str) -> bool:
         """Whether a principal holds more than its share, or keeps out one who holds no more."""
@@ -121,7 +133,7 @@ class BytesInFlight:
             self._beyond[kind] = reservation, beyond + size
         elif self._held[reservation.principal] + 2 * size <= self._limit - self._total:
             self.count(reservation, size)
-        elif holder is None and not self.is_over(reservation.principal):
+        elif holder is None and (kind == "relayed" or not self.is_over(reservation.principal)):
             self._beyond[kind] = reservation, size
         else:
             return False
@@ -139,7 +151,7 @@ class Reservation:
         self._uncounted = 0
         self.principal = principal
         self.counted = 0
-        self.sizes: dict[Kind, int] = {"request": 0, "result": 0}
+        self.sizes: dict[Kind, int] = dict.fromkeys(WAIT_SECONDS, 0)
         self.users = 1
 
     def __enter__(self) -> "Reservation":
@@ -153,6 +165,14 @@ class Reservation:
     @property
     def is_over(self) -> bool:
         return self._shared.is_over(self.principal)
+
+    @property
+    def principals_share(self) -> float:
+        return self._shared.share_of(self.principal)
+
+    @property
+    def is_beyond(self) -> bool:
+        return self._shared.is_beyond(self)
 
     @property
     def is_wanted(self) -> bool:
@@ -172,7 +192,7 @@ class Reservation:
 
     def lacks(self, size: int) -> int:
         """How much more a result of this size would need."""
-        return max(size - self.sizes["result"] - self._uncounted, 0)
+        return max(size - self.sizes["result"] - self.sizes["relayed"] - self._uncounted, 0)
 
     def add_at_once(self, size: int) -> None:
         """For bytes that are here already, and cannot wait."""
@@ -182,9 +202,10 @@ class Reservation:
 
     def remove(self, size: int) -> None:
         """Of a result that has been passed on."""
-        if size := min(size, self.sizes["result"]):
-            self.sizes["result"] -= size
-            self._shared.give_back(self, "result", size)
+        for kind in ("result", "relayed"):
+            if own := min(size, self.sizes[kind]):
+                self.sizes[kind], size = self.sizes[kind] - own, size - own
+                self._shared.give_back(self, kind, own)
 
     def take_over(self, other: "Reservation") -> None:
         """For a result that was read before it was known whose it is."""

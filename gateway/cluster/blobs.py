@@ -8,13 +8,14 @@ import asyncio
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from weakref import WeakValueDictionary
 
 from gateway.base.clock import Clock
 from gateway.base.in_flight import BytesInFlight, Kind, Reservation
 from gateway.cluster.messages import Blob, Body, Fetch, Message, Piece
 
 PIECE_BYTES = 256 << 10  # Redis disconnects a subscriber that it has to buffer megabytes for
-PIECES_AT_ONCE = 2
+PIECES_AT_ONCE = 2  # from each node
 PIECE_SECONDS, PIECE_ATTEMPTS = 2.0, 5
 OFFER_SECONDS = 70.0  # more than a receiver waits for room
 
@@ -30,8 +31,8 @@ class Blobs:
         self._clock = clock
         self._offered: dict[str, bytes] = {}
         self._on_fetched: dict[str, Callable[[], object]] = {}
-        self._awaited: dict[tuple[str, int], asyncio.Future[bytes]] = {}
-        self._turns = asyncio.Semaphore(PIECES_AT_ONCE)
+        self._awaited: dict[tuple[str, str, int], asyncio.Future[bytes]] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     @contextmanager
     def offering(self, data: bytes) -> Iterator[Body]:
@@ -61,7 +62,7 @@ class Blobs:
             self._on_fetched[blob.id] = kept.close
         return blob
 
-    async def fetch(self, node: str, body: Body, reservation: Reservation, kind: Kind = "result") -> bytes:
+    async def fetch(self, node: str, body: Body, reservation: Reservation, kind: Kind = "relayed") -> bytes:
         """Raises BlobLost or NoRoom."""
         if not isinstance(body, Blob):
             return body
@@ -74,20 +75,26 @@ class Blobs:
             self._send(sender, Piece(message.blob, message.offset, data[message.offset : end]))
             if end >= len(data) and message.blob in self._on_fetched:
                 self._on_fetched[message.blob]()
-        elif (awaited := self._awaited.get((message.blob, message.offset))) and not awaited.done():
+        elif (awaited := self._awaited.get((sender, message.blob, message.offset))) and not awaited.done():
             awaited.set_result(message.data)
 
+    def abandon(self, node: str | None) -> None:
+        """End what is being fetched from one node, or from all."""
+        for (sender, _, _), awaited in self._awaited.items():
+            if node in (None, sender) and not awaited.done():
+                awaited.set_result(b"")
+
     async def _piece(self, node: str, blob: str, offset: int) -> bytes:
-        piece = self._awaited[blob, offset] = asyncio.get_running_loop().create_future()
+        piece = self._awaited[node, blob, offset] = asyncio.get_running_loop().create_future()
         try:
             for _ in range(PIECE_ATTEMPTS):
-                async with self._turns:
+                async with self._turns.setdefault(node, asyncio.Semaphore(PIECES_AT_ONCE)):
                     self._send(node, Fetch(blob, offset))
                     await asyncio.wait([piece], timeout=PIECE_SECONDS)
                 if piece.done():
                     break
         finally:
-            del self._awaited[blob, offset]
+            del self._awaited[node, blob, offset]
         data: bytes = piece.result() if piece.done() else b""
         if not data:
             raise BlobLost

@@ -308,6 +308,7 @@ class Relay:
 
     def _abandon(self, node: str | None) -> None:
         """End the requests to and from one node, or all."""
+        self._blobs.abandon(node)
         for awaited in self._awaited.values():
             if node in (None, awaited.node) and not awaited.answer.done():
                 awaited.answer.set_result(None)

@@ -28,6 +28,7 @@ async def open_memory(core: Core, policy: PolicyFeature) -> Feature:
     index = MemoryIndex(entries, SearchIndex(embedder), store, clock)
     core.stack.push_async_callback(index.close)
     core.stack.callback(await index.open())
+    core.rollbacks.noticed.connect(index.forget)
     memories = Memories(settings, entries, index, clock)
     tools = memory_tools(memories)
     return Feature(

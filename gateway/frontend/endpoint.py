@@ -11,7 +11,7 @@ from msgspec import Raw
 from gateway.activity.events import Outcome
 from gateway.auth.open_requests import OpenRequest
 from gateway.base.errors import RequestError
-from gateway.base.in_flight import Reservation
+from gateway.base.in_flight import NoRoom, Reservation
 from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
 from gateway.frontend.exchange import Exchange
@@ -170,6 +170,8 @@ class EndpointHandler:
         if isinstance(route, Legacy):
             return await self._post_legacy(exchange, route.version, body)
         exchange.open_request.is_stream = route.request.method == "subscriptions/listen"
+        if exchange.open_request.is_stream and exchange.reservation.is_beyond:  # it would never give way
+            raise NoRoom
         return await self._post_modern(exchange, route)
 
     async def _record(

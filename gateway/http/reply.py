@@ -14,16 +14,15 @@ from gateway.http.bodies import STREAM
 from gateway.protocol import sse
 from gateway.protocol.call import refusal_error
 from gateway.protocol.classify import Accepts
-from gateway.protocol.errors import Refusal, RpcError
+from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import encode
 from gateway.protocol.messages import Notification, Response
 
 log = structlog.get_logger()
 
 KEEP_ALIVE_SECONDS = 15.0
-# A reader is dropped if it falls further behind than this in notifications, or in everything.
+# A reader is dropped if it falls further behind than this in notifications and other small messages.
 MAX_UNSENT_NOTIFICATION_BYTES = 4 << 20
-MAX_UNSENT_BYTES = 256 << 20
 FINISH_SECONDS = 120.0
 STALL_SECONDS = 3.0  # without progress, after which a reader is dropped if its bytes are wanted
 RECHECK_SECONDS = 0.5
@@ -73,18 +72,15 @@ class Reply:
         return self._open and self.write(sse.frame(message), isinstance(message, Notification))
 
     def write(self, data: bytes, is_notification: bool = False) -> bool:
-        allowed = MAX_UNSENT_NOTIFICATION_BYTES
-        if self._notification_bytes > SLICE_BYTES and self._reservation.is_over:
-            allowed = SLICE_BYTES
-        behind = is_notification and self._notification_bytes > allowed
-        if self._open and (behind or self._unsent_bytes > MAX_UNSENT_BYTES):
+        """Nothing here can wait for room, so a reader that has fallen behind is dropped instead."""
+        if self._open and self._unsent and self._is_too_far_behind(len(data), is_notification):
             self._drop_slow_reader()
         if not self._open:
             return False
         if self._unsent_bytes + len(data) > UNCOUNTED_BYTES:
             self._counted += len(data)
             self._reservation.add_at_once(len(data))
-        self._notification_bytes += len(data) * is_notification
+        self._notification_bytes += len(data) * (is_notification or len(data) <= UNCOUNTED_BYTES)
         self._queue(data)
         return True
 
@@ -104,8 +100,12 @@ class Reply:
         try:
             return await self.finish_with(body, status, headers)
         except NoRoom as error:
-            fault = refusal_error(Refusal("outcome_unknown", f"The answer could not be sent: {error}"))
-            failures = [_instead(answer, fault) for answer in answers]
+            failures = [
+                [unsent(each, error) for each in answer]
+                if isinstance(answer, list)
+                else unsent(answer, error)
+                for answer in answers
+            ]
             return await self.finish(*failures, status=status, as_stream=as_stream, headers=headers)
 
     async def finish_with(
@@ -133,6 +133,12 @@ class Reply:
             self._drop()
         return self._stream
 
+    def _is_too_far_behind(self, size: int, is_notification: bool) -> bool:
+        if is_notification or size <= UNCOUNTED_BYTES:
+            allowed = SLICE_BYTES if self._reservation.is_over else MAX_UNSENT_NOTIFICATION_BYTES
+            return self._notification_bytes > allowed
+        return self._reservation.principals_share > 1  # a large answer has had its turn on its way here
+
     def _queue(self, data: bytes) -> None:
         if self._stream is None:
             self._stream = self._request[STREAM] = web.StreamResponse(headers=_STREAM_HEADERS)
@@ -149,11 +155,11 @@ class Reply:
         try:
             await stream.prepare(self._request)
             while self._unsent:
-                unsent, counted = self._unsent, self._counted
+                queued, counted = self._unsent, self._counted
                 if self._unsent_bytes <= SLICE_BYTES:
-                    unsent = [b"".join(unsent)]
+                    queued = [b"".join(queued)]
                 self._unsent, self._unsent_bytes, self._notification_bytes, self._counted = [], 0, 0, 0
-                for data in unsent:
+                for data in queued:
                     for start in range(0, len(data), SLICE_BYTES):
                         self._watch_for_stall()
                         await stream.write(data[start : start + SLICE_BYTES])
@@ -190,7 +196,7 @@ def _frames(answers: Sequence[Any]) -> bytes:
     return b"".join(map(sse.frame, answers))
 
 
-def _instead(answer: Response | list[Response], fault: RpcError) -> Response | list[Response]:
-    if isinstance(answer, list):
-        return [Response.failure(each.id, fault) for each in answer]
-    return Response.failure(answer.id, fault)
+def unsent(answer: Response, error: NoRoom) -> Response:
+    """What to send instead."""
+    refusal = Refusal("outcome_unknown", f"The answer could not be sent: {error}")
+    return Response.failure(answer.id, refusal_error(refusal))

@@ -45,6 +45,13 @@ class MemoryIndex:
     async def open(self) -> Callable[[], None]:
         return await self._store.subscribe(CHANGES, self._deleted)
 
+    def forget(self) -> None:
+        """For when the store has gone back: its log then uses positions again."""
+        while self._spaces:
+            self._background.spawn(
+                self._evict(self._spaces.popitem()[1]), expected=(StoreError, RequestError)
+            )
+
     async def close(self) -> None:
         await self._background.close()
         await self._search.close()

@@ -75,3 +75,8 @@ def with_meta(fields: Fields, key: str, value: Raw | None) -> Fields:
 
 def is_object(value: Raw) -> bool:
     return memoryview(value)[0] == ord("{")
+
+
+def size_of(fields: Fields) -> int:
+    """The length of their JSON, without building it."""
+    return 1 + sum(len(key) + len(value) + len('"":,') for key, value in fields.items())

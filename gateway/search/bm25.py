@@ -38,14 +38,15 @@ END;
 """
 # Equal scores are ordered by id, and rounded so that the order of a sum cannot tell them apart.
 _RANKED = """
-WITH weights (term, weight) AS MATERIALIZED (SELECT key, value FROM json_each(:weights)),
-scores AS MATERIALIZED (
+WITH weights (term, weight) AS {once} (SELECT key, value FROM json_each(:weights)),
+scores AS {once} (
     SELECT doc, round(sum(weight * count / (count + :fixed + :per_word * length)), 9) AS score
     FROM weights CROSS JOIN postings USING (term) WHERE space IN ({spaces}) GROUP BY doc)
 SELECT id, score FROM scores CROSS JOIN docs USING (doc)
 WHERE score >= (SELECT min(score) FROM (SELECT score FROM scores ORDER BY score DESC LIMIT :limit))
 ORDER BY score DESC, id DESC LIMIT :limit
 """
+_ONCE = "MATERIALIZED" if sqlite3.sqlite_version_info >= (3, 35) else ""  # only for speed
 
 
 class Bm25Index:
@@ -107,7 +108,7 @@ class Bm25Index:
             "per_word": K1 * B * docs / length,
             "limit": limit,
         }
-        return self._db.execute(_RANKED.format(spaces=among), values).fetchall()
+        return self._db.execute(_RANKED.format(spaces=among, once=_ONCE), values).fetchall()
 
 
 def _json(value: object) -> str:

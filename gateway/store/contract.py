@@ -51,7 +51,7 @@ class Page(Struct, frozen=True):
 
 
 class LogEntry(Struct, frozen=True):
-    position: int  # grows with each append, and is never used twice
+    position: int  # grows with each append, and is never used twice in one epoch
     time: float
     value: bytes
 

@@ -34,6 +34,7 @@ async def store(store_url, clock, monkeypatch):
         monkeypatch.setattr(periods, name, value)
     monkeypatch.setattr(following, "MAX_BATCH_EVENTS", 100)
     monkeypatch.setattr(following, "SLICE", 50)
+    clock.advance(NOW - clock.now())
     opened = await open_store(store_url, clock)
     yield opened
     await opened.close()
@@ -164,3 +165,25 @@ async def test_on_a_store_that_takes_no_writes_a_summary_says_that_it_is_partial
     monkeypatch.setattr(store, "commit", full)
     summary = await summarize(index, wanted, NOW)
     assert (summary.complete, summary.events, len(await listed(store, index, wanted, 9))) == (False, 5, 8)
+
+
+async def test_a_batch_that_the_store_refuses_for_its_size_is_split(store, clock, monkeypatch, logs):
+    async def only_small(writes, **options):
+        if len(writes) > 60:
+            raise StoreError("too large")
+        await commit(writes, **options)
+
+    index, commit = ActivityIndex(store, clock), store.commit
+    await stored(store, 100, random.Random(6))
+    monkeypatch.setattr(store, "commit", only_small)
+    summaries = [await summarize(index, Filter(outcomes=ANY), NOW) for _ in range(10)]
+    assert not summaries[0].complete and (summaries[-1].complete, summaries[-1].events) == (True, 100)
+
+
+async def test_a_trim_by_a_clock_that_was_far_ahead_hides_no_later_event(store, clock):
+    index, chance = ActivityIndex(store, clock), random.Random(7)
+    await stored(store, 5, chance)
+    await index.catch_up()
+    await index.trim(NOW + 100 * DAY)
+    await stored(store, 3, chance)
+    assert (await summarize(index, Filter(outcomes=ANY), NOW)).events == 3

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from gateway.store.contract import Append, Put, StoreError
+from tests.servers.puppet import text
 from tests.support.waiting import eventually
-from tests.support.wire import ERAS, text_of
+from tests.support.wire import ERAS, receipt_of, text_of
 
 pytestmark = pytest.mark.every_store
 
@@ -56,3 +57,25 @@ async def test_a_commit_whose_answer_was_lost_gives_no_second_event(
     clock.advance(2)
     await gateway.stop()
     assert lost and await (await serve_with_approval()).outcomes() == ["ok"]
+
+
+async def test_a_result_outlasts_a_store_that_can_be_read_but_not_written(
+    serve_with_approval, store_class, monkeypatch
+):
+    commit, failures = store_class.commit, []
+
+    async def full_for_a_while(self, writes, **options):
+        if gateway.runs() and len(failures) < 20:
+            failures.append(writes)
+            raise StoreError("disk full")
+        await commit(self, writes, **options)
+
+    gateway = await serve_with_approval()
+    gateway.server.on["tools/call"] = lambda turn: text("x" * 1_000_000)
+    client = gateway.wire("modern")
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)))
+    monkeypatch.setattr("gateway.approvals.runner.STORE_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(store_class, "commit", full_for_a_while)
+    await client.collect(held)
+    await gateway.until_listed_as("completed", held)
+    assert len(text_of(await client.collect(held))) == 1_000_000

@@ -12,7 +12,7 @@ from tests.servers.puppet import text, tool
 from tests.support.harness import ADMIN, ALICE, FAY
 from tests.support.processes import unruly
 from tests.support.waiting import eventually
-from tests.support.wire import ERAS, outcome_of, receipt_of, text_of
+from tests.support.wire import ERAS, TASKS, outcome_of, receipt_of, text_of
 
 MIB = 1 << 20
 LIMITS = {"bytes_in_flight": 4 * MIB}
@@ -157,6 +157,61 @@ async def test_an_unread_page_of_the_rest_api_counts_too(serve, up, logs):
     async with http, http.get(f"{gateway.url}/v1/activity"):
         assert await held_bytes(gateway) >= LARGE
         assert len(await gateway.events()) == 1 and dropped(logs) == ["alice"]
+
+
+async def test_two_processes_that_relay_to_each_other_do_not_wait_for_each_other(serve):
+    nodes = [await serve({"up": unruly()}, limits=LIMITS) for _ in range(2)]
+    for node, token in zip(nodes, (ALICE, FAY), strict=True):
+        await node.wire("modern", token).call("up__pid")
+    crossed = [node.wire("modern", token) for node, token in zip(nodes, (FAY, ALICE), strict=True)]
+    results = await asyncio.gather(*(client.call("up__big", size=LARGE) for client in crossed * 2))
+    assert all(len(text_of(result)) > LARGE for result in results)
+    for node in nodes:
+        await until_nothing_is_held(node)
+
+
+async def test_on_a_shared_child_a_caller_past_its_share_loses_its_result_and_holds_up_nobody(serve, stalled):
+    gateway = await serve({"up": unruly(isolation="shared")}, limits={"bytes_in_flight": 20 * MIB})
+    slow, call = await stalled(gateway, "modern"), {"name": "up__big", "arguments": {"size": LARGE}}
+    unread = [await slow.send("tools/call", call) for _ in range(2)]
+    assert outcome_of(await gateway.wire("modern").result("tools/call", **call)) == "outcome_unknown"
+    assert len(text_of(await gateway.wire("modern", FAY).result("tools/call", **call))) > LARGE
+    for answer in unread:
+        answer.close()
+
+
+async def test_answers_on_an_unread_http_sse_stream_wait_for_room_too(serve, puppet, stalled):
+    gateway = await serve({"up": await puppet("modern", [tool("a", description="x" * MIB)])}, limits=LIMITS)
+    slow = await stalled(gateway, "modern")
+    stream = await slow.http.get(slow.url, headers={"X-API-Key": ALICE, "Accept": "text/event-stream"})
+    path = (await stream.content.readuntil(b"\n\n")).split(b"data: ")[1].strip().decode()
+    poster = gateway.wire("legacy", path=path, version="2024-11-05")
+    for _ in range(20):
+        assert (await poster.send("tools/list")).status == 202
+    assert await gateway.wire("modern", FAY).tool_names() == ["up__a"]
+    assert MIB < await held_bytes(gateway) < LIMITS["bytes_in_flight"] + 2 * MIB
+    stream.close()
+    await until_nothing_is_held(gateway)
+
+
+async def test_polling_a_task_holds_only_its_last_answer(serve, puppet, monkeypatch):
+    monkeypatch.setattr("gateway.upstream.adapters.polling.POLL_BOUNDS", (0, 0))
+    up, task = await puppet("modern", extensions=TASKS["extensions"]), {"taskId": "t", "pollIntervalMs": 1}
+    up.on["tools/call"] = lambda turn: task | {"resultType": "task", "status": "working"}
+    working, done = (
+        {"status": "working", "statusMessage": "x" * 200_000},
+        {"status": "completed", "result": text("done")},
+    )
+    up.on["tasks/get"] = lambda turn: task | (working if len(up.seen("tasks/get")) < 40 else done)
+    gateway = await serve({"up": up}, limits=LIMITS | {"response_bytes": MIB})
+    assert text_of(await gateway.wire("modern").call("up__echo")) == "done"
+
+
+async def test_a_stream_cannot_keep_the_place_beyond_the_limit(serve, up):
+    client = (await serve({"up": up}, limits=LIMITS)).wire("modern")
+    assert (
+        await client.send("subscriptions/listen", {"notifications": {}, "pad": "x" * LARGE})
+    ).status == 429
 
 
 async def begin_request(gateway, token):

@@ -6,6 +6,10 @@ from contextlib import ExitStack
 import pytest
 import redis
 
+from gateway.auth.grant import BadCredential
+from gateway.auth.keys import Keys, digest
+from gateway.base.background import Background
+from gateway.base.principal import Principal
 from gateway.store.contract import Append, StoreError
 from gateway.store.engines import open_store
 from tests.servers.puppet import text
@@ -193,3 +197,63 @@ async def test_what_redis_refuses_for_its_size_blocks_nothing(start_redis, serve
     assert len(text_of(await client.collect(held))) == 2_000_000
     await gateway.until_listed_as("completed", held)
     assert [event["outcome"] for event in await gateway.events() if event["type"] == "execution"] == ["ok"]
+
+
+@pytest.mark.usefixtures("store_url")
+@pytest.mark.parametrize("change", ["revoked", "expired"])
+async def test_a_keys_end_is_restored_even_if_the_older_store_is_read_first(
+    start_redis, running, clock, monkeypatch, change
+):
+    monkeypatch.setattr("gateway.auth.keys.MAX_RECENT_ENDS", 2)
+    server = start_redis()
+    stores = [await open_store(server.url, clock) for _ in range(2)]
+    actor, witness = (Keys(store, clock, Background()) for store in stores)
+    for _ in range(3):
+        key = await actor.mint(Principal("carol"), by="root")
+        await actor.expire(key.id, 86400, by="root")
+    server.command("SAVE")
+    await (actor.revoke(key.id, by="root") if change == "revoked" else actor.expire(key.id, 0, by="root"))
+    await witness.poll()
+    await stores[1].epoch()
+    server.process.kill()
+    server.process.wait()
+    running(server.running())
+    await witness.poll()
+    assert await stores[1].epoch()
+    await witness.restore_ends()
+    with pytest.raises(BadCredential):
+        await Keys(stores[1], clock, Background()).use(digest(key.key))
+    for store in stores:
+        await store.close()
+
+
+async def test_after_a_loss_search_follows_the_store_and_a_running_call_has_one_event(
+    start_redis, running, serve_on, logs
+):
+    async def found():
+        hits = (await client.call("memory__search", query="tea"))["structuredContent"]["items"]
+        return [hit["memory"] for hit in hits]
+
+    async def answer_later(turn):
+        await release.wait()
+        return text("done")
+
+    server, release = start_redis(), asyncio.Event()
+    gateway = await serve_on(server.url, memory={})
+    client = gateway.wire("modern")
+    await gateway.decide(held := receipt_of(await client.call("up__echo", held=1)))
+    server.command("SAVE")
+    gateway.up.on["tools/call"] = answer_later
+    call = asyncio.create_task(client.collect(held))
+    await eventually(gateway.runs)
+    await client.call("memory__remember", memory="Green tea.")
+    assert await found() == ["Green tea."]
+    server.process.kill()
+    server.process.wait()
+    running(server.running())
+    await eventually(lambda: any(line["event"] == LOST_WRITES for line in logs))
+    await client.call("memory__remember", memory="Black tea.")
+    assert await found() == ["Black tea."]
+    release.set()
+    assert text_of(await call) == "done"
+    assert [event["type"] for event in await gateway.events()].count("execution") == 1

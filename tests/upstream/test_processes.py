@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from gateway.base.debounce import BURST_SECONDS
 from gateway.upstream.adapters.connection import CHANGE_SECONDS, CHANGES_AT_ONCE
 from gateway.upstream.adapters.resets import RESET_KEY
 from gateway.upstream.sessions.pool import LISTER_IDLE_SECONDS
@@ -58,8 +59,10 @@ async def test_a_list_takes_nobodys_process(serve, starts):
     gateway = await serve({"up": unruly(env=starts.env, max_sessions=4)})
     clients = [gateway.wire("modern", token) for token in (ALICE, BOB, FAY)]
     pids = [value_of(await client.call("up__pid")) for client in clients]
-    assert "up__pid" in await gateway.wire("modern", GUS, capabilities=ASKABLE).tool_names()
+    latecomer = gateway.wire("modern", GUS, capabilities=ASKABLE)
+    assert "up__pid" in await latecomer.tool_names()
     assert starts()[1:] == pids and all(map(is_running, pids))
+    assert "isError" not in await latecomer.call("up__extra")  # whereas a call may
 
 
 async def test_max_sessions_counts_children_that_are_slow_to_stop(serve, starts, monkeypatch):
@@ -116,6 +119,7 @@ async def test_a_flood_of_list_changes_causes_few_listings_and_the_last_change_s
     for _ in range(60):
         await up.push("notifications/tools/list_changed")
         await client.tool_names()
+        clock.advance(BURST_SECONDS)
     assert len(up.seen("tools/list")) <= 2 * CHANGES_AT_ONCE
     up.tools = [tool("new")]
     await up.push("notifications/tools/list_changed")

@@ -12,15 +12,17 @@ from gateway.approvals.feed import DecisionFeed
 from gateway.auth.open_requests import OpenRequests
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.in_flight import NoRoom, Reservation
 from gateway.frontend.exchange import Exchange
 from gateway.frontend.legacy.methods import LegacyMethods, negotiate
 from gateway.frontend.legacy.session import Session, SessionState
 from gateway.frontend.legacy.sessions import Sessions
-from gateway.http.reply import Reply
+from gateway.http.reply import Reply, unsent
 from gateway.http.throttle import Throttle
 from gateway.protocol import headers as names
 from gateway.protocol import sse, versions
 from gateway.protocol.errors import INVALID_REQUEST, STORE_UNAVAILABLE, Rejection, RpcError
+from gateway.protocol.fields import size_of
 from gateway.protocol.messages import Message, Request, Response, parse_one
 from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
@@ -70,8 +72,9 @@ class LegacyFrontend:
         requests, faults = self._sort(session, body)
         if on_stream:
             for task in self._start(exchange, session, requests, None):
-                task.add_done_callback(partial(_forward, session))
-                self._throttle.hold(exchange.reservation, task)
+                self._throttle.hold(
+                    exchange.reservation, self._calls.spawn(_forward(session, task, exchange.reservation))
+                )
             for fault in faults:
                 session.send(fault)
         if on_stream or not (requests or faults):
@@ -208,9 +211,16 @@ class LegacyFrontend:
         return tasks
 
 
-def _forward(session: Session, task: asyncio.Task[Response]) -> None:
-    if not task.cancelled():
-        session.send(task.result())
+async def _forward(session: Session, task: asyncio.Task[Response], reservation: Reservation) -> None:
+    await asyncio.wait([task])
+    if task.cancelled():
+        return
+    answer = task.result()
+    try:
+        await reservation.add(reservation.lacks(size_of(answer.result or {})))
+    except NoRoom as error:
+        answer = unsent(answer, error)
+    session.send(answer)
 
 
 async def _finish(

@@ -11,7 +11,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.protocol.call import Call, Handler, Result
 from gateway.protocol.errors import INTERNAL_ERROR, NoAnswer, PeerError, RpcError
-from gateway.protocol.fields import Fields, opened, raw, read, without
+from gateway.protocol.fields import Fields, opened, raw, read, size_of, without
 from gateway.protocol.messages import ErrorBody
 from gateway.protocol.tasks import TERMINAL, status_of
 from gateway.upstream.adapters.answers import gather_answers
@@ -53,9 +53,16 @@ async def await_task(
     caller = replace(call.caller, capabilities=call.caller.capabilities.with_tasks())
     named = {"taskId": task.get("taskId", raw(None))}
 
+    last_size = 0
+
     async def request(method: str, **params: object) -> Result:
-        extra = {key: raw(value) for key, value in params.items()}
-        return await send(Call(caller, method, named | extra, reservation=call.reservation))
+        nonlocal last_size
+        if call.reservation is not None:
+            call.reservation.remove(last_size)  # the last answer is done with
+        extra, last_size = {key: raw(value) for key, value in params.items()}, 0
+        result = await send(Call(caller, method, named | extra, reservation=call.reservation))
+        last_size = size_of(result.fields)
+        return result
 
     async def cancel() -> None:
         with suppress(RpcError, UpstreamError):

@@ -94,8 +94,10 @@ class Lists:
         self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
 
-    async def get(self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness) -> Cached:
-        view = self._view(kind, caller, era)
+    async def get(
+        self, kind: ListKind, caller: Caller, era: Era, freshness: Freshness, *, own: bool = False
+    ) -> Cached:
+        view = self._view(kind, caller, era, own=own)
         cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
         age = self._context.clock.now() - cached.fetched_at
         if freshness == "known" and not cached.outdated:
@@ -114,6 +116,9 @@ class Lists:
             cached.announce |= cached.fetch is not None or cached.listing is None
             if view.principal is None and self._view(kind, caller, era).principal is not None:
                 return await self.get(kind, caller, era, freshness)  # it has just turned out to be private
+        if cached.listing is None and freshness == "recent" and self._router.pool.is_lister(view.key):
+            # There was no room for a lister. This is for a real request, so it may start the caller's own.
+            return await self.get(kind, caller, era, freshness, own=True)
         if cached.listing is None and kind not in self._private:
             return self.plain(kind, era)
         return cached

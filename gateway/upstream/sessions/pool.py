@@ -114,11 +114,10 @@ class Pool:
                 self._report("evicted", victim.key.principal)
             self.end(partial(operator.is_, victim), untimely=True)
         elif key not in self._permanent:
-            if key.principal is not None:
-                self._report("refused", key.principal)
+            self._report("refused", key.principal)
             raise Unavailable(f"is busy on all of its {self._capacity} sessions (max_sessions)")
 
-    def _report(self, outcome: WhenFull, principal: str) -> None:
+    def _report(self, outcome: WhenFull, principal: str | None) -> None:
         name = self._context.name
         log.warning(f"session {outcome}", upstream=name, principal=principal, max_sessions=self._capacity)
         self._context.events.full.send(outcome)

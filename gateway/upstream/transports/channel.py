@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import structlog
 
-from gateway.base.in_flight import Reservation
+from gateway.base.in_flight import NoRoom, Reservation
 from gateway.base.principal import Principal
 from gateway.protocol.errors import Rejection
 from gateway.protocol.lines import LineSplitter, Oversized
@@ -15,7 +15,7 @@ from gateway.protocol.messages import Message, Notification, Request, RequestId,
 from gateway.protocol.sse import EventParser
 from gateway.upstream.errors import OutcomeUnknown, SessionLost
 from gateway.upstream.transports.contract import Headers, Peer
-from gateway.upstream.transports.inflow import ArrivingMessage
+from gateway.upstream.transports.inflow import ArrivingMessage, no_room
 
 log = structlog.get_logger()
 
@@ -105,7 +105,10 @@ class Channel(ABC):
             if self.peer is not None:
                 self.peer.receive(self, message, None)
         elif (answer := self._pending.get(message.id)) and not answer.done():
-            self._arriving.finish(self._reservations[message.id])
+            if self._arriving.is_too_much_for(reservation := self._reservations[message.id]):
+                answer.set_exception(no_room(NoRoom()))
+                return
+            self._arriving.finish(reservation)
             answer.set_result(message)
 
     def _unreadable(self, data: Oversized, reason: str) -> None:

@@ -34,6 +34,12 @@ class ArrivingMessage:
             except NoRoom as error:
                 raise no_room(error) from None
 
+    def is_too_much_for(self, call: Reservation | None) -> bool:
+        """On a stream that callers share, one who is past their share must not make the others wait."""
+        if self._reservation is None or call is None or call.principal == self._principal:
+            return False
+        return call.principals_share > 0.5
+
     def finish(self, call: Reservation | None) -> None:
         """From now on it counts as that call's, or not at all."""
         if self._reservation is not None:
