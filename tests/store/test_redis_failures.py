@@ -217,7 +217,7 @@ async def test_a_keys_end_is_restored_even_if_the_older_store_is_read_first(
     await stores[1].epoch()
     server.process.kill()
     server.process.wait()
-    running(server.running())
+    await asyncio.to_thread(running, server.running())  # meanwhile the pools see their connections close
     await witness.poll()
     assert await stores[1].epoch()
     await witness.restore_ends()
