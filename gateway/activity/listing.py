@@ -76,7 +76,7 @@ class _Search:
         async for place, period in self._index.periods(places):
             self._leaves += not period.totals
             self._note(period.parts_with(place, period.totals_for(self._wanted)))
-            for samples in period.samples_for(place, self._wanted).values():
+            for _, samples in period.samples_for(place, self._wanted):
                 self._found += [-sample[0] for sample in samples if sample[0] < self._after]
         heapq.heapify(self._found)
 

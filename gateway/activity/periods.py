@@ -81,15 +81,15 @@ class Period(Struct, array_like=True):
                 self.parts[number] = widened(self.parts.get(number), own)
         return {place.part(number): samples for number, samples in passed_on.items()}
 
-    def samples_for(self, place: Place, wanted: Filter) -> Samples:
-        found = {series: samples for series, samples in self.samples.items() if wanted.admits(series)}
+    def samples_for(self, place: Place, wanted: Filter) -> list[tuple[Series, list[Sample]]]:
+        found = [each for each in self.samples.items() if wanted.admits(each[0])]
         if place.is_within(wanted):
             return found
-        return {
-            series: within
-            for series, samples in found.items()
+        return [
+            (series, within)
+            for series, samples in found
             if (within := [sample for sample in samples if wanted.since <= sample[1] < wanted.until])
-        }
+        ]
 
     def totals_for(self, wanted: Filter) -> dict[Series, Total]:
         return {series: total for series, total in self.totals.items() if wanted.admits(series)}

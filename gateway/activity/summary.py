@@ -94,7 +94,7 @@ class _Tally:
         """Returns the parts that have to be added instead, and whether their durations are still needed."""
         wanted, step = self.wanted, self._step
         bucket = self._counts[place.start // step] if place.start // step == (place.end - 1) // step else None
-        for series, samples in period.samples_for(place, wanted).items():
+        for series, samples in period.samples_for(place, wanted):
             if bucket is not None:
                 bucket[series.outcome] += len(samples)
             else:
