@@ -22,7 +22,7 @@ from tests.servers.identity_provider import IdentityProvider
 from tests.servers.puppet import Puppet
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
-from tests.support.processes import GatewayProcess, RedisServer, sdk_http, sdk_stdio
+from tests.support.processes import GatewayProcess, Proxy, RedisServer, sdk_http, sdk_stdio
 
 ENGINES = ("sqlite", "redis")
 MAX_WORKERS = 12  # each starts servers of its own
@@ -113,6 +113,12 @@ async def http():
 @pytest.fixture
 def puppet(aiohttp_server):
     return lambda *arguments, **options: Puppet(aiohttp_server, *arguments, **options).start()
+
+
+@pytest.fixture
+def proxy(tmp_path):
+    with Proxy(tmp_path).running() as running:
+        yield running
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from gateway.base.errors import RequestError
 from gateway.base.escaping import visible, visible_json
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
-from gateway.catalog.resources import template_fit, uris_in
+from gateway.catalog.resources import template_fit
 from gateway.cli.mcp_clients.importer import Importer
 from gateway.cli.mcp_clients.variables import Respeller, Variables
 from gateway.policy.arguments import parse_arguments
@@ -28,9 +28,11 @@ from gateway.policy.rulebook import Rulebook
 from gateway.protocol.classify import accepts, classify
 from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import from_header, to_header
+from gateway.protocol.lenient import is_broken_response, read_messages
 from gateway.protocol.measure import holds_more_than, nests_deeper_than
-from gateway.protocol.messages import parse, parse_mending
+from gateway.protocol.messages import parse
 from gateway.protocol.sse import EventParser
+from gateway.protocol.uris import uris_in
 from gateway.search.terms import query_terms, terms_of
 from gateway.settings.document import ConfigError, read_document
 from gateway.settings.loader import load_settings
@@ -56,8 +58,9 @@ def stream(data):
 
 def message(data):
     holds_more_than(data, 3)
+    is_broken_response(data)
     with suppress(RpcError):
-        parse_mending(data)
+        read_messages(data)
     with suppress(RpcError, UnicodeDecodeError):
         data.decode()
         body = parse(data)

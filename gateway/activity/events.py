@@ -1,5 +1,7 @@
 """The activity event."""
 
+import random
+import re
 from datetime import datetime
 from typing import Literal
 
@@ -57,6 +59,16 @@ class Event(Struct, kw_only=True):
     arguments: Raw
     facts: Facts | None = None
     owner: str | None = None  # of the principal, if that is an agent
+
+
+def new_id(now: float) -> str:
+    """It starts with the millisecond, so that the event can be found with no index of ids."""
+    return f"evt_{int(now * 1000):011x}{random.getrandbits(52):013x}"
+
+
+def time_in(event_id: str) -> float | None:
+    match = re.fullmatch(r"evt_([0-9a-f]{11})[0-9a-f]{13}", event_id)
+    return int(match[1], 16) / 1000 if match else None
 
 
 def without_arguments(event: Event) -> Event:

@@ -1,7 +1,6 @@
 """Turns a finished `tools/call` into its event."""
 
 import asyncio
-import random
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from msgspec import Raw, Struct, field
 from msgspec.json import decode
 from msgspec.structs import astuple
 
-from gateway.activity.events import LOG, Event, Facts, Outcome, without_arguments
+from gateway.activity.events import LOG, Event, Facts, Outcome, new_id, without_arguments
 from gateway.activity.journal import Journal
 from gateway.base.clock import Clock
 from gateway.base.redaction import MASK, Redactor
@@ -152,7 +151,7 @@ class Recorder:
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
         who = (principal.kind, principal.owner, principal.groups, principal.roles)
         return Event(
-            id=f"evt_{random.getrandbits(96):024x}",
+            id=new_id(now),
             time=datetime.fromtimestamp(now, UTC),
             principal=principal.id,
             credential=principal.credential,

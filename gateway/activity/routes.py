@@ -7,7 +7,7 @@ from typing import Annotated, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.activity.events import Event, Outcome
+from gateway.activity.events import Event, Outcome, time_in
 from gateway.activity.filters import Filter
 from gateway.activity.index import ActivityIndex
 from gateway.activity.listing import newest
@@ -16,6 +16,7 @@ from gateway.api.paging import Limit, Listed, bad_cursor, listed, position_in
 from gateway.api.routes import Route
 from gateway.api.times import moment_in
 from gateway.base.clock import Clock
+from gateway.base.errors import not_found
 from gateway.base.principal import Principal
 from gateway.store.contract import Store
 
@@ -56,9 +57,23 @@ def activity_routes(store: Store, index: ActivityIndex, clock: Clock) -> list[Ro
         """Calls by outcome over time, and latency by tool. `since` is 24h unless it is given."""
         return await summarize(index, _filter(caller, query, query.since or "24h", clock.now()), clock.now())
 
+    async def get_event(caller: Principal, id: str) -> Event:
+        """One event, for an admin, its principal, and that one's owner."""
+        moment, position = time_in(id), None
+        while moment is not None:
+            wanted = Filter(outcomes=frozenset(get_args(Outcome)), since=moment - 0.001, until=moment + 0.002)
+            entries, position = await newest(store, index, wanted, 100, position)
+            for event in (_decode(entry.value) for entry in entries):
+                if event.id == id and (caller.is_admin or caller.id in (event.principal, event.owner)):
+                    return event
+            if position is None:
+                break
+        raise not_found("event")
+
     return [
         Route("GET", "/v1/activity", list_activity),
         Route("GET", "/v1/activity/summary", summarize_activity),
+        Route("GET", "/v1/activity/{id}", get_event),
     ]
 
 

@@ -58,10 +58,15 @@ def refusal_for(record: DecisionRecord) -> Refusal:
     return Refusal("expired", f"The result of {held.id} is no longer kept", advice, **details)
 
 
-def not_sent(record: DecisionRecord, code: RefusalCode, cause: str) -> Refusal:
-    """For an approved call that could not be sent just now."""
+def not_sent(record: DecisionRecord, code: RefusalCode, cause: str, remedy: str | None = None) -> Refusal:
+    """For an approved call that could not be sent just now. `remedy` is for a lasting cause."""
     held = record.decision
-    advice = f'The approval stands. Call action__wait with {{"decision_id": "{held.id}"}} shortly.'
+    collect = f'action__wait with {{"decision_id": "{held.id}"}}'
+    advice = (
+        f"{remedy} The approval stands: after that, call {collect}."
+        if remedy
+        else f"The approval stands. Call {collect} shortly."
+    )
     return Refusal(code, cause, advice, decision_id=held.id)
 
 

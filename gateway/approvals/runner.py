@@ -103,7 +103,7 @@ class Runner:
         except Stale as stale:
             raise refusal_for(await self._voiding.cancel(record, stale)) from None
         except Refusal as refusal:
-            raise not_sent(record, refusal.code, refusal.cause) from None
+            raise not_sent(record, refusal.code, refusal.cause, refusal.advice) from None
         with self._in_flight.reservation(caller.principal.id) as reservation:
             checked.request = replace(checked.request, reservation=reservation)
             reservation.keep_for(self._calls.spawn(self._round(checked, record, original, ended)))
@@ -142,7 +142,7 @@ class Runner:
                 try:
                     revised, stored, outcome = await self._perform(call, record)
                 except Refusal as refusal:
-                    unsent = not_sent(record, refusal.code, refusal.cause)
+                    unsent = not_sent(record, refusal.code, refusal.cause, refusal.advice)
                     restored = replace(
                         record.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
                     )

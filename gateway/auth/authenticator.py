@@ -15,6 +15,7 @@ from gateway.auth.verifiers.static_tokens import StaticTokenVerifier
 from gateway.base.clock import Clock
 from gateway.base.principal import ANONYMOUS
 from gateway.base.sealing import Fingerprints
+from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Auth
 from gateway.store.contract import Store
 
@@ -35,12 +36,14 @@ class _Verified(NamedTuple):
 
 
 class Authenticator:
-    def __init__(self, keys: Keys, fingerprints: Fingerprints, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, keys: Keys, fingerprints: Fingerprints, proxies: Proxies, store: Store, clock: Clock
+    ) -> None:
         self.changes = keys.changes  # also sent for the configuration, and for issuers' signing keys
         self.admits_anonymous = False
         self.verifiers: list[Verifier] = []
         self._api_keys = ApiKeyVerifier(keys, self.changes)
-        self._issued_tokens = IssuedTokenVerifier(fingerprints, self.changes, store, clock)
+        self._issued_tokens = IssuedTokenVerifier(fingerprints, self.changes, proxies, store, clock)
         self._fingerprints = fingerprints
         self._store = store
         self._clock = clock

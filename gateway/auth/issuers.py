@@ -15,6 +15,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.outbound.oauth import ProviderError
+from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Issuer
 from gateway.store.contract import Store
 
@@ -27,9 +28,14 @@ MAX_REMEMBERED = 10_000
 
 class Issuers:
     def __init__(
-        self, settings: Sequence[Issuer], store: Store, clock: Clock, on_new_keys: Callable[[], None]
+        self,
+        settings: Sequence[Issuer],
+        proxies: Proxies,
+        store: Store,
+        clock: Clock,
+        on_new_keys: Callable[[], None],
     ) -> None:
-        self.providers = [Provider(issuer, clock, on_new_keys) for issuer in settings]
+        self.providers = [Provider(issuer, proxies, clock, on_new_keys) for issuer in settings]
         self._store = store
         self._clock = clock
         self._background = Background()

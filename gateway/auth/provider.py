@@ -15,6 +15,7 @@ from gateway.auth.grant import BadCredential
 from gateway.base.background import Background
 from gateway.base.clock import Clock, Timer
 from gateway.outbound.oauth import Metadata, ProviderClient, ProviderError
+from gateway.outbound.proxies import Proxies
 from gateway.outbound.tls import trusting
 from gateway.settings.auth import Issuer
 
@@ -43,7 +44,9 @@ class _Key(Struct, frozen=True):
 
 
 class Provider:
-    def __init__(self, settings: Issuer, clock: Clock, on_new_keys: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Issuer, proxies: Proxies, clock: Clock, on_new_keys: Callable[[], None]
+    ) -> None:
         self._on_new_keys = on_new_keys
         self.settings = settings
         self._clock = clock
@@ -56,7 +59,7 @@ class Provider:
         self._refetch_at = -math.inf
         self._refresh: Timer | None = None
         self._static = settings.secret or (settings.public_key and settings.verifying_key())
-        self.client = ProviderClient(trusting(settings.ca, "auth.jwt.ca") if settings.ca else None)
+        self.client = ProviderClient(trusting(settings.ca, "auth.jwt.ca") if settings.ca else None, proxies)
         if not self._static and not settings.introspection:
             self._start_fetch()
 

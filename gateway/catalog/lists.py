@@ -1,13 +1,15 @@
 """The upstreams' lists as one, and the way from an exposed name back to its upstream."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 
 import structlog
 from cachetools import LRUCache
 from msgspec import Raw
 
 from gateway.base.principal import ANONYMOUS, Principal
+from gateway.catalog.apps import Apps, PageUris
 from gateway.catalog.builtin import BuiltinTools
 from gateway.catalog.target import Target
 from gateway.catalog.visibility import FILTER_SLICE, Visibility
@@ -17,10 +19,11 @@ from gateway.protocol.call import GATEWAY, Caller, Result
 from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.protocol.fields import raw
+from gateway.protocol.fields import opened, raw
+from gateway.protocol.uris import with_uris_changed
 from gateway.settings.model import ListCache
-from gateway.upstream.lists.cache import Freshness
-from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing, ListItem, ListKind
+from gateway.upstream.lists.cache import LOOKS
+from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListItem, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
@@ -28,8 +31,6 @@ from gateway.upstream.server import Upstream
 log = structlog.get_logger()
 
 MAX_MERGED_BYTES = 64 << 20
-# A name that is not in the lists as last seen may have been added since.
-_LOOKS: tuple[Freshness, ...] = ("known", "recent")
 
 
 class Catalog:
@@ -39,11 +40,13 @@ class Catalog:
         upstreams: UpstreamRegistry,
         builtins: BuiltinTools,
         visibility: Visibility,
+        apps: Apps,
         policy: CurrentPolicy,
     ) -> None:
         self.upstreams = upstreams
         self.builtins = builtins
         self.visibility = visibility
+        self.apps = apps
         self._hints = CacheHints(settings.ttl_ms, settings.scope == "private")
         self._policy = policy
         self._merged: LRUCache[object, Raw] = LRUCache(MAX_MERGED_BYTES, lambda items: len(items) + 4096)
@@ -77,9 +80,24 @@ class Catalog:
         builtins = self.builtins.served_at(caller.endpoint) if kind is TOOLS else ()
         own = tuple(bytes(tool.shown_to(caller)) for tool in builtins if tool.is_listed(caller, rulebook))
         judged_as = principal.rights if rulebook.reads_principal else principal.id == ANONYMOUS.id
-        key = (kind, caller.era, caller.endpoint, listings, own, rulebook, judged_as)
+        with_pages = [
+            upstream for upstream, listing in zip(upstreams, listings, strict=True) if listing.pages
+        ]
+        pages = await self.apps.page_uris(caller) if with_pages else PageUris()
+        allowed = {up: await self.apps.allowed_pages(caller, up) for up in with_pages if kind is RESOURCES}
+        key = (
+            kind,
+            caller.era,
+            caller.endpoint,
+            listings,
+            own,
+            rulebook,
+            judged_as,
+            pages.changed,
+            *allowed.values(),
+        )
         if (items := self._merged.get(key)) is None:
-            items = await self._merge(kind, caller, upstreams, listings, own)
+            items = await self._merge(kind, caller, upstreams, listings, own, pages, allowed)
             if len(items) < MAX_MERGED_BYTES / 2:
                 self._merged[key] = items
         varies = self._policy.differs_by_caller or any(tool.personal for tool in builtins)
@@ -95,7 +113,7 @@ class Catalog:
             candidates = [upstream for upstream in fitting if endpoint.serves(upstream.name)]
         else:
             candidates = self.upstreams.serving(endpoint)
-        for freshness in _LOOKS:
+        for freshness in LOOKS:
             listings = {}
             for upstream in candidates:
                 listing = listings[upstream] = (
@@ -108,6 +126,8 @@ class Catalog:
             own = name.partition(SEPARATOR)[2] if prefixed and upstream.prefix else name
             if target := _unlisted(kind, upstream, listings[upstream], own, name if prefixed else None):
                 return target
+        if kind is TOOLS and prefixed and (target := await self.apps.find_tool(caller, name)):
+            return target
         raise RpcError(INVALID_PARAMS, kind.unknown(name))
 
     async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
@@ -126,17 +146,22 @@ class Catalog:
         upstreams: Sequence[Upstream],
         listings: Sequence[Listing],
         own: Sequence[bytes],
+        pages: PageUris,
+        allowed_pages: dict[Upstream, frozenset[str]],
     ) -> Raw:
         rulebook, renamed = self._policy.rulebook, caller.endpoint.prefixed
-        entries, clashes = merge(upstreams, listings)
+        entries, clashes = merge(upstreams, listings, pages.changed if kind is RESOURCES else ())
         items = []
         for number, (upstream, entry) in enumerate(entries, start=1):
             if kind is TOOLS and self.builtins.find(caller, entry.exposed if renamed else entry.name):
                 clashes[upstream.name, entry.name] = "the gateway"
             elif not rulebook.restricts or _is_usable(
-                rulebook, Target(kind, upstream, entry.name, entry), caller.principal
+                rulebook, Target(kind, upstream, entry.name, entry), caller.principal, allowed_pages
             ):
-                items.append(entry.definition(caller.era, renamed=renamed))
+                definition = entry.definition(caller.era, renamed=renamed)
+                if any((upstream.name, uri) in pages.changed for uri in entry.pages):
+                    definition = _with_pages_exposed(definition, kind, partial(pages.exposed, upstream))
+                items.append(definition)
             if rulebook.restricts and number % FILTER_SLICE == 0:
                 await asyncio.sleep(0)
         for (loser, name), winner in clashes.items():
@@ -144,8 +169,18 @@ class Catalog:
         return raw(items + [Raw(definition) for definition in own])
 
 
-def _is_usable(rulebook: Rulebook, target: Target, principal: Principal) -> bool:
-    return rulebook.fresh_plan(target.subject, principal).usable
+def _is_usable(
+    rulebook: Rulebook, target: Target, principal: Principal, allowed_pages: dict[Upstream, frozenset[str]]
+) -> bool:
+    plan = rulebook.fresh_plan(target.subject, principal)
+    return plan.usable or (plan.barred_by is None and target.name in allowed_pages.get(target.upstream, ()))
+
+
+def _with_pages_exposed(definition: Raw, kind: ListKind, expose: Callable[[str], str]) -> Raw:
+    if kind is not TOOLS:
+        return with_uris_changed(definition, expose)
+    fields = opened(definition)
+    return raw(fields | {"_meta": with_uris_changed(fields["_meta"], expose)})
 
 
 def _unlisted(
@@ -162,15 +197,17 @@ def _unlisted(
 
 
 def merge(
-    upstreams: Sequence[Upstream], listings: Sequence[Listing]
+    upstreams: Sequence[Upstream], listings: Sequence[Listing], renamed: Container[tuple[str, str]] = ()
 ) -> tuple[list[tuple[Upstream, ListItem]], dict[tuple[str, str], str]]:
     """The entries in a stable order, and those that lost their name to an earlier upstream:
-    (upstream, name) to the winner."""
+    (upstream, name) to the winner. Those that are `renamed` need not keep theirs."""
     owners: dict[str, str] = {}
     entries, clashes = [], {}
     for upstream, listing in zip(upstreams, listings, strict=True):
         for exposed, entry in listing.by_exposed.items():
-            if (owner := owners.setdefault(exposed, upstream.name)) == upstream.name:
+            if (upstream.name, exposed) in renamed or (
+                owner := owners.setdefault(exposed, upstream.name)
+            ) == upstream.name:
                 entries.append((upstream, entry))
             else:
                 clashes[upstream.name, entry.name] = owner

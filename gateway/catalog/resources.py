@@ -1,40 +1,31 @@
-"""Finds the upstream behind a resource URI. URIs are never rewritten."""
+"""Finds the upstream behind a resource URI. URIs are not rewritten, except as `apps.py` says."""
 
-import asyncio
 import hashlib
 import re
 from contextlib import suppress
-from functools import lru_cache
-from itertools import islice
+from functools import lru_cache, partial
 
 from cachetools import TTLCache
-from msgspec import Raw
+from msgspec.structs import replace
 
 from gateway.base.clock import Clock
-from gateway.catalog.visibility import Visibility
+from gateway.catalog.apps import Apps
+from gateway.catalog.target import Target
 from gateway.protocol.call import Caller, Result
 from gateway.protocol.errors import INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError, quoted
-from gateway.protocol.fields import encode, read, without
+from gateway.protocol.fields import encode, without
+from gateway.protocol.uris import APP_SCHEME, uris_in, with_uris_changed
 from gateway.store.contract import Put, Store, StoreError
-from gateway.upstream.lists.cache import Freshness
-from gateway.upstream.lists.listing import EMPTY, RESOURCES, TEMPLATES, TOOLS, Listing, ListKind
+from gateway.upstream.lists.cache import LOOKS, Freshness
+from gateway.upstream.lists.listing import RESOURCES, TEMPLATES, TOOLS, Listing
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
 HANDOUT_SECONDS = 7 * 86400
-MAX_HANDOUTS_PER_RESULT = 256
 MAX_REMEMBERED = 50_000
 _TABLE = "handouts"
 
-# The value of a key such as "uri", "resourceUri" or "openai/outputTemplate". Starting with a
-# literal keeps the search fast over megabytes, and quotes inside text are escaped, so never match.
-_URI_VALUE = re.compile(rb'"(?:(?<=[uU]ri")|(?<=outputTemplate"))\s*:\s*("(?:[^"\\]|\\.){1,4096}")')
 _EXPRESSION = re.compile(r"\{[^{}]*\}")
-
-
-def uris_in(document: Raw) -> list[str]:
-    matches = islice(_URI_VALUE.finditer(memoryview(document)), MAX_HANDOUTS_PER_RESULT)
-    return [uri for match in matches if (uri := read(Raw(match[1]), str))]
 
 
 def template_fit(template: str, uri: str) -> int:
@@ -62,54 +53,54 @@ def _named_by_tools(tools: Listing) -> frozenset[str]:
 
 
 class ResourceRoutes:
-    def __init__(
-        self, upstreams: UpstreamRegistry, visibility: Visibility, store: Store, clock: Clock
-    ) -> None:
+    def __init__(self, upstreams: UpstreamRegistry, apps: Apps, store: Store, clock: Clock) -> None:
         self._upstreams = upstreams
-        self._visibility = visibility
+        self._apps = apps
         self._store = store
         self._clock = clock
         self._stored: TTLCache[str, str] = TTLCache(MAX_REMEMBERED, HANDOUT_SECONDS / 7, clock.now)
 
-    async def find(self, caller: Caller, uri: str) -> Upstream:
+    async def find(self, caller: Caller, uri: str) -> Target:
         upstreams = self._upstreams.serving(caller.endpoint)
         if len(upstreams) == 1:
             await upstreams[0].health.settled()
-            return upstreams[0]
-        if upstream := await self._claimant(caller, uri, "known") or await self._claimant(
-            caller, uri, "recent"
-        ):
-            return upstream
+            return Target(RESOURCES, upstreams[0], uri)
+        for freshness in LOOKS:
+            if uri.startswith(APP_SCHEME) and (
+                page := (await self._apps.page_uris(caller, freshness)).find(uri)
+            ):
+                return page
+            if upstream := await self._claimant(caller, uri, freshness):
+                return Target(RESOURCES, upstream, uri)
         serving = [upstream for upstream in upstreams if "resources" in upstream.offer(caller).features]
         if len(serving) == 1:
-            return serving[0]
+            return Target(RESOURCES, serving[0], uri)
         raise resource_not_found(caller, uri)
 
-    async def note(self, caller: Caller, upstream: Upstream, result: Result) -> None:
-        """Remember who handed out the URIs in a result, for this principal alone."""
+    async def hand_out(self, caller: Caller, upstream: Upstream, result: Result) -> Result:
+        """Remembers whose the URIs in a result are, for this principal alone, and gives its pages the URIs
+        that they have on the caller's endpoint."""
         if len(self._upstreams.by_name) == 1 or "resources" not in upstream.offer(caller).features:
-            return
+            return result
         # Structured output is a tool's own data, in which a "uri" can be anything.
-        searched = without(result.fields, "structuredContent").values()
-        keys = {_key(caller, uri) for value in searched for uri in uris_in(value)}
-        if new := [key for key in keys if self._stored.get(key) != upstream.name]:
+        searched = without(result.fields, "structuredContent")
+        uris = {uri for value in searched.values() for uri in uris_in(value)}
+        if any(uri.startswith(APP_SCHEME) for uri in uris):
+            expose = partial((await self._apps.page_uris(caller)).exposed, upstream)
+            if uris != (uris := set(map(expose, uris))):
+                changed = {key: with_uris_changed(value, expose) for key, value in searched.items()}
+                result = replace(result, fields=result.fields | changed)
+        if new := [key for uri in uris if self._stored.get(key := _key(caller, uri)) != upstream.name]:
             expires = self._clock.now() + HANDOUT_SECONDS
             with suppress(StoreError):  # the call has run, and its result matters more
                 await self._store.commit(
                     [Put(_TABLE, k, upstream.name.encode(), expires=expires) for k in new]
                 )
                 self._stored.update(dict.fromkeys(new, upstream.name))
+        return result
 
     async def _claimant(self, caller: Caller, uri: str, freshness: Freshness) -> Upstream | None:
-        async def listings(kind: ListKind) -> list[tuple[Upstream, Listing]]:
-            upstreams = self._upstreams.serving(caller.endpoint)
-            found = await asyncio.gather(
-                *(self._visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
-            )
-            return [
-                (upstream, cached.listing or EMPTY) for upstream, cached in zip(upstreams, found, strict=True)
-            ]
-
+        listings = partial(self._apps.listings, caller=caller, freshness=freshness)
         for upstream, listing in await listings(RESOURCES):
             if uri in listing.by_name:
                 return upstream

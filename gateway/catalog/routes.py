@@ -13,6 +13,7 @@ from gateway.api.routes import Route
 from gateway.base.errors import not_found
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
+from gateway.catalog.apps import app_tools
 from gateway.catalog.lists import merge
 from gateway.catalog.target import Target
 from gateway.policy.current import CurrentPolicy
@@ -38,8 +39,10 @@ class UpstreamStatus(Struct):
     health: State
     last_error: str | None
     last_error_at: datetime | None
+    last_output: list[str]  # of a child, up to that error
     tools: list[str]  # as exposed to a client with no capabilities
     withheld: list[Withheld]
+    warnings: list[str]
 
 
 class ToolSummary(Struct):
@@ -72,19 +75,38 @@ async def survey(
     own = [Target(TOOLS, upstream, entry.name, entry) for owner, entry in entries if owner is upstream]
     shown = [tool for tool in own if caller.is_admin or policy.rulebook.plan(tool.subject, caller).usable]
     health = upstream.health
-    error = health.last_error if caller.is_admin else None
+    error, error_at = (caller.is_admin and health.last_failure) or (None, 0)
+    output = "\n".join(error.output if error else ())  # masked as one text, since a key has several lines
     status = UpstreamStatus(
         id=upstream.name,
         name=upstream.name,
         transport=upstream.dialer.kind,
         era="both" if len(health.offers) > 1 else next(iter(health.offers), None),
         health=health.state,
-        last_error=error and redactor.text(f"The server {error}"),
-        last_error_at=datetime.fromtimestamp(health.last_error_at or 0, UTC) if error else None,
+        last_error=redactor.text(error.explanation) if error else None,
+        last_error_at=datetime.fromtimestamp(error_at, UTC) if error else None,
+        last_output=redactor.text(output, 2 * len(output)).split("\n") if output else [],
         tools=[tool.entry.exposed for tool in shown if tool.entry],
         withheld=[Withheld(name, reason) for name, reason in withheld.items()],
+        warnings=list(map(redactor.text, _warnings(upstreams, upstream))) if caller.is_admin else [],
     )
     return status, shown
+
+
+def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
+    """By the lists as last seen."""
+    warnings, own = upstream.warnings(), upstream.known_tools()
+    if not own.pages:
+        return warnings
+    listings = [(each, each.known_tools()) for each in upstreams.by_name.values()]
+    if shared := [
+        name for name in own.by_name if len(app_tools(listings, name)) > 1 and own.by_name[name].for_apps
+    ]:
+        warnings.append(
+            f"Another server with an app also has {', '.join(shared[:10])}, so its own app can call "
+            "those only at this upstream's own endpoint"
+        )
+    return warnings
 
 
 def upstream_routes(upstreams: UpstreamRegistry, policy: CurrentPolicy, redactor: Redactor) -> list[Route]:

@@ -51,6 +51,4 @@ class Target(Struct, frozen=True):
         ):
             raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
         if self.status == "unknown":
-            raise self.upstream.refusal(
-                self.upstream.health.unavailable(f"has not listed its {self.kind.field} yet")
-            )
+            raise self.upstream.refusal(self.upstream.health.unavailable(self.kind.field))

@@ -24,7 +24,7 @@ class UpstreamTool(Struct, frozen=True):
 
     async def require_up(self) -> None:
         await self.upstream.health.settled()
-        if self.upstream.health.state == "down":
+        if self.upstream.health.unreachable:
             raise self._refusal(self.upstream.health.unavailable())
 
     async def listed_since(self, caller: Caller, since: float, *, own: bool) -> Target | None:
@@ -51,7 +51,7 @@ class UpstreamTool(Struct, frozen=True):
         return Target(TOOLS, self.upstream, self.name, item, "callable" if item or forwarded else "withheld")
 
     def _refusal(self, error: Unavailable) -> Refusal:
-        return Refusal("upstream_unavailable", f"The server '{self.upstream.name}' {error}")
+        return Refusal("upstream_unavailable", f"The server '{self.upstream.name}' {error}", error.advice)
 
 
 class UpstreamTools:

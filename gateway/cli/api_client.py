@@ -23,6 +23,7 @@ from gateway.cli.failures import one_line_errors
 from gateway.cluster.upgrade import upgrade_store
 from gateway.http.errors import HttpError
 from gateway.settings.loader import load_server, load_settings
+from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
 from gateway.telemetry.logs import logging_to_stderr
@@ -59,16 +60,28 @@ class Client:
 
 
 def run(access: GatewayAccess, work: Callable[[Client], Awaitable[T]]) -> T:
-    """A command that can work on the store does so if it names a configuration file, or has no key."""
-
     async def main() -> T:
         async with AsyncExitStack() as stack:
-            if access.on_store and (access.config or not (access.url or access.key)):
-                return await work(await _on_store(stack, access))
-            return await work(await _over_http(stack, access))
+            return await work(await connect(stack, access))
 
     with one_line_errors():
         return asyncio.run(main())
+
+
+async def connect(stack: AsyncExitStack, access: GatewayAccess) -> Client:
+    return await (_on_store if _uses_store(access) else _over_http)(stack, access)
+
+
+def has_source(access: GatewayAccess, settings: Settings | None) -> bool:
+    """Whether there is a gateway to ask, or a store that exists already."""
+    if not _uses_store(access):
+        return access.key is not None
+    return settings is not None and ((path := sqlite_path(settings.store)) is None or path.exists())
+
+
+def _uses_store(access: GatewayAccess) -> bool:
+    """A command that can work on the store does so if it names a configuration file, or has no key."""
+    return access.on_store and bool(access.config or not (access.url or access.key))
 
 
 async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:

@@ -1,5 +1,6 @@
 """What every feature stands on: the settings, the store, the gateway's secret and its other processes."""
 
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from gateway.base.sealing import Fingerprints, Sealer
 from gateway.cluster.relay import Relay
 from gateway.cluster.upgrade import upgrade_store
 from gateway.features.feature import Feature, Job
+from gateway.outbound.proxies import Proxies, ignored_variables
 from gateway.protocol.fields import raw
 from gateway.settings.model import Settings
 from gateway.store.contract import Store, StoreError
@@ -44,6 +46,7 @@ class Core(Feature):
     sealer: Sealer
     fingerprints: Fingerprints
     redactor: Redactor
+    proxies: Proxies
     server_info: Raw
     background: Background = field(default_factory=Background)
     calls: Background = field(default_factory=Background)  # those that no HTTP request here is waiting for
@@ -68,6 +71,9 @@ class Core(Feature):
 
 
 async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> Core:
+    proxies = Proxies.of(settings.proxy, os.environ)
+    if warning := ignored_variables(settings.proxy, os.environ):
+        log.warning("no proxy is used", reason=warning)
     store = await open_store(settings.store, clock)
     stack.push_async_callback(store.close)
     try:
@@ -97,7 +103,8 @@ async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> 
         secret=secret,
         sealer=Sealer(secret, clock),
         fingerprints=Fingerprints(secret),
-        redactor=Redactor(settings.secrets()),
+        redactor=Redactor([*settings.secrets(), *proxies.secrets()]),
+        proxies=proxies,
         server_info=raw({"name": settings.server.name, "version": __version__}),
     )
     core.jobs += [core.housekeeping(store.sweep), core.rollbacks.watch_forever]

@@ -36,6 +36,7 @@ class Gateway:
         self.auth = auth
         self.policy = policy.current
         self.catalog = mcp.catalog
+        self.resources = mcp.resources
         self.arriving = ArrivingBodies()
         self.site = build_site(
             core.settings,

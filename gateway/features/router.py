@@ -6,6 +6,7 @@ from gateway.base.lockstep import in_lockstep
 from gateway.catalog.builtin import BuiltinTools
 from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
+from gateway.catalog.resources import ResourceRoutes
 from gateway.features.activity import ActivityFeature
 from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
@@ -25,6 +26,7 @@ class RouterFeature(Feature):
     router: Router
     tool_calls: ToolCalls
     catalog: Catalog
+    resources: ResourceRoutes
     composer: Instructions
 
 
@@ -42,7 +44,12 @@ async def open_router(
     """`offered` has the tools and instructions of all other features."""
     registry, content, resources = upstreams.registry, upstreams.content, upstreams.resources
     catalog = Catalog(
-        core.settings.list_cache, registry, BuiltinTools(offered.tools), upstreams.visibility, policy.current
+        core.settings.list_cache,
+        registry,
+        BuiltinTools(offered.tools),
+        upstreams.visibility,
+        upstreams.apps,
+        policy.current,
     )
     # The two added here only pause, for speed.
     steps = [in_lockstep(pass_on, and_after=True), *admit, in_lockstep(pass_on), *execute]
@@ -65,5 +72,6 @@ async def open_router(
         router=router,
         tool_calls=tool_calls,
         catalog=catalog,
+        resources=resources,
         composer=composer,
     )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from gateway.catalog.apps import Apps
 from gateway.catalog.changes import Changes
 from gateway.catalog.resources import ResourceRoutes
 from gateway.catalog.routes import upstream_routes
@@ -32,6 +33,7 @@ class UpstreamsFeature(Feature):
     registry: UpstreamRegistry
     changes: Changes
     visibility: Visibility
+    apps: Apps
     resources: ResourceRoutes
     tasks: TaskStore
     content: ContentFilters
@@ -59,6 +61,7 @@ async def open_upstreams(
             session_timeout=settings.sessions.timeout,
             announce=partial(content.announce, changes.announce),
             signer=signer,
+            proxies=core.proxies,
             fingerprints=core.fingerprints,
             on_tools_fetched=changes.tools_changed.send,
             on_full=telemetry.metrics.count_full,
@@ -73,7 +76,8 @@ async def open_upstreams(
     core.stack.push_async_callback(core.relay.close)
     registry.use(settings.upstreams)
     visibility, tasks = Visibility(policy.current), TaskStore(store, clock)
-    resources = ResourceRoutes(registry, visibility, store, clock)
+    apps = Apps(registry, visibility, policy.current)
+    resources = ResourceRoutes(registry, apps, store, clock)
     forwarder = Forwarder(content, RequestStates(core.sealer), tasks, resources)
     return UpstreamsFeature(
         routes=upstream_routes(registry, policy.current, core.redactor),
@@ -84,6 +88,7 @@ async def open_upstreams(
         registry=registry,
         changes=changes,
         visibility=visibility,
+        apps=apps,
         resources=resources,
         tasks=tasks,
         content=content,

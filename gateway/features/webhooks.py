@@ -40,7 +40,7 @@ async def open_webhooks(core: Core, upstreams: UpstreamsFeature) -> WebhooksFeat
     await handlers.refresh()
     handlers.changed.connect(upstreams.changes.builtins_changed)
     triggers = Triggers(handlers, core.settings.activity.retention, store, clock)
-    sender = Sender(settings, core.redactor, clock)
+    sender = Sender(settings, core.proxies, resolve_name, core.redactor, clock)
     dispatcher = Dispatcher(settings, handlers, triggers, sender, core.settings.server.base_url, store, clock)
     core.stack.push_async_callback(dispatcher.close)
     routes = [

@@ -29,7 +29,7 @@ RECHECK_SECONDS = 0.5
 MAX_PLAIN_BYTES = 64 << 10  # the kernel takes this much at once
 SLICE_BYTES = 256 << 10  # more is written in slices, since each write is copied on its way out
 
-_STREAM_HEADERS = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_STREAM_HEADERS = {"Content-Type": sse.RESPONSE_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _JSON_HEADERS = {"Content-Type": "application/json"}
 
 

@@ -45,7 +45,27 @@ def check_address(text: str, https: bool, allowed: Networks) -> None:
         raise ForbiddenDestination
 
 
-async def check_url(text: str, allowed: Networks, resolve: Resolve) -> None:
+async def allowed_addresses(
+    url: URL, allowed: Networks, resolve: Resolve, *, may_be_unknown: bool = False
+) -> list[str]:
+    """Raises OSError unless all of them are allowed. Behind a proxy, public names often resolve only
+    there: `may_be_unknown` lets such a name pass, over HTTPS."""
+    https = url.scheme == "https"
+    if not https and not allowed:
+        raise ForbiddenDestination
+    try:
+        async with asyncio.timeout(RESOLVE_SECONDS):
+            addresses = await resolve(url.raw_host or "")
+    except OSError:
+        if https and may_be_unknown:
+            return []
+        raise
+    for address in addresses:
+        check_address(address, https, allowed)
+    return addresses
+
+
+async def check_url(text: str, allowed: Networks, resolve: Resolve, *, may_be_unknown: bool = False) -> None:
     """Raises ValueError, completing "The url ...". A name can change, so each connection is checked too."""
     try:
         url = URL(text)
@@ -57,11 +77,7 @@ async def check_url(text: str, allowed: Networks, resolve: Resolve) -> None:
     if url.user is not None or url.password is not None:
         raise ValueError("must have no user name or password")
     try:
-        if url.scheme == "http" and not allowed:
-            raise ForbiddenDestination
-        async with asyncio.timeout(RESOLVE_SECONDS):
-            for address in await resolve(url.raw_host or ""):
-                check_address(address, url.scheme == "https", allowed)
+        await allowed_addresses(url, allowed, resolve, may_be_unknown=may_be_unknown)
     except (OSError, UnicodeError):
         raise ValueError(f"must resolve, and {ForbiddenDestination().strerror}") from None
 

@@ -8,8 +8,9 @@ from urllib.parse import urlencode
 import aiohttp
 import msgspec
 from msgspec import Struct
-from yarl import URL
 
+from gateway.outbound.proxies import Proxies, proxy_fault
+from gateway.outbound.urls import as_written
 from gateway.settings.auth import OAuthClient
 from gateway.settings.section import is_protected
 
@@ -21,6 +22,10 @@ MAX_ANSWER_BYTES = 1 << 20
 
 class ProviderError(Exception):
     """Completes the sentence "The provider ...", and holds no secret."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Metadata(Struct, frozen=True):
@@ -36,7 +41,8 @@ class _Fault(Struct):
 
 
 class ProviderClient:
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, tls: ssl.SSLContext | None, proxies: Proxies) -> None:
+        self._proxies = proxies
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS, ssl=tls or True, keepalive_timeout=3),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -49,7 +55,7 @@ class ProviderClient:
 
     async def discover(self, issuer: str) -> Metadata:
         """OpenID Connect Discovery, then RFC 8414."""
-        url = URL(issuer)
+        url = as_written(issuer)
         path = url.raw_path.rstrip("/")
         failure = None
         for place in (
@@ -83,9 +89,10 @@ class ProviderClient:
 
     async def _request(self, method: str, url: str, kind: type[T], **options: Any) -> T:
         try:
-            if not is_protected(URL(url)):
+            if not is_protected(target := as_written(url)):
                 raise ProviderError("names an endpoint that is not HTTPS")
-            async with self._session.request(method, url, allow_redirects=False, **options) as response:
+            options |= {"allow_redirects": False, "proxy": self._proxies.for_url(target)}
+            async with self._session.request(method, target, **options) as response:
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     if len(body := body + chunk) > MAX_ANSWER_BYTES:
@@ -93,7 +100,9 @@ class ProviderClient:
         except aiohttp.ClientConnectorCertificateError as error:
             raise ProviderError("has a TLS certificate that is not trusted") from error
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise ProviderError(f"cannot be reached ({type(error).__name__})") from error
+            raise ProviderError(
+                f"cannot be reached ({proxy_fault(error) or type(error).__name__})"
+            ) from error
         try:
             if response.status == 200:
                 return msgspec.json.decode(body, type=kind, strict=False)
@@ -101,4 +110,4 @@ class ProviderClient:
         except (ValueError, RecursionError):
             code = "not in the expected form" if response.status == 200 else ""
         said = f", {code}" if code and len(code) < 40 and code.isprintable() else ""
-        raise ProviderError(f"answered HTTP {response.status}{said}")
+        raise ProviderError(f"answered HTTP {response.status}{said}", response.status)

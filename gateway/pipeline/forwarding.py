@@ -47,8 +47,7 @@ class Forwarder:
                 raise upstream.refusal(
                     OutcomeUnknown("started a task that the gateway could not store")
                 ) from None
-        await self._resources.note(call.caller, upstream, result)
-        return result
+        return await self._resources.hand_out(call.caller, upstream, result)
 
     def _sealed(self, call: Call, target: Target, result: Result) -> Result:
         for request in opened(result.fields.get("inputRequests")).values():

@@ -5,21 +5,20 @@ import re
 from collections.abc import Callable
 
 import structlog
-from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.base.principal import Principal
 from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
 from gateway.catalog.resources import ResourceRoutes, resource_not_found
 from gateway.catalog.target import Target
 from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.forwarding import Forwarder
+from gateway.pipeline.resource_access import Page, ReadableUpdates, may_read
 from gateway.pipeline.task_methods import TASK_METHODS, TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.arguments import over_arguments
 from gateway.policy.current import CurrentPolicy
-from gateway.policy.plan import Subject, denial
+from gateway.policy.plan import denial
 from gateway.protocol.call import (
     Call,
     Caller,
@@ -34,47 +33,30 @@ from gateway.protocol.capabilities import CacheHints, Offer
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
+    METHOD_NOT_FOUND,
     STORE_UNAVAILABLE,
     Denied,
     NoAnswer,
+    PeerError,
     Refusal,
     RpcError,
     method_not_found,
 )
 from gateway.protocol.fields import Fields, fields_of, raw, read, require
-from gateway.protocol.messages import Notification
+from gateway.protocol.uris import APP_SCHEME
 from gateway.store.contract import StoreError
-from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES
+from gateway.upstream.lists.listing import KINDS, PROMPTS
 from gateway.upstream.server import Upstream
 
 log = structlog.get_logger()
 
 _LISTS = {kind.method: kind for kind in KINDS}
+_NO_COMPLETIONS = Result(fields_of(completion={"values": []}))
 # No method of these families is ever taken for an extension's, however it is spelled.
 _CORE = re.compile(
     r"(initialize|ping|server|tools|prompts|resources|completion|logging|subscriptions|tasks|notifications"
     r"|sampling|elicitation|roots)(/|$)"
 )
-
-
-class _ReadableUpdates(Struct, frozen=True):
-    """Policy may change under a subscription, and an update may name a part of the resource that it denies.
-    Those for one listener are equal, so an update that fits two of its subscriptions is still sent once."""
-
-    policy: CurrentPolicy
-    upstream: str
-    principal: Principal
-    notify: Notify
-
-    def __call__(self, notification: Notification) -> None:
-        uri = read(notification.params.get("uri"), str)
-        if uri is None or _may_read(self.policy, self.principal, self.upstream, uri):
-            self.notify(notification)
-
-
-def _may_read(policy: CurrentPolicy, principal: Principal, upstream: str, uri: str) -> bool:
-    subject = Subject("resources", uri, upstream, listed=False)
-    return policy.rulebook.plan(subject, principal).verdict({}).effect == "allow"
 
 
 class Router:
@@ -153,12 +135,14 @@ class Router:
     async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         """Subscribe to a resource. Returns, once its upstream has agreed, the function that undoes it."""
         try:
-            upstream = (await self._resource(caller, uri)).upstream
+            target = await self._resource(caller, uri)
+            upstream, page = target.upstream, None
+            if uri.startswith(APP_SCHEME):
+                page = Page(target.name, uri, await self._catalog.apps.tools_showing(caller, target))
             if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
                 raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
-            return await self._content.watch(
-                upstream, caller, uri, _ReadableUpdates(self._policy, upstream.name, caller.principal, notify)
-            )
+            updates = ReadableUpdates(self._policy, upstream.name, caller.principal, notify, page)
+            return await self._content.watch(upstream, caller, target.name, updates)
         except Exception as error:
             raise as_rpc_error(error) from None
 
@@ -195,8 +179,9 @@ class Router:
         return target
 
     async def _resource(self, caller: Caller, uri: str) -> Target:
-        target = Target(RESOURCES, await self._resources.find(caller, uri), uri)
-        if not _may_read(self._policy, caller.principal, target.upstream.name, uri):
+        target = await self._resources.find(caller, uri)
+        shown_by = await self._catalog.apps.tools_showing(caller, target)
+        if not may_read(self._policy, caller.principal, target.upstream.name, target.name, shown_by):
             raise resource_not_found(caller, uri)
         return target
 
@@ -220,6 +205,7 @@ class Router:
         if not CacheHints.of(fields).private and (
             target.upstream.credentials.per_principal
             or self._policy.rulebook.differs_by_principal(target.subject)
+            or (target.name.startswith(APP_SCHEME) and self._policy.rulebook.default == "deny")
         ):
             fields["cacheScope"] = raw("private")
         return Result(fields)
@@ -238,8 +224,13 @@ class Router:
         else:
             raise RpcError(INVALID_PARAMS, "The type of 'ref' must be ref/prompt or ref/resource")
         if "completions" not in target.upstream.offer(call.caller).features:
-            return Result(fields_of(completion={"values": []}))  # another upstream is why it was advertised
-        return await self._content.call(target.upstream, call, target.subject)
+            return _NO_COMPLETIONS  # another upstream is why it was advertised
+        try:
+            return await self._content.call(target.upstream, call, target.subject)
+        except PeerError as error:
+            if error.code != METHOD_NOT_FOUND:
+                raise
+            return _NO_COMPLETIONS  # it is of a revision in which a server could not say
 
     async def _extension(self, call: Call) -> Result:
         """An extension's own method can only be routed where a single upstream declares extensions.

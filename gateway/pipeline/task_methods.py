@@ -59,7 +59,7 @@ class TaskMethods:
         onward = replace(call, caller=creator, params=call.params | {"taskId": task.upstream_id})
         result = await self._content.call(upstream, onward, task.subject)
         if status_of(result.fields) in TERMINAL:
-            await self._resources.note(call.caller, upstream, result)
+            result = await self._resources.hand_out(call.caller, upstream, result)
             with suppress(StoreError):
                 await self._tasks.mark_ended(task_id)
         return Result(result.fields | named if "taskId" in result.fields else result.fields, boxed=task.boxed)

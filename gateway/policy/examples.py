@@ -30,6 +30,7 @@ class Explanation(Struct):
     reason: str | None
     listed: bool  # whether this principal sees it at all
     rules: list[Considered]
+    unevaluated: str | None = None  # if a condition that could not be evaluated is the cause
 
 
 def subject_of(category: Category, name: str, hints: Hints, upstream: str | None = None) -> Subject:
@@ -48,7 +49,11 @@ def explain(rulebook: Rulebook, example: Example) -> Explanation:
     plan = rulebook.fresh_plan(
         subject_of(category, name, hints, example.upstream), example.principal.as_principal()
     )
-    arguments = parse_arguments(msgspec.json.encode(example.args))
+    return explain_plan(rulebook, plan, parse_arguments(msgspec.json.encode(example.args)))
+
+
+def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments) -> Explanation:
+    category, name = plan.subject.category, plan.subject.name
     verdict, outcomes = plan.verdict(arguments), dict(plan.outcomes(arguments))
     considered, reached = [], True
     for rule in rulebook.rules:
@@ -79,6 +84,7 @@ def explain(rulebook: Rulebook, example: Example) -> Explanation:
         decisive.reason if decisive else None,
         plan.usable,
         considered,
+        verdict.doubt,
     )
 
 

@@ -32,6 +32,14 @@ class Verdict(Struct, frozen=True):
     effect: Effect
     rule: Rule | None = None  # None: the default
     unevaluated: str | None = None  # why its condition could not be evaluated, if that is why it matched
+    # For a denial: an earlier `allow` rule that could not be evaluated, and why.
+    passed_over: tuple[str, str] | None = None
+
+    @property
+    def doubt(self) -> str | None:
+        """Set if a condition that could not be evaluated is what led to it."""
+        cause = (self.rule.name, self.unevaluated) if self.rule and self.unevaluated else self.passed_over
+        return cause and f"The policy rule '{cause[0]}' could not read the arguments ({cause[1]})"
 
 
 class Plan(Struct, frozen=True, eq=False, weakref=True):
@@ -66,30 +74,35 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
     def settle(self, outcomes: Iterator[tuple[Rule, bool | Unknown]]) -> Verdict:
         """The first match wins. A condition that cannot be evaluated fails closed: deny matches,
         allow does not, and approve does unless a later deny does."""
-        found = None
+        found = passed_over = None
         for rule, outcome in outcomes:
             doubt = outcome.why if isinstance(outcome, Unknown) else None
+            if doubt and rule.effect == "allow" and not found:
+                passed_over = passed_over or (rule.name, doubt)
             if outcome is False or (doubt and rule.effect == "allow") or (found and rule.effect != "deny"):
                 continue
             found = Verdict(rule.effect, rule, doubt)
             if doubt is None or rule.effect == "deny":
                 break
         found = found or Verdict(self.default)
+        if passed_over and found.effect == "deny":
+            found = replace(found, passed_over=passed_over)
         return replace(found, effect="deny") if self.anonymous and found.effect == "approve" else found
 
 
 def denial(verdict: Verdict) -> Refusal:
+    """A condition that could not be evaluated comes first: the rule's own reason may well not apply."""
     rule = verdict.rule
+    details: dict[str, Any] = {"rule": rule.name} if rule else {}
+    if verdict.doubt:
+        advice = "It did not run. If the arguments were mistaken, correct them; otherwise tell the user."
+        return Refusal("denied", f"{verdict.doubt}, so the call is denied", advice, **details)
     if rule is None:
         return Refusal("denied", "No rule of the gateway's policy allows this call")
     cause = f"The policy rule '{rule.name}' denies this call"
     if rule.effect == "approve":
         cause = "This call needs a person's approval, which a caller without a credential cannot ask for"
-    cause += f": {rule.reason.rstrip('. ')}" if rule.reason else ""
-    if verdict.unevaluated is None:
-        return Refusal("denied", cause, rule=rule.name)
-    advice = f"The rule could not read the arguments ({verdict.unevaluated}); check them."
-    return Refusal("denied", cause, advice, rule=rule.name)
+    return Refusal("denied", cause + (f": {rule.reason.rstrip('. ')}" if rule.reason else ""), **details)
 
 
 def principal_facts(principal: Principal) -> dict[str, Any]:

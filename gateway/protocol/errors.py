@@ -79,6 +79,7 @@ class Refusal(Exception):
         super().__init__(cause)
         self.code = code
         self.cause = cause
+        self.advice = advice  # unless it is the usual for the code
         self.text = f"{cause}. {advice or _ADVICE[code]}"
         self.details = {"code": code, **details}
 

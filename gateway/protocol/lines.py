@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 # Enough of either end of a JSON-RPC message to find its id.
-_EDGE_BYTES = 256
+EDGE_BYTES = 256
 
 
 class Oversized(Struct, frozen=True):
@@ -13,7 +13,7 @@ class Oversized(Struct, frozen=True):
 
     @classmethod
     def of(cls, data: bytes | bytearray) -> "Oversized":
-        return cls(bytes(data[:_EDGE_BYTES] + data[-_EDGE_BYTES:]))
+        return cls(bytes(data[:EDGE_BYTES] + data[-EDGE_BYTES:]))
 
 
 class LineSplitter:
@@ -57,4 +57,4 @@ class LineSplitter:
         self._partial += piece
         if self._overflowed or len(self._partial) > self._limit:
             self._overflowed = True
-            del self._partial[_EDGE_BYTES:-_EDGE_BYTES]
+            del self._partial[EDGE_BYTES:-EDGE_BYTES]

@@ -1,6 +1,5 @@
 """JSON-RPC messages, and the way from bytes to them."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -69,8 +68,6 @@ class _Envelope(Struct):
     error: ErrorBody | None = None
 
 
-_HIGH, _LOW = rb"[dD][89abAB]..", rb"[dD][c-fC-F].."
-_LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 _decode = msgspec.json.Decoder(_Envelope | list[Raw]).decode
 
 
@@ -92,18 +89,6 @@ def parse_one(data: bytes | bytearray | Raw) -> Message:
     if isinstance(message, list):
         raise Rejection(INVALID_REQUEST, "Not a JSON-RPC message: expected an object, got an array")
     return message
-
-
-def parse_mending(data: bytes | bytearray) -> Message:
-    """For a server's message. JavaScript writes half a surrogate pair when it cuts text inside an
-    emoji; that one character is lost, rather than a result whose tool has already run."""
-    try:
-        return parse_one(data)
-    except Rejection:
-        mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c"))
-        if not count:
-            raise
-    return parse_one(mended)
 
 
 def _message(envelope: _Envelope) -> Message:

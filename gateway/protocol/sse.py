@@ -9,6 +9,9 @@ from gateway.protocol.messages import one_line
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"
+# Python's `requests` takes text with no charset for Latin-1, and ends a line at each of these.
+RESPONSE_TYPE = f"{CONTENT_TYPE}; charset=utf-8"
+_OTHER_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -17,7 +20,11 @@ def event(name: bytes, line: bytes) -> bytes:
 
 
 def frame(message: Any) -> bytes:
-    return event(b"message", one_line(message))
+    line = one_line(message)
+    if not line.isascii():
+        for character, escaped in _OTHER_LINE_BREAKS.items():
+            line = line.replace(character, escaped)
+    return event(b"message", line)
 
 
 class SseEvent(Struct, frozen=True):
@@ -63,6 +70,12 @@ class EventParser:
                     self.last_id = self._id or None
                 self._name, self._id, self._data = "", None, None
             self._started = True
+        return events
+
+    def finish(self) -> list[SseEvent]:
+        """The event that the stream ended in. It may be cut short, so `last_id` stays as it is."""
+        last_id, events = self.last_id, self.feed(b"\n\n\n")
+        self.last_id = last_id
         return events
 
     def _field(self, line: bytearray) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -17,7 +17,7 @@ _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, 5.6.2
 _INCIDENTAL_KEYS = ("name", "icons", "execution", "_meta")
 _SET_KEYWORDS = ("enum", "required", "type")
 MAX_DESCRIPTION = 4000
-_HINT_KEYS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
+HINT_KEYS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
 
 class _Schema(Struct, rename="camel"):
@@ -45,6 +45,16 @@ class _Schema(Struct, rename="camel"):
     if_: "_Schema | bool" = field(default=True, name="if")
     then: "_Schema | bool" = True
     else_: "_Schema | bool" = field(default=True, name="else")
+
+
+_BY_NAME = frozenset({"properties", "patternProperties", "dependentSchemas", "definitions", "$defs"})
+_NESTING = frozenset(_Schema.__struct_encode_fields__) - {
+    "type",
+    "required",
+    "enum",
+    "description",
+    "x-mcp-header",
+}
 
 
 class _Execution(Struct, rename="camel"):
@@ -79,7 +89,7 @@ class Hints(Struct, frozen=True, array_like=True):
         )
 
     def as_annotations(self) -> dict[str, bool]:
-        return dict(zip(_HINT_KEYS, msgspec.structs.astuple(self), strict=True))
+        return dict(zip(HINT_KEYS, msgspec.structs.astuple(self), strict=True))
 
 
 class ToolTraits(Struct, frozen=True):
@@ -95,17 +105,26 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 def tool_traits(definition: Raw) -> ToolTraits:
     """Raises ValueError, saying why, for a definition that would make a client drop its whole list."""
-    tool = _decode(definition)
+    try:
+        tool = _decode(definition)
+    except msgspec.ValidationError as error:
+        fields = msgspec.json.decode(definition)
+        faults = (_fault(fields[key], key) for key in ("inputSchema", "outputSchema") if fields.get(key))
+        raise ValueError(next(filter(None, faults), None) or _worded(error, "")) from None
     if tool.input_schema.type != "object":
         raise ValueError('the root of inputSchema must have "type": "object"')
-    mirrored = tuple(_mirrored(tool.input_schema, ()))
-    if len({param.header.lower() for param in mirrored}) < len(mirrored):
-        raise ValueError("two arguments have the same x-mcp-header")
+    mirrored = tuple(_mirrored(tool.input_schema, (), plain=True))
+    taken: dict[str, MirroredParam] = {}
+    for param in mirrored:
+        if (first := taken.setdefault(param.header.lower(), param)) is not param:
+            raise ValueError(
+                f"'{'.'.join(first.path)}' and '{'.'.join(param.path)}' have the same x-mcp-header"
+            )
     return ToolTraits(
         mirrored,
         (tool.execution or _Execution()).task_support,
         boxed=tool.output_schema is not None and tool.output_schema.type != "object",
-        hints=Hints.of(*map((tool.annotations or {}).get, _HINT_KEYS)),
+        hints=Hints.of(*map((tool.annotations or {}).get, HINT_KEYS)),
     )
 
 
@@ -148,24 +167,48 @@ def schema_of(kind: type) -> Any:
     return inlined(root)
 
 
-def _mirrored(schema: _Schema, path: tuple[str, ...] | None) -> Iterator[MirroredParam]:
-    """`path` is None once the walk has left the plain chain of `properties`."""
+def _fault(schema: Any, path: str) -> str | None:
+    """What is wrong with the innermost part that is. msgspec's own path leaves out a property's name."""
+    try:
+        msgspec.convert(schema, _Schema | bool)
+    except msgspec.ValidationError as error:
+        members = schema.items() if isinstance(schema, dict) else ()
+        inner = (_fault(child, f"{path}.{key}") for key, child in _subschemas(members))
+        return next(filter(None, inner), None) or _worded(error, path)
+    return None
+
+
+def _worded(error: msgspec.ValidationError, path: str) -> str:
+    fault, _, place = str(error).partition(" - at `$")
+    place = (path + place.removesuffix("`")).removeprefix(".")
+    return f"in {place}: {fault}" if place else fault
+
+
+def _subschemas(members: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for keyword, value in members:
+        if keyword in _BY_NAME and isinstance(value, dict):
+            yield from ((f"{keyword}.{name}", child) for name, child in value.items())
+        elif keyword in _NESTING and isinstance(value, list):
+            yield from ((f"{keyword}[{index}]", child) for index, child in enumerate(value))
+        elif keyword in _NESTING and keyword not in _BY_NAME:
+            yield keyword, value
+
+
+def _mirrored(schema: _Schema, path: tuple[str, ...], *, plain: bool) -> Iterator[MirroredParam]:
+    """`plain` is false once the walk has left the chain of `properties`."""
     if schema.header is not UNSET:
-        if not path:
-            raise ValueError("x-mcp-header is only allowed on a property reached through `properties`")
+        name = ".".join(path) or "inputSchema"
+        if not path or not plain:
+            raise ValueError(f"'{name}' has x-mcp-header but is no property reached through `properties`")
         if not isinstance(schema.header, str) or not _HEADER_TOKEN.fullmatch(schema.header):
-            raise ValueError(f"the x-mcp-header of '{'.'.join(path)}' is not a legal header name")
+            raise ValueError(f"the x-mcp-header of '{name}' is not a legal header name")
         if schema.type not in ("string", "integer", "boolean"):
-            raise ValueError(f"'{'.'.join(path)}' has x-mcp-header but is no string, integer or boolean")
+            raise ValueError(f"'{name}' has x-mcp-header but is no string, integer or boolean")
         yield MirroredParam(f"Mcp-Param-{schema.header}", path)
     for name, child in schema.properties.items():
         if isinstance(child, _Schema):
-            yield from _mirrored(child, None if path is None else (*path, name))
-    for value in msgspec.structs.astuple(schema):
-        if value is not schema.properties:
-            members = (
-                value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-            )
-            for child in members:
-                if isinstance(child, _Schema):
-                    yield from _mirrored(child, None)
+            yield from _mirrored(child, (*path, name), plain=plain)
+    members = zip(_Schema.__struct_encode_fields__, msgspec.structs.astuple(schema), strict=True)
+    for place, child in _subschemas(member for member in members if member[0] != "properties"):
+        if isinstance(child, _Schema):
+            yield from _mirrored(child, (*path, place), plain=False)

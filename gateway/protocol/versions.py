@@ -12,6 +12,7 @@ NEWEST_LEGACY = LEGACY[0]
 # What a request with no version is taken to speak (2025-11-25 transports, "Protocol Version Header").
 UNSTATED = "2025-03-26"
 LAST_WITH_BATCHES = "2025-03-26"
+FIRST_TO_DECLARE_COMPLETIONS = "2025-03-26"
 FIRST_WITH_TASKS = "2025-11-25"
 
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"

@@ -10,7 +10,7 @@ from yarl import URL
 
 from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
-from gateway.settings.section import Section, about, web_url
+from gateway.settings.section import Section, about, check_proxy, url_secrets, web_url
 from gateway.settings.upstream import UpstreamSettings
 from gateway.settings.webhooks import Webhooks
 
@@ -185,6 +185,10 @@ class Settings(Section, frozen=True, kw_only=True):
     secret: Annotated[
         str | None, about("Seals the handles given to clients; generated into the store if unset.")
     ] = None
+    proxy: Annotated[
+        str,
+        about("For requests to upstreams, identity providers and webhooks: `none`, `env` or a URL."),
+    ] = "none"
     auth: Auth = field(default_factory=Auth)
     upstreams: Annotated[
         dict[str, UpstreamSettings],
@@ -206,6 +210,7 @@ class Settings(Section, frozen=True, kw_only=True):
             raise Invalid("store", because=f"expected {forms}")
         if self.secret is not None and len(self.secret) < MIN_SECRET_LENGTH:
             raise Invalid("secret", because=f"must have at least {MIN_SECRET_LENGTH} characters")
+        check_proxy(self.proxy)
         longest = self.server.max_tool_name - NAME_ROOM
         for name, upstream in self.upstreams.items():
             if not UPSTREAM_NAME.fullmatch(name):
@@ -223,6 +228,7 @@ class Settings(Section, frozen=True, kw_only=True):
         for redis in _redis_urls(self.store):
             yield from (redis.password or "", redis.raw_password or "")
             yield from (value for name, value in redis.query.items() if name.endswith("password"))
+        yield from url_secrets(self.proxy)
         yield from self.auth.secrets()
         yield from self.webhooks.secrets()
         for upstream in self.upstreams.values():

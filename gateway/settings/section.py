@@ -1,6 +1,9 @@
 """What the sections of the configuration are made of."""
 
 import ipaddress
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
 
 from msgspec import Meta, Struct
 from yarl import URL
@@ -24,6 +27,28 @@ def web_url(text: str, *key: str | int) -> URL:
     except ValueError:
         pass
     raise Invalid(*key, because="expected a URL such as https://host:port/path")
+
+
+def proxy_url(text: str, *key: str) -> URL:
+    with suppress(Invalid):
+        url = web_url(text)
+        if url.path_qs == "/" and f"{url.user}{url.password}".isascii() and ":" not in (url.user or ""):
+            return url
+    raise Invalid(*key, because="expected a proxy's URL, such as http://user:password@host:3128")
+
+
+def check_proxy(setting: str | None) -> None:
+    if setting is not None and setting.lower() not in ("none", "env"):
+        if "://" not in setting:
+            raise Invalid("proxy", because="expected none, env, or a URL such as http://host:3128")
+        proxy_url(setting, "proxy")
+
+
+def url_secrets(text: str | None) -> Iterator[str]:
+    """Its password and the values in its query, both as written and decoded."""
+    parts = urlsplit(text or "")
+    for value in (parts.password or "", *(pair.partition("=")[2] for pair in parts.query.split("&"))):
+        yield from (value, unquote(value))
 
 
 def protected_url(text: str | None, key: str) -> None:

@@ -11,7 +11,7 @@ from yarl import URL
 from gateway.base.redaction import is_secret_key
 from gateway.settings.auth import OAuthClient, check_scopes
 from gateway.settings.document import Duration, Invalid
-from gateway.settings.section import Section, about, protected_url, web_url
+from gateway.settings.section import Section, about, check_proxy, protected_url, url_secrets, web_url
 
 _PREFIX = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -34,7 +34,7 @@ _NOT_DESTINATION = (
     "max_sessions",
     "idle_timeout",
 )
-_HTTP_ONLY = ("headers", "oauth", "forward_identity", "tls")
+_HTTP_ONLY = ("headers", "oauth", "forward_identity", "tls", "proxy")
 
 
 class UpstreamOAuth(OAuthClient, frozen=True, kw_only=True):
@@ -66,6 +66,7 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
         bool, about("Name the caller in a short-lived signed JWT, in `X-Gateway-Identity`.")
     ] = False
     tls: Annotated[UpstreamTls | None, about("For `url`, and beside the system's trust for `oauth`.")] = None
+    proxy: Annotated[str | None, about("For `url` and `oauth`, in place of the top-level `proxy`.")] = None
     command: Annotated[str | None, about("Program of a stdio server.")] = None
     args: Annotated[tuple[str, ...], about("Its arguments.")] = ()
     env: Annotated[dict[str, str], about("Its environment, on top of `PATH`, `HOME` and the locale.")] = {}
@@ -127,6 +128,7 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
         return {key: value for key, value in asdict(self).items() if value and key not in _NOT_DESTINATION}
 
     def _check_http(self, url: URL) -> None:
+        check_proxy(self.proxy)
         if self.oauth and (url.user or "authorization" in map(str.lower, self.headers)):
             raise Invalid("oauth", because="the URL or `headers` has a credential too; remove one of them")
         for name, value in self.headers.items():
@@ -143,5 +145,4 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
         for value in self.headers.values():
             yield from (value, value.rpartition(" ")[2])
         yield from (value for name, value in self.env.items() if is_secret_key(name) or "KEY" in name)
-        if self.url is not None:
-            yield from (URL(self.url).password or "", *URL(self.url).query.values())
+        yield from (*url_secrets(self.url), *url_secrets(self.proxy))

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from yarl import URL
 
 from gateway.settings.document import Duration, Invalid
-from gateway.settings.section import Section, about, web_url
+from gateway.settings.section import Section, about, url_secrets, web_url
 
 EventName = Literal["decision.created", "decision.resolved", "tool_call.completed", "trigger.dead"]
 ACTION_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}$(?!\n)"
@@ -83,7 +83,7 @@ class Webhooks(Section, frozen=True, kw_only=True):
 
     def secrets(self) -> Iterator[str]:
         for handler in self.handlers:  # Slack's secret is the URL's path
-            yield from (handler.secret or "", *URL(handler.url).query.values())
+            yield from (handler.secret or "", *url_secrets(handler.url))
             yield URL(handler.url).path if handler.format == "slack" else ""
 
 

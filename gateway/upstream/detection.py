@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
+from gateway.protocol.call import GATEWAY, Call
+from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.versions import Era
 from gateway.upstream.adapters.connection import Connection, ConnectionContext
 from gateway.upstream.adapters.modern import discover
@@ -14,6 +15,7 @@ from gateway.upstream.transports.http_client import is_outage
 # Some legacy servers never answer a request that comes before `initialize`.
 SILENCE_SECONDS = 2.0
 SECOND_ERA_SECONDS = 15.0
+_LISTS = {feature: f"{feature}/list" for feature in ("tools", "prompts", "resources")}
 
 Probe = Callable[[Era], Connection]
 
@@ -26,7 +28,7 @@ async def detect(context: ConnectionContext, probe_connection: Probe) -> tuple[E
         try:
             await probe_connection(era).open()
         except Declined as error:
-            raise Declined(f"{error}; is `protocol: {protocol}` right?", error.status) from None
+            raise Declined(f"{error}; is `protocol: {protocol}` right?").like(error) from None
         return (era,)
     context.dialer.use_sse = False
     if await _first_era(context, probe_connection, await context.dialer.dial("modern")) == "legacy":
@@ -83,11 +85,33 @@ async def _try_otherwise(
     if not failed.alive:
         await probe_connection("legacy").open()
         return
-    if error.status in (400, 404, 405):
+    if error.speaks_sse or (isinstance(error, Declined) and error.status) or error.status == 501:
         context.dialer.use_sse = True
-        with suppress(UpstreamError):
+        try:
             await probe_connection("legacy").open()
+        except UpstreamError as failure:
+            if failure.speaks_sse:
+                raise
+        else:
             return
         context.dialer.use_sse = False
-        raise Declined(f"{error}; is `url` its MCP endpoint, path included?", error.status)
+    if error.status in (400, 404, 405):
+        raise Declined(f"{error}; is `url` its MCP endpoint, path included?").like(error)
     raise error
+
+
+async def undeclared_features(connection: Connection) -> frozenset[str]:
+    """What a server serves without saying so, since the official clients do not look at what it says.
+    One that declares anything is asked only for tools."""
+    declared = connection.offer.features & _LISTS.keys()
+
+    async def serves(feature: str) -> bool:
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                return feature in (await connection.call(Call(GATEWAY, _LISTS[feature]))).fields
+        except (RpcError, UpstreamError, TimeoutError) as error:
+            is_unknown = isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND
+            return feature == "tools" and not declared and not is_unknown  # so that its failure shows
+
+    found = {feature for feature in ({"tools"} - declared if declared else _LISTS) if await serves(feature)}
+    return frozenset(found | {"completions"} if found - {"tools"} else found)

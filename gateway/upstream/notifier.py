@@ -64,7 +64,9 @@ class ChangeNotifier:
         context.events.notified.connect(self._notified)
         context.events.interrupted.connect(self._interrupted)
         lists.changed.connect(self._tell_everyone)
+        lists.tools_listed.connect(health.listed)
         health.came_up.connect(self._came_up)
+        health.checked.connect(lambda: lists.keep_tools_fresh(health.offers))
 
     def close(self) -> None:
         for changes in self._shared_changes.values():
@@ -103,7 +105,7 @@ class ChangeNotifier:
                 self._lists.outdate(None, connection.key)
             return
         self._health.suspect()
-        if connection.is_open and self._health.state == "healthy":
+        if connection.is_open and self._health.is_reachable:
             self._lists.outdate(None)
             self._lists.recheck(KINDS, self._health.offers, announce=True)
 

@@ -10,9 +10,9 @@ from gateway.protocol.call import GATEWAY
 from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.messages import Notification
 from gateway.settings.upstream import UpstreamSettings
+from gateway.upstream.network import own_proxies, tls_context
 from gateway.upstream.notifier import Notice
 from gateway.upstream.server import Upstream, UpstreamContext
-from gateway.upstream.tls import tls_context
 
 Wanted = Mapping[str, UpstreamSettings]
 
@@ -42,6 +42,7 @@ class UpstreamRegistry:
         """Raises what `use` would. It reads files."""
         for name, settings in wanted.items():
             tls_context(name, settings)
+            own_proxies(settings)
 
     def use(self, wanted: Wanted) -> list[Upstream]:
         """Returns the new ones, to be started. One whose settings are the same keeps its sessions."""

@@ -15,10 +15,11 @@ from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
 from gateway.base.sealing import Fingerprints
 from gateway.cluster.relay import Relay
-from gateway.protocol.call import ANSWER_SECONDS, Call, Caller, Notify, Result, Traced
+from gateway.outbound.proxies import Proxies
+from gateway.protocol.call import ANSWER_SECONDS, GATEWAY, Call, Caller, Notify, Result, Traced
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode, RpcError
-from gateway.protocol.fields import fields_of, read
+from gateway.protocol.fields import Fields, fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
@@ -32,8 +33,9 @@ from gateway.upstream.auth.identity import IdentitySigner
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Cached, Freshness, Lists
-from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing, ListKind
+from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import exposed_name
+from gateway.upstream.network import own_proxies
 from gateway.upstream.notifier import ChangeNotifier, Notice
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.router import SessionRouter
@@ -41,6 +43,7 @@ from gateway.upstream.transports.dialer import Dialer
 
 CLOSE_SECONDS = 5.0
 IDLE_POLL_SECONDS = 1.0
+MAX_WARNINGS = 100
 _UNKNOWN = Cached()
 _NOTHING = Cached(EMPTY)
 
@@ -56,6 +59,7 @@ class UpstreamContext(Struct, frozen=True):
     session_timeout: float
     announce: Callable[[Notice], None]
     signer: IdentitySigner
+    proxies: Proxies
     fingerprints: Fingerprints
     on_tools_fetched: Callable[[], None]  # when they differ from those that it had
     on_full: Callable[[str, WhenFull], None]  # with the upstream's name
@@ -92,11 +96,18 @@ class Upstream:
         self._calls = 0
         self.call = shared.traced(self._call, name)
         self._background, self._supervisor = Background(), Background()
+        proxies = own_proxies(settings) or shared.proxies
         self.credentials: CredentialSource = ConfiguredCredentials(
-            name, settings, shared.signer, shared.clock, self._background
+            name, settings, proxies, shared.signer, shared.clock, self._background
         )
         self.dialer = Dialer(
-            name, settings, shared.response_bytes, shared.in_flight, self.credentials, self._background
+            name,
+            settings,
+            proxies,
+            shared.response_bytes,
+            shared.in_flight,
+            self.credentials,
+            self._background,
         )
         context = ConnectionContext(
             name=name,
@@ -171,6 +182,23 @@ class Upstream:
         era = self.era_for(caller)
         return self.health.offers[era] if era else Offer()
 
+    def known_tools(self) -> Listing:
+        era = self.era_for(GATEWAY)
+        return (era and self.lists.plain(TOOLS, era).listing) or EMPTY
+
+    def warnings(self) -> list[str]:
+        """What is amiss with its lists, short of its being down."""
+        found = []
+        for era, kind in itertools.product(self.health.offers, KINDS):
+            cached = self.lists.plain(kind, era)
+            if cached.failure and kind is not TOOLS and self.health.is_reachable:
+                found.append(cached.failure.explanation)
+            elif cached.listing and cached.listing.warning:
+                found.append(cached.listing.warning)
+            if cached.listing and kind is not TOOLS:
+                found += [f"{name} is withheld: {why}" for name, why in cached.listing.withheld.items()]
+        return list(dict.fromkeys(found))[:MAX_WARNINGS]
+
     def lists_in_another_process(self, caller: Caller) -> bool:
         era = self.era_for(caller)
         return era is not None and self.lists.needs_another_process(self._as_shown(caller), era)
@@ -187,7 +215,7 @@ class Upstream:
         return await self.lists.get(kind, self._as_shown(caller), era, freshness)
 
     async def tools_since(self, caller: Caller, since: float, *, own: bool) -> Listing | None:
-        if self.health.state != "healthy" or (era := await self._era_for_lists(caller)) is None:
+        if not self.health.is_reachable or (era := await self._era_for_lists(caller)) is None:
             return None
         return await self.lists.tools_since(self._as_shown(caller), era, since, own=own)
 
@@ -211,8 +239,11 @@ class Upstream:
         try:
             key = self._key(caller)
             try:
-                return await self._route(key, call, tool)
+                result = await self._route(key, call, tool)
+                self.health.answered()
+                return result
             except PeerError as error:
+                self.health.answered()
                 stale = error.code == HEADER_MISMATCH and key.era == "modern"
                 if not stale or (newer := await self._newer_traits(call)) in (None, tool):
                     raise
@@ -221,6 +252,12 @@ class Upstream:
             raise self.refusal(error) from None
         finally:
             self._calls -= 1
+
+    async def ask_itself(self, method: str) -> Fields:
+        """On the gateway's own connection. A failure counts for nothing."""
+        return (
+            await self._router.probe_connection(self._key(GATEWAY).era).call(Call(GATEWAY, method))
+        ).fields
 
     async def watch(self, caller: Caller, uri: str, notify: Notify) -> Callable[[], object]:
         watch = Subscription(caller, uri, notify, await self._subscribe(caller, uri, notify), self._watches)
@@ -262,7 +299,7 @@ class Upstream:
         self.health.failed(error)
         self.health.suspect()
         code: RefusalCode = "upstream_unavailable" if isinstance(error, Unavailable) else "outcome_unknown"
-        return Refusal(code, f"The server '{self.name}' {error}")
+        return Refusal(code, f"The server '{self.name}' {error}", error.advice)
 
     def _as_shown(self, caller: Caller) -> Caller:
         if self.settings.roots == "never" and caller.capabilities.roots:

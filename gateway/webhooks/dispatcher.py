@@ -1,6 +1,7 @@
 """Works off each handler's queue: attempt, wait, attempt again, and in the end give up."""
 
 import asyncio
+import random
 from functools import partial
 
 import structlog
@@ -23,6 +24,7 @@ log = structlog.get_logger()
 # A lease outlasts an attempt's timeout by this, which is the time to store its outcome.
 LEASE_MARGIN_SECONDS = 6.0
 CLOSE_SECONDS = 2.0
+MAX_JITTER_SECONDS = 5.0  # added to a wait at random, so that what failed together returns apart
 GONE = 410
 _DISABLED = "Its handler is disabled, having answered 410"
 
@@ -126,7 +128,8 @@ class Dispatcher:
         if attempt.status == GONE:
             return self._triggers.killed(trigger, _DISABLED)
         waits = self._settings.retry_schedule
-        due = self._clock.moment(waits[min(trigger.failures, len(waits) - 1)])
+        wait = max(waits[min(trigger.failures, len(waits) - 1)], attempt.retry_after or 0)
+        due = self._clock.moment(wait + random.uniform(0, min(wait / 2, MAX_JITTER_SECONDS)))
         return replace(trigger, failures=trigger.failures + 1, due_at=due), ()
 
     async def _dead_letter(self, trigger: Trigger, note: str) -> None:

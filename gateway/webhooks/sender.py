@@ -8,13 +8,22 @@ from datetime import datetime
 from functools import partial
 
 import aiohttp
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from gateway import __version__
 from gateway.base.clock import Clock
 from gateway.base.redaction import Redactor
-from gateway.outbound.addresses import ForbiddenDestination, Networks, check_address
+from gateway.outbound.addresses import (
+    ForbiddenDestination,
+    Networks,
+    Resolve,
+    allowed_addresses,
+    check_address,
+)
+from gateway.outbound.proxies import Proxies, proxy_fault
+from gateway.outbound.retry_after import retry_after
 from gateway.outbound.tls import trusting
+from gateway.outbound.urls import as_written
 from gateway.settings.webhooks import Webhooks
 
 RESPONSE_BYTES = 1024
@@ -33,6 +42,7 @@ class Attempt(Struct, frozen=True):
     status: int | None = None
     response: str | None = None  # its start
     error: str | None = None  # why there was none
+    retry_after: float | UnsetType = UNSET  # the seconds that it asked the gateway to wait
 
     @property
     def succeeded(self) -> bool:
@@ -40,31 +50,53 @@ class Attempt(Struct, frozen=True):
 
 
 class Sender:
-    def __init__(self, settings: Webhooks, redactor: Redactor, clock: Clock) -> None:
+    def __init__(
+        self, settings: Webhooks, proxies: Proxies, resolve: Resolve, redactor: Redactor, clock: Clock
+    ) -> None:
         self._timeout = settings.timeout
+        self._allowed = settings.networks()
+        self._declared = {handler.url for handler in settings.handlers}
+        self._proxies = proxies
+        self._resolve = resolve
         self._redactor = redactor
         self._clock = clock
         tls = trusting(settings.ca, "webhooks.ca", and_system=True) if settings.ca else None
-        self._sessions = {https: _session(https, settings.networks(), tls) for https in (True, False)}
+        self._direct = {
+            scheme: _session(tls, partial(_guarded_socket, scheme == "https", self._allowed))
+            for scheme in ("https", "http")
+        }
+        self._proxied = _session(tls, None)
 
     async def close(self) -> None:
-        for session in self._sessions.values():
+        for session in (*self._direct.values(), self._proxied):
             await session.close()
 
     async def send(self, url: str, headers: dict[str, str], body: bytes) -> Attempt:
         moment, started = self._clock.moment(), time.perf_counter()
-        status = response = error = None
+        status = response = error = wait = None
         try:
-            async with self._clock.timeout(self._timeout):
-                session = self._sessions[url.lower().startswith("https:")]
-                async with session.post(url, data=body, headers=headers, allow_redirects=False) as answer:
-                    status = answer.status
-                    response = await self._start_of(answer)
+            async with self._clock.timeout(self._timeout), await self._post(url, headers, body) as answer:
+                status, wait = answer.status, retry_after(answer.headers, self._clock.now())
+                response = await self._start_of(answer)
         except TimeoutError:
             error = None if status else f"no answer within {self._timeout:g} s"
         except (aiohttp.ClientError, OSError, ValueError) as failure:
             error = _cause(failure)
-        return Attempt(moment, round((time.perf_counter() - started) * 1000, 1), status, response, error)
+        duration = round((time.perf_counter() - started) * 1000, 1)
+        return Attempt(moment, duration, status, response, error, wait or UNSET)
+
+    async def _post(self, text: str, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
+        url = as_written(text)
+        if (proxy := self._proxies.for_url(url)) is None:
+            return await self._direct[url.scheme].post(url, data=body, headers=headers, allow_redirects=False)
+        # The proxy looks the name up again, and may be told another address. Over HTTPS, whoever is there
+        # must have the name's certificate. Over HTTP, the proxy is given the address that was checked.
+        found = await allowed_addresses(
+            url, self._allowed, self._resolve, may_be_unknown=text in self._declared
+        )
+        if url.scheme == "http":
+            url, headers = url.with_host(found[0]), {**headers, "Host": url.host_port_subcomponent or ""}
+        return await self._proxied.post(url, data=body, headers=headers, allow_redirects=False, proxy=proxy)
 
     async def _start_of(self, answer: aiohttp.ClientResponse) -> str:
         start = b""
@@ -77,12 +109,13 @@ class Sender:
         return self._redactor.text(start.decode(errors="replace"), 4 * RESPONSE_BYTES)[:RESPONSE_BYTES]
 
 
-def _session(https: bool, allowed: Networks, tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
+def _session(tls: ssl.SSLContext | None, guard: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(
         limit=0,  # webhooks.concurrency bounds them, for each handler by itself
-        keepalive_timeout=3,
+        keepalive_timeout=3 if guard else None,
+        force_close=guard is None,  # a proxy may close a connection without saying that it will
         ssl=tls or True,
-        socket_factory=partial(_guarded_socket, https, allowed),
+        socket_factory=guard,
     )
     return aiohttp.ClientSession(
         connector=connector,
@@ -104,9 +137,11 @@ def _cause(failure: Exception) -> str:
     """Never the library's text, which may quote the URL."""
     if isinstance(failure, aiohttp.ClientConnectorCertificateError):
         return "its TLS certificate is not trusted"
-    if isinstance(failure, aiohttp.ClientConnectorDNSError):
+    if fault := proxy_fault(failure):
+        return fault
+    if isinstance(failure, aiohttp.ClientConnectorDNSError | socket.gaierror):
         return "its name does not resolve"
-    if isinstance(failure, aiohttp.ClientConnectorError):
+    if isinstance(failure, aiohttp.ClientConnectorError | ForbiddenDestination):
         forbidden = str(ForbiddenDestination().strerror)
-        return f"its address {forbidden}" if forbidden in str(failure.os_error) else "cannot connect"
+        return f"its address {forbidden}" if forbidden in str(failure) else "cannot connect"
     return "the connection broke, or the answer was not HTTP"

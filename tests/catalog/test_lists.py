@@ -64,7 +64,7 @@ async def test_pages_are_joined_and_order_is_stable(serve, puppet):
 
 async def test_a_list_that_never_ends_costs_only_its_upstream(serve, puppet):
     (endless := await puppet("modern")).on["tools/list"] = lambda turn: {
-        "tools": [tool("x")] * 5000,
+        "tools": [tool(f"x{turn.message['id']}-{number}") for number in range(5000)],
         "nextCursor": "again",
     }
     assert await (await serve({"a": endless, "b": await puppet("modern")})).wire("modern").tool_names() == [

@@ -1,3 +1,4 @@
+import ast
 import json
 import tomllib
 
@@ -8,6 +9,9 @@ from gateway.cli.mcp_clients.importer import Importer
 from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
 from gateway.settings.document import ConfigError
 from gateway.settings.loader import load_settings
+from gateway.settings.model import ApprovalSettings
+from gateway.settings.upstream import UpstreamSettings
+from tests.servers.puppet import tool
 from tests.support.cli import cli, cli_process
 
 CLAUDE = {
@@ -178,10 +182,28 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
     assert "s3cret" not in str(refusal.value)
 
 
+async def test_the_starters_policy_is_shown_by_the_tools_that_it_would_hold(tmp_path, puppet):
+    up = await puppet("legacy", [tool("look", annotations={"readOnlyHint": True}), tool("bare")])
+    servers = {
+        "crm": {"url": up.url, "headers": {"X-Api-Key": "s3cret-1"}},
+        "later": {"url": up.url + "/later", "headers": {"X-Api-Key": "${env:NOT_SET_YET}"}},
+    }
+    (tmp_path / "a.json").write_text(json.dumps({"mcpServers": servers}))
+    assert (await cli("init", "--from", "a.json", "--policy", "--offline", cwd=tmp_path)).status == 0
+    assert not up.turns
+    ran = await cli("init", "--from", "a.json", "--policy", "--force", cwd=tmp_path)
+    assert (
+        "holds 1 of 2 tools" in ran.out and "crm, 1 of 2: bare" in ran.out and "later gave no list" in ran.err
+    )
+    assert {turn.headers["X-Api-Key"] for turn in up.turns} == {
+        "s3cret-1"
+    } and "s3cret" not in ran.out + ran.err
+
+
 async def test_the_starter_passes_its_check_and_is_never_overwritten_silently(tmp_path):
     assert (await cli("init", "--policy", cwd=tmp_path)).status == 0
     report = (await cli_process("check", "--json", cwd=tmp_path)).json
-    assert report["ok"] and report["upstreams"][0]["tools"] > 0 and not (tmp_path / "data").exists()
+    assert report["ok"] and "refund" in report["upstreams"][0]["held"] and not (tmp_path / "data").exists()
     (tmp_path / "gateway.yaml").write_text("server: {port: 4000}\nsecret: ${UNSET}")
     again = await cli("init", cwd=tmp_path)
     assert again.status == 1 and "--force" in again.err
@@ -189,7 +211,15 @@ async def test_the_starter_passes_its_check_and_is_never_overwritten_silently(tm
     assert connected.json["mcpServers"]["gateway"]["url"] == "http://localhost:4000/mcp"
 
 
-@pytest.mark.parametrize("client", ClientName)
+@pytest.mark.parametrize("client", [ClientName.OPENAI_AGENTS, ClientName.LANGCHAIN])
+def test_a_snippet_for_an_agent_is_python_that_outwaits_a_held_call(client):
+    tree = ast.parse(snippet_for(client, "gateway", 'https://mcp.example.com/"mcp').text)
+    values = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    longest = UpstreamSettings(command="x").timeout + ApprovalSettings().hold
+    assert 'https://mcp.example.com/"mcp' in values and max(v for v in values if type(v) is int) > longest
+
+
+@pytest.mark.parametrize("client", sorted(set(ClientName) - {ClientName.OPENAI_AGENTS, ClientName.LANGCHAIN}))
 def test_each_snippet_is_a_configuration_that_names_the_gateway(tmp_path, client):
     text, toml = snippet_for(client, "gateway", "https://mcp.example.com/mcp").text, client == "codex"
     (tomllib if toml else json).loads(text)

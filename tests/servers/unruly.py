@@ -5,6 +5,7 @@
 Flags: roots (ask for them after the handshake), stubborn (ignore end of input and SIGTERM),
 restless (say that the tools have changed, in a loop). If LISTINGS names a file, each tools/list adds a line.
 If STARTS names a file, each start adds its pid to it. If VERSION does, its text describes the tools.
+While the file that FROZEN names exists, it reads nothing.
 With INSTRUCTIONS it gives those, and lists one more tool to a client with capabilities.
 """
 
@@ -129,6 +130,8 @@ note("STARTS")
 if "stubborn" in FLAGS:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for line in sys.stdin:
+    while "FROZEN" in os.environ and Path(os.environ["FROZEN"]).exists():
+        time.sleep(0.01)
     handle(json.loads(line))
 if "stubborn" in FLAGS:
     time.sleep(60)

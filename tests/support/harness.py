@@ -73,6 +73,13 @@ class Harness:
     async def upstream(self, name):
         return next(item for item in (await self.get("/v1/upstreams"))["items"] if item["name"] == name)
 
+    async def until_health(self, name, health):
+        async def status():
+            found = await self.upstream(name)
+            return found["health"] == health and found
+
+        return await eventually(status)
+
     async def decide(self, decision_id, verdict="approve", token=FAY, **body):
         return (await self.rest("POST", f"/v1/decisions/{decision_id}/{verdict}", token, json=body))[0]
 

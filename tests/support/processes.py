@@ -123,6 +123,33 @@ def sentinel(folder, primary, *lines):
         yield port
 
 
+class Proxy:
+    """Debian's tinyproxy, which wants a password."""
+
+    PASSWORD = "proxy-pass-7"
+
+    def __init__(self, folder):
+        self._program = shutil.which("tinyproxy") or missing("tinyproxy")
+        self.port, self._folder = free_port(), folder
+        self.url = f"http://gateway:{self.PASSWORD}@127.0.0.1:{self.port}"
+
+    @property
+    def requests(self):
+        """The request lines that it has been sent."""
+        return re.findall(
+            r"Request \(file descriptor \d+\): (\w+ \S+)", (self._folder / "proxy.log").read_text()
+        )
+
+    @contextmanager
+    def running(self):
+        lines = [f"Port {self.port}", "Listen 127.0.0.1", "Timeout 60", "LogLevel Connect"]
+        lines += [f"BasicAuth gateway {self.PASSWORD}", f'LogFile "{self._folder}/proxy.log"', ""]
+        (self._folder / "proxy.conf").write_text("\n".join(lines))
+        with listening([self._program, "-d", "-c", self._folder / "proxy.conf"], self.port) as process:
+            yield self
+            process.kill()  # it would wait for its open connections
+
+
 class GatewayProcess:
     """`mcp-gateway serve`, as an operator runs it."""
 

@@ -36,6 +36,7 @@ class Receiver(LoopbackServer):
             json=json.loads(body),
             headers=request.headers,
             path=request.path,
+            target=request.raw_path,
             time=self.clock.now(),
         )
         self.got.append(delivery)

@@ -4,6 +4,8 @@ import hmac
 import ssl
 import subprocess
 import sys
+from datetime import datetime
+from email.utils import formatdate
 
 import pytest
 import standardwebhooks
@@ -79,8 +81,8 @@ async def test_eight_attempts_on_schedule_then_death_then_a_replay(serve_with_we
     receiver.answer = lambda delivery: 500
     trigger_id, waits = await gateway.propose(), [1, 5, 30, 120, 600, 3600, 21600, 86400]
     for number, wait in enumerate(waits, start=1):
-        await gateway.reaches(trigger_id, status="pending", failures=number)
-        clock.advance(wait - 0.05)
+        trigger = await gateway.reaches(trigger_id, status="pending", failures=number)
+        clock.advance(max(wait, datetime.fromisoformat(trigger["due_at"]).timestamp() - clock.now()) - 0.05)
     await gateway.reaches(trigger_id, status="dead")
     gaps = [later.time - earlier.time for earlier, later in zip(receiver.got, receiver.got[1:], strict=False)]
     assert len(gaps) == 7 and all(wait <= gap < 2 * wait + 3 for wait, gap in zip(waits, gaps, strict=False))
@@ -205,3 +207,23 @@ async def test_triggers_stored_while_their_handler_is_removed_are_not_stranded(
         return not (await gateway.get("/v1/triggers", status="pending"))["items"]
 
     await eventually(none_pending)
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+async def test_retry_after_is_honoured_and_retries_are_spread(serve_with_webhooks, receiver, clock, as_date):
+    gateway = await serve_with_webhooks(webhooks={"retry_schedule": ["1s", "1h", "1h"]})
+    await gateway.register(actions=["deploy"], path="/a%3Ab?sig=c%2Fd")
+    start = clock.now()
+    asked = formatdate(start + 31, usegmt=True) if as_date else "30"
+    receiver.answer = lambda delivery: web.Response(status=429, headers={"Retry-After": asked})
+    triggers = [await gateway.propose(number=number) for number in range(12)]
+
+    async def delays(failures):
+        found = [await gateway.reaches(trigger, failures=failures) for trigger in triggers]
+        return [datetime.fromisoformat(trigger["due_at"]).timestamp() - start for trigger in found]
+
+    first = await delays(1)
+    assert min(first) >= 30 and max(first) - min(first) > 1 and len(receiver.got) == 12
+    assert receiver.got[0].target == "/hook/a%3Ab?sig=c%2Fd"
+    clock.advance(60)
+    assert min(await delays(2)) >= 3600  # it never shortens the schedule

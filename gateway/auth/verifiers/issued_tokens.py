@@ -12,6 +12,7 @@ from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.base.sealing import Fingerprints
 from gateway.base.signals import Signal
+from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Issuer
 from gateway.store.contract import Store
 
@@ -25,12 +26,15 @@ class IssuedTokenVerifier:
     cache_seconds = 60.0  # a signing key may have been withdrawn
     is_stored = False
 
-    def __init__(self, fingerprints: Fingerprints, changes: Signal[[]], store: Store, clock: Clock) -> None:
+    def __init__(
+        self, fingerprints: Fingerprints, changes: Signal[[]], proxies: Proxies, store: Store, clock: Clock
+    ) -> None:
         self.issuers: Issuers | None = None
         self._settings: Sequence[Issuer] = ()
         self._by_name: dict[str, str] = {}  # each issuer's fingerprint
         self._fingerprints = fingerprints
         self._changes = changes
+        self._proxies = proxies
         self._store = store
         self._clock = clock
         self._background = Background()
@@ -41,7 +45,8 @@ class IssuedTokenVerifier:
             return
         from gateway.auth.issuers import Issuers  # its library takes a while to import
 
-        replaced, self.issuers = self.issuers, Issuers(settings, self._store, self._clock, self._changes.send)
+        issuers = Issuers(settings, self._proxies, self._store, self._clock, self._changes.send)
+        replaced, self.issuers = self.issuers, issuers
         self._settings = settings
         self._by_name = {each.name: self._fingerprints.of(each.issuer) for each in settings}
         if replaced is not None:

@@ -2,42 +2,42 @@
 
 import asyncio
 import os
-import re
 import signal
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import structlog
-from msgspec.structs import replace
-from structlog.typing import EventDict
+from msgspec import Raw
+from yarl import URL
 
-from gateway.app import assemble
 from gateway.base.clock import Clock
 from gateway.base.escaping import visible
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
 from gateway.catalog.routes import survey
 from gateway.cli.actions.policy import example_results
+from gateway.cli.actions.trial import held_tools, trial_gateway, until_known
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
 from gateway.features.gateway import Gateway
 from gateway.outbound.addresses import check_url, resolve_name
 from gateway.outbound.oauth import ProviderError
+from gateway.outbound.proxies import Proxies, ignored_variables
 from gateway.protocol.call import GATEWAY
+from gateway.protocol.errors import RpcError
+from gateway.protocol.fields import read
 from gateway.server.serving import tls_context
 from gateway.settings.loader import load_settings
 from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
-from gateway.store.secret import earlier_secret, stored_secret
-from gateway.upstream.lists.listing import TOOLS
+from gateway.store.secret import earlier_secret
+from gateway.upstream.errors import UpstreamError
+from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES, TOOLS, ListKind
 from gateway.upstream.server import Upstream
 
-POLL_SECONDS = 0.1
-_ERROR = re.compile(r"(?i)^(?!\s).*(error|exception)\b.*:")
+UNDECLARED_SECONDS = 2.0
 _OPERATOR = Principal("check", roles=("admin",))
 
 
@@ -49,26 +49,14 @@ class Check:
         self._settings = settings
         self._patience = patience
         self._redactor = Redactor(settings.secrets())
-        self._last_words: dict[str, str] = {}
 
-    def hear(self, _logger: Any, _method: str, line: EventDict) -> EventDict:
-        """Takes the log's place, for what it alone knows about an upstream's failure."""
-        if line["event"] in ("upstream stderr", "cannot list"):
-            said, earlier = line.get("text") or line["reason"], self._last_words.get(line["upstream"], "")
-            if _ERROR.search(said) or not _ERROR.search(earlier):  # a stack or a version may follow it
-                self._last_words[line["upstream"]] = said
-        raise structlog.DropEvent
-
-    async def run(self, scratch: Path) -> None:
-        # The real store is only read: a gateway on it would deliver its webhooks and join its replicas.
-        clock, settings = Clock(), replace(self._settings, store=f"sqlite:///{scratch}/gateway.db")
-        secret = await self._try_store(clock)
+    async def run(self) -> None:
+        settings, secret = self._settings, await self._try_store(Clock())
         self.warnings += [f"auth.jwt: {warning}" for warning in settings.auth.warnings()]
+        if warning := ignored_variables(settings.proxy, os.environ):
+            self.warnings.append(f"proxy: {warning}")
         await self._try_handlers()
-        store = await open_store(settings.store, clock)
-        await stored_secret(store, secret)  # which `forward_identity` signs with
-        await store.close()
-        async with assemble(settings, clock) as gateway:
+        async with trial_gateway(settings, secret) as gateway:
             with counting("upstreams checked") as progress:
                 tries = [
                     asyncio.create_task(self._try(gateway, up))
@@ -89,10 +77,11 @@ class Check:
                     self.faults.append(f"auth.jwt: the issuer '{provider.settings.name}' {error}")
 
     async def _try_handlers(self) -> None:
-        webhooks = self._settings.webhooks
+        webhooks, proxies = self._settings.webhooks, Proxies.of(self._settings.proxy, os.environ)
         for number, handler in enumerate(webhooks.handlers):
             try:
-                await check_url(handler.url, webhooks.networks(), resolve_name)
+                proxied = proxies.for_url(URL(handler.url)) is not None
+                await check_url(handler.url, webhooks.networks(), resolve_name, may_be_unknown=proxied)
             except ValueError as error:
                 self.faults.append(f"webhooks.handlers[{number}]: the url {error}")
 
@@ -116,30 +105,38 @@ class Check:
             return None
 
     async def _try(self, gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
-        name, listed = upstream.name, False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience):
-                while not listed and upstream.health.state != "down":
-                    await asyncio.sleep(POLL_SECONDS)
-                    cached = await upstream.listing(TOOLS, GATEWAY, "known")
-                    listed = cached.listing is not None
-                    if upstream.health.state == "healthy" and cached.fetch is None:
-                        break
+        name = upstream.name
+        await until_known(upstream, self._patience)
+        await asyncio.gather(*(self._try_list(upstream, kind) for kind in KINDS))
         status, _ = await survey(
             gateway.catalog.upstreams, gateway.policy, self._redactor, _OPERATOR, upstream
         )
-        if not listed:
-            healthy = status.health == "healthy"
-            cause = "The server does not list its tools" if healthy else status.last_error
-            said = f". It last said: {self._last_words[name]}" if name in self._last_words else ""
-            self.faults.append(self._redactor.text(f"{name}: {cause or 'The server has not answered'}{said}"))
+        if status.health == "down":
+            self.faults.append(f"{name}: {status.last_error}")
+        elif status.health == "connecting":
+            self.faults.append(self._redactor.text(f"{name}: {upstream.health.unavailable().explanation}"))
+        self.warnings += [f"{name}: {warning}" for warning in status.warnings]
         self.warnings += [f"{name}: {tool.name} is withheld: {tool.reason}" for tool in status.withheld]
         shown = {"name": name, "health": status.health, "era": status.era, "transport": status.transport}
-        return shown | {"tools": len(status.tools)}
+        return shown | {"tools": len(status.tools), "held": held_tools(gateway, upstream)}
+
+    async def _try_list(self, upstream: Upstream, kind: ListKind) -> None:
+        if kind.feature in upstream.offer(GATEWAY).features:
+            cached = await upstream.listing(kind, GATEWAY, "known")
+            if kind is TOOLS and cached.failure and upstream.health.state == "healthy":  # see Health.listed
+                self.faults.append(self._redactor.text(f"{upstream.name}: {cached.failure.explanation}"))
+        elif kind in (PROMPTS, RESOURCES) and upstream.health.state == "healthy":
+            with suppress(RpcError, UpstreamError, TimeoutError):
+                async with asyncio.timeout(UNDECLARED_SECONDS):
+                    page = await upstream.ask_itself(kind.method)
+                if read(page.get(kind.field), list[Raw]):
+                    self.warnings.append(
+                        f"{upstream.name}: its {kind.field} are not served, since it does not declare them"
+                    )
 
 
 def run_check(config: Path, patience: float, as_json: bool) -> None:
-    with one_line_errors(), tempfile.TemporaryDirectory() as scratch:
+    with one_line_errors():
         settings = load_settings(config, os.environ)
         tls_context(settings.server)
         examples = example_results(settings.policy.files, settings.policy.default)
@@ -151,13 +148,13 @@ def run_check(config: Path, patience: float, as_json: bool) -> None:
         ]
         # An interrupt ends the children too.
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        structlog.configure(processors=[check.hear])
-        asyncio.run(check.run(Path(scratch)))
+        asyncio.run(check.run())
     if as_json:
         found = {"upstreams": check.upstreams, "faults": check.faults, "warnings": check.warnings}
         print_json({"ok": not check.faults, **found})
     else:
-        print_rows(check.upstreams, ("name", "health", "era", "transport", "tools"), False, "No upstreams.")
+        rows = [upstream | {"held": len(upstream["held"])} for upstream in check.upstreams]
+        print_rows(rows, ("name", "health", "era", "transport", "tools", "held"), False, "No upstreams.")
         print()
         for kind, lines in (("warning", check.warnings), ("fault", check.faults)):
             for line in lines:

@@ -1,22 +1,31 @@
 """What `mcp-gateway init` does."""
 
+import asyncio
 import io
+import os
 import shlex
 import sys
 import textwrap
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
+from msgspec.structs import replace
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 
 from gateway.base.escaping import visible
 from gateway.cli.access import DEFAULT_CONFIG
+from gateway.cli.actions.trial import held_tools, trial_gateway, until_known
 from gateway.cli.files import reporting
 from gateway.cli.mcp_clients.importer import Found, Importer
 from gateway.cli.output import print_json, print_rows
 from gateway.settings.document import ConfigError
+from gateway.settings.loader import load_settings
+from gateway.settings.model import Settings
 
+WAIT_SECONDS = 20.0  # for a server's list
 _STARTER = files("gateway.cli.actions") / "starter"
 _EXAMPLES = """\
   shop: # a demo; replace it with your own
@@ -28,7 +37,9 @@ _EXAMPLES = """\
 """
 
 
-def run_init(config: Path, sources: list[Path], with_policy: bool, force: bool, as_json: bool) -> None:
+def run_init(
+    config: Path, sources: list[Path], with_policy: bool, force: bool, as_json: bool, offline: bool = False
+) -> None:
     importer = Importer()
     with reporting(config):
         for source in sources:
@@ -57,9 +68,10 @@ def run_init(config: Path, sources: list[Path], with_policy: bool, force: bool, 
     needed = {name: what for name, what in importer.variables.needed.items() if f"${{{name}}}" in upstreams}
     variables = [{"variable": name, "stands_for": what} for name, what in needed.items()]
     rows = [{"upstream": server.name, "was": server.was} for server in servers]
+    held = _would_hold(config, importer) if with_policy and not offline else None
     if as_json:
-        written = list(map(str, contents))
-        print_json({"written": written, "upstreams": rows, "variables": variables, "notes": importer.notes})
+        found = {"written": list(map(str, contents)), "upstreams": rows, "variables": variables, "held": held}
+        print_json({**found, "notes": importer.notes})
         return
     print(f"Wrote {' and '.join(map(str, contents))}.\n")
     if rows:
@@ -69,10 +81,57 @@ def run_init(config: Path, sources: list[Path], with_policy: bool, force: bool, 
         print("What looked like a secret was not copied; read the file before you share it. Now set:")
         print_rows(variables, ("variable", "stands_for"), False, "")
         print()
+    if held:
+        _print_held(held)
     for note in importer.notes:
         print(f"note: {visible(note)}", file=sys.stderr)
     option = "" if config == DEFAULT_CONFIG else f" -c {shlex.quote(str(config))}"
     print(f"Next:\n  mcp-gateway check{option}\n  mcp-gateway serve{option}")
+
+
+def _would_hold(config: Path, importer: Importer) -> list[dict[str, Any]]:
+    """Starts the servers, with the secrets that were just read. Those that cannot say get a note."""
+    known, lacking = {**os.environ, **importer.variables.secrets}, set()
+    unset = importer.variables.needed.keys() - known.keys()
+    for server in importer.servers.values():
+        if server.enabled and any(f"${{{name}}}" in str(server.settings) for name in unset):
+            lacking.add(server.name)
+
+    async def survey(settings: Settings) -> list[dict[str, Any]]:
+        upstreams = {name: each for name, each in settings.upstreams.items() if name not in lacking}
+        async with trial_gateway(replace(settings, upstreams=upstreams)) as gateway:
+            found = gateway.catalog.upstreams.by_name.values()
+            await asyncio.gather(*(until_known(upstream, WAIT_SECONDS) for upstream in found))
+            lacking.update(upstream.name for upstream in found if upstream.health.state != "healthy")
+            return [
+                {"upstream": up.name, "tools": len(up.known_tools().by_name), "held": held_tools(gateway, up)}
+                for up in found
+                if up.name not in lacking
+            ]
+
+    print("Contacting the servers, to see which tools the policy holds ...", file=sys.stderr)
+    held, cause = [], "The servers"
+    with suppress(ConfigError):  # a stand-in may not fit where its variable is
+        held = asyncio.run(
+            survey(load_settings(config, dict.fromkeys(unset, "http://unset.invalid") | known))
+        )
+        cause = ", ".join(sorted(lacking))
+    if cause:
+        importer.notes.append(f"{cause} gave no list; `check` will count the tools that the policy holds")
+    return held
+
+
+def _print_held(held: list[dict[str, Any]]) -> None:
+    count, total = sum(len(each["held"]) for each in held), sum(each["tools"] for each in held)
+    print(f"The policy holds {count} of {total} tools: each call to one waits for a person's approval.")
+    for each in held:
+        if each["held"]:
+            print(
+                visible(
+                    f"  {each['upstream']}, {len(each['held'])} of {each['tools']}: {', '.join(each['held'])}"
+                )
+            )
+    print("A tool with no annotations counts as destructive. To let one pass, add a rule.\n" if count else "")
 
 
 def _entry(server: Found) -> str:

@@ -11,21 +11,18 @@ import msgspec
 
 from gateway.activity.events import Event
 from gateway.base.escaping import visible
-from gateway.base.principal import Principal
 from gateway.cli.access import DEFAULT_CONFIG, GatewayAccess
+from gateway.cli.actions.callers import as_recorded, typed
 from gateway.cli.api_client import Client, run
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
-from gateway.policy.arguments import parse_arguments
-from gateway.policy.examples import explain, rejudge, subject_of
+from gateway.policy.examples import explain, rejudge
 from gateway.policy.files import load_files, load_rulebook
 from gateway.policy.model import Effect, Example
 from gateway.policy.rulebook import Rulebook
-from gateway.protocol.errors import RpcError
-from gateway.protocol.tools import Hints
 from gateway.settings.loader import load_settings
 
-_UNGOVERNED = ("action__wait", "action__pending", "action__cancel")
+UNGOVERNED = ("action__wait", "action__pending", "action__cancel")
 
 
 def _chosen(files: list[Path] | None, default: str | None, config: Path | None) -> tuple[list[Path], Effect]:
@@ -76,52 +73,22 @@ def _outcome(rulebook: Rulebook, path: Path, number: int, example: Example) -> d
     }
 
 
-def run_explain(
-    files: list[Path] | None,
-    default: str | None,
-    config: Path | None,
-    described: dict[str, Any],
-    args: str,
-    as_json: bool,
-) -> None:
+def chosen_rulebook(files: list[Path] | None, default: str | None, config: Path | None) -> Rulebook:
     with one_line_errors():
-        rulebook = load_rulebook(*_chosen(files, default, config))
-    try:
-        arguments = parse_arguments(args.encode(errors="replace"))
-    except (ValueError, RpcError) as error:
-        sys.exit(f"error: --args must be a JSON object: {visible(str(error))}")
-    try:
-        example = msgspec.convert({**described, "args": arguments, "expect": "allow"}, Example)
-    except ValueError as error:
-        sys.exit(f"error: {visible(str(error))}")
-    if example.tool in _UNGOVERNED:
-        sys.exit(f"error: {example.tool} is outside the rules")
-    if "__" not in (example.tool or example.prompt or "__"):
-        sys.exit("error: name it as rules do: <upstream>__<original name>")
-    found = explain(rulebook, example)
-    if as_json:
-        print_json(msgspec.to_builtins(found))
-        return
-    by = f"the rule '{found.rule}'" if found.rule else "the default, since no rule matches"
-    print(visible(f"{found.effect}: decided by {by}. {found.reason or ''}".strip()))
-    print("" if found.listed else "No arguments could change that, so this caller is not shown it.\n")
-    print_rows(
-        msgspec.to_builtins(found.rules), ("rule", "effect", "outcome", "why"), False, "There are no rules."
-    )
+        return load_rulebook(*_chosen(files, default, config))
 
 
 def run_replay(
     files: list[Path], default: str | None, access: GatewayAccess, since: str | None, as_json: bool
 ) -> None:
-    with one_line_errors():
-        rulebook = load_rulebook(*_chosen(files, default, access.config))
+    rulebook = chosen_rulebook(files, default, access.config)
     tally: Counter[tuple[str, str, str, str | None]] = Counter()
 
     async def replay(client: Client) -> None:
         with counting("events") as progress:
             async for item in client.items("GET /v1/activity", since=since, limit=1000):
                 progress()
-                if change := _change(rulebook, msgspec.json.decode(msgspec.json.encode(item), type=Event)):
+                if change := _change(rulebook, typed(item, Event)):
                     tally[change] += 1
 
     run(access, replay)
@@ -140,13 +107,11 @@ def run_replay(
 
 def _change(rulebook: Rulebook, event: Event) -> tuple[str, str, str, str | None] | None:
     """The tool, its verdict then and now, and the rule now. None for an event that policy did not judge."""
-    facts = event.facts
+    recorded = as_recorded(event)
     unjudged = event.outcome in ("invalid", "rate_limited") and event.rule is None
-    if facts is None or event.tool is None or event.type != "call" or event.tool in _UNGOVERNED or unjudged:
+    if recorded is None or event.tool is None or event.type != "call" or event.tool in UNGOVERNED or unjudged:
         return None
-    principal = Principal(event.principal, facts.kind, facts.owner, facts.groups, facts.roles)
-    hints = Hints(facts.read_only, facts.destructive, facts.idempotent, facts.open_world)
-    plan = rulebook.plan(subject_of("tools", event.tool, hints, event.upstream), principal)
+    plan = rulebook.plan(recorded[1], recorded[0])
     held = event.decision_id or event.decided_by or event.outcome == "rate_limited"
     was = "approve" if held else "deny" if event.outcome == "denied" else "allow"
     if (verdict := rejudge(plan, msgspec.json.decode(event.arguments))) is None:

@@ -43,36 +43,45 @@ def test(
 @app.command()
 def explain(
     name: Annotated[
-        str, typer.Argument(help="<upstream>__<original name> of a tool or prompt, or a resource's URI.")
-    ],
-    args: Annotated[str, typer.Option(help="The arguments, as a JSON object.")] = "{}",
+        str | None,
+        typer.Argument(help="<upstream>__<original name> of a tool or prompt, or a resource's URI."),
+    ] = None,
+    event: Annotated[str | None, typer.Option(help="The id of a recorded call, in place of a name.")] = None,
+    args: Annotated[str | None, typer.Option(help="The arguments, as a JSON object.")] = None,
     file: Annotated[
         list[Path] | None, typer.Option("--file", "-f", help="A policy file, instead of --config's.")
     ] = None,
     prompt: Annotated[bool, typer.Option("--prompt", help="The name is a prompt's.")] = False,
-    principal: Annotated[str, typer.Option(help="The caller's id.")] = "someone",
+    principal: Annotated[
+        str | None, typer.Option(help="The caller's id. Its owner, groups and roles are looked up.")
+    ] = None,
     owner: Annotated[str | None, typer.Option(help="Makes the caller this user's agent.")] = None,
-    group: Annotated[list[str] | None, typer.Option(help="Repeat for several.")] = None,
-    role: Annotated[list[str] | None, typer.Option(help="Repeat for both.")] = None,
+    group: Annotated[list[str] | None, typer.Option(help="In place of its own. Repeat for several.")] = None,
+    role: Annotated[list[str] | None, typer.Option(help="In place of its own. Repeat for both.")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="The tool has this annotation.")] = False,
-    destructive: Annotated[bool, typer.Option(help="The tool's annotation.")] = True,
+    destructive: Annotated[
+        bool | None, typer.Option(help="The tool's annotation.", show_default="as its server lists it")
+    ] = None,
     default: DefaultOption = None,
     config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
     json: Json = False,
 ) -> None:
-    """Show which rule decides a call, and why the earlier ones do not."""
-    from gateway.cli.actions.policy import run_explain
+    """Show which rule decides a call, and why the earlier ones do not.
 
-    who = {
-        "id": principal,
-        "kind": "agent" if owner else "user",
-        "owner": owner,
-        "groups": group or [],
-        "roles": role or [],
-    }
-    category = "prompt" if prompt else "resource" if ":" in name.partition("__")[0] else "tool"
-    described = {category: name, "principal": who, "read_only": read_only, "destructive": destructive}
-    run_explain(file, default, config, described, args, json)
+    With a configuration, it contacts the tool's server for its annotations, unless you give one."""
+    from gateway.cli.actions.explain import Described, run_explain
+    from gateway.cli.actions.policy import chosen_rulebook
+
+    who = {"id": principal, "owner": owner, "groups": group, "roles": role}
+    hints = {"read_only": read_only or None, "destructive": destructive}
+    given = {field: value for field, value in hints.items() if value is not None}
+    call = Described(
+        name, prompt, args, {field: value for field, value in who.items() if value}, given, event
+    )
+    access = GatewayAccess(config, url, key, on_store=True)
+    run_explain(chosen_rulebook(file, default, config), call, access, bool(config or not file), json)
 
 
 @app.command()

@@ -20,13 +20,19 @@ def init(
         list[Path] | None,
         typer.Option(
             "--from",
-            help="Import the servers in a config file of Claude Desktop, Claude Code, Cursor, VS Code "
-            "or Codex. Can be repeated.",
+            help="Import the servers in a config file of Claude Desktop, Claude Code, Cursor, VS Code, "
+            "Codex, Gemini CLI, Windsurf, Zed, opencode, Cline or Roo. Can be repeated.",
         ),
     ] = None,
     policy: Annotated[
-        bool, typer.Option("--policy", help="Add a policy.yaml that holds destructive calls for approval.")
+        bool,
+        typer.Option(
+            "--policy",
+            help="Add a policy.yaml that holds destructive calls for approval, "
+            "and start the servers to show which tools those are.",
+        ),
     ] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Start and contact no server.")] = False,
     config: Annotated[Path, typer.Option("--config", "-c", help="The file to write.")] = DEFAULT_CONFIG,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
     json: Json = False,
@@ -34,7 +40,7 @@ def init(
     """Write a small configuration file to start from."""
     from gateway.cli.actions.init import run_init
 
-    run_init(config, sources or [], policy, force, json)
+    run_init(config, sources or [], policy, force, json, offline)
 
 
 @app.command()

@@ -6,6 +6,44 @@ from typing import Any, NamedTuple
 
 # Not MCP_GATEWAY_KEY: that is the approver's own, and an agent must never be given it.
 VARIABLE = "MCP_GATEWAY_AGENT_KEY"
+# Longer than an upstream's usual `timeout` together with `approvals.hold`. A client that gives up first tells
+# its model that the call failed, while the call goes on.
+TIMEOUT_SECONDS = 360
+
+_OPENAI_AGENTS = """\
+import os
+
+from agents.mcp import MCPServerStreamableHttp
+
+server = MCPServerStreamableHttp(
+    name={name},
+    params={{
+        "url": {url},
+        "headers": {{"Authorization": "Bearer " + os.environ["{variable}"]}},
+        "timeout": 30,
+        "sse_read_timeout": {timeout},
+    }},
+    client_session_timeout_seconds={timeout},  # it would give up after 5
+    max_retry_attempts=0,  # a retry may run a tool twice
+)
+# async with server:
+#     agent = Agent(name="assistant", mcp_servers=[server])"""
+
+_LANGCHAIN = """\
+import os
+
+from langchain_mcp_adapters.client import MultiServerMCPClient
+
+client = MultiServerMCPClient({{
+    {name}: {{
+        "transport": "streamable_http",
+        "url": {url},
+        "headers": {{"Authorization": "Bearer " + os.environ["{variable}"]}},
+        "timeout": 30,
+        "sse_read_timeout": {timeout},
+    }},
+}})
+# tools = await client.get_tools()"""
 
 
 class ClientName(StrEnum):
@@ -14,6 +52,9 @@ class ClientName(StrEnum):
     CURSOR = "cursor"
     VSCODE = "vscode"
     CODEX = "codex"
+    GEMINI = "gemini"
+    OPENAI_AGENTS = "openai-agents"
+    LANGCHAIN = "langchain"
 
 
 class Snippet(NamedTuple):
@@ -45,6 +86,12 @@ def snippet_for(client: ClientName, name: str, url: str) -> Snippet:
                 f'bearer_token_env_var = "{VARIABLE}"',
             )
             return Snippet("~/.codex/config.toml", "\n".join(lines))
+        case ClientName.GEMINI:
+            return Snippet("~/.gemini/settings.json", text(mcpServers=remote(VARIABLE, type="http")))
+        case ClientName.OPENAI_AGENTS | ClientName.LANGCHAIN:
+            template = _LANGCHAIN if client == ClientName.LANGCHAIN else _OPENAI_AGENTS
+            values = {"name": json.dumps(name), "url": json.dumps(url), "timeout": TIMEOUT_SECONDS}
+            return Snippet("your agent's Python code", template.format(variable=VARIABLE, **values))
         case ClientName.CLAUDE_DESKTOP:  # its file takes only commands, and splits an argument at a space
             arguments = ["-y", "mcp-remote", url, "--header", "Authorization:${AUTHORIZATION}"]
             arguments += ["--allow-http"] * url.startswith("http:")

@@ -6,6 +6,16 @@ from pathlib import Path
 
 from gateway.base.redaction import MASK, Redactor, is_secret_key
 
+WORKSPACE = "WORKSPACE_FOLDER"
+_PROJECT_NAMES = ("workspaceFolder", "workspaceRoot", "workspacePath", "cwd", "CLAUDE_PROJECT_DIR")
+_LAUNCHERS = ("npx", "bunx", "pnpx", "uvx")
+_SHORT_FLAGS = {
+    "-k": "key",
+    "-t": "token",
+    "-s": "secret",
+    **dict.fromkeys(("-p", "-P", "-a", "-w"), "password"),
+}
+_NO_SECRET = re.compile(r"|-.*|(\d{1,5}[.:]?){1,6}(?<!\d{6})(/\w+)?|([~./]|[A-Za-z]:\\|@[\w-]+/|\w+://).*")
 _CLIENT_VARIABLE = re.compile(r"\$\{(?:(env|input):([^{}]+)\}|([A-Za-z_]\w*|/)(?::-([^{}]*))?\})?")
 _SECRET_NAME = re.compile(r"(?i)(^|[^a-z])(keys?|pat|pw|auth|dsn|session|sig)([^a-z]|$)|[a-z]key$")
 _PLAIN_NAME = re.compile(
@@ -32,9 +42,13 @@ _IN_TEXT = re.compile(
 class Variables:
     def __init__(self) -> None:
         self.needed: dict[str, str] = {}  # name: what it stands for
-        self._values: dict[str, str | None] = {}
+        self._values: dict[str, object] = {}
 
-    def claim(self, wanted: str, server: str, secret: str, meaning: str) -> str:
+    @property
+    def secrets(self) -> dict[str, str]:
+        return {name: value for name, value in self._values.items() if isinstance(value, str)}
+
+    def claim(self, wanted: str, server: str, secret: object, meaning: str) -> str:
         """A name that stands for this secret and no other."""
         choices = (wanted, f"{server}_{wanted}", *(f"{wanted}_{n}" for n in range(2, len(self._values) + 3)))
         name = next(n for n in map(_identifier, choices) if self._values.setdefault(n, secret) == secret)
@@ -50,17 +64,18 @@ class Respeller:
     """For one server's values."""
 
     def __init__(
-        self, variables: Variables, server: str, source: Path, workspace: Path, inputs: Mapping[str, str]
+        self, variables: Variables, server: str, source: Path, project: Path | None, inputs: Mapping[str, str]
     ) -> None:
-        """`inputs` are the defaults of VS Code's prompts."""
         self._variables = variables
         self._server = server
         self._where = f"of {server} in {source}"
+        self._source = source
         self._inputs = inputs
         self._known = {
-            **dict.fromkeys(("workspaceFolder", "workspaceRoot", "cwd"), str(workspace)),
+            **(dict.fromkeys(_PROJECT_NAMES, str(project)) if project else {}),
+            **({"workspaceFolderBasename": project.name} if project else {}),
             **dict.fromkeys(("pathSeparator", "/"), "/"),
-            "workspaceFolderBasename": workspace.name,
+            "extensionPath": str(source.absolute().parent),
             "userHome": str(Path.home()),
         }
 
@@ -71,6 +86,8 @@ class Respeller:
             kind, scoped, name, default = match.groups()
             if name in self._known:
                 return self._known[name]
+            if name in _PROJECT_NAMES:
+                return self._variables.refer(WORKSPACE, "the project's folder")
             if not scoped and (name is None or name in own or name.islower()):
                 return f"${match[0]}"
             if scoped:
@@ -78,7 +95,10 @@ class Respeller:
                 default = self._inputs.get(scoped) if kind == "input" else None
             if default is not None and "}" not in default and not _is_secret(name, default):
                 return f"${{{name}:-{default}}}"
-            return self._variables.refer(name, f"{scoped or name} {self._where}")
+            meaning = f"{scoped or name} {self._where}"
+            if kind == "input":  # another file's prompt of that name is another secret
+                return self._variables.claim(name, self._server, (self._source, scoped), meaning)
+            return self._variables.refer(name, meaning)
 
         return _CLIENT_VARIABLE.sub(respell, text)
 
@@ -89,10 +109,14 @@ class Respeller:
         scheme = match[0] if (match := re.match(_SCHEME, text)) else ""
         return scheme + self._hide(text.removeprefix(scheme), "token" if scheme else label, name)
 
-    def arguments(self, arguments: list[str], own: Container[str]) -> list[str]:
+    def arguments(self, command: str, arguments: list[str], own: Container[str]) -> list[str]:
         respelled = []
+        launching = Path(command).stem in _LAUNCHERS  # whose own -p is a package
         for before, text in zip(["", *arguments], arguments, strict=False):
-            if (named := re.fullmatch(r"(-{0,2}[\w.-]+)=([^;]+)", text)) and not _looks_secret(named[1]):
+            launching &= text.startswith("-") or before in ("-p", "--package", "--from")
+            if not launching and (label := _short_label(before, text)):
+                respelled.append(self._hide(text, label))
+            elif (named := re.fullmatch(r"(-{0,2}[\w.-]+)=([^;]+)", text)) and not _looks_secret(named[1]):
                 respelled.append(f"{named[1]}={self.value(named[2], named[1], own=own)}")
             else:
                 flag = re.fullmatch(r"--?[\w-]+", before) and not text.startswith("--")
@@ -133,6 +157,14 @@ def _is_secret(label: str, text: str, *, whole: bool = False) -> bool:
     return (
         not whole or (re.fullmatch(r"[\w+/:.-]+=*", text) is not None and "://" not in text)
     ) and _looks_secret(text)
+
+
+def _short_label(flag: str, text: str) -> str | None:
+    """A letter says little: -p is a password, a port, a path or a package. So its value decides."""
+    if flag not in _SHORT_FLAGS or "${" in text or _NO_SECRET.fullmatch(text):
+        return None
+    is_mixed = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^/:\s]{8,}", text)
+    return _SHORT_FLAGS[flag] if flag.lower() in ("-p", "-k") or is_mixed else None
 
 
 def _looks_secret(text: str) -> bool:

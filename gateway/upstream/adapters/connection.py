@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import structlog
 from msgspec import Raw, Struct
@@ -20,15 +20,25 @@ from gateway.base.principal import Principal
 from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY, Call, Notify, Result
 from gateway.protocol.capabilities import Offer
+from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import Fields, fields_of, raw
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
 from gateway.settings.upstream import UpstreamSettings
-from gateway.upstream.adapters.pending import PendingRequest, PendingRequests, request_ids
+from gateway.upstream.adapters.hangs import HangEvents, silence_of
+from gateway.upstream.adapters.pending import PendingRequest, PendingRequests
 from gateway.upstream.adapters.resets import with_reset_note
-from gateway.upstream.errors import OutcomeUnknown, SessionLost, Unavailable, UpstreamError
+from gateway.upstream.errors import (
+    NEEDS_OPERATOR,
+    Declined,
+    OutcomeUnknown,
+    SessionLost,
+    TimedOut,
+    Unavailable,
+    UpstreamError,
+)
 from gateway.upstream.session_keys import SessionKey
-from gateway.upstream.transports.contract import Headers, Transport
+from gateway.upstream.transports.contract import Headers, Resumable, Transport, request_ids
 from gateway.upstream.transports.dialer import Dialer
 
 log = structlog.get_logger()
@@ -54,13 +64,6 @@ def backoff(failures: int) -> float:
     return 0.0 if failures <= 1 else min(0.25 * 2.0 ** min(failures - 1, 10), MAX_BACKOFF_SECONDS)
 
 
-class Resumable(Struct, frozen=True):
-    """All that another process needs to go on with a legacy HTTP session."""
-
-    session: str
-    version: str
-
-
 class ConnectionEvents:
     """What an upstream's connections report outside any call."""
 
@@ -70,6 +73,7 @@ class ConnectionEvents:
         self.full: Signal[[WhenFull]] = Signal()
         self.notified: Signal[[Connection, Notification]] = Signal()
         self.interrupted: Signal[[Connection]] = Signal()  # for a while, so changes may have been missed
+        self.hangs = HangEvents()
 
 
 class ConnectionContext(Struct, frozen=True):
@@ -87,6 +91,8 @@ class ConnectionContext(Struct, frozen=True):
 
 
 class Connection(ABC):
+    HARMLESS: ClassVar[str]  # a method that every server of the era answers
+
     def __init__(self, key: SessionKey, context: ConnectionContext) -> None:
         self.key = key
         self.offer = Offer()
@@ -108,7 +114,8 @@ class Connection(ABC):
         self._closed = self.disowned = False
         self._cut_off: str | None = None
         self._failures = 0
-        self._last_failure = ""
+        self._last_failure = UpstreamError("")
+        self._hang_check: asyncio.Task[None] | None = None
         self._opened_at = self._retry_at = 0.0
 
     @abstractmethod
@@ -140,11 +147,16 @@ class Connection(ABC):
         return self._calls > 0
 
     @property
+    def is_busy(self) -> bool:
+        return bool(self._pending.interactive())
+
+    @property
     def idle(self) -> bool:
         return not self._calls and not self._watchers and self._opening is None
 
     @property
     def retry_in(self) -> float:
+        """Until the gateway opens it again of its own accord. A caller waits for that only for a process."""
         return max(self._retry_at - self._context.clock.now(), 0)
 
     def act_for(self, principal: Principal) -> None:
@@ -200,8 +212,9 @@ class Connection(ABC):
     async def open(self, offered: Transport | None = None) -> Transport:
         """The open transport. If one is `offered` and this fails, that one is still the caller's."""
         if self._transport is None and self._opening is None and not self._closed:
-            if offered is None and self.retry_in > RESTART_WAIT_SECONDS:
-                raise Unavailable(f"{self._last_failure}, and restarts in {self.retry_in:.0f} s")
+            if offered is None and self._context.dialer.spawns and self.retry_in > RESTART_WAIT_SECONDS:
+                failure = self._last_failure
+                raise Unavailable(f"{failure}, and restarts in {self.retry_in:.0f} s").like(failure)
             self._opening = self._tasks.spawn(self._open(offered), expected=(UpstreamError,))
         elif offered is not None:
             self._context.background.spawn(offered.close())
@@ -216,7 +229,7 @@ class Connection(ABC):
     async def _open(self, offered: Transport | None) -> Transport:
         dialer, transport = self._context.dialer, offered
         try:
-            if transport is None and self.retry_in:
+            if transport is None and dialer.spawns and self.retry_in:
                 await self._context.clock.sleep(self.retry_in)
             async with asyncio.timeout(dialer.patience):
                 transport = transport or await dialer.dial(self.key.era, lambda: self._principal)
@@ -235,9 +248,7 @@ class Connection(ABC):
                 self._retire(transport)
             if not isinstance(error, TimeoutError | UpstreamError):
                 raise
-            self._failed(str(error) or f"did not finish its handshake within {dialer.patience:g} s")
-            # Whatever became of the handshake, the caller's own request has not been sent.
-            raise error if isinstance(error, Unavailable) else Unavailable(self._last_failure) from None
+            raise self._not_opened(error, transport) from None
         finally:
             self._opening = None
         reopened = self._opened_at > 0
@@ -252,29 +263,59 @@ class Connection(ABC):
         )
         return transport
 
-    def _failed(self, reason: str) -> None:
-        self._last_failure = reason
-        if self._context.dialer.spawns:  # trying an address again costs little, and a process a lot
-            self._failures += 1
-            self._retry_at = self._context.clock.now() + backoff(self._failures)
+    def _not_opened(self, error: TimeoutError | UpstreamError, transport: Transport | None) -> Unavailable:
+        """Whatever became of the handshake, the caller's own request has not been sent."""
+        dialer = self._context.dialer
+        if isinstance(error, TimeoutError):
+            failure = Unavailable(f"did not finish its handshake within {dialer.patience:g} s")
+        else:
+            failure = error if isinstance(error, Unavailable) else Unavailable(str(error)).like(error)
+        if transport is not None:
+            transport.explain(failure)
+        if isinstance(failure, Declined) or (dialer.spawns and transport and not transport.alive):
+            failure.advice = NEEDS_OPERATOR
+        if dialer.spawns:  # trying an address again costs little, and a process a lot
+            self._failed(failure)
+        return failure
+
+    def _failed(self, reason: UpstreamError) -> None:
+        self._last_failure, self._failures = reason, self._failures + 1
+        self._retry_at = self._context.clock.now() + backoff(self._failures)
 
     def _retire(self, transport: Transport) -> None:
         transport.peer = None
         if self.disowned:
-            transport.use_session(None, {})
+            transport.resume(None)
         if self._change_stream is not None:
             self._change_stream.cancel()
         self._context.background.spawn(transport.close())
 
-    def ended(self, transport: Transport, reason: str) -> None:
-        if transport is not self._transport:
-            return
-        log.info("upstream connection lost", upstream=self._context.name, reason=reason)
-        if self._context.clock.now() - self._opened_at > STABLE_SECONDS:
-            self._failures = 0
-        self._failed(reason)
+    def ended(self, transport: Transport, reason: UpstreamError) -> None:
+        if transport is self._transport:
+            log.info("upstream connection lost", upstream=self._context.name, reason=str(reason))
+            self.drop(reason)
+            self._context.events.interrupted.send(self)
+
+    def drop(self, reason: UpstreamError) -> None:
+        """Like `reset`, with a longer wait each time that it has not lasted."""
+        if self._transport is not None:
+            if self._context.clock.now() - self._opened_at > STABLE_SECONDS:
+                self._failures = 0
+            self._failed(reason)
         self.reset()
-        self._context.events.interrupted.send(self)
+
+    def look_for_hang(self) -> None:
+        if self._transport is not None and (self._hang_check is None or self._hang_check.done()):
+            self._hang_check = self._tasks.spawn(self._restart_if_hung(self._transport))
+
+    async def _restart_if_hung(self, transport: Transport) -> None:
+        asked = self._tasks.spawn(
+            self._serve(transport, Call(GATEWAY, self.HARMLESS), None), expected=(UpstreamError, RpcError)
+        )
+        if silence := await silence_of(
+            transport, asked, self._context.settings.timeout, self._context.events.hangs
+        ):
+            self.ended(transport, silence)
 
     def reset(self) -> None:
         """Drop the transport. The next use opens another."""
@@ -344,12 +385,12 @@ class Connection(ABC):
                 await self._before_send(transport, pending)
                 response = await transport.request(request, headers, principal, call.reservation)
         except SessionLost as error:
-            self.ended(transport, str(error))
+            self.ended(transport, error)
             raise
         except (TimeoutError, asyncio.CancelledError, OutcomeUnknown) as error:
             self._abandon(transport, request_id, pending, headers, principal)
             if isinstance(error, TimeoutError):
-                raise OutcomeUnknown(self._cut_off or f"did not answer within {timeout:g} s") from None
+                raise self._timed_out(transport, call) from None
             raise
         finally:
             self._pending.finish(request_id)
@@ -358,6 +399,14 @@ class Connection(ABC):
         if call.method == "tools/call":
             self._failures, self.has_state = 0, transport.multiplexed or transport.session is not None
         return response, pending
+
+    def _timed_out(self, transport: Transport, call: Call) -> OutcomeUnknown:
+        if self._cut_off:
+            return OutcomeUnknown(self._cut_off)
+        if transport.multiplexed and call.method != "subscriptions/listen":
+            self.look_for_hang()
+        transport.explain(error := TimedOut(f"did not answer within {self._context.settings.timeout:g} s"))
+        return error
 
     async def _before_send(self, transport: Transport, pending: PendingRequest) -> None:  # noqa: B027
         """The last thing to happen before a request is sent."""

@@ -20,22 +20,26 @@ from gateway.upstream.adapters.connection import (
     STABLE_SECONDS,
     Connection,
     ConnectionContext,
-    Resumable,
     backoff,
 )
-from gateway.upstream.adapters.pending import PendingRequest, request_ids
+from gateway.upstream.adapters.pending import PendingRequest
 from gateway.upstream.adapters.questions import Questions
 from gateway.upstream.errors import Declined, OutcomeUnknown, SessionLost, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
-from gateway.upstream.transports.contract import Transport
+from gateway.upstream.transports.contract import Resumable, Transport, request_ids
+from gateway.upstream.transports.http_client import is_outage
 
 log = structlog.get_logger()
 
+MAX_FAILED_PINGS = 2
+ROOTS_WAIT_SECONDS = 2.0
 _NOT_LEGACY = ("inputResponses", "requestState", "task")
 _UPDATED = "notifications/resources/updated"
 
 
 class LegacyConnection(Connection):
+    HARMLESS = "tools/list"  # the official clients never ping, so some servers cannot take one
+
     def __init__(self, key: SessionKey, context: ConnectionContext, client_info: Raw | None = None) -> None:
         super().__init__(key, context)
         settings = context.settings
@@ -48,6 +52,7 @@ class LegacyConnection(Connection):
             self._pending, settings.timeout, self._tasks, hold_roots=self._relays_roots
         )
         self._inherited = False
+        self._failed_pings = 0
         self._lost: set[str] = set()  # subscriptions that the present session does not have yet
         self._reviving: asyncio.Task[None] | None = None
 
@@ -60,7 +65,7 @@ class LegacyConnection(Connection):
         self._questions.forget()
         if self._inherited and self.resumable:  # if the server has forgotten it, the first call will show
             self._inherited, self._headers = False, {names.VERSION: self.resumable.version}
-            transport.use_session(self.resumable.session, self._headers)
+            transport.resume(self.resumable)
             return self.offer
         response = await self._initialize(transport, versions.NEWEST_LEGACY)
         if response.error is not None:  # some servers refuse a version instead of proposing theirs
@@ -75,14 +80,26 @@ class LegacyConnection(Connection):
             raise Declined(f"proposed protocol version {quoted(version)}, which the gateway does not speak")
         log.debug("upstream negotiated", upstream=self._context.name, version=version)
         self._headers = {names.VERSION: version}
-        self.resumable = Resumable(transport.session, version) if transport.session else None
-        await transport.send(Notification("notifications/initialized"), self._headers)
+        try:
+            await transport.send(Notification("notifications/initialized"), self._headers)
+        except UpstreamError as error:  # many a server knows no notifications, and needs none
+            if is_outage(error):
+                raise
+        self.resumable = transport.resumable(version)
         if self._has_roots and not self._relays_roots:
-            # Let a request for roots that `initialized` set off arrive before any call can be
-            # taken for its cause. It may follow the answer to the first ping, but not the second.
-            for _ in range(2):
-                await transport.request(Request(next(request_ids), "ping"), self._headers)
-        return Offer.of(result, "legacy")
+            await self._let_roots_be_asked(transport)
+        offer = Offer.of(result, "legacy")
+        if version < versions.FIRST_TO_DECLARE_COMPLETIONS and offer.features & {"prompts", "resources"}:
+            return replace(offer, features=offer.features | {"completions"})
+        return offer
+
+    async def _let_roots_be_asked(self, transport: Transport) -> None:
+        """Let a request for roots that `initialized` set off arrive before any call can be taken for its
+        cause. It may follow the first answer, but not the second."""
+        for _ in range(2):
+            with suppress(OutcomeUnknown, Declined, TimeoutError):
+                async with asyncio.timeout(ROOTS_WAIT_SECONDS):
+                    await transport.request(Request(next(request_ids), "ping"), self._headers)
 
     async def _initialize(self, transport: Transport, version: str) -> Response:
         params = fields_of(
@@ -92,7 +109,14 @@ class LegacyConnection(Connection):
 
     async def check(self) -> None:
         with suppress(RpcError):  # any answer shows that it is there
-            await self.call(Call(GATEWAY, "ping"))
+            if self._failed_pings < MAX_FAILED_PINGS:
+                with suppress(UpstreamError, TimeoutError):
+                    async with asyncio.timeout(self._context.dialer.patience / 2):
+                        await self.call(Call(GATEWAY, "ping"))
+                    self._failed_pings = 0
+                    return
+            await self.call(Call(GATEWAY, self.HARMLESS))
+            self._failed_pings += 1
 
     async def _serve(self, transport: Transport, call: Call, tool: ToolTraits | None) -> Result:
         if call.caller.log_level is not None:
@@ -181,7 +205,7 @@ class LegacyConnection(Connection):
                     return
             except (SessionLost, Declined) as error:
                 if has_stream:  # otherwise it is only how this server says that it has none
-                    self.ended(transport, str(error))
+                    self.ended(transport, error)
                 return
             except UpstreamError:
                 self._context.events.interrupted.send(self)
@@ -220,12 +244,14 @@ class LegacyConnection(Connection):
         failures, refused = 0, set[str]()
         while uri := next(iter((self._lost & self._watchers.keys()) - refused), None):
             try:
+                if not self.is_open and self.retry_in:
+                    await self._context.clock.sleep(self.retry_in)
                 await self._subscribe(uri)
             except (RpcError, SessionLost):  # the latter even on a fresh session, so it is a refusal too
                 refused.add(uri)
             except UpstreamError:
                 failures += 1
-                await self._context.clock.sleep(max(backoff(failures), self.retry_in))
+                await self._context.clock.sleep(backoff(failures))
             else:
                 self._lost.discard(uri)
                 self._updated(uri, Notification(_UPDATED, fields_of(uri=uri)))  # it may have, meanwhile

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from gateway.protocol.errors import (
     RpcError,
     quoted,
 )
-from gateway.protocol.fields import fields_of, opened, raw, read, with_meta, without
+from gateway.protocol.fields import Fields, fields_of, opened, raw, read, with_meta, without
 from gateway.protocol.messages import Notification, Request, RequestId
 from gateway.protocol.tools import ToolTraits
 from gateway.upstream.adapters.connection import (
@@ -31,11 +30,10 @@ from gateway.upstream.adapters.connection import (
     ConnectionContext,
     backoff,
 )
-from gateway.upstream.adapters.pending import request_ids
 from gateway.upstream.adapters.polling import await_task
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
-from gateway.upstream.transports.contract import Transport
+from gateway.upstream.transports.contract import Transport, request_ids
 
 _VERSION = raw(versions.MODERN)
 _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
@@ -61,6 +59,8 @@ async def discover(transport: Transport, gateway_info: Raw) -> Offer:
 
 
 class ModernConnection(Connection):
+    HARMLESS = "server/discover"
+
     def __init__(self, key: SessionKey, context: ConnectionContext) -> None:
         super().__init__(key, context)
         self._subscriptions: dict[str, tuple[asyncio.Task[None], asyncio.Future[None]]] = {}
@@ -132,7 +132,7 @@ class ModernConnection(Connection):
             pending.deadline.reschedule(0)  # how a stdio server ends a subscription
 
     async def _follow_changes(self, transport: Transport, following: asyncio.Event) -> None:
-        def acknowledged() -> None:
+        def acknowledged(_agreed: Fields) -> None:
             if following.is_set():
                 self._context.events.interrupted.send(self)
             following.set()
@@ -152,11 +152,15 @@ class ModernConnection(Connection):
             await self._context.clock.sleep(backoff(failures))
 
     async def _listen(
-        self, transport: Transport, wanted: dict[str, Any], acknowledged: Callable[[], None], notify: Notify
+        self,
+        transport: Transport,
+        wanted: dict[str, Any],
+        acknowledged: Callable[[Fields], None],
+        notify: Notify,
     ) -> None:
         def receive(notification: Notification) -> None:
             if notification.method == _ACKNOWLEDGED:
-                acknowledged()
+                acknowledged(opened(notification.params.get("notifications")))
             else:
                 params = with_meta(notification.params, versions.SUBSCRIPTION_KEY, None)
                 notify(Notification(notification.method, params))
@@ -184,11 +188,15 @@ class ModernConnection(Connection):
             for notify in tuple(self._watchers.get(uri, ())):
                 notify(notification)
 
-        def acknowledged() -> None:
+        def acknowledged(granted: Fields) -> None:
             if agreed.done():  # after a gap, in which it may have changed
                 deliver(Notification("notifications/resources/updated", fields_of(uri=uri)))
-            with suppress(asyncio.InvalidStateError):
+            elif uri in (read(granted.get("resourceSubscriptions"), list[str]) or ()):
                 agreed.set_result(None)
+            else:
+                agreed.set_exception(
+                    RpcError(INVALID_PARAMS, f"The server offers no updates of {quoted(uri)}")
+                )
 
         failures = 0
         while True:

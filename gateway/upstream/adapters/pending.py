@@ -1,8 +1,6 @@
 """The requests in flight on one connection, and which of them a server's message belongs to."""
 
 import asyncio
-import itertools
-import random
 
 from msgspec import Struct
 
@@ -21,9 +19,6 @@ ABANDONED_SECONDS = 60
 AFTERMATH_SECONDS = 10
 # Questions that one call sends together arrive within this time.
 BURST_SECONDS = 0.1
-
-# Long and random: see Channel._unreadable. Below 2**31 at first, for servers with small integers.
-request_ids = itertools.count(random.randrange(10**8, 10**9))
 
 
 class PendingRequest(Struct, eq=False):

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import ssl
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -13,7 +12,7 @@ from gateway.base.principal import Principal
 from gateway.outbound.oauth import ProviderClient, ProviderError
 from gateway.settings.upstream import UpstreamOAuth
 from gateway.upstream.auth.contract import Credential
-from gateway.upstream.errors import Unavailable
+from gateway.upstream.errors import NEEDS_OPERATOR, Unavailable
 
 RETRY_SECONDS = 1.0
 
@@ -32,12 +31,12 @@ class AccessTokens:
         self,
         settings: UpstreamOAuth,
         resource: str,
-        tls: ssl.SSLContext | None,
+        client: ProviderClient,
         clock: Clock,
         background: Background,
     ) -> None:
         self._settings = settings
-        self._client = ProviderClient(tls)
+        self._client = client
         self._clock = clock
         self._background = background
         form = {
@@ -47,7 +46,8 @@ class AccessTokens:
             "audience": settings.audience,
         }
         self._form = {name: value for name, value in form.items() if value}
-        self._header = self._failure = ""
+        self._header = ""
+        self._failure = ProviderError("has not answered")
         self._expires = self._renew_at = self._rejected_at = -math.inf
         self._fetch: asyncio.Task[None] | None = None
 
@@ -58,7 +58,8 @@ class AccessTokens:
         if now >= self._expires and self._fetch is not None:
             await asyncio.wait([self._fetch])
         if now >= self._expires:
-            raise Unavailable(f"needs an access token, and the token endpoint {self._failure}")
+            advice = NEEDS_OPERATOR if self._failure.status in (400, 401, 403, 404) else None
+            raise Unavailable(f"needs an access token, and the token endpoint {self._failure}", advice=advice)
         return Credential({"Authorization": self._header})
 
     def rejected(self, credential: Credential) -> bool:
@@ -77,7 +78,7 @@ class AccessTokens:
         try:
             token = await self._client.post(self._settings.token_url, self._settings, self._form, _Token)
         except ProviderError as error:
-            self._failure, self._renew_at = str(error), self._clock.now() + RETRY_SECONDS
+            self._failure, self._renew_at = error, self._clock.now() + RETRY_SECONDS
         else:
             life = max(token.expires_in, 1)
             self._header = f"Bearer {token.access_token}"

@@ -7,11 +7,14 @@ from yarl import URL
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
+from gateway.outbound.oauth import ProviderClient
+from gateway.outbound.proxies import Proxies
+from gateway.outbound.urls import as_written, without_secrets
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.auth.access_tokens import AccessTokens
 from gateway.upstream.auth.contract import Credential, CredentialSource
 from gateway.upstream.auth.identity import ForwardedIdentity, IdentitySigner
-from gateway.upstream.tls import tls_context
+from gateway.upstream.network import tls_context
 
 
 class ConfiguredCredentials:
@@ -19,18 +22,20 @@ class ConfiguredCredentials:
         self,
         name: str,
         settings: UpstreamSettings,
+        proxies: Proxies,
         signer: IdentitySigner,
         clock: Clock,
         background: Background,
     ) -> None:
         url = URL(settings.url or "")
-        address = str(url.with_user(None).with_query(None).with_fragment(None)) if settings.url else ""
+        address = without_secrets(as_written(settings.url)) if settings.url else ""
         headers = _basic_login(url) | {header.title(): value for header, value in settings.headers.items()}
         self._written = Credential(headers, settings.env)
         self._sources: list[CredentialSource] = []
         if settings.oauth:
             tls = tls_context(name, settings, and_system=True)  # its provider is often a public one
-            self._sources.append(AccessTokens(settings.oauth, address, tls, clock, background))
+            client = ProviderClient(tls, proxies)
+            self._sources.append(AccessTokens(settings.oauth, address, client, clock, background))
         if settings.forward_identity:
             self._sources.append(ForwardedIdentity(signer, address))
         self.per_principal = any(source.per_principal for source in self._sources)

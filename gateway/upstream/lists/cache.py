@@ -9,28 +9,26 @@ from weakref import WeakValueDictionary
 
 import structlog
 from cachetools import LRUCache
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
-from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError, RpcError
-from gateway.protocol.fields import Fields, encode, fields_of, read
+from gateway.protocol.errors import RpcError, quoted
+from gateway.protocol.fields import Fields, encode
 from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
 from gateway.upstream.adapters.connection import ConnectionContext
-from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
+from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind, build_listing
+from gateway.upstream.lists.pages import Pages, read_pages
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.router import SessionRouter
 
 log = structlog.get_logger()
 
 MAX_VIEWS = 4096
-MAX_PAGES = 1000
-MAX_ITEMS = 20_000
-MAX_BYTES = 32 << 20
 FETCH_SECONDS = 120.0
 # How long a client waits for one upstream's list. If it comes later, clients are told.
 HTTP_WAIT_SECONDS = 3.0
@@ -42,6 +40,7 @@ LISTER_TRUST_SECONDS = 3600.0
 
 # current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
 Freshness = Literal["current", "known", "recent"]
+LOOKS: tuple[Freshness, ...] = ("known", "recent")  # what is not in the lists as last seen may be new
 
 
 class View(NamedTuple):
@@ -57,7 +56,7 @@ class Cached(Struct, eq=False):
     hints: CacheHints = CacheHints()
     fetched_at: float = -math.inf
     asked_at: float = -math.inf  # when that fetch began
-    failure: str | None = None  # why the server could not be asked, if it could not since
+    failure: Unavailable | None = None  # of the last fetch
     outdated: bool = True
     changes: int = 0  # how often the server has said so
     fetch: asyncio.Task[None] | None = None
@@ -85,6 +84,7 @@ class Lists:
         self._rename = rename
         self._default_ttl = default_ttl
         self.changed: Signal[[str]] = Signal()  # with the feature, when clients have an older list
+        self.tools_listed: Signal[[Era, UpstreamError | None]] = Signal()  # to the gateway itself, or why not
         self._on_tools_fetched = on_tools_fetched
         self._spawns = context.dialer.spawns
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
@@ -140,9 +140,10 @@ class Lists:
         cached, now = self._cache.setdefault(view, Cached()), self._context.clock.now()
         cached.retry_at = 0
         if (listing := await self._fetched_since(view, cached, caller, now, CONFIRM_SECONDS)) is None:
-            raise Unavailable(
-                cached.failure or "has not listed its tools, to confirm that this one is unchanged"
+            failure = cached.failure or Unavailable(
+                "has not listed its tools, to confirm that this one is unchanged"
             )
+            raise Unavailable(str(failure)).like(failure)
         # If this process lists other tools, the next call must be held by its list.
         if listing is not self._cache.get(usual, cached).listing:
             self._router.diverge(view.key)
@@ -185,9 +186,20 @@ class Lists:
         for era, offer in offers.items():
             for kind in kinds:
                 if kind.feature in offer.features:
-                    view = self._view(kind, GATEWAY, era)
-                    cached = self._cache.setdefault(view, Cached())
-                    self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
+                    self._refresh_plain(kind, era, announce=announce)
+
+    def keep_tools_fresh(self, offers: dict[Era, Offer]) -> None:
+        """So that a list which has begun to fail is noticed, and one that works again."""
+        for era, offer in offers.items():
+            cached = self.plain(TOOLS, era)
+            is_old = self._context.clock.now() - cached.fetched_at > ROUTING_REFRESH_SECONDS
+            if "tools" in offer.features and not self._personal and (cached.failure or is_old):
+                self._refresh_plain(TOOLS, era, announce=True)
+
+    def _refresh_plain(self, kind: ListKind, era: Era, *, announce: bool) -> None:
+        view = self._view(kind, GATEWAY, era)
+        cached = self._cache.setdefault(view, Cached())
+        self._refresh(view, cached, GATEWAY, announce=announce and cached.listing is not None)
 
     def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
         key, profile = self._keys.for_calls(caller, era), caller.capabilities.profile
@@ -223,9 +235,7 @@ class Lists:
                         break
         except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
             cached.retry_at, cached.hung = clock.now() + RETRY_SECONDS, clock.now() - started >= self._wait
-            cached.failure = str(error) if isinstance(error, Unavailable) else None
-            report = log.debug if isinstance(error, Unavailable) else log.warning  # health reports those
-            report("cannot list", upstream=self._context.name, method=view.kind.method, reason=str(error))
+            self._failed(view, cached, error)
             return
         finally:
             cached.fetch = None
@@ -239,10 +249,31 @@ class Lists:
         plain = self.plain(view.kind, view.key.era)
         if not plain.outdated and plain.listing is not listing:
             self._varied.add(view.kind)
+        if view.kind is TOOLS and cached is plain:
+            self.tools_listed.send(view.key.era, None)
         if announce:
             self.changed.send(view.kind.feature)
         if changed and view.kind is TOOLS:
             self._on_tools_fetched()
+
+    def _failed(self, view: View, cached: Cached, error: Exception) -> None:
+        kind, era = view.kind, view.key.era
+        if isinstance(error, Unavailable):
+            cached.failure = error
+        elif isinstance(error, UpstreamError):
+            cached.failure = Unavailable(f"cannot list its {kind.field}: it {error}").like(error)
+        else:
+            said = quoted(error.message) if isinstance(error, RpcError) else str(error)
+            cached.failure = Unavailable(f"cannot list its {kind.field}: {said or 'it does not answer'}")
+        is_own = kind is TOOLS and cached is self.plain(TOOLS, era)
+        report = (
+            log.debug if is_own or isinstance(error, Unavailable) else log.warning
+        )  # health reports those
+        report("cannot list", upstream=self._context.name, reason=cached.failure.explanation)
+        if is_own and not isinstance(error, StoreError):
+            self.tools_listed.send(era, cached.failure)
+        elif kind is TOOLS and not is_own and not self._personal:
+            self._refresh_plain(TOOLS, era, announce=True)
 
     async def _read_unless_known(
         self, view: View, cached: Cached, caller: Caller
@@ -261,38 +292,26 @@ class Lists:
         return found
 
     async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
-        """All pages, since some clients never follow a cursor."""
         kind, send = view.kind, self._router.call if view.own else self._router.call_here
         asker = Caller(caller.principal, caller.version, caller.capabilities)
-        items: list[Raw] = []
-        pages: list[CacheHints] = []
-        params: Fields = {}
-        while True:
-            try:
-                page = (await send(view.key, Call(asker, kind.method, params), None)).fields
-            except PeerError as error:
-                if error.code == METHOD_NOT_FOUND:  # many servers with resources have no templates
-                    return EMPTY, CacheHints()
-                raise
-            found = read(page.get(kind.field), list[Raw])
-            if found is None:
-                raise OutcomeUnknown(f"answered {kind.method} without a list")
-            items += found
-            pages.append(CacheHints.of(page))
-            if len(pages) > MAX_PAGES or len(items) > MAX_ITEMS or sum(map(len, items)) > MAX_BYTES:
-                raise OutcomeUnknown(
-                    f"lists more than {MAX_ITEMS} items, {MAX_PAGES} pages or {MAX_BYTES} bytes"
-                )
-            if not (cursor := read(page.get("nextCursor"), str)):
-                tasks = view.key.era == "modern" and self._router.probe_connection("modern").offer.tasks
-                return self._listing(kind, items, tasks), CacheHints.strictest(pages)
-            params = fields_of(cursor=cursor)
 
-    def _listing(self, kind: ListKind, items: list[Raw], tasks: bool) -> Listing:
-        digest = hashlib.sha256(encode((kind.method, tasks, items))).digest()
+        async def fetch(params: Fields) -> Fields:
+            return (await send(view.key, Call(asker, kind.method, params), None)).fields
+
+        pages = await read_pages(kind, fetch)
+        tasks = view.key.era == "modern" and self._router.probe_connection("modern").offer.tasks
+        return self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
+
+    def _listing(self, kind: ListKind, pages: Pages, tasks: bool) -> Listing:
+        if not pages.items:
+            return EMPTY
+        digest = hashlib.sha256(encode((kind.method, tasks, pages.items, pages.warning))).digest()
         listing = self._built.get(digest)
         if listing is None:
-            listing = self._built[digest] = build_listing(kind, items, self._rename, tasks=tasks)
+            listing = self._built[digest] = build_listing(kind, pages.items, self._rename, tasks=tasks)
+            if warning := pages.warning:
+                listing.warning = warning
+                log.warning("a list may be incomplete", upstream=self._context.name, reason=warning)
             for name, reason in listing.withheld.items():
                 log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
         return listing

@@ -7,10 +7,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from gateway.protocol.definitions import normalized
 from gateway.protocol.errors import quoted
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read
 from gateway.protocol.shapes import boxed_schema
 from gateway.protocol.tools import ToolTraits, tool_traits
+from gateway.protocol.uris import APP_SCHEME, uris_in
 from gateway.protocol.versions import Era
 
 
@@ -36,6 +38,8 @@ class ListItem(Struct, frozen=True):
     exposed: str
     definitions: dict[Era, Raw]  # under the exposed name, as each era's clients need it
     traits: ToolTraits | None = None
+    pages: tuple[str, ...] = ()  # of MCP Apps: the one that it is, or those that it names
+    for_apps: bool = True  # whether its server's apps may call it
 
     def definition(self, era: Era, *, renamed: bool) -> Raw:
         if renamed or self.name == self.exposed:
@@ -49,6 +53,8 @@ class Listing:
     by_exposed: dict[str, ListItem] = field(default_factory=dict)
     withheld: dict[str, str] = field(default_factory=dict)  # name: why
     withheld_exposed: dict[str, str] = field(default_factory=dict)  # exposed name: name
+    pages: dict[str, list[ListItem]] = field(default_factory=dict)  # by URI
+    warning: str | None = None  # about the list as a whole
 
 
 EMPTY = Listing()
@@ -75,6 +81,8 @@ def build_listing(
             listing.withheld[name], listing.withheld_exposed[exposed] = str(error)[:300], name
         else:
             listing.by_name[name] = listing.by_exposed[exposed] = entry
+            for uri in entry.pages:
+                listing.pages.setdefault(uri, []).append(entry)
     return listing
 
 
@@ -82,7 +90,8 @@ def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, t
     # Decoded whole, since invalid text in one item would spoil the list that it is merged into.
     if not isinstance(msgspec.json.decode(item, type=dict[str, Any]).get("name"), str):
         raise ValueError("it has no name")
-    traits = tool_traits(item) if kind is TOOLS else None
+    fields = normalized(fields)
+    traits = tool_traits(raw(fields)) if kind is TOOLS else None
     if exposed != name:
         fields["name"] = raw(exposed)
     for_legacy: Fields = {}
@@ -90,10 +99,14 @@ def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, t
         for_legacy["outputSchema"] = boxed_schema(fields["outputSchema"])
     if traits and tasks and "execution" not in fields:
         for_legacy["execution"] = raw({"taskSupport": "optional"})
-    modern = raw(fields)
+    modern, meta = raw(fields), fields.get("_meta", raw({}))
+    uris = uris_in(meta) if kind is TOOLS else [name] * (kind is RESOURCES)
+    visibility = read(opened(opened(meta).get("ui")).get("visibility"), list[Any])
     return ListItem(
         name,
         exposed,
         {"modern": modern, "legacy": raw(fields | for_legacy) if for_legacy else modern},
         traits,
+        tuple(dict.fromkeys(uri for uri in uris if uri.startswith(APP_SCHEME))),
+        visibility is None or "app" in visibility,
     )

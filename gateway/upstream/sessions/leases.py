@@ -15,8 +15,8 @@ from gateway.base.clock import Clock
 from gateway.cluster.relay import Relay
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError
 from gateway.store.retry import retry_on_conflict
-from gateway.upstream.adapters.connection import Resumable
 from gateway.upstream.session_keys import SessionKey
+from gateway.upstream.transports.contract import Resumable
 
 MAX_CACHED = 20_000
 CACHE_SECONDS = 30

@@ -19,7 +19,7 @@ from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody, Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.store.contract import StoreError
-from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
+from gateway.upstream.errors import OutcomeUnknown, TimedOut, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.inflow import no_room
 
@@ -57,11 +57,21 @@ class _Call(Struct, kw_only=True):
     destination: str | None = None
 
 
+_Kind = Literal["result", "peer", "rpc", "unavailable", "unknown", "timeout", "moved"]
+_FAILURES: dict[_Kind, type[UpstreamError]] = {
+    "unavailable": Unavailable,
+    "timeout": TimedOut,
+    "unknown": OutcomeUnknown,
+}
+
+
 class _Answer(Struct, omit_defaults=True):
-    kind: Literal["result", "peer", "rpc", "unavailable", "unknown", "moved"]
+    kind: _Kind
     result: Result | None = None
     error: ErrorBody | None = None
     reason: str = ""
+    advice: str | None = None
+    detail: str = ""
 
 
 async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
@@ -70,7 +80,8 @@ async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
     except RpcError as error:
         return _Answer("peer" if isinstance(error, PeerError) else "rpc", error=ErrorBody.of(error))
     except UpstreamError as error:
-        return _Answer("unavailable" if isinstance(error, Unavailable) else "unknown", reason=str(error))
+        kind = next(name for name, failure in _FAILURES.items() if isinstance(error, failure))
+        return _Answer(kind, reason=str(error), advice=error.advice, detail=error.detail)
     except Moved:
         return _Answer("moved")
 
@@ -84,7 +95,7 @@ def _unwrap(encoded: bytes) -> Result:
     if answer.kind == "moved":
         raise Moved
     if answer.kind != "result":
-        raise (Unavailable if answer.kind == "unavailable" else OutcomeUnknown)(answer.reason)
+        raise _FAILURES[answer.kind](answer.reason, advice=answer.advice, detail=answer.detail)
     return answer.result or Result({})
 
 

@@ -1,13 +1,29 @@
 """The one interface of all transports. Each translates its library's exceptions into UpstreamError."""
 
+import itertools
+import random
 from collections.abc import Callable, Mapping
 from typing import Protocol
+
+from msgspec import Struct
 
 from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.protocol.messages import Notification, Request, RequestId, Response
+from gateway.upstream.errors import UpstreamError
 
 Headers = Mapping[str, str]
+
+# Long and random: see Channel._unreadable. Below 2**31 at first, for servers with small integers.
+request_ids = itertools.count(random.randrange(10**8, 10**9))
+
+
+class Resumable(Struct, frozen=True):
+    """All that another process needs to go on with a legacy HTTP session."""
+
+    session: str
+    version: str
+    cookies: tuple[str, ...] = ()
 
 
 class Peer(Protocol):
@@ -16,7 +32,7 @@ class Peer(Protocol):
     ) -> None:
         """`during` is the request on whose own stream the message came, where there is such a thing."""
 
-    def ended(self, transport: "Transport", reason: str) -> None: ...
+    def ended(self, transport: "Transport", reason: UpstreamError) -> None: ...
 
 
 class Transport(Protocol):
@@ -29,10 +45,15 @@ class Transport(Protocol):
 
     @property
     def session(self) -> str | None:
-        """The id under which another transport could go on where this one stops."""
+        """Its id, if an HTTP server has named one."""
 
-    def use_session(self, session: str | None, headers: Headers) -> None:
+    def resumable(self, version: str) -> Resumable | None: ...
+
+    def resume(self, resumable: Resumable | None) -> None:
         """Go on with that session. With None, leave the present one open for whoever takes it over."""
+
+    def explain(self, error: UpstreamError) -> None:
+        """Add to a failure whatever else the server has let slip."""
 
     async def request(
         self,

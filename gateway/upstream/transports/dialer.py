@@ -6,12 +6,13 @@ from collections.abc import Callable
 from gateway.base.background import Background
 from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
+from gateway.outbound.proxies import Proxies
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.auth.contract import CredentialSource
-from gateway.upstream.errors import Unavailable
-from gateway.upstream.tls import tls_context
+from gateway.upstream.errors import Unavailable, UpstreamError
+from gateway.upstream.network import tls_context
 from gateway.upstream.transports.contract import Transport
 from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_sse import HttpSse
@@ -31,6 +32,7 @@ class Dialer:
         self,
         name: str,
         settings: UpstreamSettings,
+        proxies: Proxies,
         limit: int,
         in_flight: BytesInFlight,
         credentials: CredentialSource,
@@ -44,10 +46,12 @@ class Dialer:
         self._background = background
         self._http: HttpClient | None = None
         if settings.url:
-            self._http = HttpClient(settings.url, limit, in_flight, tls_context(name, settings), credentials)
+            tls = tls_context(name, settings)
+            self._http = HttpClient(settings.url, limit, in_flight, tls, proxies, credentials)
         self.spawns = self._http is None
         self.capacity = settings.max_sessions or (MAX_PROCESSES if self.spawns else MAX_HTTP_SESSIONS)
         self._processes = asyncio.Semaphore(self.capacity)  # a child that is being stopped still counts
+        self._newest: Transport | None = None
         self.use_sse = settings.protocol == "sse"
         # How long a new transport may take to complete its handshake.
         self.patience = (
@@ -79,7 +83,13 @@ class Dialer:
             self._processes.release()
             raise
         transport.closed.connect(self._processes.release)
+        self._newest = transport
         return transport
+
+    def explain(self, error: UpstreamError) -> None:
+        """By the output of the child that was started last."""
+        if self._newest is not None:
+            self._newest.explain(error)
 
     async def close(self) -> None:
         if self._http is not None:

@@ -1,30 +1,57 @@
 """Requests to one HTTP upstream: with a credential, after its redirects, and with its refusals raised."""
 
+import math
 import ssl
+import time
+from contextlib import suppress
 
 from yarl import URL
 
 from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
+from gateway.outbound.proxies import Proxies
+from gateway.outbound.retry_after import retry_after
+from gateway.outbound.urls import as_written, without_secrets
 from gateway.upstream.auth.contract import CredentialSource
-from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
+from gateway.upstream.errors import (
+    NEEDS_OPERATOR,
+    WOULD_BE_REFUSED,
+    Declined,
+    OutcomeUnknown,
+    Unavailable,
+    UpstreamError,
+)
 from gateway.upstream.transports.contract import Headers
+from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_pool import HttpPool, HttpResponse
 
+MAX_REDIRECTS = 5
+
 # Statuses that come from a proxy or a guard, and say nothing about the MCP server behind it.
-_TURNED_AWAY = {401: "refused the gateway's credentials", 403: "refused access", 429: "is rate limiting"}
+_TURNED_AWAY = {
+    401: ("refused the gateway's credentials", NEEDS_OPERATOR),
+    403: ("refused access", WOULD_BE_REFUSED),
+    407: ("is behind a proxy that refused the gateway's credentials", NEEDS_OPERATOR),
+    429: ("is rate limiting", "The request did not run. Wait a while before you try again."),
+}
 _OUTAGES = (502, 503, 504)
+_PASSING = (408, 409, 425)
+_REDIRECTS = (301, 302, 303, 307, 308)
 
 
 def is_outage(error: UpstreamError) -> bool:
     return error.status in _OUTAGES or (isinstance(error, Unavailable) and not isinstance(error, Declined))
 
 
-def status_error(status: int, detail: str = "") -> UpstreamError:
+def status_error(status: int, said: str = "") -> UpstreamError:
     if status in _TURNED_AWAY:
-        return Unavailable(f"{_TURNED_AWAY[status]} (HTTP {status})", status)
-    kind = Declined if 300 <= status < 500 else OutcomeUnknown
-    return kind(f"answered HTTP {status}{detail}", status)
+        cause, advice = _TURNED_AWAY[status]
+        return Unavailable(f"{cause} (HTTP {status})", status, advice=advice)
+    if 300 <= status < 500:
+        return Declined(
+            f"answered HTTP {status}{said}", status, advice=None if status in _PASSING else WOULD_BE_REFUSED
+        )
+    return OutcomeUnknown(f"answered HTTP {status}{said}", status)
 
 
 class HttpClient:
@@ -34,50 +61,88 @@ class HttpClient:
         limit: int,
         in_flight: BytesInFlight,
         tls: ssl.SSLContext | None,
+        proxies: Proxies,
         credentials: CredentialSource,
     ) -> None:
-        self.url = URL(url)
+        self.url = self._moved_to = as_written(url).with_user(None)
         self.limit = limit
         self.in_flight = in_flight
+        self.answers_on_get = False  # it has sent a response on a session's GET stream
         self._credentials = credentials
-        self._pool = HttpPool(self.url.origin(), tls)
+        self._pool = HttpPool(self.url.origin(), tls, proxies.for_url(self.url))
 
     async def open(
-        self, principal: Principal, method: str, headers: Headers, body: bytes = b"", url: URL | None = None
+        self,
+        principal: Principal,
+        method: str,
+        headers: Headers,
+        cookies: Cookies | None,
+        body: bytes = b"",
+        url: URL | None = None,
     ) -> HttpResponse:
         credential = await self._credentials.get(principal)
         try:
-            return await self._open(method, {**credential.headers, **headers}, body, url)
+            return await self._open(method, {**credential.headers, **headers}, cookies, body, url)
         except Unavailable as error:
             if error.status != 401 or not self._credentials.rejected(credential):
                 raise
         credential = await self._credentials.get(principal)
-        return await self._open(method, {**credential.headers, **headers}, body, url)
+        return await self._open(method, {**credential.headers, **headers}, cookies, body, url)
 
-    async def _open(self, method: str, headers: Headers, body: bytes, url: URL | None) -> HttpResponse:
-        response = await self._pool.request(method, url or self.url, headers, body)
-        if response.status < 300:
-            return response
-        if response.status in (307, 308) and url is None:
-            # Python frameworks redirect /mcp to /mcp/. Our headers follow only within the origin.
+    async def _open(
+        self, method: str, headers: Headers, cookies: Cookies | None, body: bytes, url: URL | None
+    ) -> HttpResponse:
+        url, redirects = url or self._moved_to, 0
+        while True:
+            sent = cookies.added_to(headers, url) if cookies else headers
+            response = await self._pool.request(method, url, sent, body)
+            if cookies and "Set-Cookie" in response.headers:
+                cookies.take(response.headers.getall("Set-Cookie"), url)
+            if response.status < 300:
+                return response
+            if response.status in _TURNED_AWAY or response.status in _OUTAGES:
+                response.release()
+                raise _refusal(response)
+            if response.status not in _REDIRECTS:
+                return response
             response.release()
-            url = self.within_origin(response.headers.get("Location", ""))
-            if response.status == 308 or url.path.rstrip("/") == self.url.path.rstrip("/"):
-                self.url = url
-            response = await self._pool.request(method, url, headers, body)
-        if response.status in _TURNED_AWAY or response.status in _OUTAGES:
-            response.release()
-            raise status_error(response.status)
-        return response
+            url = self._redirected(method, url, response, redirects := redirects + 1)
 
-    def within_origin(self, reference: str) -> URL:
-        try:
-            url, own = self.url.join(URL(reference)), self.url
+    def _redirected(self, method: str, url: URL, response: HttpResponse, number: int) -> URL:
+        """Python frameworks redirect /mcp to /mcp/. Our headers follow only within the origin."""
+        status, location = response.status, response.headers.get("Location", "")
+        target = self.within_origin(location, url)
+        if number > MAX_REDIRECTS or (status < 307 and method != "GET"):
+            cause = "in a loop" if number > MAX_REDIRECTS else "in a way that a POST cannot follow"
+            message = f"redirects {cause} (HTTP {status}); put its final address in `url`"
+            raise Declined(message, status, advice=NEEDS_OPERATOR, detail=_pointing_to(target))
+        if url == self._moved_to and (status == 308 or target.path.rstrip("/") == url.path.rstrip("/")):
+            self._moved_to = target
+        return target
+
+    def within_origin(self, reference: str, base: URL) -> URL:
+        detail = ""
+        with suppress(ValueError):
+            url, own = as_written(reference.strip(), base), self.url
             if (url.scheme, url.host, url.port) == (own.scheme, own.host, own.port):
-                return url
-        except ValueError:
-            pass
-        raise Unavailable("points to another origin; put its final address in `url`")
+                return url.with_user(None)
+            detail = _pointing_to(url)
+        message = "points to another origin; put its final address in `url`"
+        raise Unavailable(message, advice=NEEDS_OPERATOR, detail=detail)
 
     async def close(self) -> None:
         await self._pool.close()
+
+
+def _pointing_to(url: URL) -> str:
+    return f"It points to {without_secrets(url)}"
+
+
+def _refusal(response: HttpResponse) -> UpstreamError:
+    error = status_error(response.status)
+    error.retry_after = retry_after(response.headers, time.time()) or 0
+    if error.status == 429 and error.retry_after:
+        error.advice = f"The request did not run. Wait {math.ceil(error.retry_after)} s before you try again."
+    if "resource_metadata" in response.headers.get("WWW-Authenticate", ""):
+        error.detail = "It asks for an OAuth access token"
+    return error

@@ -18,8 +18,9 @@ from yarl import URL
 from gateway import __version__
 from gateway.base.in_flight import UNCOUNTED_BYTES
 from gateway.base.lockstep import in_lockstep
+from gateway.outbound.proxies import proxy_fault
 from gateway.protocol import sse
-from gateway.upstream.errors import OutcomeUnknown, Unavailable
+from gateway.upstream.errors import NEEDS_OPERATOR, OutcomeUnknown, Unavailable
 from gateway.upstream.transports.channel import TOO_LARGE
 from gateway.upstream.transports.contract import Headers
 from gateway.upstream.transports.inflow import ArrivingMessage
@@ -31,6 +32,7 @@ CONNECT_SECONDS = 5
 KEEP_ALIVE_SECONDS = 3
 READ_BUFFER_BYTES = 1 << 17
 CHUNK_BYTES = 1 << 16
+MAX_HEADER_BYTES = 1 << 15  # of each. A Content-Security-Policy can pass aiohttp's usual 8 KiB
 _CONNECT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
 _BREAKS = (aiohttp.ClientError, aiohttp.EofStream, HttpProcessingError, OSError)
 
@@ -58,7 +60,8 @@ class HttpResponse:
 
     @property
     def is_stream(self) -> bool:
-        return self.status == 200 and self.headers.get("Content-Type", "").startswith(sse.CONTENT_TYPE)
+        kind = self.headers.get("Content-Type", "").lower()
+        return self.status < 300 and self.status != 202 and kind.startswith(sse.CONTENT_TYPE)
 
     @property
     def has_arrived(self) -> bool:
@@ -95,13 +98,24 @@ class HttpResponse:
 class HttpPool:
     """The connections to one origin."""
 
-    def __init__(self, origin: URL, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, origin: URL, tls: ssl.SSLContext | None, proxy: URL | None) -> None:
         self._own = {"Host": origin.host_port_subcomponent or "", "User-Agent": f"mcp-gateway/{__version__}"}
         self._parsing: WeakSet[object] = WeakSet()  # connections that have their parser
+        # aiohttp opens a tunnel for HTTPS. A plain request goes to the proxy itself, which may close a
+        # connection without saying that it will.
+        self._forwarded = proxy is not None and origin.scheme == "http"
+        self._target = str(origin) if self._forwarded else ""
+        if proxy and self._forwarded and (proxy.user or proxy.password):
+            self._own["Proxy-Authorization"] = aiohttp.encode_basic_auth(
+                proxy.user or "", proxy.password or ""
+            )
         self._pool = aiohttp.TCPConnector(
-            limit=MAX_CONNECTIONS, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls or True
+            limit=MAX_CONNECTIONS,
+            keepalive_timeout=None if self._forwarded else KEEP_ALIVE_SECONDS,
+            force_close=self._forwarded,
+            ssl=tls or True,
         )
-        self._origin = aiohttp.ClientRequest("GET", origin, loop=asyncio.get_running_loop())
+        self._origin = aiohttp.ClientRequest("GET", origin, proxy=proxy, loop=asyncio.get_running_loop())
         self._send = in_lockstep(self._write_and_wait)
 
     async def close(self) -> None:
@@ -110,13 +124,15 @@ class HttpPool:
     async def request(self, method: str, url: URL, headers: Headers, body: bytes) -> HttpResponse:
         """Raises Unavailable if nothing was written, and otherwise Broken."""
         length = f"Content-Length: {len(body)}\r\n" if body else ""
-        head = f"{method} {url.raw_path_qs} HTTP/1.1\r\n{_lines({**self._own, **headers})}{length}\r\n"
+        lines = _lines({**self._own, **headers})
+        head = f"{method} {self._target}{url.raw_path_qs} HTTP/1.1\r\n{lines}{length}\r\n"
         try:
             connection = await self._pool.connect(self._origin, [], _CONNECT)
         except TimeoutError:
             raise Unavailable(f"did not accept a connection within {CONNECT_SECONDS} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise Unavailable(f"is unreachable ({_cause(error)})") from None
+            advice = NEEDS_OPERATOR if _is_misconfigured(error) else None
+            raise Unavailable(f"is unreachable ({_cause(error)})", advice=advice) from None
         try:
             return await self._send(connection, head.encode(), body)
         except BaseException as error:
@@ -130,7 +146,9 @@ class HttpPool:
         if protocol is None or transport is None or transport.is_closing():
             raise Unavailable("closed the connection at once")
         if protocol not in self._parsing:
-            protocol.set_response_params(read_until_eof=True, read_bufsize=READ_BUFFER_BYTES)
+            protocol.set_response_params(
+                read_until_eof=True, read_bufsize=READ_BUFFER_BYTES, max_field_size=MAX_HEADER_BYTES
+            )
             self._parsing.add(protocol)
         transport.writelines((head, body) if len(body) > CHUNK_BYTES else (head + body,))
         message, content = await protocol.read()
@@ -153,7 +171,14 @@ def _abort(connection: Connection) -> None:
     connection.close()
 
 
+def _is_misconfigured(error: Exception) -> bool:
+    is_refused = isinstance(error, aiohttp.ClientHttpProxyError) and error.status < 500
+    return is_refused or isinstance(error, aiohttp.ClientSSLError)
+
+
 def _cause(error: Exception) -> str:
+    if fault := proxy_fault(error):
+        return fault
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return "its TLS certificate is not trusted"
     if isinstance(error, ssl.SSLError):

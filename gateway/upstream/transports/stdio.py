@@ -1,6 +1,7 @@
 """A server run as a child process, one JSON-RPC message per line."""
 
 import asyncio
+import errno
 import os
 import signal
 import sys
@@ -13,22 +14,22 @@ import structlog
 
 from gateway.base.background import Background
 from gateway.base.signals import Signal
-from gateway.protocol.lines import LineSplitter, Oversized
+from gateway.protocol.lines import LineSplitter
 from gateway.protocol.messages import Message, one_line
 from gateway.settings.upstream import UpstreamSettings
-from gateway.upstream.errors import SessionLost, Unavailable
-from gateway.upstream.transports.channel import Channel
+from gateway.upstream.errors import NEEDS_OPERATOR, Unavailable
+from gateway.upstream.transports.channel import MAX_OUTPUT_LINE, Channel, line_text
 from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
 
 log = structlog.get_logger()
 
 # All that a child inherits. The gateway's own environment holds its secrets.
-INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TMPDIR", "TZ")
+INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "LANG", "LC_ALL", "TMPDIR", "TZ")
 READ_BYTES = 64 * 1024
 EXIT_SECONDS = 1.5  # for each of: end of input, SIGTERM, SIGKILL
 LAST_WORDS_SECONDS = 0.25
-MAX_STDERR_LINE = 8192
 MAX_STDERR_LINES_PER_SECOND = 50
+_EXHAUSTED = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class StdioTransport(Channel):
@@ -44,7 +45,7 @@ class StdioTransport(Channel):
         self._readers = Background()
         self._readers.spawn(self._read(process.stdout, limit))
         self._readers.spawn(self._watch_exit())
-        self._readers.spawn(self._log(process.stderr))
+        self._stderr = self._readers.spawn(self._log(process.stderr))
 
     @classmethod
     async def start(
@@ -56,12 +57,13 @@ class StdioTransport(Channel):
         arriving: ArrivingMessage,
     ) -> "StdioTransport":
         assert settings.command
+        command = os.path.expanduser(settings.command)  # noqa: ASYNC240, PTH111  (Path would drop a ./)
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
         # Servers installed beside the gateway are found even if its environment was never activated.
         environment["PATH"] = os.pathsep.join((*os.get_exec_path(), str(Path(sys.executable).parent)))
         try:
             process = await asyncio.create_subprocess_exec(
-                settings.command,
+                command,
                 *settings.args,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
@@ -72,7 +74,9 @@ class StdioTransport(Channel):
                 start_new_session=True,  # so that what a launcher such as npx starts can be ended with it
             )
         except OSError as error:
-            raise Unavailable(f"could not be started: {_advice(settings, error)}") from None
+            cause = await asyncio.to_thread(_why_not_started, command, settings.cwd, error)
+            advice = None if error.errno in _EXHAUSTED else NEEDS_OPERATOR
+            raise Unavailable(f"could not be started: {cause}", advice=advice) from None
         log.debug("upstream process started", upstream=upstream, pid=process.pid)
         return cls(upstream, process, limit, arriving)
 
@@ -83,8 +87,8 @@ class StdioTransport(Channel):
                 await self._stdin.drain()
                 self._stdin.write(one_line(message) + b"\n")
         except (ConnectionError, RuntimeError):
-            self._ended("closed its input")
-            raise SessionLost("closed its input") from None
+            await self._stopped("closed its input")
+            raise self._lost() from None
 
     async def _read(self, stdout: asyncio.StreamReader, limit: int) -> None:
         lines = LineSplitter(limit)
@@ -93,8 +97,12 @@ class StdioTransport(Channel):
                 started = time.perf_counter()
                 await pause_after(self._incoming(lines.feed(chunk)), started)
                 await self._wait_for_room(lines)
+        await self._stopped("closed its output")
+
+    async def _stopped(self, unless_exited: str) -> None:
         status = await self._exit_status(0.1)
-        self._ended("closed its output" if status is None else f"exited with status {status}")
+        await asyncio.wait([self._stderr], timeout=LAST_WORDS_SECONDS)
+        self._ended(unless_exited if status is None else f"exited with status {status}")
 
     async def _watch_exit(self) -> None:
         """Its output does not end with it if it leaves behind a child that holds the pipe."""
@@ -103,17 +111,16 @@ class StdioTransport(Channel):
         self._ended(f"exited with status {status}")
 
     async def _log(self, stderr: asyncio.StreamReader) -> None:
-        lines = LineSplitter(MAX_STDERR_LINE)
-        second, logged = 0, 0
+        lines = LineSplitter(MAX_OUTPUT_LINE)
+        second, logged, chunk = 0, 0, b"..."
         with suppress(OSError):
-            while chunk := await stderr.read(MAX_STDERR_LINE):
+            while chunk:
+                chunk = await stderr.read(MAX_OUTPUT_LINE)
                 if second != (second := int(time.monotonic())):
                     logged = 0
-                for line in lines.feed(chunk):
-                    if line and (logged := logged + 1) <= MAX_STDERR_LINES_PER_SECOND:
-                        text = (
-                            "[a long line]" if isinstance(line, Oversized) else line.decode(errors="replace")
-                        )
+                for line in filter(None, lines.feed(chunk or b"\n")):  # the last may have no line break
+                    self._output.add(text := line_text(line))
+                    if (logged := logged + 1) <= MAX_STDERR_LINES_PER_SECOND:
                         log.info("upstream stderr", upstream=self._upstream, text=text)
                 await asyncio.sleep(0)
 
@@ -142,11 +149,11 @@ class StdioTransport(Channel):
         await self._readers.close(grace=0.02)
 
 
-def _advice(settings: UpstreamSettings, error: OSError) -> str:
-    if settings.cwd is not None and not settings.cwd.is_dir():
+def _why_not_started(command: str, cwd: Path | None, error: OSError) -> str:
+    if cwd is not None and not cwd.is_dir():
         return "its `cwd` is not a folder"
     if not isinstance(error, FileNotFoundError):
         return str(error.strerror)
-    return "its `command` was not found" + (
-        "; put its arguments in `args`" if " " in str(settings.command) else ""
-    )
+    if "/" in command and Path(cwd or "", command).is_file():
+        return "the interpreter on the first line of its `command` was not found"
+    return "its `command` was not found" + "; put its arguments in `args`" * (" " in command)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from gateway.base.background import Background
 from gateway.base.in_flight import Reservation
@@ -12,19 +13,23 @@ from gateway.protocol import headers as names
 from gateway.protocol import sse
 from gateway.protocol.errors import Rejection, quoted
 from gateway.protocol.fields import encode
-from gateway.protocol.lines import Oversized
-from gateway.protocol.messages import Message, Notification, Request, RequestId, Response, parse_mending
-from gateway.protocol.versions import MODERN
+from gateway.protocol.lenient import read_messages
+from gateway.protocol.messages import Message, Notification, Request, RequestId, Response
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, UpstreamError
-from gateway.upstream.transports.channel import TOO_LARGE
-from gateway.upstream.transports.contract import Headers, Peer
+from gateway.upstream.transports.channel import unreadable
+from gateway.upstream.transports.contract import Headers, Peer, Resumable, request_ids
+from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_client import HttpClient, status_error
-from gateway.upstream.transports.http_pool import Broken, HttpResponse
+from gateway.upstream.transports.http_pool import HttpResponse
 from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
+from gateway.upstream.transports.lost_sessions import Failure, is_lost
+from gateway.upstream.transports.request_stream import ANOTHER_ID, RequestStream, messages_in, resume_point
 
-MAX_FRUITLESS_RESUMES = 3
-RESUME_SECONDS = 0.25  # unless the server names its own delay
 CLOSE_SECONDS = 2
+CONFIRM_SECONDS = 5
+SHOWN_BYTES = 4096  # more than masking keeps, so that this cut never halves a secret
+# Most servers that say 202 to a request never answer it. One that has, on its GET stream, gets `timeout`.
+ACCEPTED_SECONDS = 3
 
 _POST = {"Content-Type": "application/json", "Accept": f"application/json, {sse.CONTENT_TYPE}"}
 _FORGOTTEN = "has forgotten its session"
@@ -40,16 +45,32 @@ class StreamableHttp:
         self._client = client
         self._owner = owner
         self._background = background
-        self._session: dict[str, str] = {}  # the header, once a legacy server has named a session
+        # Only a legacy session has these. All callers share a modern transport, so it keeps nothing.
+        self._cookies: Cookies | None = None
+        self._session: dict[str, str] = {}  # the header, once the server has named a session
         self._version: dict[str, str] = {}
         self._listened_to: str | None = None
+        self._awaited: dict[RequestId | None, tuple[asyncio.Future[Response], Reservation | None]] = {}
 
     @property
     def session(self) -> str | None:
         return self._session.get(names.SESSION)
 
-    def use_session(self, session: str | None, headers: Headers) -> None:
-        self._session, self._version = {names.SESSION: session} if session else {}, dict(headers)
+    def resumable(self, version: str) -> Resumable | None:
+        cookies = self._cookies.pairs(self._client.url) if self._cookies else ()
+        return Resumable(self.session, version, cookies) if self.session else None
+
+    def resume(self, resumable: Resumable | None) -> None:
+        self._session, self._cookies = {}, Cookies()
+        if resumable is not None:
+            self._session, self._version = (
+                {names.SESSION: resumable.session},
+                {names.VERSION: resumable.version},
+            )
+            self._cookies.take(resumable.cookies, self._client.url)
+
+    def explain(self, error: UpstreamError) -> None:
+        """An HTTP server says all that it has to in its response."""
 
     async def request(
         self,
@@ -59,52 +80,132 @@ class StreamableHttp:
         reservation: Reservation | None = None,
     ) -> Response:
         principal = principal or self._owner()
+        if request.method == "initialize":
+            self._session, self._cookies = {}, Cookies()
+        if self._cookies is None or request.method == "initialize":
+            return (await self._post(request, headers, principal, reservation))[1]
+        self._awaited[request.id] = asyncio.get_running_loop().create_future(), reservation
+        try:
+            status, answer = await self._post(request, headers, principal, reservation)
+        except UpstreamError as error:
+            if error.status is not None:
+                await self._check_session(request, Failure(error.status, error.said), headers, principal)
+            raise
+        finally:
+            del self._awaited[request.id]
+        if answer.error is not None:
+            await self._check_session(
+                request, Failure(status, answer.error.message, True), headers, principal
+            )
+        return answer
+
+    async def _post(
+        self, request: Request, headers: Headers, principal: Principal, reservation: Reservation | None
+    ) -> tuple[int, Response]:
         response = await self._client.open(
-            principal, "POST", {**_POST, **self._session, **headers}, encode(request)
+            principal, "POST", {**_POST, **self._session, **headers}, self._cookies, encode(request)
         )
-        if request.method == "initialize" and response.status == 200 and names.SESSION in response.headers:
-            self._session = {names.SESSION: response.headers[names.SESSION]}
+        if self._cookies and response.status < 300 and (session := response.headers.get(names.SESSION)):
+            self._session = {names.SESSION: session}
         with ArrivingMessage(self._client.in_flight, principal.id) as arriving:
             if response.is_stream:
-                answer = await self._follow(response, request.id, headers, principal, arriving)
+                stream = RequestStream(request, self._client.limit, arriving, self._pass_on, self._background)
+                reopen = partial(self._reopen, principal, headers) if self._cookies else None
+                answer = await stream.follow(response, reopen)
             else:
                 with response:
                     body = await response.read(self._client.limit, arriving)
-                answer = self._answer(response.status, body, request.id)
+                if response.status == 202 and not body.startswith(b"{") and request.id in self._awaited:
+                    return response.status, await self._answer_on_get(request.id)
+                answer = self._answer_in(response, body, request.id)
             arriving.finish(reservation)
-        if response.status != 200 and self._blames_session(response.status, answer):
-            await self._confirm_session(request, headers, principal)
-        return answer
+        return response.status, answer
 
-    async def _confirm_session(self, refused: Request, headers: Headers, principal: Principal) -> None:
-        """An error with our id may be a tool's own, after it ran. A ping shows if the session is gone."""
-        if refused.method == "ping":
-            raise SessionLost(_FORGOTTEN)
+    def _answer_in(self, response: HttpResponse, body: bytearray, request_id: RequestId) -> Response:
+        status, is_success = response.status, response.status < 300
         try:
-            await self.request(Request(f"{refused.id}-ping", "ping"), headers, principal)
-        except SessionLost:
-            raise
-        except UpstreamError:
-            pass
+            messages = read_messages(body)
+        except Rejection as rejection:
+            error = OutcomeUnknown(unreadable(rejection)) if is_success and body else status_error(status)
+            if body and not body.lstrip().startswith(b"<"):  # a web page would say little
+                error.detail = f"It said: {body[:SHOWN_BYTES].decode(errors='replace').strip()}"
+            raise error from None
+        answer = None
+        for message in messages:
+            if not isinstance(message, Response):
+                self._pass_on(message, request_id)
+            elif answer is None or answer.id != request_id:
+                answer = message
+        if answer is None:
+            raise OutcomeUnknown("answered with something other than a response")
+        if answer.error is None:
+            if is_success and answer.id == request_id:
+                return answer
+            raise OutcomeUnknown(ANOTHER_ID if is_success else f"sent a result under HTTP {status}")
+        if is_success or answer.id == request_id:
+            return answer
+        error = status_error(status, f": {quoted(answer.error.message)}")
+        error.said = answer.error.message
+        raise error
+
+    async def _answer_on_get(self, request_id: RequestId) -> Response:
+        answer, _ = self._awaited[request_id]
+        await asyncio.wait([answer], timeout=ACCEPTED_SECONDS)
+        if not answer.done() and not self._client.answers_on_get:
+            raise OutcomeUnknown("accepted the request (HTTP 202) and sent no answer")
+        return await answer
+
+    async def _check_session(
+        self, request: Request, failure: Failure, headers: Headers, principal: Principal
+    ) -> None:
+        """If the session is lost, raises SessionLost. If the request may have run even so, only the next
+        gets a new session."""
+
+        async def attempt(method: str) -> Failure | None:
+            try:
+                async with asyncio.timeout(CONFIRM_SECONDS):
+                    status, answer = await self._post(
+                        Request(next(request_ids), method), headers, principal, None
+                    )
+            except TimeoutError:
+                return None
+            except UpstreamError as error:
+                return Failure(error.status, error.said) if error.status else None
+            return Failure(status, answer.error.message, True) if answer.error else None
+
+        if not (self._session or failure.blames_handshake) or not await is_lost(
+            request.method, failure, attempt
+        ):
+            return
+        lost = SessionLost(
+            f"{_FORGOTTEN}: {quoted(failure.said)}" if failure.said else _FORGOTTEN, failure.status
+        )
+        if failure.status in (401, 403):  # if a new session fares no better, that is the cause
+            lost = SessionLost(str(cause := status_error(failure.status)), cause.status, advice=cause.advice)
+        if failure.did_not_run:
+            raise lost
+        if self.peer is not None:
+            self.peer.ended(self, lost)
 
     async def send(
         self, message: Notification | Response, headers: Headers, principal: Principal | None = None
     ) -> None:
         self._version, headers = dict(headers), {**_POST, **self._session, **headers}
-        with await self._client.open(principal or self._owner(), "POST", headers, encode(message)) as reply:
+        principal = principal or self._owner()
+        with await self._client.open(principal, "POST", headers, self._cookies, encode(message)) as reply:
             if reply.status >= 300:
-                raise self._failure(reply.status)
+                raise status_error(reply.status)
 
     async def listen(self, headers: Headers, opened: Callable[[], None]) -> bool:
         resume = {"Last-Event-ID": self._listened_to} if self._listened_to else {}
         self._listened_to = None
         headers = {**_GET, **self._session, **headers, **resume}
-        with await self._client.open(self._owner(), "GET", headers) as response:
+        with await self._client.open(self._owner(), "GET", headers, self._cookies) as response:
             if not response.is_stream:
                 if resume or response.status == 409 or response.status >= 500:
                     return True  # worth another try
                 if response.status in (400, 404):
-                    raise self._failure(response.status)
+                    raise SessionLost(_FORGOTTEN, response.status)
                 return False
             opened()
             parser = sse.EventParser(self._client.limit)
@@ -116,10 +217,11 @@ class StreamableHttp:
                     started, events = time.perf_counter(), parser.feed(chunk)
                     for event in events:
                         with suppress(OutcomeUnknown), arriving:
-                            self._pass_on(_message(event), None)
+                            for message in messages_in(event):
+                                self._heard(message, arriving)
                     await pause_after(len(events), started)
                     await arriving.grow_to(parser.unfinished)
-            self._listened_to = _resume_point(parser)
+            self._listened_to = resume_point(parser)
         return True
 
     async def close(self) -> None:
@@ -127,129 +229,28 @@ class StreamableHttp:
         if session:
             with suppress(UpstreamError, TimeoutError):
                 async with asyncio.timeout(CLOSE_SECONDS):
-                    (await self._client.open(self._owner(), "DELETE", session | self._version)).release()
+                    headers = session | self._version
+                    (await self._client.open(self._owner(), "DELETE", headers, self._cookies)).release()
 
-    def _answer(self, status: int, body: bytearray, request_id: RequestId) -> Response:
-        try:
-            message = parse_mending(body)
-        except Rejection as error:
-            if status == 200:
-                raise OutcomeUnknown(f"sent an unreadable message ({error.message})") from None
-            raise self._failure(status) from None
-        if not isinstance(message, Response):
-            raise OutcomeUnknown("answered with something other than a response")
-        if message.id == request_id and status == 200:
-            return message
-        if message.error is None:
-            raise OutcomeUnknown("answered another request") if status == 200 else self._failure(status)
-        if message.id == request_id or status == 200:
-            return message
-        if self._blames_session(status, message):
-            raise SessionLost(_FORGOTTEN, status)
-        raise status_error(status, f": {quoted(message.error.message)}")
-
-    def _blames_session(self, status: int, answer: Response) -> bool:
-        # Many servers answer 400 rather than 404 for a session they do not know.
-        said = answer.error.message.lower() if answer.error else ""
-        return bool(self._session) and (status == 404 or (status == 400 and "session" in said))
-
-    def _failure(self, status: int) -> UpstreamError:
-        return (
-            SessionLost(_FORGOTTEN, status)
-            if self._session and status in (400, 404)
-            else status_error(status)
-        )
-
-    async def _follow(
-        self,
-        response: HttpResponse,
-        request_id: RequestId,
-        headers: Headers,
-        principal: Principal,
-        arriving: ArrivingMessage,
-    ) -> Response:
-        """Read a request's stream up to its response, resuming it where a legacy server allows that."""
-        last_id, delay, fruitless = None, RESUME_SECONDS, 0
-        stream: HttpResponse | None = response
-        while True:
-            parser = sse.EventParser(self._client.limit)
-            if stream is not None and (
-                answer := await self._read_stream(stream, parser, request_id, arriving)
-            ):
-                return answer
-            reached = _resume_point(parser) or last_id
-            fruitless = fruitless + 1 if reached == last_id else 0
-            last_id, delay = reached, parser.retry or delay
-            if last_id is None or fruitless >= MAX_FRUITLESS_RESUMES or headers.get(names.VERSION) == MODERN:
-                raise OutcomeUnknown("ended its stream without an answer")
-            await asyncio.sleep(delay)
-            stream = await self._reopen(
-                principal, {**_GET, **self._session, **headers, "Last-Event-ID": last_id}
-            )
-
-    async def _reopen(self, principal: Principal, headers: Headers) -> HttpResponse | None:
+    async def _reopen(self, principal: Principal, headers: Headers, last_id: str) -> HttpResponse | None:
+        headers = {**_GET, **self._session, **headers, "Last-Event-ID": last_id}
         with suppress(UpstreamError):
-            response = await self._client.open(principal, "GET", headers)
+            response = await self._client.open(principal, "GET", headers, self._cookies)
             if response.is_stream:
                 return response
             response.release()
         return None
 
-    async def _read_stream(
-        self,
-        response: HttpResponse,
-        parser: sse.EventParser,
-        request_id: RequestId,
-        arriving: ArrivingMessage,
-    ) -> Response | None:
-        answer, size = None, 0
-        try:
-            while answer is None and (chunk := await response.next_chunk()):
-                started, events = time.perf_counter(), parser.feed(chunk)
-                # An event that never ends is refused at the limit, not at the timeout.
-                if (size := 0 if events else size + len(chunk)) > 2 * self._client.limit + 4096:
-                    raise OutcomeUnknown(TOO_LARGE)
-                for event in events:
-                    message = _message(event)
-                    if isinstance(message, Response) and message.id in (request_id, None):
-                        answer = message
-                        break
-                    arriving.finish(None)
-                    self._pass_on(message, request_id)
-                if answer is None:
-                    await pause_after(len(events), started)
-                    await arriving.grow_to(parser.unfinished)
-        except Broken:
-            pass
-        finally:
-            if answer is None or response.has_arrived:
-                response.release()
-            else:
-                self._background.spawn(_finish(response))
-        return answer
+    def _heard(self, message: Message, arriving: ArrivingMessage) -> None:
+        if not isinstance(message, Response):
+            self._pass_on(message, None)
+            return
+        self._client.answers_on_get = True
+        answer, reservation = self._awaited.get(message.id, (None, None))
+        if answer is not None and not answer.done():
+            arriving.finish(reservation)
+            answer.set_result(message)
 
-    def _pass_on(self, message: Message | None, during: RequestId | None) -> None:
-        if self.peer is not None and isinstance(message, Request | Notification):
+    def _pass_on(self, message: Request | Notification, during: RequestId | None) -> None:
+        if self.peer is not None:
             self.peer.receive(self, message, during)
-
-
-def _message(event: sse.SseEvent) -> Message | None:
-    if event.name != "message":
-        return None
-    if isinstance(event.data, Oversized):
-        raise OutcomeUnknown(TOO_LARGE)
-    try:
-        return parse_mending(event.data)
-    except Rejection as error:
-        raise OutcomeUnknown(f"sent an unreadable message ({error.message})") from None
-
-
-def _resume_point(parser: sse.EventParser) -> str | None:
-    return parser.last_id if parser.last_id and parser.last_id.isprintable() else None
-
-
-async def _finish(response: HttpResponse) -> None:
-    """Wait for the end of an answered stream, so that its connection can be used again."""
-    with response, suppress(TimeoutError, Broken):
-        async with asyncio.timeout(CLOSE_SECONDS):
-            await response.next_chunk()

@@ -9,6 +9,9 @@ server:
 # Keys, approvals, memory and activity. The first start prints a user key and an agent key.
 store: sqlite:///data/gateway.db
 
+# Requests to servers, identity providers and webhooks follow HTTPS_PROXY, HTTP_PROXY and NO_PROXY.
+proxy: env
+
 # Each server's tools appear at /mcp as <name>__<tool>.
 upstreams:
 %(upstreams)s

@@ -1,7 +1,9 @@
-"""An upstream's own certificate authority and client certificate."""
+"""An upstream's own certificate authority, client certificate and proxy."""
 
+import os
 import ssl
 
+from gateway.outbound.proxies import Proxies
 from gateway.outbound.tls import trusting
 from gateway.settings.document import ConfigError
 from gateway.settings.upstream import UpstreamSettings
@@ -19,3 +21,7 @@ def tls_context(name: str, settings: UpstreamSettings, *, and_system: bool = Fal
         reason = "it is not a matching PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
         raise ConfigError(f"{key}: cannot use {tls.cert} with its key: {reason}") from None
     return context
+
+
+def own_proxies(settings: UpstreamSettings) -> Proxies | None:
+    return None if settings.proxy is None else Proxies.of(settings.proxy, os.environ, overriding=True)
