@@ -84,7 +84,7 @@ def text(data):
     for reader in (accepts, terms_of, query_terms, Redactor().text):
         reader(words)
     template_fit(*words.partition(" ")[::2])
-    Respeller(Variables(), "a", ROOT, ROOT, {}).arguments(words.split("\n"), ())
+    Respeller(Variables(), "a", ROOT, ROOT, {}).arguments("npx", words.split("\n"), ())
     rules = PolicyFile(rules=(Rule(resources=("file:///a/*",), effect="allow"),))
     Rulebook([rules], "deny").plan(Subject("resources", words, "a", listed=False), Principal("a"))
     with suppress(RequestError):

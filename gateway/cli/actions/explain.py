@@ -52,14 +52,26 @@ class Described(Struct, frozen=True):
 
 
 class _Explainer:
-    def __init__(self, rulebook: Rulebook, settings: Settings | None, client: Client | None) -> None:
+    def __init__(
+        self, rulebook: Rulebook, settings: Settings | None, access: GatewayAccess, stack: AsyncExitStack
+    ) -> None:
         self._rulebook = rulebook
         self._settings = settings
-        self._client = client
+        self._access = access
+        self._stack = stack
+        self._connected: Client | None = None
         self.warnings: list[str] = []
+        self.event: Event | None = None
         self.page_of: str | None = None  # the tool that makes an app's page readable
 
-    async def recorded(self, call: Described, event: Event) -> tuple[Principal, Subject, Arguments]:
+    async def _client(self) -> Client | None:
+        """Opened only when it is needed, and never on a store that would first have to be created."""
+        if self._connected is None and has_source(self._access, self._settings):
+            self._connected = await connect(self._stack, self._access)
+        return self._connected
+
+    async def recorded(self, call: Described, event_id: str) -> tuple[Principal, Subject, Arguments]:
+        event = self.event = await find_event(await connect(self._stack, self._access), event_id)
         if (recorded := as_recorded(event)) is None or event.tool in UNGOVERNED:
             sys.exit(f"error: policy did not judge {visible(event.id)}, whose outcome is {event.outcome}")
         principal, subject = _overridden(recorded[0], call.who), recorded[1]
@@ -92,9 +104,9 @@ class _Explainer:
 
     async def _principal(self, who: dict[str, Any]) -> Principal:
         principal = Principal(who.get("id", "someone"))
-        if "id" in who and (self._settings or self._client):
+        if "id" in who and (self._settings or self._access.key):
             try:
-                known = await known_rights(principal.id, self._settings, self._client)
+                known = await known_rights(principal.id, self._settings, await self._client())
             except (RequestError, StoreError) as error:
                 known = await known_rights(principal.id, self._settings, None)
                 self.warnings.append(f"its keys and calls cannot be looked up: {error}")
@@ -132,7 +144,8 @@ class _Explainer:
                 f"the server {upstream.health.unavailable()}, so its annotations may be others"
             )
             with suppress(RequestError, StoreError):
-                event = self._client and await last_event(self._client, tool=subject.name)
+                client = await self._client()
+                event = client and await last_event(client, tool=subject.name)
                 return recorded[1] if event and (recorded := as_recorded(event)) else subject
         elif name in listing.by_name or upstream.settings.unlisted_tools == "forward":
             return Target(TOOLS, upstream, name, listing.by_name.get(name)).subject
@@ -157,32 +170,22 @@ def run_explain(
     if (call.name is None) == (call.event is None):
         sys.exit("error: give either a name or --event")
 
-    async def look_up() -> tuple[_Explainer, Event | None, tuple[Principal, Subject, Arguments]]:
+    async def look_up() -> tuple[_Explainer, tuple[Principal, Subject, Arguments]]:
         settings = load_settings(access.config or DEFAULT_CONFIG, os.environ) if has_config else None
         async with AsyncExitStack() as stack:
-            client, unreachable = None, None
-            if call.event or (("id" in call.who or not call.hints) and has_source(access, settings)):
-                try:
-                    client = await connect(stack, access)
-                except StoreError as error:
-                    if call.event:
-                        raise
-                    unreachable = f"the store cannot be read: {error}"
-            explainer = _Explainer(rulebook, settings, client)
-            explainer.warnings += [unreachable] if unreachable and "id" in call.who else []
-            if call.event and client:
-                event = await find_event(client, call.event)
-                return explainer, event, await explainer.recorded(call, event)
-            return explainer, None, await explainer.described(call, call.name or "")
+            explainer = _Explainer(rulebook, settings, access, stack)
+            if call.event is not None:
+                return explainer, await explainer.recorded(call, call.event)
+            return explainer, await explainer.described(call, call.name or "")
 
     with one_line_errors():
-        explainer, event, (principal, subject, arguments) = asyncio.run(look_up())
+        explainer, (principal, subject, arguments) = asyncio.run(look_up())
     found = explain_plan(rulebook, rulebook.fresh_plan(subject, principal), arguments)
     if explainer.page_of and found.effect == "deny" and found.rule is None:
         found = replace(found, effect="allow", listed=True, reason=f"It is the page of {explainer.page_of}.")
     for warning in explainer.warnings:
         print(visible(f"warning: {warning}"), file=sys.stderr)
-    _print(found, principal, subject, event, as_json)
+    _print(found, principal, subject, explainer.event, as_json)
 
 
 def _print(
