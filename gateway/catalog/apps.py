@@ -93,8 +93,12 @@ class Apps:
 
     async def find_tool(self, caller: Caller, name: str) -> Target | None:
         """By the name that an app knows it by. Nothing in a call says which app made it, so a name that two
-        servers' apps could mean goes to neither, even if policy allows only one of them."""
-        found = app_tools(await self.listings(TOOLS, caller), name)
+        of the caller's apps could mean goes to neither, even if policy allows only one of the two tools."""
+        listings = dict(await self.listings(TOOLS, caller))
+        if len(found := app_tools(listings.items(), name)) > 1:
+            found = [
+                tool for tool in found if self._can_open_app(caller, tool.upstream, listings[tool.upstream])
+            ]
         if len(found) > 1 and any(self._is_usable(caller, target) for target in found):
             raise RpcError(
                 INVALID_PARAMS,
@@ -102,6 +106,10 @@ class Apps:
                 "or connect to the endpoint of that server alone",
             )
         return found[0] if len(found) == 1 else None
+
+    def _can_open_app(self, caller: Caller, upstream: Upstream, tools: Listing) -> bool:
+        items = (item for items in tools.pages.values() for item in items)
+        return any(self._is_usable(caller, Target(TOOLS, upstream, item.name, item)) for item in items)
 
     def _is_usable(self, caller: Caller, tool: Target) -> bool:
         return tool.plan(self._policy.rulebook, caller.principal).usable

@@ -99,13 +99,14 @@ def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
     if not own.pages:
         return warnings
     listings = [(each, each.known_tools()) for each in upstreams.by_name.values()]
-    if shared := [
-        name for name in own.by_name if len(app_tools(listings, name)) > 1 and own.by_name[name].for_apps
-    ]:
-        warnings.append(
-            f"Another server with an app also has {', '.join(shared[:10])}, so its own app can call "
-            "those only at this upstream's own endpoint"
-        )
+    rivals = [
+        f"{tool.upstream.name} also has {name}"
+        for name, item in own.by_name.items()
+        for tool in (app_tools(listings, name) if item.for_apps else ())
+        if tool.upstream is not upstream
+    ]
+    if rivals:
+        warnings.append(f"Its app needs this upstream's own endpoint, since {' and '.join(rivals[:10])}")
     return warnings
 
 

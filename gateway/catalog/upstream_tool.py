@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from gateway.catalog.target import Target
 from gateway.protocol.call import Caller
-from gateway.protocol.errors import Refusal
 from gateway.upstream.errors import Unavailable
 from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing
 from gateway.upstream.lists.naming import SEPARATOR
@@ -25,7 +24,7 @@ class UpstreamTool(Struct, frozen=True):
     async def require_up(self) -> None:
         await self.upstream.health.settled()
         if self.upstream.health.unreachable:
-            raise self._refusal(self.upstream.health.unavailable())
+            raise self.upstream.worded(self.upstream.health.unavailable())
 
     async def listed_since(self, caller: Caller, since: float, *, own: bool) -> Target | None:
         """By a list from that time or later. None unless one is to be had promptly, and starts no process."""
@@ -40,7 +39,7 @@ class UpstreamTool(Struct, frozen=True):
         try:
             return self._in(await self.upstream.tools_for_call(caller))
         except Unavailable as error:
-            raise self._refusal(error) from None
+            raise self.upstream.worded(error) from None
 
     def unlisted(self) -> Target:
         return self._in(EMPTY)
@@ -49,9 +48,6 @@ class UpstreamTool(Struct, frozen=True):
         item = listing.by_name.get(self.name)
         forwarded = self.upstream.settings.unlisted_tools == "forward" and self.name not in listing.withheld
         return Target(TOOLS, self.upstream, self.name, item, "callable" if item or forwarded else "withheld")
-
-    def _refusal(self, error: Unavailable) -> Refusal:
-        return Refusal("upstream_unavailable", f"The server '{self.upstream.name}' {error}", error.advice)
 
 
 class UpstreamTools:

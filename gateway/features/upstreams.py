@@ -62,6 +62,7 @@ async def open_upstreams(
             announce=partial(content.announce, changes.announce),
             signer=signer,
             proxies=core.proxies,
+            redactor=core.redactor,
             fingerprints=core.fingerprints,
             on_tools_fetched=changes.tools_changed.send,
             on_full=telemetry.metrics.count_full,

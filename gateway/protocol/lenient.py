@@ -38,6 +38,8 @@ def read_messages(data: bytes | bytearray) -> Sequence[Message]:
         return (_numbered(found),)
     if len(found) > MAX_BATCH:
         raise Rejection(INVALID_REQUEST, f"A batch has more than {MAX_BATCH} messages")
+    if len(data) > MAX_REWRITTEN_BYTES:
+        return [_numbered(parse_one(member)) for member in found]
     return [_numbered(parse_one(_mended(bytes(member)))) for member in found]
 
 
@@ -51,7 +53,8 @@ def is_broken_response(data: bytes | bytearray | Oversized) -> bool:
     else:
         start = bytes(data[:EDGE_BYTES])
     ahead = start.partition(b'"result"')[0].partition(b'"error"')[0]
-    return start.lstrip().startswith((b"{", b"[{")) and b'"method"' not in ahead
+    opening = start.lstrip().removeprefix(b"[")
+    return opening.startswith(b"{") and not opening.startswith(b"{'") and b'"method"' not in ahead
 
 
 def _numbered(message: Message) -> Message:

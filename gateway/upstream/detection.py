@@ -15,6 +15,7 @@ from gateway.upstream.transports.http_client import is_outage
 # Some legacy servers never answer a request that comes before `initialize`.
 SILENCE_SECONDS = 2.0
 SECOND_ERA_SECONDS = 15.0
+MAX_TRIES = 3
 _LISTS = {feature: f"{feature}/list" for feature in ("tools", "prompts", "resources")}
 
 Probe = Callable[[Era], Connection]
@@ -100,18 +101,29 @@ async def _try_otherwise(
     raise error
 
 
-async def undeclared_features(connection: Connection) -> frozenset[str]:
+class Undeclared:
     """What a server serves without saying so, since the official clients do not look at what it says.
     One that declares anything is asked only for tools."""
-    declared = connection.offer.features & _LISTS.keys()
 
-    async def serves(feature: str) -> bool:
-        try:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                return feature in (await connection.call(Call(GATEWAY, _LISTS[feature]))).fields
-        except (RpcError, UpstreamError, TimeoutError) as error:
-            is_unknown = isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND
-            return feature == "tools" and not declared and not is_unknown  # so that its failure shows
+    def __init__(self) -> None:
+        self.features: set[str] = set()
+        self._tries_left = MAX_TRIES
 
-    found = {feature for feature in ({"tools"} - declared if declared else _LISTS) if await serves(feature)}
-    return frozenset(found | {"completions"} if found - {"tools"} else found)
+    async def look_for(self, connection: Connection) -> bool:
+        """Whether it has found more. It asks again only if an outage left that open."""
+        declared, before = connection.offer.features & _LISTS.keys(), len(self.features)
+        tries_left, self._tries_left = self._tries_left, 0
+        for feature in (
+            sorted(({"tools"} - declared if declared else set(_LISTS)) - self.features) if tries_left else ()
+        ):
+            try:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    serves = feature in (await connection.call(Call(GATEWAY, _LISTS[feature]))).fields
+            except (RpcError, UpstreamError, TimeoutError) as error:
+                is_unknown = isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND
+                serves = feature == "tools" and not declared and not is_unknown  # so that its failure shows
+                if isinstance(error, TimeoutError) or (isinstance(error, UpstreamError) and is_outage(error)):
+                    self._tries_left = tries_left - 1
+            if serves:
+                self.features |= {feature} if feature == "tools" else {feature, "completions"}
+        return len(self.features) > before

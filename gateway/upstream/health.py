@@ -13,7 +13,7 @@ from gateway.base.signals import Signal
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.versions import Era
 from gateway.upstream.adapters.connection import RESTART_WAIT_SECONDS, ConnectionContext, backoff
-from gateway.upstream.detection import Probe, detect, undeclared_features
+from gateway.upstream.detection import Probe, Undeclared, detect
 from gateway.upstream.errors import TimedOut, Unavailable, UpstreamError
 from gateway.upstream.sessions.pool import Pool
 
@@ -22,7 +22,6 @@ log = structlog.get_logger()
 CHECK_SECONDS = 30.0
 MIN_CHECK_GAP_SECONDS = 0.25
 MAX_HTTP_BACKOFF_SECONDS = 5.0
-MAX_RETRY_AFTER_SECONDS = 300.0
 # How long after start-up a request waits for an upstream that has not answered yet.
 HTTP_GRACE_SECONDS = 4.0
 PROCESS_GRACE_SECONDS = 8.0
@@ -41,7 +40,7 @@ class Health:
         self._context = context
         self._pool = pool
         self._probe_connection = probe_connection
-        self._undeclared: dict[Era, frozenset[str]] = {}
+        self._undeclared: dict[Era, Undeclared] = {}
         self._unlisted: dict[Era, UpstreamError | None] = {}  # None: its first list is still to come
         self._silence: UpstreamError | None = None
         self._silent_until = 0.0
@@ -97,7 +96,7 @@ class Health:
         """The outcome of fetching the gateway's own list of its tools."""
         if failure is None:
             self._unlisted.pop(era, None)
-        elif era in self.offers and not self._context.per_principal:  # such a server may list only to people
+        elif self._must_list(era):
             if self._unlisted.get(era) is None:
                 self.suspect()
             self._unlisted[era] = failure
@@ -118,6 +117,7 @@ class Health:
 
     def _report(self, failure: UpstreamError | None) -> None:
         if failure is not None:
+            self._context.dialer.explain(failure)
             self._failed_at = self._context.clock.now()
             self._last_failure = failure, self._failed_at
         cause, name = self._cause, self._context.name
@@ -155,7 +155,7 @@ class Health:
         if failures and self._context.dialer.spawns:
             await clock.sleep(max(backoff(failures + 1), self._reopening_due()))
             return
-        asked = min(self._cause.retry_after, MAX_RETRY_AFTER_SECONDS) if self._cause else 0
+        asked = self._cause.retry_after if self._cause else 0
         await clock.sleep(max(MIN_CHECK_GAP_SECONDS, asked))
         pause = min(backoff(failures), MAX_HTTP_BACKOFF_SECONDS) if failures else CHECK_SECONDS
         await clock.wait(self._suspected, pause)
@@ -171,36 +171,41 @@ class Health:
         was_reachable, is_first = self.is_reachable, not self.offers
         try:
             await (self._confirm() if was_reachable else self._connect())
+            found = [
+                await each.look_for(self._probe_connection(era)) for era, each in self._undeclared.items()
+            ]
         except UpstreamError as error:
             self.unreachable = error
             self._report(error)
             return
         self.unreachable = None
         self.offers = {era: self._offer(era) for era in self._undeclared}
-        if was_reachable:
+        self._unlisted = {
+            era: self._unlisted.get(era)
+            for era in self.offers
+            if self._must_list(era) and (is_first or era in self._unlisted)
+        }
+        if was_reachable and not any(found):
             self.checked.send()
         else:
-            self._unlisted = {
-                era: self._unlisted.get(era)
-                for era, offer in self.offers.items()
-                if "tools" in offer.features
-                and not self._context.per_principal
-                and (is_first or era in self._unlisted)
-            }
             self._pool.end(lambda each: each.key.era not in self.offers and each.key.principal is None)
             self.came_up.send(self._settled.is_set())
         self._report(None)
 
+    def _must_list(self, era: Era) -> bool:
+        """A server that can tell callers apart may list only to people."""
+        return era in self.offers and "tools" in self.offers[era].features and not self._context.per_principal
+
     def _offer(self, era: Era) -> Offer:
         offer = self._probe_connection(era).offer
-        return replace(offer, features=offer.features | self._undeclared[era])
+        return replace(offer, features=offer.features | self._undeclared[era].features)
 
     async def _connect(self) -> None:
         if not self._context.dialer.spawns:
             for era in self.offers:
                 self._probe_connection(era).drop(self.unavailable())
         eras = await detect(self._context, self._probe_connection)
-        self._undeclared = {era: await undeclared_features(self._probe_connection(era)) for era in eras}
+        self._undeclared = {era: Undeclared() for era in eras}
 
     async def _confirm(self) -> None:
         dialer, now = self._context.dialer, self._context.clock.now()

@@ -107,7 +107,8 @@ class ChangeNotifier:
         self._health.suspect()
         if connection.is_open and self._health.is_reachable:
             self._lists.outdate(None)
-            self._lists.recheck(KINDS, self._health.offers, announce=True)
+            if not connection.retry_in:  # or the lists themselves may be what keeps ending its session
+                self._lists.recheck(KINDS, self._health.offers, announce=True)
 
     async def _spread(self, feature: str, key: SessionKey) -> None:
         """Clients are told last, so that whichever process they then ask has forgotten the old list."""

@@ -13,6 +13,7 @@ from gateway.base.clock import Clock
 from gateway.base.in_flight import BytesInFlight
 from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
+from gateway.base.redaction import Redactor
 from gateway.base.sealing import Fingerprints
 from gateway.cluster.relay import Relay
 from gateway.outbound.proxies import Proxies
@@ -60,6 +61,7 @@ class UpstreamContext(Struct, frozen=True):
     announce: Callable[[Notice], None]
     signer: IdentitySigner
     proxies: Proxies
+    redactor: Redactor
     fingerprints: Fingerprints
     on_tools_fetched: Callable[[], None]  # when they differ from those that it had
     on_full: Callable[[str, WhenFull], None]  # with the upstream's name
@@ -92,6 +94,7 @@ class Upstream:
         self.destination = shared.fingerprints.of(settings.destination)
         self._relay = shared.relay
         self._clock = shared.clock
+        self._redactor = shared.redactor
         self._watches: set[Subscription] = set()
         self._calls = 0
         self.call = shared.traced(self._call, name)
@@ -298,8 +301,12 @@ class Upstream:
     def refusal(self, error: UpstreamError) -> Refusal:
         self.health.failed(error)
         self.health.suspect()
+        return self.worded(error)
+
+    def worded(self, error: UpstreamError) -> Refusal:
+        """It may quote what the server said of the gateway's own credential."""
         code: RefusalCode = "upstream_unavailable" if isinstance(error, Unavailable) else "outcome_unknown"
-        return Refusal(code, f"The server '{self.name}' {error}", error.advice)
+        return Refusal(code, self._redactor.text(f"The server '{self.name}' {error}"), error.advice)
 
     def _as_shown(self, caller: Caller) -> Caller:
         if self.settings.roots == "never" and caller.capabilities.roots:

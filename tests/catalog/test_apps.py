@@ -92,12 +92,19 @@ async def test_an_app_calls_its_servers_tools_by_their_own_names_under_the_same_
 
 async def test_a_name_that_two_apps_could_mean_goes_to_neither(serve, app_server):
     a, b = await app_server("a"), await app_server("b")
-    gateway = await serve({"a": a, "b": b}, [{"tools": ["b__*"], "effect": "deny"}])
+    for server in (a, b):
+        server.tools.append(tool("save"))
+    rules = [
+        {"tools": ["b__save"], "effect": "deny"},
+        {"tools": ["b__show"], "when": "principal.id == 'bob'", "effect": "deny"},
+    ]
+    gateway = await serve({"a": a, "b": b}, rules)
     assert (
-        "More than one server" in (await gateway.wire("modern").error("tools/call", name="show"))["message"]
+        "More than one server" in (await gateway.wire("modern").error("tools/call", name="save"))["message"]
     )
     assert not a.seen("tools/call") and not b.seen("tools/call")
-    assert "also has show" in (await gateway.upstream("b"))["warnings"][0]
+    assert text_of(await gateway.wire("modern", BOB).call("save")) == "a"  # he cannot have opened b's
+    assert "a also has show and a also has save" in (await gateway.upstream("b"))["warnings"][0]
 
 
 @pytest.mark.parametrize("path", ["/mcp", "/mcp/a"])

@@ -66,9 +66,14 @@ def test_codexs_variables_as_tables(imported):
     assert list(upstreams["a"].env) == ["A", "B"] and "the remote variable C" in notes
 
 
+def test_restrictions_beside_the_servers_get_a_note(imported):
+    _, notes = imported({"opencode.json": {"mcp": OPENCODE, "tools": {"a_*": False}}})
+    assert "not carried over: tools" in notes
+
+
 def test_a_file_for_every_project_has_no_workspace(imported):
     servers = {"a": {"command": "x", "args": ["${workspaceFolder}/docs"]}, "b": {"command": "./run"}}
-    upstreams, notes = imported({".cursor/mcp.json": {"mcpServers": servers}})
+    upstreams, notes = imported({"elsewhere/../.cursor/mcp.json": {"mcpServers": servers}})
     assert upstreams["a"].args == ("<WORKSPACE_FOLDER>/docs",)
     assert "a: its file is for every project" in notes and "b: it has a relative path" in notes
 

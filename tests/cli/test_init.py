@@ -119,6 +119,8 @@ def test_vs_code_is_read_as_people_write_it_and_what_is_left_out_is_named(tmp_pa
             "args": ["-c", ". ~/.env && API_KEY=s3cret npx foo --dir ${HOME}/x --token s3cret2"],
         },
         {"command": "x", "env": {"DB": "postgres://u:s3cret@${HOST}/db", "H": "Bearer ${TOKEN:-s3cret}"}},
+        {"command": "x", "env": {"API_KEY": "${DK:-s3cret}", "ORACLE": "scott/s3cret@db:1521/x"}},
+        {"command": "x", "args": ["-uroot", "-ps3cret9", "-u", "admin:s3cret"]},
         {"command": "/usr/local/bin/npx -y foo --api-key=s3cret"},
         {"command": """npx foo --config '{"apiKey": "s3cret"}'"""},
         {"command": "x", "args": ["Server=db;User Id=sa;Password=s3cret;", "--env=MY_KEY=s3cret2"]},
@@ -143,6 +145,15 @@ def test_ordinary_values_stay_as_they_are(tmp_path, capsys):
     }
     args = ["--max-tokens", "4000", "--no-auth", "stdio", "for f in *; do echo ${f}; done"]
     args += ["mcp-remote@0.1.29", "--header", "Authorization:${AUTH_HEADER}", "/srv/2024-reports-q1a/x"]
+    args += [
+        "--sort-key",
+        "name",
+        "--secret-name",
+        "prod-db",
+        "-u",
+        "1000:1000",
+        "mcp/x@sha256:" + "9f86d0" * 10,
+    ]
     content = json.dumps({"mcpServers": {"a": {"command": "/My Apps/run", "args": args, "env": env}}})
     (only,) = imported(tmp_path, capsys, ".mcp.json", content)[0].values()
     assert (only.command, list(only.args), only.cwd) == ("/My Apps/run", args, tmp_path)

@@ -99,6 +99,22 @@ async def test_upstreams_are_reached_through_it_and_never_see_its_password(serve
     assert not any("Proxy-Authorization" in turn.headers for turn in tunnelled.turns + plain.turns)
 
 
+async def test_the_environments_proxy_is_followed_only_if_asked(serve, puppet, proxy, monkeypatch):
+    """127.1 is loopback to the resolver, and any other name to the gateway."""
+    for name, value in {"http_proxy": proxy.url, "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value)
+    far, near, unasked = [await puppet("modern") for _ in range(3)]
+    upstreams = {
+        "far": {"url": f"http://127.1:{far.port}/mcp", "proxy": "env"},
+        "near": {"url": near.url, "proxy": "env"},
+        "unasked": {"url": f"http://127.1:{unasked.port}/mcp"},
+    }
+    client = (await serve(upstreams)).wire("modern")
+    for name in ("far", "near"):
+        assert text_of(await client.call(f"{name}__echo")) == "{}"
+    assert set(proxy.requests) == {f"POST {upstreams['far']['url']}"}
+
+
 async def test_identity_providers_and_token_endpoints_are_too(serve, puppet, provider, proxy):
     oauth = {"token_url": f"{provider.url}/token", **CLIENT}
     upstreams = {"up": {"url": (await puppet("modern")).url, "oauth": oauth}}
@@ -115,6 +131,12 @@ async def test_a_failing_proxy_is_named_and_not_gone_around(serve, secure, proxy
     assert "the proxy refused the gateway's credentials" in refused and "operator" in refused
     assert "the proxy cannot be reached" in absent and "try again shortly" in absent
     assert not up.turns and "wrong" not in refused + str(logs)
+
+
+async def test_its_refusal_of_a_plain_request_is_not_put_down_to_the_server_alone(serve, puppet, proxy):
+    up = await puppet("modern")
+    gateway = await serve({"up": up}, proxy=proxy.url.replace("pass", "wrong"))
+    assert "proxy" in (await gateway.upstream("up"))["last_error"] and not up.turns
 
 
 async def test_a_variable_that_is_not_followed_is_warned_about(serve, logs, monkeypatch):

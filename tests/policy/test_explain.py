@@ -47,11 +47,23 @@ async def test_it_says_what_it_could_not_look_up(serve, puppet):
     assert (
         "no token, key or recorded call" in (await explain(gateway, "up__wipe", "--principal", "nobody")).err
     )
-    assert "does not list that tool" in (await explain(gateway, "up__typo")).err
+    assert "no upstream lists that tool" in (await explain(gateway, "up__typo")).err
+    alone = await cli(
+        "policy", "explain", "up__look", "--principal", "carol", "-f", gateway.file.with_name("policy.yaml")
+    )
+    assert "taken for a user in no group" in alone.err and "taken to have no annotations" in alone.err
     await gateway.wire("modern").call("up__look")
     await up.stop()
     ran = await explain(gateway, "up__look")
     assert ran.json["rule"] == "reads" and "is unreachable" in ran.err
+
+
+async def test_it_takes_the_name_that_a_client_sees(serve, puppet):
+    up = await puppet("modern", [tool("pay.out", annotations={"readOnlyHint": True})])
+    gateway = await serve({"up": {"url": up.url, "prefix": "other"}}, RULES)
+    (name,) = await gateway.wire("modern").tool_names()
+    found = (await explain(gateway, name)).json
+    assert (found["subject"], found["rule"]) == ("up__pay.out", "reads")
 
 
 @pytest.mark.every_store

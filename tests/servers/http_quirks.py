@@ -156,6 +156,25 @@ def other_data_in_stream(visit):
 
 
 @quirk(ON_HTTP, TYPESCRIPT)
+def python_dict_in_stream(visit):
+    return visit.events(b"data: %r\n\n" % visit.message)
+
+
+@quirk(ON_HTTP, TYPESCRIPT)
+def status_400_for_an_empty_cursor(visit):
+    if visit.method != "tools/list":
+        return None
+    if visit.message.get("params", {}).get("cursor") == "":
+        return web.json_response({"detail": "invalid cursor"}, status=400)
+    return visit.reply(visit.run(lambda request, response: response["result"].update(nextCursor="")))
+
+
+@quirk(ON_HTTP, TYPESCRIPT)
+def cookie_that_cannot_be_sent_back(visit):
+    visit.headers["Set-Cookie"] = "name=a\xa0b"
+
+
+@quirk(ON_HTTP, TYPESCRIPT)
 def garbled_notification(visit):
     return visit.events(b'data: {"jsonrpc": "2.0", "method": "notifications/message", "params": {oops}}\n\n')
 

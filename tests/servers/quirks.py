@@ -180,6 +180,11 @@ def prints_the_response(request, response):
 
 
 @quirk(ON_STDIO, TYPESCRIPT)
+def prints_a_python_dict(request, response):
+    return b"%r\n%b" % (request, encoded(response))
+
+
+@quirk(ON_STDIO, TYPESCRIPT)
 def pretty_prints_the_request(request, response):
     return b"%b\n%b" % (json.dumps(request, indent=2).encode(), encoded(response))
 

@@ -30,7 +30,7 @@ async def test_a_server_that_cannot_list_its_tools_is_down_until_it_can(serve, p
     down = await gateway.upstream("up")
     assert (down["health"], down["last_error"]) == (
         "down",
-        "The server cannot list its tools: 'database is locked'",
+        "The server cannot list its tools. It said: database is locked",
     )
     stream = await (await gateway.connect("modern")).listen()
     up.on["tools/list"] = lists
@@ -81,6 +81,98 @@ async def test_with_no_calls_too_and_one_that_wakes_is_kept(serve, tmp_path, clo
     frozen.unlink()
     await gateway.until_health("up", "healthy")
     assert value_of(await gateway.wire("modern").call("up__pid")) == child
+
+
+SEQUENTIAL = """
+import json, os, sys, time
+for request in map(json.loads, sys.stdin):
+    results = {
+        "initialize": {"protocolVersion": "2025-06-18", "capabilities": {sys.argv[1]: {}}},
+        f"{sys.argv[1]}/list": {sys.argv[1]: [{"name": "pid", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": [{"type": "text", "text": str(os.getpid())}]},
+    }
+    print(request["method"], file=open(sys.argv[2], "a"))
+    time.sleep(0.3 * (request["method"] == "tools/call"))
+    if request["method"] in results:
+        response = {"jsonrpc": "2.0", "id": request["id"], "result": results[request["method"]]}
+        print(json.dumps(response), flush=True)
+"""
+
+
+def sequential(feature, methods):
+    """A child that does one thing at a time, and ignores what it does not know."""
+    arguments = ["-S", "-c", SEQUENTIAL, feature, str(methods)]
+    return {
+        "command": sys.executable,
+        "args": arguments,
+        "isolation": "shared",
+        "protocol": "legacy",
+        "roots": "never",
+        "timeout": "1s",
+    }
+
+
+async def test_a_child_with_a_backlog_is_not_taken_for_hung(serve, tmp_path):
+    methods = tmp_path / "methods"
+    client = (await serve({"up": sequential("tools", methods)})).wire("modern")
+    child = value_of(await client.call("up__pid"))
+    await asyncio.gather(*(client.call("up__pid") for _ in range(9)))
+    await eventually(lambda: methods.read_text().count("tools/list") > 1)
+    assert is_running(child) and methods.read_text().count("initialize\n") == 1
+
+
+async def test_nor_is_one_that_has_no_tools(serve, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr("gateway.upstream.detection.SILENCE_SECONDS", 0.1)
+    methods = tmp_path / "methods"
+    gateway = await serve({"up": sequential("prompts", methods)})
+    await gateway.until_health("up", "healthy")
+    await eventually(lambda: clock.advance(10) or methods.read_text().count("prompts/list") > 4)
+    assert methods.read_text().count("initialize\n") == 1
+
+
+async def test_a_server_that_no_longer_has_tools_is_not_down_for_them(serve, puppet, clock):
+    (up := await puppet("modern")).on["tools/list"] = locked
+    gateway = await serve({"up": up})
+    await gateway.until_health("up", "down")
+    up.about["capabilities"] = {"prompts": {}}
+    clock.advance(5)
+    await gateway.until_health("up", "healthy")
+
+
+async def test_undeclared_tools_are_found_after_an_outage(serve, puppet, clock):
+    up = await puppet("legacy")
+    up.about["capabilities"] = {"prompts": {}}
+    lists, up.on["tools/list"] = up.on["tools/list"], lambda turn: web.Response(status=503)
+    client = (await serve({"up": up})).wire("modern")
+    assert await client.tool_names() == []
+    up.on["tools/list"] = lists
+
+    async def listed():
+        clock.advance(10)
+        return await client.tool_names()
+
+    assert await eventually(listed) == ["up__echo"]
+
+
+async def test_a_list_is_not_asked_for_before_its_retry_after(serve, puppet, clock):
+    up = await puppet("modern")
+    up.on["tools/list"] = lambda turn: web.Response(status=429, headers={"Retry-After": "120"})
+    client = (await serve({"up": up})).wire("modern")
+    for _ in range(10):
+        await client.tool_names()
+        clock.advance(5)
+    assert len(up.seen("tools/list")) == 1
+
+
+@pytest.mark.parametrize("method", ["initialize", "tools/list"])
+async def test_a_caller_is_not_told_a_secret_that_the_server_quotes(serve, puppet, method):
+    def refuses(turn):
+        raise Failure(-32603, f"bad key {turn.headers['X-Key']}")
+
+    (up := await puppet("legacy")).on[method] = refuses
+    gateway = await serve({"up": {"url": up.url, "headers": {"X-Key": "not-to-be-shown"}}})
+    result = await gateway.wire("modern", BOB).call("up__echo")
+    assert outcome_of(result) == "upstream_unavailable" and "not-to-be-shown" not in text_of(result)
 
 
 async def test_a_server_that_lists_but_lets_every_call_time_out_is_down(serve, puppet):

@@ -56,7 +56,7 @@ async def test_check_names_what_is_left_undeclared_and_a_list_that_fails(serve, 
     up = await puppet("legacy", resources={})
     up.on |= {"prompts/list": lambda turn: {"prompts": [{"name": "greet"}]}, "resources/list": fails}
     said = (await cli_process("check", "-c", (await serve({"up": up})).file)).out
-    assert "its prompts are not served" in said and "cannot list its resources: 'disk is gone'" in said
+    assert "its prompts are not served" in said and "cannot list its resources. It said: disk is gone" in said
 
 
 async def test_a_hint_that_is_no_boolean_does_not_loosen_policy(serve, puppet):

@@ -1,5 +1,7 @@
 """After a restart, servers refuse an old session in many ways. None may make a call run twice."""
 
+import itertools
+
 import pytest
 from aiohttp import web
 
@@ -70,6 +72,9 @@ async def test_one_that_may_have_run_is_not_sent_again_but_the_next_works(serve,
     "refusals",
     [
         {"tools/call": plain(401)},
+        {"tools/call": plain(400), "ping": plain(400)},
+        {"tools/call": error(400, "Charged, but failed to initialize the mailer", with_id=False)},
+        dict.fromkeys(("tools/call", "tools/list", "ping", "initialize"), plain(500)),
         {"tools/call": plain(500), "tools/list": plain(500)},
         {"tools/call": error(200, "The browser session is not initialized")},
         {"tools/call": error(404, "No such order"), "ping": error(404, "Method not found")},
@@ -95,6 +100,52 @@ async def test_the_credential_is_blamed_after_one_new_session(serve, puppet):
     result = await client.call("up__echo")
     assert outcome_of(result) == "upstream_unavailable" and len(up.seen("tools/call")) == 2
     assert "refused the gateway's credentials" in text_of(result) and "shortly" not in text_of(result)
+
+
+async def test_a_list_that_fails_for_its_own_reasons_keeps_the_session(serve, puppet, clock):
+    up = await puppet("legacy", resources={})
+    up.on |= {"tools/list": error(200, "Salesforce session expired"), "resources/templates/list": plain(404)}
+    gateway = await serve({"up": up})
+    await eventually(lambda: clock.advance(1) or len(up.seen("tools/list")) > 5)
+    status = await gateway.upstream("up")
+    assert "Salesforce" in status["last_error"] and len(up.seen("initialize")) == 1
+
+
+async def test_a_redirect_that_names_a_session_is_not_remembered(serve, puppet):
+    up, numbers = await puppet("legacy"), itertools.count()
+    initialize = up.on["initialize"]
+    up.on["initialize"] = lambda turn: (
+        initialize(turn)
+        if turn.request.query
+        else web.Response(status=307, headers={"Location": f"/mcp?sid={next(numbers)}"})
+    )
+    gateway = await serve({"up": up})
+    for token in (ALICE, BOB):
+        await gateway.wire("modern", token).call("up__echo")
+    named = [turn.request.query["sid"] for turn in up.seen("initialize") if turn.request.query]
+    assert len(set(named)) == len(named) == 3
+
+
+async def test_a_modern_server_gets_no_cookie_though_it_was_first_taken_for_legacy(
+    serve, puppet, monkeypatch
+):
+    monkeypatch.setattr("gateway.upstream.detection.SILENCE_SECONDS", 0.5)
+    up = await puppet("modern")
+    discover = up.on["server/discover"]
+
+    async def after_initialize(turn):
+        await eventually(lambda: up.seen("initialize"))
+        return discover(turn)
+
+    up.on["server/discover"] = after_initialize
+    up.on["tools/call"] = lambda turn: web.json_response(
+        {"jsonrpc": "2.0", "id": turn.message["id"], "result": text("ok")}, headers={"Set-Cookie": "who=a"}
+    )
+    gateway = await serve({"up": up})
+    await gateway.until_health("up", "healthy")
+    for token in (ALICE, BOB):
+        assert text_of(await gateway.wire("modern", token).call("up__echo")) == "ok"
+    assert not any("Cookie" in turn.headers for turn in up.turns)
 
 
 def with_cookies(up):

@@ -59,12 +59,14 @@ class Check:
         async with trial_gateway(settings, secret) as gateway:
             with counting("upstreams checked") as progress:
                 tries = [
-                    asyncio.create_task(self._try(gateway, up))
-                    for up in gateway.catalog.upstreams.by_name.values()
+                    asyncio.create_task(self._try(up)) for up in gateway.catalog.upstreams.by_name.values()
                 ]
                 for each in tries:
                     each.add_done_callback(lambda _: progress())
-                self.upstreams = await asyncio.gather(*tries)
+                await asyncio.gather(*tries)
+            self.upstreams = [
+                await self._report(gateway, up) for up in gateway.catalog.upstreams.by_name.values()
+            ]
             self.warnings += [f"policy: in {rule}, {why}" for rule, why in gateway.policy.rulebook.warnings()]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(f"policy: in {rule}, '{glob}' matches no tool")
@@ -104,10 +106,12 @@ class Check:
             self.faults.append(f"store: {error}")
             return None
 
-    async def _try(self, gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
-        name = upstream.name
+    async def _try(self, upstream: Upstream) -> None:
         await until_known(upstream, self._patience)
         await asyncio.gather(*(self._try_list(upstream, kind) for kind in KINDS))
+
+    async def _report(self, gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
+        name = upstream.name
         status, _ = await survey(
             gateway.catalog.upstreams, gateway.policy, self._redactor, _OPERATOR, upstream
         )

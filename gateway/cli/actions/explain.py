@@ -1,43 +1,37 @@
-"""What `mcp-gateway policy explain` does: find out what the gateway would know of a call, and judge it."""
+"""What `mcp-gateway policy explain` does."""
 
 import asyncio
 import os
 import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.activity.events import Event
-from gateway.base.errors import RequestError
 from gateway.base.escaping import visible
 from gateway.base.principal import Principal
-from gateway.catalog.target import Target
 from gateway.cli.access import DEFAULT_CONFIG, GatewayAccess
-from gateway.cli.actions.callers import as_recorded, find_event, known_rights, last_event
-from gateway.cli.actions.policy import UNGOVERNED
-from gateway.cli.actions.trial import trial_gateway, until_known
-from gateway.cli.api_client import Client, connect, has_source
+from gateway.cli.actions.call_facts import CallFacts, worded
+from gateway.cli.actions.policy import UNGOVERNED, chosen
+from gateway.cli.actions.recorded import as_recorded, find_event
+from gateway.cli.api_client import run
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import print_json, print_rows
-from gateway.features.gateway import Gateway
 from gateway.policy.arguments import Arguments, parse_arguments
 from gateway.policy.examples import Explanation, explain_plan, rejudge, subject_of
+from gateway.policy.files import load_rulebook
 from gateway.policy.model import Category, Who
 from gateway.policy.plan import Subject
 from gateway.policy.rulebook import Rulebook
-from gateway.protocol.call import GATEWAY, Caller
 from gateway.protocol.errors import RpcError
 from gateway.protocol.tools import Hints
 from gateway.settings.loader import load_settings
-from gateway.settings.model import MemorySettings, Settings
-from gateway.store.contract import StoreError
-from gateway.upstream.lists.listing import TOOLS
+from gateway.settings.model import Settings
 from gateway.upstream.lists.naming import SEPARATOR
-
-WAIT_SECONDS = 20.0  # for a server's list
 
 
 class Described(Struct, frozen=True):
@@ -51,202 +45,124 @@ class Described(Struct, frozen=True):
     event: str | None
 
 
-class _Explainer:
-    def __init__(
-        self, rulebook: Rulebook, settings: Settings | None, access: GatewayAccess, stack: AsyncExitStack
-    ) -> None:
-        self._rulebook = rulebook
-        self._settings = settings
-        self._access = access
-        self._stack = stack
-        self._connected: Client | None = None
-        self.warnings: list[str] = []
-        self.event: Event | None = None
-        self.page_of: str | None = None  # the tool that makes an app's page readable
-
-    async def _client(self) -> Client | None:
-        """Opened only when it is needed, and never on a store that would first have to be created."""
-        if self._connected is None and has_source(self._access, self._settings):
-            self._connected = await connect(self._stack, self._access)
-        return self._connected
-
-    async def recorded(self, call: Described, event_id: str) -> tuple[Principal, Subject, Arguments]:
-        event = self.event = await find_event(await connect(self._stack, self._access), event_id)
-        if (recorded := as_recorded(event)) is None or event.tool in UNGOVERNED:
-            sys.exit(f"error: policy did not judge {visible(event.id)}, whose outcome is {event.outcome}")
-        principal, subject = _overridden(recorded[0], call.who), recorded[1]
-        subject = subject._replace(hints=_with(subject.hints, call.hints))
-        if call.args is not None:
-            return principal, subject, _arguments(call.args)
-        kept = msgspec.json.decode(event.arguments)
-        if rejudge(self._rulebook.fresh_plan(subject, principal), kept) is None:
-            sys.exit(
-                "error: a rule reads arguments that the event has masked or left out; give them with --args"
-            )
-        return (
-            principal,
-            subject,
-            _arguments(bytes(event.arguments).decode() if isinstance(kept, dict) else "{}"),
-        )
-
-    async def described(self, call: Described, name: str) -> tuple[Principal, Subject, Arguments]:
-        is_uri = ":" in name.partition(SEPARATOR)[0]
-        category: Category = "prompts" if call.is_prompt else "resources" if is_uri else "tools"
-        if name in UNGOVERNED:
-            sys.exit(f"error: {name} is outside the rules")
-        if category != "resources" and SEPARATOR not in name:
-            sys.exit("error: name it as rules do: <upstream>__<original name>")
-        arguments, principal = _arguments(call.args or "{}"), await self._principal(call.who)
-        subject = subject_of(category, name, Hints())
-        if self._settings is not None and category != "prompts" and not call.hints:
-            subject = await self._as_listed(self._settings, subject, principal)
-        return principal, subject._replace(hints=_with(subject.hints, call.hints)), arguments
-
-    async def _principal(self, who: dict[str, Any]) -> Principal:
-        principal = Principal(who.get("id", "someone"))
-        if "id" in who and (self._settings or self._access.key):
-            try:
-                known = await known_rights(principal.id, self._settings, await self._client())
-            except (RequestError, StoreError) as error:
-                known = await known_rights(principal.id, self._settings, None)
-                self.warnings.append(f"its keys and calls cannot be looked up: {error}")
-            if not known and len(who) == 1:
-                self.warnings.append(f"no token, key or recorded call is {principal.id}'s")
-            self.warnings += [f"another credential makes it {_worded(other)}" for other in known[1:]]
-            principal = known[0] if known else principal
-        return _overridden(principal, who)
-
-    async def _as_listed(self, settings: Settings, subject: Subject, principal: Principal) -> Subject:
-        is_tool = subject.category == "tools"
-        wanted = {
-            name: each for name, each in settings.upstreams.items() if name == subject.upstream or not is_tool
-        }
-        memory = MemorySettings(enabled=settings.memory.enabled)  # without a model to load
-        async with trial_gateway(replace(settings, upstreams=wanted, memory=memory)) as gateway:
-            upstreams = gateway.catalog.upstreams.by_name.values()
-            await asyncio.gather(*(until_known(upstream, WAIT_SECONDS) for upstream in upstreams))
-            caller = replace(GATEWAY, principal=principal)
-            return await (self._tool if is_tool else self._resource)(gateway, caller, subject)
-
-    async def _tool(self, gateway: Gateway, caller: Caller, subject: Subject) -> Subject:
-        if builtin := next(
-            (tool for tool in gateway.catalog.builtins.all if tool.name == subject.name), None
-        ):
-            return builtin.subject
-        upstream, name = (
-            gateway.catalog.upstreams.by_name.get(subject.upstream),
-            subject.name.partition(SEPARATOR)[2],
-        )
-        if upstream is None:
-            self.warnings.append(f"there is no upstream '{subject.upstream}'")
-        elif (listing := (await upstream.listing(TOOLS, caller, "known")).listing) is None:
-            self.warnings.append(
-                f"the server {upstream.health.unavailable()}, so its annotations may be others"
-            )
-            with suppress(RequestError, StoreError):
-                client = await self._client()
-                event = client and await last_event(client, tool=subject.name)
-                return recorded[1] if event and (recorded := as_recorded(event)) else subject
-        elif name in listing.by_name or upstream.settings.unlisted_tools == "forward":
-            return Target(TOOLS, upstream, name, listing.by_name.get(name)).subject
-        else:
-            self.warnings.append("its server does not list that tool to a client without capabilities")
-        return subject
-
-    async def _resource(self, gateway: Gateway, caller: Caller, subject: Subject) -> Subject:
-        try:
-            target = await gateway.resources.find(caller, subject.name)
-        except RpcError:
-            self.warnings.append("no upstream has that resource")
-            return subject
-        tools = await gateway.catalog.apps.tools_showing(caller, target)
-        self.page_of = next((t.name for t in tools if self._rulebook.plan(t, caller.principal).usable), None)
-        return target.subject
+class _Call(Struct, frozen=True):
+    principal: Principal
+    subject: Subject
+    arguments: Arguments
+    event: Event | None = None
+    shown_by: tuple[Subject, ...] = ()
 
 
 def run_explain(
-    rulebook: Rulebook, call: Described, access: GatewayAccess, has_config: bool, as_json: bool
+    described: Described, files: list[Path] | None, default: str | None, access: GatewayAccess, as_json: bool
 ) -> None:
-    if (call.name is None) == (call.event is None):
+    if (described.name is None) == (described.event is None):
         sys.exit("error: give either a name or --event")
-
-    async def look_up() -> tuple[_Explainer, tuple[Principal, Subject, Arguments]]:
-        settings = load_settings(access.config or DEFAULT_CONFIG, os.environ) if has_config else None
-        async with AsyncExitStack() as stack:
-            explainer = _Explainer(rulebook, settings, access, stack)
-            if call.event is not None:
-                return explainer, await explainer.recorded(call, call.event)
-            return explainer, await explainer.described(call, call.name or "")
-
     with one_line_errors():
-        explainer, (principal, subject, arguments) = asyncio.run(look_up())
-    found = explain_plan(rulebook, rulebook.fresh_plan(subject, principal), arguments)
-    if explainer.page_of and found.effect == "deny" and found.rule is None:
-        found = replace(found, effect="allow", listed=True, reason=f"It is the page of {explainer.page_of}.")
-    for warning in explainer.warnings:
-        print(visible(f"warning: {warning}"), file=sys.stderr)
-    _print(found, principal, subject, explainer.event, as_json)
-
-
-def _print(
-    found: Explanation, principal: Principal, subject: Subject, event: Event | None, as_json: bool
-) -> None:
-    hints = subject.hints.as_annotations() if subject.category == "tools" else None
-    if as_json:
-        known = {"principal": msgspec.convert(principal, Who, from_attributes=True), "annotations": hints}
-        then = {"recorded": {"outcome": event.outcome, "rule": event.rule}} if event else {}
-        print_json(msgspec.to_builtins(found) | msgspec.to_builtins(known) | then)
-        return
-    by = f"the rule '{found.rule}'" if found.rule else "the default, since no rule matches"
-    verdict = f"decided by {by}. {found.reason or ''}".strip()
-    if found.unevaluated:
-        verdict = f"{found.unevaluated}, so it is decided by {by}."
-    print(visible(f"{found.effect}: {verdict}"))
-    print(visible(f"The caller is {principal.id}, {_worded(principal)}."))
-    if hints is not None:
-        kind = (
-            "read-only"
-            if subject.hints.read_only
-            else "destructive"
-            if subject.hints.destructive
-            else "additive"
+        paths, effect = chosen(files, default, access.config)
+        rulebook, config = load_rulebook(paths, effect), access.config or (None if files else DEFAULT_CONFIG)
+        if described.event is not None:
+            call = _recorded(described, described.event, rulebook, access)
+        else:
+            settings = load_settings(config, os.environ) if config else None
+            call = asyncio.run(_looked_up(described, settings, access))
+    found = explain_plan(rulebook, rulebook.fresh_plan(call.subject, call.principal), call.arguments)
+    tool = next((tool for tool in call.shown_by if rulebook.plan(tool, call.principal).usable), None)
+    if tool and found.effect == "deny" and found.rule is None:
+        found = replace(
+            found, effect="allow", listed=True, reason=f"no rule matches, and it is the page of {tool.name}."
         )
-        print(visible(f"The tool {subject.name} is {kind}."))
-    if event is not None:
-        print(visible(f"At the time, its outcome was {event.outcome}, by {event.rule or 'the default'}."))
-    print("" if found.listed else "No arguments could change that, so this caller is not shown it.\n")
-    rows = msgspec.to_builtins(found.rules)
-    print_rows(rows, ("rule", "effect", "outcome", "why"), False, "There are no rules.")
+    if as_json:
+        _print_json(found, call)
+    else:
+        _print(
+            found,
+            call,
+            f"The rules are those of {', '.join(map(str, paths)) or config}, and the default is {effect}.",
+        )
 
 
-def _worded(principal: Principal) -> str:
-    kind = (
-        "a user"
-        if principal.kind == "user"
-        else f"an agent of {principal.owner}"
-        if principal.owner
-        else "an agent"
-    )
-    roles = f", with the role {' and '.join(principal.roles)}" if principal.roles else ""
-    return f"{kind} in {', '.join(principal.groups) or 'no group'}{roles}"
+def _recorded(described: Described, event_id: str, rulebook: Rulebook, access: GatewayAccess) -> _Call:
+    event = run(access, lambda client: find_event(client, event_id))
+    if (then := as_recorded(event)) is None or event.tool in UNGOVERNED:
+        sys.exit(f"error: policy did not judge {visible(event.id)}, whose outcome is {event.outcome}")
+    principal, subject = _with_given(*then, described)
+    args, kept = described.args, msgspec.json.decode(event.arguments)
+    if args is None and rejudge(rulebook.fresh_plan(subject, principal), kept) is None:
+        sys.exit("error: a rule reads arguments that the event has masked or left out; give them with --args")
+    if args is None and isinstance(kept, dict):
+        args = bytes(event.arguments).decode()
+    return _Call(principal, subject, _arguments(args), event)
 
 
-def _overridden(principal: Principal, who: dict[str, Any]) -> Principal:
-    known = msgspec.to_builtins(msgspec.convert(principal, Who, from_attributes=True))
+async def _looked_up(described: Described, settings: Settings | None, access: GatewayAccess) -> _Call:
+    name, who, arguments = described.name or "", described.who, _arguments(described.args)
+    is_uri = ":" in name.partition(SEPARATOR)[0]
+    category: Category = "prompts" if described.is_prompt else "resources" if is_uri else "tools"
+    if name in UNGOVERNED:
+        sys.exit(f"error: {name} is outside the rules")
+    if category != "resources" and SEPARATOR not in name:
+        sys.exit("error: name it as rules do: <upstream>__<original name>")
+    principal, subject = Principal("someone"), subject_of(category, name, Hints())
+    async with AsyncExitStack() as stack:
+        facts = CallFacts(settings, access, stack)
+        if "id" in who:
+            principal = await facts.principal(who["id"], is_described=len(who) > 1)
+        principal, subject = _with_given(principal, subject, described)
+        if category != "prompts" and not described.hints:
+            subject = await facts.subject(subject, principal)
+    for warning in facts.warnings:
+        print(visible(f"warning: {warning}"), file=sys.stderr)
+    return _Call(principal, subject, arguments, shown_by=facts.shown_by)
+
+
+def _with_given(principal: Principal, subject: Subject, described: Described) -> tuple[Principal, Subject]:
+    given = described.who | ({"kind": "agent"} if "owner" in described.who else {})
     try:
-        return msgspec.convert(
-            known | who | ({"kind": "agent"} if "owner" in who else {}), Who
-        ).as_principal()
+        who = msgspec.convert(asdict(_as_who(principal)) | given, Who)
     except ValueError as error:
         sys.exit(f"error: {visible(str(error))}")
+    return who.as_principal(), subject._replace(hints=Hints.of(**asdict(subject.hints) | described.hints))
 
 
-def _with(hints: Hints, given: dict[str, bool]) -> Hints:
-    return Hints.of(**msgspec.structs.asdict(hints) | given)
+def _as_who(principal: Principal) -> Who:
+    return msgspec.convert(principal, Who, from_attributes=True)
 
 
-def _arguments(text: str) -> Arguments:
+def _arguments(text: str | None) -> Arguments:
     try:
-        return parse_arguments(text.encode(errors="replace"))
+        return parse_arguments(("{}" if text is None else text).encode(errors="replace"))
     except (ValueError, RpcError) as error:
         sys.exit(f"error: --args must be a JSON object: {visible(str(error))}")
+
+
+def _print_json(found: Explanation, call: _Call) -> None:
+    hints = call.subject.hints.as_annotations() if call.subject.category == "tools" else None
+    then = call.event and {"outcome": call.event.outcome, "rule": call.event.rule}
+    known = {"principal": _as_who(call.principal), "annotations": hints, "recorded": then}
+    print_json(msgspec.to_builtins(asdict(found) | known))
+
+
+def _print(found: Explanation, call: _Call, source: str) -> None:
+    by = f"the rule '{found.rule}'" if found.rule else "the default, since no rule matches"
+    if found.unevaluated:
+        verdict = f"{found.unevaluated}, so it is decided by {by}."
+    elif found.reason and not found.rule:
+        verdict = found.reason
+    else:
+        verdict = f"decided by {by}. {found.reason or ''}".strip()
+    lines = [
+        f"{found.effect}: {verdict}",
+        source,
+        f"The caller is {call.principal.id}, {worded(call.principal)}.",
+    ]
+    if call.subject.category == "tools":
+        hints = [name for name, holds in asdict(call.subject.hints).items() if holds]
+        lines.append(f"The tool is {call.subject.name}: {', '.join(hints) or 'not destructive'}.")
+    if event := call.event:
+        lines.append(f"At the time, its outcome was {event.outcome}, by {event.rule or 'the default'}.")
+    if not found.listed:
+        lines.append("No arguments could change that, so this caller is not shown it.")
+    print(*map(visible, lines), "", sep="\n")
+    rows = msgspec.to_builtins(found.rules)
+    print_rows(rows, ("rule", "effect", "outcome", "why"), False, "There are no rules.")

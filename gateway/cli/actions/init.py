@@ -65,7 +65,8 @@ def run_init(
         config.parent.mkdir(parents=True, exist_ok=True)
         for file, text in contents.items():
             file.write_text(text, encoding="utf-8")
-    needed = {name: what for name, what in importer.variables.needed.items() if f"${{{name}}}" in upstreams}
+    in_use = str([server.settings for server in servers if server.enabled])
+    needed = {name: what for name, what in importer.variables.needed.items() if f"${{{name}}}" in in_use}
     variables = [{"variable": name, "stands_for": what} for name, what in needed.items()]
     rows = [{"upstream": server.name, "was": server.was} for server in servers]
     held = _would_hold(config, importer) if with_policy and not offline else None

@@ -12,7 +12,7 @@ import msgspec
 from gateway.activity.events import Event
 from gateway.base.escaping import visible
 from gateway.cli.access import DEFAULT_CONFIG, GatewayAccess
-from gateway.cli.actions.callers import as_recorded, typed
+from gateway.cli.actions.recorded import as_recorded, typed
 from gateway.cli.api_client import Client, run
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
@@ -25,7 +25,7 @@ from gateway.settings.loader import load_settings
 UNGOVERNED = ("action__wait", "action__pending", "action__cancel")
 
 
-def _chosen(files: list[Path] | None, default: str | None, config: Path | None) -> tuple[list[Path], Effect]:
+def chosen(files: list[Path] | None, default: str | None, config: Path | None) -> tuple[list[Path], Effect]:
     if config or not files:
         policy = load_settings(config or DEFAULT_CONFIG, os.environ).policy
         files, default = files or list(policy.files), default or policy.default
@@ -35,7 +35,7 @@ def _chosen(files: list[Path] | None, default: str | None, config: Path | None) 
 def run_tests(named: list[Path] | None, default: str | None, config: Path | None, as_json: bool) -> None:
     results = []
     with one_line_errors():
-        paths, effect = _chosen(named, default, config)
+        paths, effect = chosen(named, default, config)
         for group in [[path] for path in paths] if named else [paths]:
             results += example_results(group, effect)
             for rule, reason in load_rulebook(group, effect).warnings():
@@ -73,15 +73,11 @@ def _outcome(rulebook: Rulebook, path: Path, number: int, example: Example) -> d
     }
 
 
-def chosen_rulebook(files: list[Path] | None, default: str | None, config: Path | None) -> Rulebook:
-    with one_line_errors():
-        return load_rulebook(*_chosen(files, default, config))
-
-
 def run_replay(
     files: list[Path], default: str | None, access: GatewayAccess, since: str | None, as_json: bool
 ) -> None:
-    rulebook = chosen_rulebook(files, default, access.config)
+    with one_line_errors():
+        rulebook = load_rulebook(*chosen(files, default, access.config))
     tally: Counter[tuple[str, str, str, str | None]] = Counter()
 
     async def replay(client: Client) -> None:

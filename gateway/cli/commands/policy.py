@@ -70,9 +70,9 @@ def explain(
 ) -> None:
     """Show which rule decides a call, and why the earlier ones do not.
 
-    With a configuration, it contacts the tool's server for its annotations, unless you give one."""
+    The rules always come from files. With a configuration, it contacts the tool's server for its annotations.
+    Keys and recorded calls come from the store of --config, or with --key from the running gateway."""
     from gateway.cli.actions.explain import Described, run_explain
-    from gateway.cli.actions.policy import chosen_rulebook
 
     who = {"id": principal, "owner": owner, "groups": group, "roles": role}
     hints = {"read_only": read_only or None, "destructive": destructive}
@@ -81,7 +81,7 @@ def explain(
         name, prompt, args, {field: value for field, value in who.items() if value}, given, event
     )
     access = GatewayAccess(config, url, key, on_store=True)
-    run_explain(chosen_rulebook(file, default, config), call, access, bool(config or not file), json)
+    run_explain(call, file, default, access, json)
 
 
 @app.command()

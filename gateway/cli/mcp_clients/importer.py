@@ -34,7 +34,10 @@ class Importer:
         self.variables = Variables()
 
     def read(self, file: Path) -> None:
-        for place in places_in(file):
+        places, unused = places_in(file)
+        if unused:
+            self.notes.append(f"{file}: not carried over: {', '.join(unused)}")
+        for place in places:
             for was in place.servers:
                 try:
                     self._add(was, place)
@@ -73,7 +76,7 @@ def _notes(server: Server, settings: dict[str, Any], *, bridged: bool) -> list[s
             f"its file is for every project, so set {WORKSPACE} to the folder for ${{workspaceFolder}}"
         )
     elif "command" in settings and "cwd" not in settings and any(map(_is_relative, server.words)):
-        notes.append("it has a relative path, and its file names no project; give it a `cwd`")
+        notes.append("it has a relative path, and no project's folder to start in; give it a `cwd`")
     if bridged and not server.headers:
         notes.append("if its bridge signed in through a browser, it now needs `headers` or `oauth`")
     return notes

@@ -18,7 +18,7 @@ _CLIENT_FOLDERS = (".vscode", ".cursor", ".codex", ".gemini", ".zed", ".roo", ".
 _PROJECT_FILES = (".mcp.json", ".devcontainer.json", "opencode.json", "opencode.jsonc")
 _DEFINING_KEYS = {"command", "url"}
 # Two clients' spellings of ${env:NAME}. A $ inside a word is more likely part of a password.
-_GEMINI_VARIABLE = re.compile(r"(?<![\w$])\$([A-Z_][A-Z0-9_]*)\b")
+_GEMINI_VARIABLE = re.compile(r"(?<![\w$])\$([A-Z_][A-Z0-9_]*\b|(?<=^\$)[a-z_]+$)")
 _OPENCODE_VARIABLE = re.compile(r"(?<!\$)(\{(?:env|file):[^{}]+\})")
 
 
@@ -32,16 +32,19 @@ class Place(Struct):
     disabled: set[str]
 
 
-def places_in(file: Path) -> list[Place]:
+def places_in(file: Path) -> tuple[list[Place], list[str]]:
+    """Also the file's own settings that restrict its servers, and that the gateway does not take over."""
     document = _document(file)
     found = [place for place in _places(document, file) if place.servers]
     if not found:
         raise ConfigError(f"{file}: it has no servers under {', '.join(SERVER_KEYS)} or mcp")
-    return found
+    is_opencode = file.name.startswith("opencode")
+    keys = ("tools", "permission") if is_opencode else ("excludeTools", "context_server_timeout")
+    return found, [key for key in keys if document.get(key)]
 
 
 def _places(document: dict[str, Any], file: Path) -> Iterator[Place]:
-    project, mcp = _project_of(file.absolute()), _mapping(document.get("mcp"))
+    project, mcp = _project_of(file.parent.resolve() / file.name), _mapping(document.get("mcp"))
     is_gemini = "gemini" in file.absolute().parent.name or file.name == "gemini-extension.json"
     vscode = _mapping(document.get("settings") or _mapping(document.get("customizations")).get("vscode"))
     sections = [(section, project) for section in (document, mcp, vscode, vscode.get("mcp"))]
@@ -71,7 +74,7 @@ def _project_of(file: Path) -> Path | None:
         folder = folder.parent
     elif file.name not in _PROJECT_FILES and file.suffix != ".code-workspace":
         return None
-    return None if folder == Path.home() or folder.parent.name == ".config" else folder
+    return None if folder == Path.home().resolve() or folder.parent.name == ".config" else folder
 
 
 def _off_in_gemini(servers: dict[str, Any], document: dict[str, Any], file: Path) -> set[str]:

@@ -16,10 +16,15 @@ _SHORT_FLAGS = {
     **dict.fromkeys(("-p", "-P", "-a", "-w"), "password"),
 }
 _NO_SECRET = re.compile(r"|-.*|(\d{1,5}[.:]?){1,6}(?<!\d{6})(/\w+)?|([~./]|[A-Za-z]:\\|@[\w-]+/|\w+://).*")
+# An argument after the one before it: mysql's -pSECRET, and curl's -u name:SECRET.
+_JOINED = re.compile(
+    r"(?s).* -p((?=\S*\d)(?=\S*[A-Za-z])[^\s$=]{6,})|(?:-u|--user) [\w.@-]+:(?!\d+$)([^\s$]+)"
+)
+_ORACLE_LOGIN = re.compile(r"(\w+/)([^\s/@]+)(@(?!sha256)[\w.-]+(?::\d+)?/[\w.-]+)")
 _CLIENT_VARIABLE = re.compile(r"\$\{(?:(env|input):([^{}]+)\}|([A-Za-z_]\w*|/)(?::-([^{}]*))?\})?")
 _SECRET_NAME = re.compile(r"(?i)(^|[^a-z])(keys?|pat|pw|auth|dsn|session|sig)([^a-z]|$)|[a-z]key$")
 _PLAIN_NAME = re.compile(
-    r"(?i)^--no-|(project|issue|space)[_-]key$|[_-](type|mode|url|ur[il]s?|file|path|dir)$"
+    r"(?i)^--no-|(project|issue|space|sort)[_-]key$|[_-](name|type|mode|url|ur[il]s?|file|path|dir)$"
 )
 _PLAIN_VALUE = re.compile(
     r"(?i)true|false|yes|no|on|off|none|(~|\.{1,2}|[a-z]:)?[/\\][\w ./\\-]*[./\\][\w .-]*"
@@ -70,6 +75,7 @@ class Respeller:
         self._server = server
         self._where = f"of {server} in {source}"
         self._source = source
+        self._within: str | None = None  # names the variable whose value is being scanned
         self._inputs = inputs
         self._known = {
             **(dict.fromkeys(_PROJECT_NAMES, str(project)) if project else {}),
@@ -79,7 +85,7 @@ class Respeller:
             "userHome": str(Path.home()),
         }
 
-    def plain(self, text: str, own: Container[str] = ()) -> str:
+    def plain(self, text: str, own: Container[str] = (), label: str = "") -> str:
         """With the client's variables in our syntax. Those that are the server's `own` are left to it."""
 
         def respell(match: re.Match[str]) -> str:
@@ -93,7 +99,11 @@ class Respeller:
             if scoped:
                 name = scoped if kind == "env" and scoped.isidentifier() else _identifier(scoped)
                 default = self._inputs.get(scoped) if kind == "input" else None
-            if default is not None and "}" not in default and not _is_secret(name, default):
+            if (
+                default is not None
+                and "}" not in default
+                and not any(_is_secret(each, default) for each in (name, label))
+            ):
                 return f"${{{name}:-{default}}}"
             meaning = f"{scoped or name} {self._where}"
             if kind == "input":  # another file's prompt of that name is another secret
@@ -105,7 +115,10 @@ class Respeller:
     def value(self, text: str, label: str = "", name: str | None = None, own: Container[str] = ()) -> str:
         """The same, without secrets. `label` is the key or flag that the text is the value of."""
         if "${" in text or not _is_secret(label, text, whole=True):
-            return self._scan(self.plain(text, own))
+            self._within = name and f" in {name}"
+            scanned = self._scan(self.plain(text, own, label))
+            self._within = None
+            return scanned
         scheme = match[0] if (match := re.match(_SCHEME, text)) else ""
         return scheme + self._hide(text.removeprefix(scheme), "token" if scheme else label, name)
 
@@ -116,6 +129,10 @@ class Respeller:
             launching &= text.startswith("-") or before in ("-p", "--package", "--from")
             if not launching and (label := _short_label(before, text)):
                 respelled.append(self._hide(text, label))
+            elif joined := _JOINED.fullmatch(f"{before} {text}"):
+                respelled.append(
+                    text.removesuffix(secret := joined[1] or joined[2]) + self._hide(secret, "password")
+                )
             elif (named := re.fullmatch(r"(-{0,2}[\w.-]+)=([^;]+)", text)) and not _looks_secret(named[1]):
                 respelled.append(f"{named[1]}={self.value(named[2], named[1], own=own)}")
             else:
@@ -132,7 +149,7 @@ class Respeller:
         def in_text(match: re.Match[str]) -> str:
             if match["url"]:
                 return _IN_URL.sub(in_url, match[0])
-            if not (part := match["value"] or match["word"]):
+            if not (part := match["value"] or match["word"]) or match["name"] == "sha256":  # pins an image
                 return match[0]
             before, label = match["before"] or "", match["flag"] or match["name"] or ""
             label = "token" if re.search(f"{_SCHEME}$", before) and not match["flag"] else label
@@ -140,12 +157,16 @@ class Respeller:
                 return before + self._hide(part, label)
             return before + self._scan(part) if before else part
 
+        if (login := _ORACLE_LOGIN.fullmatch(text)) and "${" not in login[2]:
+            return login[1] + self._hide(login[2], "password") + login[3]
         return _IN_TEXT.sub(in_text, text)
 
     def _hide(self, secret: str, label: str, name: str | None = None) -> str:
         label = label.strip("-") or "secret"
         wanted = name or f"{self._server}_{label}"
-        return self._variables.claim(wanted, self._server, secret, f"the {label} {self._where}")
+        return self._variables.claim(
+            wanted, self._server, secret, f"the {label}{self._within or ''} {self._where}"
+        )
 
 
 def _is_secret(label: str, text: str, *, whole: bool = False) -> bool:

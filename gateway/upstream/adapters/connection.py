@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Literal
 
 import structlog
 from msgspec import Raw, Struct
@@ -91,8 +91,6 @@ class ConnectionContext(Struct, frozen=True):
 
 
 class Connection(ABC):
-    HARMLESS: ClassVar[str]  # a method that every server of the era answers
-
     def __init__(self, key: SessionKey, context: ConnectionContext) -> None:
         self.key = key
         self.offer = Offer()
@@ -117,6 +115,11 @@ class Connection(ABC):
         self._last_failure = UpstreamError("")
         self._hang_check: asyncio.Task[None] | None = None
         self._opened_at = self._retry_at = 0.0
+
+    @property
+    @abstractmethod
+    def _harmless_method(self) -> str:
+        """One that this server is sure to answer."""
 
     @abstractmethod
     async def _handshake(self, transport: Transport) -> Offer: ...
@@ -272,7 +275,8 @@ class Connection(ABC):
             failure = error if isinstance(error, Unavailable) else Unavailable(str(error)).like(error)
         if transport is not None:
             transport.explain(failure)
-        if isinstance(failure, Declined) or (dialer.spawns and transport and not transport.alive):
+        is_refused = isinstance(failure, Declined) and (failure.advice or not failure.status)
+        if is_refused or (dialer.spawns and transport and not transport.alive):
             failure.advice = NEEDS_OPERATOR
         if dialer.spawns:  # trying an address again costs little, and a process a lot
             self._failed(failure)
@@ -310,7 +314,8 @@ class Connection(ABC):
 
     async def _restart_if_hung(self, transport: Transport) -> None:
         asked = self._tasks.spawn(
-            self._serve(transport, Call(GATEWAY, self.HARMLESS), None), expected=(UpstreamError, RpcError)
+            self._serve(transport, Call(GATEWAY, self._harmless_method), None),
+            expected=(UpstreamError, RpcError),
         )
         if silence := await silence_of(
             transport, asked, self._context.settings.timeout, self._context.events.hangs

@@ -20,14 +20,16 @@ async def silence_of(
 ) -> Unavailable | None:
     """Reports it once a harmless request has gone unanswered for a short while, and returns it if that
     times out. It may only be finishing an abandoned call, so it gets as long again as a call may take."""
-    if (await asyncio.wait([harmless], timeout=min(HANG_SECONDS, call_seconds / 2)))[0]:
+    before = transport.responses  # a child with a backlog is slow, and not hung
+    await asyncio.wait([harmless], timeout=min(HANG_SECONDS, call_seconds / 2))
+    if harmless.done() or transport.responses != before:
         return None
     transport.explain(silence := Unavailable("has stopped answering"))
     events.silent.send(silence, call_seconds)
     await asyncio.wait([harmless])
-    if isinstance(harmless.exception(), TimedOut):
-        events.silent.send(silence, 0)
-        return silence
-    if not isinstance(harmless.exception(), UpstreamError):
+    if transport.responses != before:
         events.responsive.send()
+    elif isinstance(harmless.exception(), TimedOut):
+        events.silent.send(hung := Unavailable("stopped answering, and was restarted").like(silence), 0)
+        return hung
     return None

@@ -38,8 +38,6 @@ _UPDATED = "notifications/resources/updated"
 
 
 class LegacyConnection(Connection):
-    HARMLESS = "tools/list"  # the official clients never ping, so some servers cannot take one
-
     def __init__(self, key: SessionKey, context: ConnectionContext, client_info: Raw | None = None) -> None:
         super().__init__(key, context)
         settings = context.settings
@@ -55,6 +53,12 @@ class LegacyConnection(Connection):
         self._failed_pings = 0
         self._lost: set[str] = set()  # subscriptions that the present session does not have yet
         self._reviving: asyncio.Task[None] | None = None
+
+    @property
+    def _harmless_method(self) -> str:
+        """The official clients never ping, so some servers cannot take one."""
+        offered = (name for name in ("tools", "prompts", "resources") if name in self.offer.features)
+        return f"{next(offered, 'tools')}/list"
 
     def inherit(self, resumable: Resumable, offer: Offer) -> None:
         """Open by going on with another process's session."""
@@ -97,7 +101,7 @@ class LegacyConnection(Connection):
         """Let a request for roots that `initialized` set off arrive before any call can be taken for its
         cause. It may follow the first answer, but not the second."""
         for _ in range(2):
-            with suppress(OutcomeUnknown, Declined, TimeoutError):
+            with suppress(OutcomeUnknown, Declined, SessionLost, TimeoutError):
                 async with asyncio.timeout(ROOTS_WAIT_SECONDS):
                     await transport.request(Request(next(request_ids), "ping"), self._headers)
 
@@ -115,7 +119,7 @@ class LegacyConnection(Connection):
                         await self.call(Call(GATEWAY, "ping"))
                     self._failed_pings = 0
                     return
-            await self.call(Call(GATEWAY, self.HARMLESS))
+            await self.call(Call(GATEWAY, self._harmless_method))
             self._failed_pings += 1
 
     async def _serve(self, transport: Transport, call: Call, tool: ToolTraits | None) -> Result:

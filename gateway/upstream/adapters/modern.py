@@ -59,11 +59,13 @@ async def discover(transport: Transport, gateway_info: Raw) -> Offer:
 
 
 class ModernConnection(Connection):
-    HARMLESS = "server/discover"
-
     def __init__(self, key: SessionKey, context: ConnectionContext) -> None:
         super().__init__(key, context)
         self._subscriptions: dict[str, tuple[asyncio.Task[None], asyncio.Future[None]]] = {}
+
+    @property
+    def _harmless_method(self) -> str:
+        return "server/discover"
 
     async def _handshake(self, transport: Transport) -> Offer:
         return await discover(transport, self._context.gateway_info)

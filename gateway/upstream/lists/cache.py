@@ -15,7 +15,7 @@ from gateway.base.principal import Principal
 from gateway.base.signals import Signal
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
-from gateway.protocol.errors import RpcError, quoted
+from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import Fields, encode
 from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
@@ -193,7 +193,11 @@ class Lists:
         for era, offer in offers.items():
             cached = self.plain(TOOLS, era)
             is_old = self._context.clock.now() - cached.fetched_at > ROUTING_REFRESH_SECONDS
-            if "tools" in offer.features and not self._personal and (cached.failure or is_old):
+            if (
+                "tools" in offer.features
+                and not self._personal
+                and (cached.failure or cached.outdated or is_old)
+            ):
                 self._refresh_plain(TOOLS, era, announce=True)
 
     def _refresh_plain(self, kind: ListKind, era: Era, *, announce: bool) -> None:
@@ -263,8 +267,9 @@ class Lists:
         elif isinstance(error, UpstreamError):
             cached.failure = Unavailable(f"cannot list its {kind.field}: it {error}").like(error)
         else:
-            said = quoted(error.message) if isinstance(error, RpcError) else str(error)
-            cached.failure = Unavailable(f"cannot list its {kind.field}: {said or 'it does not answer'}")
+            said = f"It said: {error.message}" if isinstance(error, RpcError) else str(error)
+            cached.failure = Unavailable(f"cannot list its {kind.field}", detail=said or "It does not answer")
+        cached.retry_at += cached.failure.retry_after
         is_own = kind is TOOLS and cached is self.plain(TOOLS, era)
         report = (
             log.debug if is_own or isinstance(error, Unavailable) else log.warning

@@ -8,7 +8,7 @@ from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError
 from gateway.protocol.fields import Fields, fields_of, opened, read
 from gateway.upstream.errors import OutcomeUnknown, UpstreamError
-from gateway.upstream.lists.listing import ListKind
+from gateway.upstream.lists.listing import TEMPLATES, ListKind
 from gateway.upstream.transports.http_client import is_outage
 
 MAX_PAGES = 1000
@@ -35,7 +35,12 @@ async def read_pages(kind: ListKind, fetch: Callable[[Fields], Awaitable[Fields]
             # An empty cursor is a cursor (2026-07-28 pagination), but many servers mean "the end" by it.
             if cursor == "" and not (isinstance(error, UpstreamError) and is_outage(error)):
                 return pages
-            if cursor is None and isinstance(error, PeerError) and error.code == METHOD_NOT_FOUND:
+            is_unknown = (
+                error.code == METHOD_NOT_FOUND
+                if isinstance(error, PeerError)
+                else (error.status == 404 and kind is TEMPLATES)
+            )
+            if cursor is None and is_unknown:
                 return pages  # many servers with resources have no templates
             raise
         following, size = read(page.get("nextCursor"), str), size + sum(map(len, found))

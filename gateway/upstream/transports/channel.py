@@ -38,6 +38,7 @@ class Channel(ABC):
 
     def __init__(self, upstream: str, arriving: ArrivingMessage) -> None:
         self.peer: Peer | None = None
+        self.responses = 0
         self._upstream = upstream
         self._pending: dict[RequestId | None, asyncio.Future[Response]] = {}
         self._reservations: dict[RequestId | None, Reservation | None] = {}
@@ -127,6 +128,7 @@ class Channel(ABC):
         return request.id in self._pending and request.method not in _ASKED_OF_CLIENTS
 
     def _answered(self, response: Response) -> None:
+        self.responses += 1
         if (answer := self._pending.get(response.id)) and not answer.done():
             if self._arriving.is_too_much_for(reservation := self._reservations[response.id]):
                 answer.set_exception(no_room(NoRoom()))

@@ -39,6 +39,7 @@ class Transport(Protocol):
     peer: Peer | None
     # All requests share one channel, so abandoning one tells the server nothing.
     multiplexed: bool
+    responses: int  # counted if it is multiplexed, late ones too
 
     @property
     def alive(self) -> bool: ...

@@ -27,7 +27,7 @@ class Cookies:
 
     def pairs(self, url: URL) -> tuple[str, ...]:
         found = self._jar.filter_cookies(url).values() if self._jar else ()
-        return tuple(f"{cookie.key}={cookie.coded_value}" for cookie in found)
+        return tuple(filter(str.isprintable, (f"{cookie.key}={cookie.coded_value}" for cookie in found)))
 
     def added_to(self, headers: Headers, url: URL) -> Headers:
         """After any that the operator wrote."""

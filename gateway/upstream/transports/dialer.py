@@ -87,8 +87,10 @@ class Dialer:
         return transport
 
     def explain(self, error: UpstreamError) -> None:
-        """By the output of the child that was started last."""
-        if self._newest is not None:
+        """By the output of the child that was started last, or by the proxy on the way."""
+        if self._http is not None:
+            self._http.explain(error)
+        elif self._newest is not None and not error.output:
             self._newest.explain(error)
 
     async def close(self) -> None:

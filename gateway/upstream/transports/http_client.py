@@ -26,6 +26,7 @@ from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_pool import HttpPool, HttpResponse
 
 MAX_REDIRECTS = 5
+MAX_RETRY_AFTER_SECONDS = 300.0  # for the gateway's own requests
 
 # Statuses that come from a proxy or a guard, and say nothing about the MCP server behind it.
 _TURNED_AWAY = {
@@ -116,7 +117,8 @@ class HttpClient:
             cause = "in a loop" if number > MAX_REDIRECTS else "in a way that a POST cannot follow"
             message = f"redirects {cause} (HTTP {status}); put its final address in `url`"
             raise Declined(message, status, advice=NEEDS_OPERATOR, detail=_pointing_to(target))
-        if url == self._moved_to and (status == 308 or target.path.rstrip("/") == url.path.rstrip("/")):
+        is_lasting = status == 308 or target.path.rstrip("/") == url.path.rstrip("/")
+        if is_lasting and url == self._moved_to and target.query == url.query:  # a new one may name a session
             self._moved_to = target
         return target
 
@@ -130,6 +132,10 @@ class HttpClient:
         message = "points to another origin; put its final address in `url`"
         raise Unavailable(message, advice=NEEDS_OPERATOR, detail=detail)
 
+    def explain(self, error: UpstreamError) -> None:
+        if self._pool.is_forwarded and error.status and not error.detail:
+            error.detail = "It is reached through a proxy, whose answer that may be"
+
     async def close(self) -> None:
         await self._pool.close()
 
@@ -140,9 +146,10 @@ def _pointing_to(url: URL) -> str:
 
 def _refusal(response: HttpResponse) -> UpstreamError:
     error = status_error(response.status)
-    error.retry_after = retry_after(response.headers, time.time()) or 0
-    if error.status == 429 and error.retry_after:
-        error.advice = f"The request did not run. Wait {math.ceil(error.retry_after)} s before you try again."
+    asked = retry_after(response.headers, time.time()) or 0
+    error.retry_after = min(asked, MAX_RETRY_AFTER_SECONDS)
+    if error.status == 429 and asked:
+        error.advice = f"The request did not run. Wait {math.ceil(asked)} s before you try again."
     if "resource_metadata" in response.headers.get("WWW-Authenticate", ""):
         error.detail = "It asks for an OAuth access token"
     return error

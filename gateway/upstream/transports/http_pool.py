@@ -103,16 +103,16 @@ class HttpPool:
         self._parsing: WeakSet[object] = WeakSet()  # connections that have their parser
         # aiohttp opens a tunnel for HTTPS. A plain request goes to the proxy itself, which may close a
         # connection without saying that it will.
-        self._forwarded = proxy is not None and origin.scheme == "http"
-        self._target = str(origin) if self._forwarded else ""
-        if proxy and self._forwarded and (proxy.user or proxy.password):
+        self.is_forwarded = proxy is not None and origin.scheme == "http"
+        self._target = str(origin) if self.is_forwarded else ""
+        if proxy and self.is_forwarded and (proxy.user or proxy.password):
             self._own["Proxy-Authorization"] = aiohttp.encode_basic_auth(
                 proxy.user or "", proxy.password or ""
             )
         self._pool = aiohttp.TCPConnector(
             limit=MAX_CONNECTIONS,
-            keepalive_timeout=None if self._forwarded else KEEP_ALIVE_SECONDS,
-            force_close=self._forwarded,
+            keepalive_timeout=None if self.is_forwarded else KEEP_ALIVE_SECONDS,
+            force_close=self.is_forwarded,
             ssl=tls or True,
         )
         self._origin = aiohttp.ClientRequest("GET", origin, proxy=proxy, loop=asyncio.get_running_loop())

@@ -7,6 +7,7 @@ from gateway.upstream.errors import UpstreamError
 
 MAX_LINES = 20
 MAX_CHARACTERS = 16 * 1024
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"(?i)^(?!\s).*(error|exception)\b.*:")
 
 
@@ -18,7 +19,7 @@ class LastOutput:
 
     def add(self, line: str) -> None:
         if line.strip():
-            self._lines.append(line)
+            self._lines.append(_COLOUR.sub("", line))
         while sum(map(len, self._lines)) > MAX_CHARACTERS:
             self._lines.popleft()
 
@@ -28,4 +29,4 @@ class LastOutput:
             telling = next(
                 (line for line in reversed(self._lines) if _ERROR.match(line[:200])), self._lines[-1]
             )
-            error.detail, error.output = f"It last said: {telling}", tuple(self._lines)
+            error.detail, error.output = error.detail or f"It last said: {telling}", tuple(self._lines)

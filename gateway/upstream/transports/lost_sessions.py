@@ -36,19 +36,28 @@ class Failure(Struct, frozen=True):
         return other.said == self.said or (other.blames_session and self.blames_session)
 
 
-async def is_lost(method: str, failure: Failure, attempt: Callable[[str], Awaitable[Failure | None]]) -> bool:
+async def is_lost(
+    method: str,
+    failure: Failure,
+    attempt: Callable[[str], Awaitable[Failure | None]],
+    opens_anew: Callable[[], Awaitable[bool]],
+) -> bool:
     """`attempt` sends a request with that method in the same session."""
-    status, blames = failure.status, failure.blames_session
-    if status in _NOT_THE_SERVERS or (status < 400 and not blames):
+    status, is_bare = failure.status, not failure.has_our_id
+
+    async def also_fails(other: str) -> bool:
+        return other != method and failure.is_like(await attempt(other))
+
+    if status in _NOT_THE_SERVERS or (status < 400 and not failure.blames_session):
         return False
-    if not failure.has_our_id and (status == 404 or (status == 400 and (blames or not failure.said))):
+    if status == 404 and is_bare and method in ("tools/call", "ping"):  # not "no such page or resource"
         return True
-    if blames or status == 401:
-        if method in _HARMLESS or failure.is_like(await attempt("ping")):
-            return True
-        # A ping may need neither a handshake nor a credential.
-        return (failure.blames_handshake or status == 401) and failure.is_like(await attempt("tools/list"))
-    for other in _HARMLESS:
-        if other != method and not failure.is_like(await attempt(other)):
-            return False
-    return True
+    if status >= 500 and not await opens_anew():  # it fails for everyone, and the session may outlast that
+        return False
+    if status == 401 or (status >= 400 and failure.blames_handshake):  # a ping may need neither
+        return method in _HARMLESS or await also_fails("ping") or await also_fails("tools/list")
+    if failure.blames_session:
+        return await also_fails("tools/list" if method == "ping" else "ping")
+    if is_bare and status < 500:  # which may also be how it meets a ping
+        return await also_fails("ping" if method == "tools/list" else "tools/list")
+    return all([await also_fails(other) for other in _HARMLESS if other != method])

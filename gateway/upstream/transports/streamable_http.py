@@ -39,6 +39,7 @@ _GET = {"Accept": sse.CONTENT_TYPE}
 class StreamableHttp:
     multiplexed = False
     alive = True
+    responses = 0
 
     def __init__(self, client: HttpClient, owner: Callable[[], Principal], background: Background) -> None:
         self.peer: Peer | None = None
@@ -49,6 +50,7 @@ class StreamableHttp:
         self._cookies: Cookies | None = None
         self._session: dict[str, str] = {}  # the header, once the server has named a session
         self._version: dict[str, str] = {}
+        self._handshake: Request | None = None
         self._listened_to: str | None = None
         self._awaited: dict[RequestId | None, tuple[asyncio.Future[Response], Reservation | None]] = {}
 
@@ -80,8 +82,9 @@ class StreamableHttp:
         reservation: Reservation | None = None,
     ) -> Response:
         principal = principal or self._owner()
-        if request.method == "initialize":
-            self._session, self._cookies = {}, Cookies()
+        if request.method in ("initialize", "server/discover"):  # detection may try both on one transport
+            self._session, self._cookies = {}, Cookies() if request.method == "initialize" else None
+            self._handshake = request
         if self._cookies is None or request.method == "initialize":
             return (await self._post(request, headers, principal, reservation))[1]
         self._awaited[request.id] = asyncio.get_running_loop().create_future(), reservation
@@ -174,18 +177,28 @@ class StreamableHttp:
             return Failure(status, answer.error.message, True) if answer.error else None
 
         if not (self._session or failure.blames_handshake) or not await is_lost(
-            request.method, failure, attempt
+            request.method, failure, attempt, self._opens_anew
         ):
             return
-        lost = SessionLost(
-            f"{_FORGOTTEN}: {quoted(failure.said)}" if failure.said else _FORGOTTEN, failure.status
-        )
+        lost = SessionLost(_FORGOTTEN, failure.status, detail=failure.said and f"It said: {failure.said}")
         if failure.status in (401, 403):  # if a new session fares no better, that is the cause
             lost = SessionLost(str(cause := status_error(failure.status)), cause.status, advice=cause.advice)
         if failure.did_not_run:
             raise lost
         if self.peer is not None:
             self.peer.ended(self, lost)
+
+    async def _opens_anew(self) -> bool:
+        if self._handshake is None:  # another process opened it
+            return True
+        other = StreamableHttp(self._client, self._owner, self._background)
+        try:
+            async with asyncio.timeout(CONFIRM_SECONDS):
+                return (await other.request(self._handshake, {})).error is None
+        except (UpstreamError, TimeoutError):
+            return False
+        finally:
+            self._background.spawn(other.close())
 
     async def send(
         self, message: Notification | Response, headers: Headers, principal: Principal | None = None

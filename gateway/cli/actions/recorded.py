@@ -42,9 +42,8 @@ async def known_rights(name: str, settings: Settings | None, client: Client | No
     event = None
     if client is not None:
         now, event = datetime.now(UTC), await last_event(client, principal=name)
-        if "admin" in (await client.call("GET /v1/whoami"))["roles"]:
-            keys = [typed(item, Key) async for item in client.items("GET /v1/keys")]
-            found += [key.as_principal().rights for key in keys if not key.has_expired(now)]
+        keys = [typed(item, Key) async for item in client.items("GET /v1/keys")]
+        found += [key.as_principal().rights for key in keys if not key.has_expired(now)]
     found = [principal for principal in dict.fromkeys(found) if principal.id == name]
     used = recorded[0] if event and (recorded := as_recorded(event)) else None
     return sorted(found, key=lambda principal: principal != used) or ([used] if used else [])
