@@ -266,8 +266,8 @@ async def test_sessions_that_never_last_are_opened_ever_more_slowly(serve, puppe
         "GET": ends_the_session,
     }
     await serve({"up": up})
-    await eventually(lambda: clock.advance(0.25) or len(opened) >= 9)
-    assert opened[-1] - opened[-2] > 4
+    await eventually(lambda: clock.advance(0.5) or len(opened) >= 14)
+    assert opened[-1] - opened[-4] > 25  # a check and a list may each open one in every pause
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,12 @@ async def test_a_failure_of_the_calls_own_keeps_the_session(serve, puppet, refus
     assert (len(calls), len({turn.session for turn in calls})) == (3, 1)
 
 
+async def test_a_tools_own_500_opens_no_session(serve, puppet):
+    (up := await puppet("legacy")).on["tools/call"] = plain(500)
+    await (await serve({"up": up})).wire("modern").call("up__echo")
+    assert len(up.seen("initialize")) == 2  # the gateway's own, and the caller's
+
+
 async def test_the_credential_is_blamed_after_one_new_session(serve, puppet):
     up = await puppet("legacy")
     client = (await serve({"up": up})).wire("modern")

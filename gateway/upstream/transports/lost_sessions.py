@@ -52,12 +52,16 @@ async def is_lost(
         return False
     if status == 404 and is_bare and method in ("tools/call", "ping"):  # not "no such page or resource"
         return True
-    if status >= 500 and not await opens_anew():  # it fails for everyone, and the session may outlast that
-        return False
+    if status >= 500:  # it may fail for everyone, or only for a moment, and the session would outlast that
+        return (
+            (method == "ping" or await also_fails("ping"))
+            and await opens_anew()
+            and failure.is_like(await attempt("tools/list"))
+        )
     if status == 401 or (status >= 400 and failure.blames_handshake):  # a ping may need neither
         return method in _HARMLESS or await also_fails("ping") or await also_fails("tools/list")
     if failure.blames_session:
         return await also_fails("tools/list" if method == "ping" else "ping")
-    if is_bare and status < 500:  # which may also be how it meets a ping
+    if is_bare:  # which may also be how it meets a ping
         return await also_fails("ping" if method == "tools/list" else "tools/list")
     return all([await also_fails(other) for other in _HARMLESS if other != method])
