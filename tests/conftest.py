@@ -67,10 +67,12 @@ def pytest_xdist_auto_num_workers():
 
 
 @pytest.fixture(autouse=True)
-def patience_for_processes(monkeypatch):
-    """On a busy machine, a child can take longer to start than the gateway would wait for it."""
+def patience_for_upstreams(monkeypatch):
+    """On a busy machine, an upstream can take longer to answer than the gateway would wait for it."""
     monkeypatch.setattr("gateway.upstream.health.PROCESS_GRACE_SECONDS", 60)
     monkeypatch.setattr("gateway.upstream.lists.cache.PROCESS_WAIT_SECONDS", 60)
+    monkeypatch.setattr("gateway.upstream.health.HTTP_GRACE_SECONDS", 15)
+    monkeypatch.setattr("gateway.upstream.lists.cache.HTTP_WAIT_SECONDS", 15)
 
 
 @pytest.fixture

@@ -93,7 +93,8 @@ async def test_an_upstreams_error_stays_an_error_under_the_status_of_the_callers
     (up := await puppet("modern")).on["tools/call"] = refuse
     answer = await (await serve({"up": up})).wire(era).send("tools/call", {"name": "up__echo"})
     expected = {"code": -32021, "message": "needs more", "data": {"requiredCapabilities": {"sampling": {}}}}
-    assert (answer.status, (await answer.last())["error"]) == (status, expected)
+    message = await answer.last()
+    assert (answer.status, message.get("error")) == (status, expected), message
 
 
 async def test_a_long_call_is_kept_alive_and_then_answered_on_the_stream(serve, puppet, clock):

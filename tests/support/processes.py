@@ -1,5 +1,6 @@
 """Real programs for the tests to talk to, each on loopback and ended by its id."""
 
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import pytest
 import redis
 
 ROOT = Path(__file__).parents[2]
+PORT_TURNS = itertools.count(int.from_bytes(os.urandom(2)))
 NODE_MODULES = ROOT / ".tools" / "node_modules"
 
 
@@ -30,9 +32,12 @@ def node_package(name):
 
 
 def free_port():
-    """Below the range that the system gives to outgoing connections, so it stays free until it is used."""
+    """It stays free until it is used: it is below the range that the system gives to outgoing connections,
+    no other test worker has it, and this one takes its own in turn."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    share = 20_000 // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     while True:
-        port = 10_000 + int.from_bytes(os.urandom(2)) % 20_000
+        port = 10_000 + worker * share + next(PORT_TURNS) % share
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
