@@ -22,6 +22,11 @@ from gateway.upstream.server import Upstream
 Listings = Sequence[tuple[Upstream, Listing]]
 
 
+def qualified(upstream: Upstream, uri: str) -> str:
+    rest = uri.removeprefix(APP_SCHEME)
+    return uri if rest == uri else APP_SCHEME + upstream.name + SEPARATOR + rest
+
+
 class PageUris:
     """The first upstream that has a page's URI keeps it. Any other's is `ui://<upstream>__<the rest>`."""
 
@@ -36,9 +41,7 @@ class PageUris:
         )
 
     def exposed(self, upstream: Upstream, uri: str) -> str:
-        if self.find(uri) in (None, Target(RESOURCES, upstream, uri)):
-            return uri
-        return APP_SCHEME + upstream.name + SEPARATOR + uri.removeprefix(APP_SCHEME)
+        return uri if self.find(uri) in (None, Target(RESOURCES, upstream, uri)) else qualified(upstream, uri)
 
     def find(self, exposed: str) -> Target | None:
         name, separated, rest = exposed.removeprefix(APP_SCHEME).partition(SEPARATOR)

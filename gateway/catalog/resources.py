@@ -9,7 +9,7 @@ from cachetools import TTLCache
 from msgspec.structs import replace
 
 from gateway.base.clock import Clock
-from gateway.catalog.apps import Apps
+from gateway.catalog.apps import Apps, qualified
 from gateway.catalog.target import Target
 from gateway.protocol.call import Caller, Result
 from gateway.protocol.errors import INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError, quoted
@@ -86,7 +86,10 @@ class ResourceRoutes:
         searched = without(result.fields, "structuredContent")
         uris = {uri for value in searched.values() for uri in uris_in(value)}
         if any(uri.startswith(APP_SCHEME) for uri in uris):
-            expose = partial((await self._apps.page_uris(caller)).exposed, upstream)
+            try:
+                expose = partial((await self._apps.page_uris(caller)).exposed, upstream)
+            except StoreError:  # the call has run; this spelling always leads to its own upstream
+                expose = partial(qualified, upstream)
             if uris != (uris := set(map(expose, uris))):
                 changed = {key: with_uris_changed(value, expose) for key, value in searched.items()}
                 result = replace(result, fields=result.fields | changed)

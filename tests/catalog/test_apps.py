@@ -2,6 +2,7 @@
 
 import pytest
 
+from gateway.store.contract import StoreError
 from tests.servers.puppet import text, tool
 from tests.support.harness import BOB
 from tests.support.processes import node_package
@@ -56,6 +57,19 @@ async def test_two_servers_with_one_uri_each_show_their_own_page(serve, app_serv
         assert result["content"][1]["uri"] == result["_meta"]["ui"]["resourceUri"] == uri
         assert ({"uri": uri, "name": name} in resources) == lists
     assert (await pages_of(gateway.wire("modern", path="/mcp/b")))["show"] == SHOWS
+
+
+async def test_a_result_is_not_lost_if_the_store_fails_while_its_page_is_named(
+    serve, app_server, monkeypatch
+):
+    async def fails(*_):
+        raise StoreError("it is down")
+
+    client = (await serve({"a": await app_server("a"), "b": await app_server("b")})).wire("modern")
+    with monkeypatch.context() as patch:
+        patch.setattr("gateway.catalog.apps.Apps.page_uris", fails)
+        uri = (await client.call("b__show"))["content"][1]["uri"]
+    assert (await client.result("resources/read", uri=uri))["contents"][0]["text"] == f"b {PAGE}"
 
 
 async def test_a_server_cannot_take_the_uri_that_anothers_page_is_given(serve, app_server):
