@@ -105,7 +105,8 @@ class Catalog:
         return Result({kind.field: items, **self.hints([private, *(c.hints for c in found)]).as_fields()})
 
     async def find(self, kind: ListKind, caller: Caller, name: str) -> Target:
-        """Only upstreams whose prefix fits are consulted, so the cost does not grow with the catalog."""
+        """Only upstreams whose prefix fits are consulted, so the cost does not grow with the catalog.
+        The rest are only for an unknown name that has no upstream's prefix, which may be an app's call."""
         endpoint = caller.endpoint
         if prefixed := endpoint.prefixed:
             prefix, separated, _ = name.partition(SEPARATOR)
@@ -126,7 +127,8 @@ class Catalog:
             own = name.partition(SEPARATOR)[2] if prefixed and upstream.prefix else name
             if target := _unlisted(kind, upstream, listings[upstream], own, name if prefixed else None):
                 return target
-        if kind is TOOLS and prefixed and (target := await self.apps.find_tool(caller, name)):
+        may_be_an_apps = kind is TOOLS and prefixed and not any(upstream.prefix for upstream in candidates)
+        if may_be_an_apps and (target := await self.apps.find_tool(caller, name)):
             return target
         raise RpcError(INVALID_PARAMS, kind.unknown(name))
 

@@ -5,7 +5,7 @@ import pytest
 from gateway.store.contract import StoreError
 from tests.servers.puppet import text, tool
 from tests.support.harness import BOB
-from tests.support.processes import node_package
+from tests.support.processes import node_package, unruly
 from tests.support.wire import ERAS, receipt_of, text_of
 
 PAGE = "ui://widget/main.html"
@@ -102,6 +102,14 @@ async def test_an_app_calls_its_servers_tools_by_their_own_names_under_the_same_
     assert [event["tool"] for event in await gateway.events()] == ["a__poll_a", "b__poll_b"]
     for name in ("poll_c", "plan_a", "echo"):
         assert (await client.error("tools/call", name=name))["message"] == f"Unknown tool: '{name}'"
+
+
+async def test_a_mistyped_name_with_a_prefix_starts_no_other_server(serve, app_server, tmp_path):
+    child = unruly(env={"STARTS": str(tmp_path / "starts")})
+    gateway = await serve({"a": await app_server("a"), "child": child})
+    await gateway.until_health("child", "healthy")
+    error = await gateway.wire("modern", capabilities=HOST).error("tools/call", name="a__typo")
+    assert "Unknown tool" in error["message"] and len((tmp_path / "starts").read_text().split()) == 1
 
 
 async def test_a_name_that_two_apps_could_mean_goes_to_neither(serve, app_server):
