@@ -9,7 +9,6 @@ from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.outbound.oauth import ProviderClient
 from gateway.outbound.proxies import Proxies
-from gateway.outbound.urls import as_written, without_secrets
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.auth.access_tokens import AccessTokens
 from gateway.upstream.auth.contract import Credential, CredentialSource
@@ -28,7 +27,7 @@ class ConfiguredCredentials:
         background: Background,
     ) -> None:
         url = URL(settings.url or "")
-        address = without_secrets(as_written(settings.url)) if settings.url else ""
+        address = str(url.with_user(None).with_query(None).with_fragment(None)) if settings.url else ""
         headers = _basic_login(url) | {header.title(): value for header, value in settings.headers.items()}
         self._written = Credential(headers, settings.env)
         self._sources: list[CredentialSource] = []
