@@ -201,6 +201,14 @@ async def test_only_admins_see_a_childs_last_lines_masked(serve, stream):
     assert "operator" in told and "GITHUB" not in told + str(await gateway.get("/v1/upstreams", ALICE))
 
 
+@pytest.mark.slow
+async def test_they_come_with_a_failure_from_another_gateway_process(replicas):
+    holder, other = (await replicas({"up": unruly()})).nodes
+    await holder.wire("modern").call("up__noise")
+    assert outcome_of(await other.wire("modern").call("up__crash")) == "outcome_unknown"
+    assert "token=[redacted] \x1b[2J" in (await other.upstream("up"))["last_output"]
+
+
 @pytest.mark.parametrize(
     ("status", "headers", "advice"),
     [

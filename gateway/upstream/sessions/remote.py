@@ -72,6 +72,7 @@ class _Answer(Struct, omit_defaults=True):
     reason: str = ""
     advice: str | None = None
     detail: str = ""
+    output: tuple[str, ...] = ()
 
 
 async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
@@ -80,8 +81,10 @@ async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
     except RpcError as error:
         return _Answer("peer" if isinstance(error, PeerError) else "rpc", error=ErrorBody.of(error))
     except UpstreamError as error:
-        kind = next(name for name, failure in _FAILURES.items() if isinstance(error, failure))
-        return _Answer(kind, reason=str(error), advice=error.advice, detail=error.detail)
+        kind: _Kind = next((name for name, each in _FAILURES.items() if isinstance(error, each)), "unknown")
+        return _Answer(
+            kind, reason=str(error), advice=error.advice, detail=error.detail, output=tuple(error.output)
+        )
     except Moved:
         return _Answer("moved")
 
@@ -95,7 +98,9 @@ def _unwrap(encoded: bytes) -> Result:
     if answer.kind == "moved":
         raise Moved
     if answer.kind != "result":
-        raise _FAILURES[answer.kind](answer.reason, advice=answer.advice, detail=answer.detail)
+        failure = _FAILURES[answer.kind](answer.reason, advice=answer.advice, detail=answer.detail)
+        failure.output = answer.output
+        raise failure
     return answer.result or Result({})
 
 
