@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from gateway import __version__
 from gateway.base.background import Background
 from gateway.base.in_flight import Reservation
 from gateway.base.principal import Principal
 from gateway.protocol import headers as names
 from gateway.protocol import sse
 from gateway.protocol.errors import Rejection, quoted
-from gateway.protocol.fields import encode
+from gateway.protocol.fields import encode, fields_of
 from gateway.protocol.lenient import read_messages
 from gateway.protocol.messages import Message, Notification, Request, RequestId, Response
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, UpstreamError
@@ -50,7 +51,6 @@ class StreamableHttp:
         self._cookies: Cookies | None = None
         self._session: dict[str, str] = {}  # the header, once the server has named a session
         self._version: dict[str, str] = {}
-        self._handshake: Request | None = None
         self._listened_to: str | None = None
         self._awaited: dict[RequestId | None, tuple[asyncio.Future[Response], Reservation | None]] = {}
 
@@ -84,7 +84,6 @@ class StreamableHttp:
         principal = principal or self._owner()
         if request.method in ("initialize", "server/discover"):  # detection may try both on one transport
             self._session, self._cookies = {}, Cookies() if request.method == "initialize" else None
-            self._handshake = request
         if self._cookies is None or request.method == "initialize":
             return (await self._post(request, headers, principal, reservation))[1]
         self._awaited[request.id] = asyncio.get_running_loop().create_future(), reservation
@@ -189,12 +188,16 @@ class StreamableHttp:
             self.peer.ended(self, lost)
 
     async def _opens_anew(self) -> bool:
-        if self._handshake is None:  # another process opened it
-            return True
+        about = {"name": "mcp-gateway", "version": __version__}
+        params = fields_of(
+            protocolVersion=self._version.get(names.VERSION), capabilities={}, clientInfo=about
+        )
         other = StreamableHttp(self._client, self._owner, self._background)
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
-                return (await other.request(self._handshake, {})).error is None
+                return (
+                    await other.request(Request(next(request_ids), "initialize", params), {})
+                ).error is None
         except (UpstreamError, TimeoutError):
             return False
         finally:
