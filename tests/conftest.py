@@ -20,6 +20,7 @@ from gateway.store.redis import RedisStore
 from gateway.store.sqlite import SqliteStore
 from tests.servers.identity_provider import IdentityProvider
 from tests.servers.puppet import Puppet
+from tests.servers.receiver import Receiver
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
 from tests.support.processes import GatewayProcess, Proxy, RedisServer, sdk_http, sdk_stdio
@@ -75,6 +76,16 @@ def patience_for_upstreams(monkeypatch):
     monkeypatch.setattr("gateway.upstream.lists.cache.HTTP_WAIT_SECONDS", 15)
 
 
+@pytest.fixture(autouse=True)
+def no_crashed_handlers(caplog):
+    """aiohttp answers 500 for a handler that raises, and a test that expects a failure would not notice."""
+    yield
+    for record in caplog.get_records("call"):
+        error = record.exc_info[1] if record.name == "aiohttp.server" and record.exc_info else None
+        if error and not isinstance(error, OSError):  # which a client causes by hanging up
+            raise error
+
+
 @pytest.fixture
 def clock():
     return MovableClock()
@@ -100,6 +111,7 @@ def logs():
     """What the gateway logs. A test fails if that includes an unexpected exception."""
     with structlog.testing.capture_logs() as captured:
         yield captured
+    print(*(str(line)[:500] for line in captured[-30:]), sep="\n")  # pytest shows it if the test has failed
     for line in captured:
         if isinstance(line.get("exc_info"), BaseException):
             raise line["exc_info"]
@@ -115,6 +127,11 @@ async def http():
 @pytest.fixture
 def puppet(aiohttp_server):
     return lambda *arguments, **options: Puppet(aiohttp_server, *arguments, **options).start()
+
+
+@pytest.fixture
+async def receiver(aiohttp_server, clock):
+    return await Receiver(aiohttp_server, clock).start()
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ one_store = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 
 async def sign_in(page, url, key):
     await page.goto(url)
+    await expect(page.get_by_label("key or token")).to_be_focused()  # autofocus can come after the load
     await page.keyboard.type(key)
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("button", name="Sign out")).to_be_visible()
@@ -103,7 +104,7 @@ async def look_at(page, url, name):
 
 @one_store
 @pytest.mark.slow
-async def test_every_page_fits_a_phone_whether_empty_or_full(serve, puppet, page, clock):
+async def test_every_page_fits_a_phone_whether_empty_or_full(serve, puppet, receiver, page, clock):
     def answer(turn):
         if turn.params["arguments"].get("fail"):
             raise Failure(-32000)
@@ -115,7 +116,7 @@ async def test_every_page_fits_a_phone_whether_empty_or_full(serve, puppet, page
         tool("delete_customer"),
         tool("broken", inputSchema={"type": "int"}),
     ]
-    shop, hook = await puppet("modern", tools), await puppet("modern")
+    shop = await puppet("modern", tools)
     shop.on["tools/call"] = answer
     rules = [
         REFUNDS,
@@ -146,8 +147,8 @@ async def test_every_page_fits_a_phone_whether_empty_or_full(serve, puppet, page
             ).last()
         await agent.call("shop__refund", amount=chance.choice([20, 5000]))
         clock.advance(chance.randint(1800, 4000) * 0.9)
-    await gateway.rest("POST", "/v1/handlers", json={"url": hook.url, "events": ["decision.resolved"]})
-    hook.on["response"] = lambda turn: web.Response(status=500, text=MARKUP)
+    await gateway.rest("POST", "/v1/handlers", json={"url": receiver.url, "events": ["decision.resolved"]})
+    receiver.answer = lambda delivery: web.Response(status=500, text=MARKUP)
     await agent.call("shop__delete_customer", customer_id="C-2291", keep_invoices=True)
     odd = receipt_of(await agent.call("shop__refund", amount=301.5, to="ada\u202e", note=MARKUP + "x" * 200))
     await gateway.decide(odd, "deny", reason="The recipient's name hides a character.")
@@ -180,3 +181,4 @@ async def test_every_page_fits_a_phone_whether_empty_or_full(serve, puppet, page
     for name, path in paths.items():
         await look_at(page, f"{gateway.url}/console{path}", f"full-{name}")
         assert await page.locator("main img, main b, .empty").count() == 0, name
+    await expect(page.get_by_role("row").filter(has_text="HTTP 500").first).to_contain_text(MARKUP)

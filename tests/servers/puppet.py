@@ -59,7 +59,7 @@ class Turn:
         number = next(self.puppet.ids)
         answer = self.puppet.questions[number] = asyncio.get_running_loop().create_future()
         await self.send(id=number, method=method, params=params)
-        return await answer
+        return await asyncio.shield(answer)  # it may still come after the call is cancelled
 
 
 class Puppet(LoopbackServer):
