@@ -274,8 +274,10 @@ async def test_sessions_that_never_last_are_opened_ever_more_slowly(serve, puppe
         "GET": ends_the_session,
     }
     await serve({"up": up})
-    await eventually(lambda: clock.advance(0.5) or len(opened) >= 14)
-    assert opened[-1] - opened[-4] > 25  # a check and a list may each open one in every pause
+    settled = clock.now() + 60
+    await eventually(lambda: clock.advance(0.5) or (opened and opened[-1] > settled + 120))
+    # A pause is 30 s by then. A check and a list may each open one after it, and each tries twice.
+    assert len([time for time in opened if time > settled]) < 35
 
 
 @pytest.mark.parametrize(
