@@ -1,6 +1,5 @@
 """Finds out what the gateway would know of a call that is only described: who makes it, and of what."""
 
-import asyncio
 from contextlib import AsyncExitStack, suppress
 
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from gateway.base.principal import Principal
 from gateway.catalog.target import Target
 from gateway.cli.access import GatewayAccess
 from gateway.cli.actions.recorded import as_recorded, known_rights, last_event
-from gateway.cli.actions.trial import trial_gateway, until_known
+from gateway.cli.actions.trial import trial_gateway, until_all_known
 from gateway.cli.api_client import Client, connect, has_source
 from gateway.features.gateway import Gateway
 from gateway.policy.plan import Subject
@@ -20,8 +19,6 @@ from gateway.settings.model import MemorySettings, Settings
 from gateway.store.contract import StoreError
 from gateway.upstream.lists.listing import TOOLS
 from gateway.upstream.lists.naming import SEPARATOR
-
-WAIT_SECONDS = 20.0  # for a server's list
 
 
 class CallFacts:
@@ -66,8 +63,7 @@ class CallFacts:
         }
         memory = MemorySettings(enabled=settings.memory.enabled)  # without a model to load
         async with trial_gateway(replace(settings, upstreams=wanted, memory=memory)) as gateway:
-            upstreams = gateway.catalog.upstreams.by_name.values()
-            await asyncio.gather(*(until_known(upstream, WAIT_SECONDS) for upstream in upstreams))
+            await until_all_known(gateway)
             caller = replace(GATEWAY, principal=principal)
             return await (self._tool if is_tool else self._resource)(gateway, caller, named)
 

@@ -17,7 +17,7 @@ from ruamel.yaml.comments import CommentedSeq
 
 from gateway.base.escaping import visible
 from gateway.cli.access import DEFAULT_CONFIG
-from gateway.cli.actions.trial import held_tools, trial_gateway, until_known
+from gateway.cli.actions.trial import held_tools, trial_gateway, until_all_known
 from gateway.cli.files import reporting
 from gateway.cli.mcp_clients.importer import Found, Importer
 from gateway.cli.output import print_json, print_rows
@@ -25,7 +25,6 @@ from gateway.settings.document import ConfigError
 from gateway.settings.loader import load_settings
 from gateway.settings.model import Settings
 
-WAIT_SECONDS = 20.0  # for a server's list
 _STARTER = files("gateway.cli.actions") / "starter"
 _EXAMPLES = """\
   shop: # a demo; replace it with your own
@@ -101,8 +100,8 @@ def _would_hold(config: Path, importer: Importer) -> list[dict[str, Any]]:
     async def survey(settings: Settings) -> list[dict[str, Any]]:
         upstreams = {name: each for name, each in settings.upstreams.items() if name not in lacking}
         async with trial_gateway(replace(settings, upstreams=upstreams)) as gateway:
+            await until_all_known(gateway)
             found = gateway.catalog.upstreams.by_name.values()
-            await asyncio.gather(*(until_known(upstream, WAIT_SECONDS) for upstream in found))
             lacking.update(upstream.name for upstream in found if upstream.health.state != "healthy")
             return [
                 {"upstream": up.name, "tools": len(up.known_tools().by_name), "held": held_tools(gateway, up)}

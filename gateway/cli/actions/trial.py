@@ -21,6 +21,7 @@ from gateway.upstream.lists.listing import TOOLS
 from gateway.upstream.server import Upstream
 
 POLL_SECONDS = 0.1
+WAIT_SECONDS = 20.0  # for a server's list
 _SOMEONE = Principal("someone", kind="agent")
 
 
@@ -48,6 +49,11 @@ async def until_known(upstream: Upstream, patience: float) -> None:
         async with asyncio.timeout(patience):
             while upstream.health.state == "connecting":  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS)
+
+
+async def until_all_known(gateway: Gateway) -> None:
+    upstreams = gateway.catalog.upstreams.by_name.values()
+    await asyncio.gather(*(until_known(upstream, WAIT_SECONDS) for upstream in upstreams))
 
 
 def held_tools(gateway: Gateway, upstream: Upstream) -> list[str]:
