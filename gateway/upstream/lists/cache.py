@@ -271,9 +271,8 @@ class Lists:
             cached.failure = Unavailable(f"cannot list its {kind.field}", detail=said or "It does not answer")
         cached.retry_at += cached.failure.retry_after
         is_own = kind is TOOLS and cached is self.plain(TOOLS, era)
-        report = (
-            log.debug if is_own or isinstance(error, Unavailable) else log.warning
-        )  # health reports those
+        is_reported_by_health = is_own or isinstance(error, Unavailable)
+        report = log.debug if is_reported_by_health else log.warning
         report("cannot list", upstream=self._context.name, reason=cached.failure.explanation)
         if is_own and not isinstance(error, StoreError):
             self.tools_listed.send(era, cached.failure)

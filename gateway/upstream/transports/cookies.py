@@ -17,9 +17,8 @@ class Cookies:
     def take(self, lines: Sequence[str], url: URL) -> None:
         """`lines` are those of Set-Cookie."""
         if self._jar is None:
-            self._jar = aiohttp.CookieJar(
-                unsafe=True, quote_cookie=False
-            )  # "unsafe": also from an IP address
+            # "unsafe" only means that it also takes cookies from an IP address.
+            self._jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)
         self._jar.update_cookies_from_headers(lines, url)
         if sum(len(cookie.OutputString()) for cookie in self._jar) > MAX_BYTES:
             self._jar.clear()
