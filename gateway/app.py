@@ -36,7 +36,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
 
         # A feature with tools goes here, ahead of those that record and hold their calls.
         await add(open_memory(core, policy))
-        webhooks = await add(open_webhooks(core, upstreams))
+        webhooks = await add(open_webhooks(core, auth, upstreams))
         tools = features.close_tools()
         activity = await add(open_activity(core, tools, telemetry.observers, [webhooks.on_call]))
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Raw, Struct
+from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from gateway.base.principal import Kind, Role
@@ -39,6 +40,13 @@ class Facts(Struct, omit_defaults=True):
     open_world: bool = True
 
 
+class Shadow(Struct, frozen=True):
+    """What a rule that decides nothing would have done."""
+
+    rule: str
+    effect: str
+
+
 class Event(Struct, kw_only=True):
     id: str
     type: Literal["call", "execution"] = "call"
@@ -59,6 +67,17 @@ class Event(Struct, kw_only=True):
     arguments: Raw
     facts: Facts | None = None
     owner: str | None = None  # of the principal, if that is an agent
+    code: str | None = None  # the outcome code, if the gateway stopped the call
+    error: str | None = None  # why it failed; masked, and cut short
+    guards: tuple[str, ...] = ()
+    shadow: tuple[Shadow, ...] = ()
+    # A held call has several events. The request that left it waiting and its execution both have the time
+    # of its decision. Every other request for it is a follow-up.
+    held_at: datetime | None = None
+    follow_up: bool = False
+
+
+decode_event = Decoder(Event).decode
 
 
 def new_id(now: float) -> str:

@@ -4,10 +4,12 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable
+from datetime import datetime
 from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.activity.events import Outcome
 from gateway.store.contract import LogEntry
@@ -27,6 +29,9 @@ class Series(Struct, frozen=True, array_like=True, gc=False):
     # A held call's time is a person's, and a refused one's says nothing about its tool.
     timed: bool
     any_tool: bool = False  # it stands for several tools, whose names it does not have
+    # What each of its samples adds to the number of calls. A held call has several events, and counts once.
+    calls: int = 1
+    is_event: bool = True  # if not, it is there only for that count
 
 
 class _Facts(Struct, gc=False):
@@ -45,12 +50,26 @@ class Indexed(Struct, gc=False):
     decision_id: str | None = None
     owner: str | None = None
     facts: _Facts | None = None  # store format 1 has the owner only here
+    type: str = "call"
+    held_at: datetime | None = None
+    follow_up: bool = False
 
     @property
     def series(self) -> Series:
         timed = self.decision_id is None and self.outcome in ("ok", "tool_error")
         owner = self.owner or (self.facts.owner if self.facts else None)
-        return Series(self.tool, self.upstream, self.outcome, self.rule, owner, timed)
+        left_waiting = self.outcome == "pending_approval" or (self.held_at and self.type == "call")
+        calls = 0 if left_waiting or self.follow_up else 1
+        return Series(self.tool, self.upstream, self.outcome, self.rule, owner, timed, calls=calls)
+
+    def samples(self, time: float) -> list[tuple[Series, float]]:
+        """Each with its time. A call counts as held until its execution takes that back."""
+        series = self.series
+        if self.held_at is None:
+            return [(series, time)]
+        calls = 1 if self.type == "call" else -1
+        held = replace(series, outcome="pending_approval", calls=calls, is_event=False)
+        return [(series, time), (held, self.held_at.timestamp())]
 
 
 decode_indexed = msgspec.json.Decoder(Indexed).decode

@@ -144,13 +144,14 @@ class ActivityIndex:
                 break
             for entry in entries:
                 event = decode_indexed(entry.value)
-                series, sample = event.series, (entry.position, entry.time, event.duration_ms)
-                scopes[principal_scope(event.principal)][series].append(sample)
-                days.add((event.principal, entry.time // DAY))
-                if series.owner is not None:
-                    scopes[agents_scope(series.owner)][series].append(sample)
-                    series = replace(series, owner=None)
-                scopes[EVERYONE][series].append(sample)
+                for series, time in event.samples(entry.time):
+                    sample = entry.position, time, event.duration_ms
+                    scopes[principal_scope(event.principal)][series].append(sample)
+                    days.add((event.principal, time // DAY))
+                    if series.owner is not None:
+                        scopes[agents_scope(series.owner)][series].append(sample)
+                        series = replace(series, owner=None)
+                    scopes[EVERYONE][series].append(sample)
             progress.position, count = entries[-1].position, count + len(entries)
         return scopes, count, False
 

@@ -1,15 +1,18 @@
 """The newest events that match a filter."""
 
 import heapq
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from typing import get_args
 
-from gateway.activity.events import LOG
+from gateway.activity.events import LOG, Event, Outcome, decode_event, time_in
 from gateway.activity.filters import Filter
 from gateway.activity.index import SLICE, ActivityIndex, Progress
 from gateway.activity.periods import Place, Positions
 from gateway.store.contract import LogEntry, Store
 from gateway.store.table import MAX_PAGE_BYTES
+
+FindEvent = Callable[[str], Awaitable[Event | None]]
 
 
 async def newest(
@@ -47,6 +50,19 @@ async def _matching(
                 yield entry
 
 
+async def find_event(store: Store, index: ActivityIndex, event_id: str) -> Event | None:
+    moment, position = time_in(event_id), None
+    while moment is not None:
+        wanted = Filter(outcomes=frozenset(get_args(Outcome)), since=moment - 0.001, until=moment + 0.002)
+        entries, position = await newest(store, index, wanted, 100, position)
+        for event in (decode_event(entry.value) for entry in entries):
+            if event.id == event_id:
+                return event
+        if position is None:
+            break
+    return None
+
+
 class _Search:
     """Finds positions in the index, newest first, opening a period only when the next may be in it."""
 
@@ -76,8 +92,9 @@ class _Search:
         async for place, period in self._index.periods(places):
             self._leaves += not period.totals
             self._note(period.parts_with(place, period.totals_for(self._wanted)))
-            for _, samples in period.samples_for(place, self._wanted):
-                self._found += [-sample[0] for sample in samples if sample[0] < self._after]
+            for series, samples in period.samples_for(place, self._wanted):
+                if series.is_event:
+                    self._found += [-sample[0] for sample in samples if sample[0] < self._after]
         heapq.heapify(self._found)
 
     def _note(self, places: dict[Place, Positions]) -> None:

@@ -12,27 +12,21 @@ from msgspec import Raw, Struct, field
 from msgspec.json import decode
 from msgspec.structs import astuple
 
-from gateway.activity.events import LOG, Event, Facts, Outcome, new_id, without_arguments
+from gateway.activity.events import LOG, Event, Facts, Outcome, Shadow, new_id, without_arguments
 from gateway.activity.journal import Journal
+from gateway.activity.outcomes import Failure, failure_of
 from gateway.base.clock import Clock
 from gateway.base.redaction import MASK, Redactor
 from gateway.protocol.call import Call, Result
-from gateway.protocol.errors import Denied, NoAnswer, PeerError, Refusal, RpcError
 from gateway.protocol.fields import encode, opened, raw, read, size_of
 from gateway.protocol.tools import Hints
 from gateway.settings.model import Activity
 from gateway.store.contract import Append, Write
 
 MAX_TOOL_NAME = 256
+MAX_ERROR = 500  # characters
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-_TRUE, _MASK = raw(True), raw(MASK)
-_REFUSED: dict[str, Outcome] = {
-    "denied": "denied",
-    "expired": "denied",
-    "pending_approval": "pending_approval",
-    "cancelled": "cancelled",
-    "rate_limited": "rate_limited",
-}
+_MASK = raw(MASK)
 
 
 EventObserver = Callable[[Event, bool], None]  # also told whether its tool is listed
@@ -49,9 +43,15 @@ class CallRecord(Struct):
     decision_id: str | None = None
     decided_by: str | None = None
     trust_id: str | None = None  # the earned trust that let it pass
+    held_at: datetime | None = None  # see Event
+    follow_up: bool = False
+    trigger_id: str | None = None  # of the action that it proposed
+    failure: Failure | None = None  # unless its result says it all
+    guards: tuple[str, ...] = ()
+    shadow: tuple[Shadow, ...] = ()
     hints: Hints | None = None
     listed: bool = False  # if not, the tool's name is only the caller's word
-    recorded: bool = False  # its event has gone with another commit
+    event: Event | None = None  # once it has one, which may have gone with another commit
     started: float = field(default_factory=time.perf_counter)
 
     def take_changes(self, before: "CallRecord", after: "CallRecord") -> None:
@@ -59,22 +59,6 @@ class CallRecord(Struct):
         for name in self.__struct_fields__:
             if (value := getattr(after, name)) is not getattr(before, name):
                 setattr(self, name, value)
-
-
-def outcome_of(end: Result | BaseException) -> Outcome:
-    if isinstance(end, Result):
-        if end.kind == "complete":
-            return "tool_error" if end.fields.get("isError") == _TRUE else "ok"
-        return "task" if end.kind == "task" else "input_required"
-    if isinstance(end, asyncio.CancelledError):
-        return "cancelled"
-    if isinstance(end, Refusal):
-        return _REFUSED.get(end.code, "upstream_error")
-    if isinstance(end, Denied):
-        return "denied"
-    if isinstance(end, RpcError) and not isinstance(end, PeerError | NoAnswer):
-        return "invalid"
-    return "upstream_error"
 
 
 class Recorder:
@@ -113,7 +97,7 @@ class Recorder:
 
     def take_over(self, record: CallRecord, outcome: Outcome, result: Result | None) -> list[Write]:
         """The event of a call, for whoever will commit it together with something else."""
-        event, record.recorded = self._event(record, outcome, result), True
+        event = self._event(record, outcome, result)
         for observe in self._observers:
             observe(event, record.listed)
         return self._writes(event)
@@ -150,7 +134,8 @@ class Recorder:
             tool = self._redactor.text(tool, MAX_TOOL_NAME)
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
         who = (principal.kind, principal.owner, principal.groups, principal.roles)
-        return Event(
+        failure = record.failure or (failure_of(result) if result and outcome == "tool_error" else None)
+        event = record.event = Event(
             id=new_id(now),
             time=datetime.fromtimestamp(now, UTC),
             principal=principal.id,
@@ -169,7 +154,16 @@ class Recorder:
             arguments=raw(self._arguments(call, tool)),
             facts=Facts(*who, *astuple(record.hints)) if record.hints else None,
             owner=principal.owner,
+            guards=record.guards,
+            shadow=record.shadow,
+            held_at=record.held_at,
+            follow_up=record.follow_up,
         )
+        if failure is not None:
+            event.code = failure.code
+            if failure.text and not (failure.is_servers and self._keep == "none"):
+                event.error = self._redactor.quoting(failure.text, call.arguments, MAX_ERROR)
+        return event
 
     def redacted(self, tool: str | None, arguments: Raw) -> Any:
         if (kept := self._kept.get(_letters(tool or ""))) is not None:

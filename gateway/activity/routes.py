@@ -4,13 +4,12 @@ import math
 import re
 from typing import Annotated, get_args
 
-import msgspec
 from msgspec import Meta, Struct
 
-from gateway.activity.events import Event, Outcome, time_in
+from gateway.activity.events import Event, Outcome, decode_event
 from gateway.activity.filters import Filter
 from gateway.activity.index import ActivityIndex
-from gateway.activity.listing import newest
+from gateway.activity.listing import find_event, newest
 from gateway.activity.summary import Summary, summarize
 from gateway.api.paging import Limit, Listed, bad_cursor, listed, position_in
 from gateway.api.routes import Route
@@ -23,7 +22,6 @@ from gateway.store.contract import Store
 Name = Annotated[str, Meta(max_length=1000, pattern=r"^[^\0]*$")]
 
 _NOT_FAILED: frozenset[Outcome] = frozenset({"ok", "input_required", "task", "pending_approval"})
-_decode = msgspec.json.Decoder(Event).decode
 
 
 class SummaryQuery(Struct, forbid_unknown_fields=True):
@@ -51,7 +49,7 @@ def activity_routes(store: Store, index: ActivityIndex, clock: Clock) -> list[Ro
             raise bad_cursor()
         wanted = _filter(caller, query, query.since or "0", clock.now())
         entries, last = await newest(store, index, wanted, query.limit, int(position) if position else None)
-        return listed([_decode(entry.value) for entry in entries], None if last is None else str(last))
+        return listed([decode_event(entry.value) for entry in entries], None if last is None else str(last))
 
     async def summarize_activity(caller: Principal, query: SummaryQuery) -> Summary:
         """Calls by outcome over time, and latency by tool. `since` is 24h unless it is given."""
@@ -59,16 +57,10 @@ def activity_routes(store: Store, index: ActivityIndex, clock: Clock) -> list[Ro
 
     async def get_event(caller: Principal, id: str) -> Event:
         """One event, for an admin, its principal, and that one's owner."""
-        moment, position = time_in(id), None
-        while moment is not None:
-            wanted = Filter(outcomes=frozenset(get_args(Outcome)), since=moment - 0.001, until=moment + 0.002)
-            entries, position = await newest(store, index, wanted, 100, position)
-            for event in (_decode(entry.value) for entry in entries):
-                if event.id == id and (caller.is_admin or caller.id in (event.principal, event.owner)):
-                    return event
-            if position is None:
-                break
-        raise not_found("event")
+        event = await find_event(store, index, id)
+        if event is None or not (caller.is_admin or caller.id in (event.principal, event.owner)):
+            raise not_found("event")
+        return event
 
     return [
         Route("GET", "/v1/activity", list_activity),

@@ -12,7 +12,7 @@ from typing import get_args
 from msgspec import Struct, field
 
 from gateway.activity.events import Outcome
-from gateway.activity.filters import Filter
+from gateway.activity.filters import Filter, Series
 from gateway.activity.histogram import Histogram
 from gateway.activity.index import ActivityIndex
 from gateway.activity.periods import DAY, Period, Place, Sample
@@ -27,6 +27,7 @@ _STEPS = (1, 5, 15, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
 class Bucket(Struct):
     start: datetime
     outcomes: dict[Outcome, int]
+    calls: dict[Outcome, int]
 
 
 class Latency(Struct):
@@ -40,7 +41,8 @@ class Latency(Struct):
 class Summary(Struct):
     events: int
     complete: bool  # if not, the newest events are not counted yet
-    outcomes: dict[Outcome, int]
+    outcomes: dict[Outcome, int]  # of events
+    calls: dict[Outcome, int]  # a held call counts once: as `pending_approval` until it has run
     bucket_seconds: int
     buckets: list[Bucket]
     latency: list[Latency]  # of the busiest tools
@@ -81,13 +83,33 @@ class _Durations(Struct):
         return Latency(tool, ranks[-1], median, p95, slowest)
 
 
+class _Counts(Struct):
+    events: Counter[Outcome] = field(default_factory=Counter)
+    calls: Counter[Outcome] = field(default_factory=Counter)
+
+    def add(self, series: Series, samples: int) -> None:
+        self.events[series.outcome] += samples * series.is_event
+        self.calls[series.outcome] += samples * series.calls
+
+    def merge(self, other: "_Counts") -> None:
+        self.events += other.events
+        self.calls += other.calls
+
+    def as_reported(self) -> tuple[dict[Outcome, int], dict[Outcome, int]]:
+        events, calls = (
+            {outcome: counts[outcome] for outcome in get_args(Outcome) if counts[outcome]}
+            for counts in (self.events, self.calls)
+        )
+        return events, calls
+
+
 class _Tally:
     def __init__(self, wanted: Filter, start: float, end: float) -> None:
         self.wanted = wanted
         least = (end - start) / MAX_BUCKETS
         self._step = next((step for step in _STEPS if step >= least), DAY * math.ceil(least / DAY))
         self._first, self._last = int(start // self._step), int(end // self._step)
-        self._counts: defaultdict[int, defaultdict[Outcome, int]] = defaultdict(lambda: defaultdict(int))
+        self._counts: defaultdict[int, _Counts] = defaultdict(_Counts)
         self._durations: defaultdict[str, _Durations] = defaultdict(_Durations)
 
     def add(self, place: Place, period: Period, with_durations: bool) -> dict[Place, bool]:
@@ -96,10 +118,10 @@ class _Tally:
         bucket = self._counts[place.start // step] if place.start // step == (place.end - 1) // step else None
         for series, samples in period.samples_for(place, wanted):
             if bucket is not None:
-                bucket[series.outcome] += len(samples)
+                bucket.add(series, len(samples))
             else:
                 for _, time, _ in samples:
-                    self._counts[int(time // step)][series.outcome] += 1
+                    self._counts[int(time // step)].add(series, 1)
             if with_durations and series.timed and series.tool:
                 self._durations[series.tool].exact += samples
         totals = period.totals_for(wanted)
@@ -109,26 +131,26 @@ class _Tally:
                 if with_durations and series.timed and series.tool:
                     self._durations[series.tool].binned.add(total.durations)
                 if bucket is not None:
-                    bucket[series.outcome] += total.calls
+                    bucket.add(series, total.calls)
             if bucket is not None:
                 return {}
             with_durations = False
         return {part: with_durations for part in period.parts_with(place, totals) if part.overlaps(wanted)}
 
     def summary(self, *, complete: bool) -> Summary:
-        buckets = {number: Counter[Outcome]() for number in range(self._first, self._last + 1)}
+        buckets, totals = {number: _Counts() for number in range(self._first, self._last + 1)}, _Counts()
         for number, counts in self._counts.items():
-            if counts:
-                buckets[min(number, self._last)].update(counts)  # another process's clock may be ahead
-        totals = sum(buckets.values(), Counter[Outcome]())
+            if counts.events or counts.calls:
+                buckets[min(number, self._last)].merge(counts)  # another process's clock may be ahead
+                totals.merge(counts)
         busiest = sorted(self._durations.items(), key=lambda item: (-item[1].calls, item[0]))[:MAX_TOOLS]
         return Summary(
-            totals.total(),
+            totals.events.total(),
             complete,
-            {outcome: totals[outcome] for outcome in get_args(Outcome) if totals[outcome]},
+            *totals.as_reported(),
             self._step,
             [
-                Bucket(datetime.fromtimestamp(n * self._step, UTC), dict(found))
+                Bucket(datetime.fromtimestamp(n * self._step, UTC), *found.as_reported())
                 for n, found in buckets.items()
             ],
             [durations.latency(tool) for tool, durations in busiest],

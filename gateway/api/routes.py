@@ -58,11 +58,16 @@ class Route:
         return await self.handler(caller, **{name: given[name] for name in given if name in self.types})
 
     def _stated(self, query: Mapping[str, Any]) -> dict[str, Any]:
-        """A list is given by repeating its name, or with commas."""
+        """A list is given as one, by repeating its name, or with commas."""
         stated: dict[str, Any] = {}
-        for name, value in query.items():
-            if value not in (None, ""):
-                stated[name] = [*stated.get(name, ()), *value.split(",")] if name in self._lists else value
+        for name, given in query.items():
+            for value in given if isinstance(given, list) else [given]:
+                if value in (None, ""):
+                    continue
+                if name in self._lists:
+                    stated.setdefault(name, []).extend(value.split(","))
+                elif stated.setdefault(name, value) != value:
+                    raise ValueError(f"`{name}` takes one value, and has several")
         return stated
 
 

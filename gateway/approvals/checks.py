@@ -1,8 +1,9 @@
 """Whether a held call is still the one that its approvers are shown, and may still run."""
 
+from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.approvals.decision import DecisionRecord, Stale
+from gateway.approvals.decision import Basis, DecisionRecord, Stale
 from gateway.approvals.executions import call_record_of
 from gateway.approvals.voiding import Depth
 from gateway.auth.revocations import WITHDRAWN, Revocations
@@ -22,7 +23,8 @@ from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.errors import Refusal
 from gateway.protocol.tools import definition_digest, description_of
 
-_GONE = "The tool is no longer offered"
+GONE = "The tool is no longer offered"
+REDEFINED = "The tool's definition has changed"
 
 
 class ApprovalChecks:
@@ -53,10 +55,7 @@ class ApprovalChecks:
     async def while_open(self, record: DecisionRecord, depth: Depth) -> None:
         """As its requester would find things. It starts no process, and what cannot be found out passes."""
         requester, basis = await self.requester(record, afresh=depth == "fresh"), record.basis
-        caller = replace(GATEWAY, principal=requester)
-        if basis is not None:
-            capabilities = client_capabilities(basis.capabilities, "modern")
-            caller = Caller(requester, basis.version, capabilities, session=basis.session)
+        caller = caller_of(requester, basis)
         tool = await self._check_locally(record, caller)
         if isinstance(tool, UpstreamTool) and depth != "local":
             # Another process may have held it by a newer list than the one that is cached here.
@@ -89,31 +88,18 @@ class ApprovalChecks:
         """All that takes no word from the server."""
         held, basis = record.decision, record.basis
         if (builtin := self._builtins.find(caller, held.tool)) is not None:
-            await self._check_handler(record, builtin, caller)
+            await require_same_handler(builtin, caller, held.arguments, held.handler_id, record.destination)
             await self._check_policy(record, builtin.subject, caller.principal)
             return builtin
         if (tool := self._upstream_tools.find(held.upstream, held.tool)) is None:
             raise (
-                Stale("The action no longer has a handler") if held.handler_id else Stale(_GONE, denied=True)
+                Stale("The action no longer has a handler") if held.handler_id else Stale(GONE, denied=True)
             )
-        if record.destination not in (None, tool.destination):
-            raise Stale(f"The upstream '{held.upstream}' has changed its address, command or credentials")
+        require_same_upstream(tool, record.destination)
         if basis is not None:
             subject = Subject("tools", held.tool, held.upstream, basis.hints, basis.definition is not None)
             await self._check_policy(record, subject, caller.principal)
         return tool
-
-    async def _check_handler(self, record: DecisionRecord, tool: BuiltinTool, caller: Caller) -> None:
-        if record.decision.handler_id is None:
-            return
-        try:
-            route = await tool.vet(Call(caller, "tools/call", {"arguments": record.decision.arguments}))
-        except RequestError:
-            route = None
-        if route is None or route.handler_id != record.decision.handler_id:
-            raise Stale("The action no longer has the handler that was named")
-        if record.destination not in (None, route.destination):
-            raise Stale("The action's handler has changed its address")
 
     async def _check_policy(self, record: DecisionRecord, subject: Subject, principal: Principal) -> None:
         held, plan = record.decision, self._policy.rulebook.plan(subject, principal)
@@ -126,6 +112,34 @@ class ApprovalChecks:
                 raise Stale(
                     "Policy has changed who must approve this call, so it has to be made again", denied=True
                 )
+
+
+def caller_of(requester: Principal, basis: Basis | None) -> Caller:
+    if basis is None:
+        return replace(GATEWAY, principal=requester)
+    return Caller(
+        requester, basis.version, client_capabilities(basis.capabilities, "modern"), session=basis.session
+    )
+
+
+def require_same_upstream(tool: UpstreamTool, destination: str | None) -> None:
+    if destination not in (None, tool.destination):
+        raise Stale(f"The upstream '{tool.upstream.name}' has changed its address, command or credentials")
+
+
+async def require_same_handler(
+    tool: BuiltinTool, caller: Caller, arguments: Raw, handler_id: str | None, destination: str | None
+) -> None:
+    if handler_id is None:
+        return
+    try:
+        route = await tool.vet(Call(caller, "tools/call", {"arguments": arguments}, destination=handler_id))
+    except RequestError:
+        route = None
+    if route is None or route.handler_id != handler_id:
+        raise Stale("The action no longer has the handler that was named")
+    if destination not in (None, route.destination):
+        raise Stale("The action's handler has changed its address")
 
 
 async def _as_listed(record: DecisionRecord, tool: UpstreamTool, caller: Caller) -> Target:
@@ -141,11 +155,11 @@ async def _as_listed(record: DecisionRecord, tool: UpstreamTool, caller: Caller)
 
 def _unchanged(record: DecisionRecord, target: Target) -> Target:
     if target.status != "callable":
-        raise Stale(_GONE, denied=True)
+        raise Stale(GONE, denied=True)
     if record.basis is None:  # the description is all that was kept of its tool
         same = description_of(target.definition) == record.decision.description
     else:
         same = definition_digest(target.definition) == record.basis.definition
     if not same:
-        raise Stale("The tool's definition has changed")
+        raise Stale(REDEFINED)
     return target

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from gateway.activity.events import Event, Outcome
 from gateway.base.principal import Principal
 from gateway.protocol.call import Result
 from gateway.protocol.fields import Fields
@@ -93,9 +94,21 @@ class Decision(Struct, frozen=True, kw_only=True):
     decided_by: str | None = None
     note: str | None = None  # why it ended as it did
     trust_id: str | None = None  # the count towards earned trust that it bears on
+    trust_after: int | None = None  # the approvals in a row that earn that
+    trust_when: str | None = None  # the condition on the calls that it then lets pass
+    trust_would_cover: bool | None = None  # whether this call is one of those
     review_url: str
     created_at: datetime
     expires_at: datetime
+    # Of the event of its run. A call that is "completed" has an answer, which may be the tool's error.
+    event_id: str | None = None
+    outcome: Outcome | None = None
+    error: str | None = None
+    trigger_id: str | None = None  # the delivery of a proposed action
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status == "failed" or self.outcome == "tool_error"
 
     @property
     def is_open(self) -> bool:
@@ -112,8 +125,11 @@ class Decision(Struct, frozen=True, kw_only=True):
             return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
         return None
 
-    def is_visible_to(self, viewer: Principal) -> bool:
+    def is_announced_to(self, viewer: Principal) -> bool:
         return viewer.is_admin or viewer.id == self.principal or self.objection_to(viewer) is None
+
+    def is_visible_to(self, viewer: Principal) -> bool:
+        return viewer.id == self.owner or self.is_announced_to(viewer)
 
 
 class TrustTerms(Struct, frozen=True):
@@ -175,6 +191,11 @@ class DecisionRecord(Struct, frozen=True):
         if status is None:
             raise IllegalTransition(self.decision)
         return replace(self, decision=replace(self.decision, status=status, **changes))
+
+    def with_event(self, event: Event | None) -> "DecisionRecord":
+        assert event is not None
+        decision = replace(self.decision, event_id=event.id, outcome=event.outcome, error=event.error)
+        return replace(self, decision=decision)
 
     def voided(self, stale: Stale) -> "DecisionRecord":
         return replace(self.after("cancel", note=str(stale)), denied=stale.denied)

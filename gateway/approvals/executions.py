@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gateway.activity.events import Outcome
+from gateway.activity.outcomes import Failure
 from gateway.activity.recorder import CallRecord, Recorder
 from gateway.approvals.decision import DecisionRecord
 from gateway.protocol.call import Call, Caller
@@ -13,13 +13,24 @@ from gateway.store.contract import Write
 
 def call_record_of(call: Call, record: DecisionRecord) -> CallRecord:
     held = record.decision
-    return CallRecord(call, held.upstream, held.tool, held.rule, held.id, held.decided_by, held.trust_id)
+    return CallRecord(
+        call, held.upstream, held.tool, held.rule, held.id, held.decided_by, held.trust_id, held.created_at
+    )
 
 
-def event_without_result(recorder: Recorder, record: DecisionRecord, outcome: Outcome) -> list[Write]:
+def interruption_of(record: DecisionRecord) -> Failure:
+    """For a decision that has ended after its call may have begun, so that its effect is not known."""
+    return Failure(record.decision.note or "Its question was not answered in time", "outcome_unknown")
+
+
+def interrupted(recorder: Recorder, record: DecisionRecord) -> tuple[DecisionRecord, list[Write]]:
+    """The record with its event, and the writes of that."""
     caller = Caller(record.requester, record.run.version if record.run else MODERN, NO_CAPABILITIES)
-    call = Call(caller, "tools/call", {"arguments": record.decision.arguments})
-    return recorder.execution(call_record_of(call, record), outcome, None)
+    call_record = call_record_of(Call(caller, "tools/call", {"arguments": record.decision.arguments}), record)
+    call_record.failure = interruption_of(record)
+    is_lost = record.decision.status == "outcome_unknown"
+    writes = recorder.execution(call_record, "upstream_error" if is_lost else "cancelled", None)
+    return record.with_event(call_record.event), writes
 
 
 async def event_if_abandoned(
@@ -29,7 +40,6 @@ async def event_if_abandoned(
     it seemed to be waiting may have run."""
     if before is None or before.decision.status == "running":
         return ()
-    if record.decision.status == "outcome_unknown" != before.decision.status:
-        return event_without_result(recorder, record, "upstream_error")
-    abandoned = before.decision.status == "awaiting_input" and not record.decision.is_open
-    return event_without_result(recorder, record, "cancelled") if abandoned else ()
+    is_lost = record.decision.status == "outcome_unknown" != before.decision.status
+    is_abandoned = before.decision.status == "awaiting_input" and not record.decision.is_open
+    return interrupted(recorder, record)[1] if is_lost or is_abandoned else ()

@@ -35,7 +35,8 @@ class Proposals:
             nonlocal saved
             event = self._recorder.execution(call.record, "ok", result)
             kept = self._results.keep(held, StoredResult(result))
-            saved = await save(record.after("start").after("complete"), [*writes, *event, kept])
+            done = record.after("start").after("complete", trigger_id=call.record.trigger_id)
+            saved = await save(done.with_event(call.record.event), [*writes, *event, kept])
 
         try:
             caller = replace(GATEWAY, principal=await self._checks.requester(record))

@@ -1,41 +1,67 @@
 """`/v1/decisions` and `/v1/trust`."""
 
+import asyncio
 from typing import Annotated
 
 import structlog
 from msgspec import Meta, Struct
 
+from gateway.activity.events import Event
+from gateway.activity.listing import FindEvent
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
-from gateway.approvals.decision import Decision, Status, deciding_groups
-from gateway.approvals.store import DecisionStore, for_approvers
-from gateway.approvals.trust import Trust, TrustStore
+from gateway.approvals.decision import Decision, DecisionRecord, Status, deciding_groups
+from gateway.approvals.store import DecisionStore, State, for_approvers, for_owner
+from gateway.approvals.trust import Trust, TrustRecord, TrustStore
+from gateway.approvals.trust_checks import TrustChecks
 from gateway.approvals.voiding import Voiding
 from gateway.approvals.voting import Voting
-from gateway.base.errors import not_found
+from gateway.base.clock import Clock
+from gateway.base.errors import NotFound, not_found
 from gateway.base.principal import Principal
-from gateway.policy.current import CurrentPolicy
 from gateway.store.table import index
 
 log = structlog.get_logger()
 
 
 class DecisionQuery(PageQuery):
-    status: Status | None = None
+    status: list[Status] = []
+    failed: Annotated[bool, Meta(description="Only those that ran, and whose answer was an error.")] = False
+
+    def admits(self, decision: Decision) -> bool:
+        return decision.status in (self.status or [decision.status]) and (
+            decision.has_failed or not self.failed
+        )
+
+    def indexes(self, caller: Principal) -> list[str]:
+        states: set[State | None] = {"failed", "tool_error"} if self.failed else {*self.status} or {None}
+        if caller.is_admin:
+            return [index(state) for state in states]
+        groups = deciding_groups(caller)
+        return [
+            name
+            for state in states
+            for name in (index(state, caller.id), for_owner(state, caller.id), *for_approvers(state, groups))
+        ]
 
 
 class Reason(Struct, forbid_unknown_fields=True):
     reason: Annotated[str, Meta(max_length=2000)] | None = None
 
 
-def approval_routes(
-    decisions: DecisionStore, voiding: Voiding, voting: Voting, trust: TrustStore, policy: CurrentPolicy
+def decision_routes(
+    decisions: DecisionStore, voiding: Voiding, voting: Voting, find_event: FindEvent
 ) -> list[Route]:
+    async def visible(caller: Principal, decision_id: str) -> DecisionRecord:
+        record = await decisions.get(decision_id)
+        if record is None or not record.decision.is_visible_to(caller):
+            raise not_found("decision")
+        return record
+
     async def list_decisions(caller: Principal, query: DecisionQuery) -> Listed[Decision]:
-        """Held calls: the caller's own, and those that it may decide. An admin sees all."""
-        own = [index(query.status, caller.id), *for_approvers(query.status, deciding_groups(caller))]
+        """Held calls: the caller's own, its agents', and those that it may decide. An admin sees all."""
         records, position = await decisions.records.newest(
-            index(query.status) if caller.is_admin else own,
+            query.indexes(caller),
             query.limit,
             query.position(),
             lambda record: record.decision.is_visible_to(caller),
@@ -44,17 +70,17 @@ def approval_routes(
             await decisions.get(record.decision.id) or record if decisions.has_lapsed(record) else record
             for record in records
         ]
-        return listed(
-            [record.decision for record in current if query.status in (None, record.decision.status)],
-            position,
-        )
+        return listed([record.decision for record in current if query.admits(record.decision)], position)
 
     async def get_decision(caller: Principal, id: str) -> Decision:
         """One held call, with its complete arguments."""
-        record = await decisions.get(id)
-        if record is None or not record.decision.is_visible_to(caller):
-            raise not_found("decision")
-        return (await voiding.checked(record)).decision
+        return (await voiding.checked(await visible(caller, id))).decision
+
+    async def get_decision_event(caller: Principal, id: str) -> Event:
+        """The activity event of its run, for anyone who sees the decision."""
+        if (event := await find_event((await visible(caller, id)).decision.event_id or "")) is None:
+            raise NotFound("The decision has no event: it has not run, or its event is no longer kept")
+        return event
 
     async def approve(caller: Principal, id: str, body: Reason) -> Decision:
         """Vote to let a held call run."""
@@ -64,46 +90,52 @@ def approval_routes(
         """Deny a held call. Its requester is told the reason."""
         return await voting.vote(caller, id, "deny", body.reason)
 
+    return [
+        Route("GET", "/v1/decisions", list_decisions),
+        Route("GET", "/v1/decisions/{id}", get_decision),
+        Route("GET", "/v1/decisions/{id}/event", get_decision_event),
+        Route("POST", "/v1/decisions/{id}/approve", approve),
+        Route("POST", "/v1/decisions/{id}/deny", deny),
+    ]
+
+
+def trust_routes(trust: TrustStore, checks: TrustChecks, clock: Clock) -> list[Route]:
     def may_see(caller: Principal, record: Trust) -> bool:
         decides = "approver" in caller.roles and (
             not record.approvers or set(record.approvers) & set(caller.groups)
         )
-        current = any(
-            rule.name == record.rule and record.basis.startswith(rule.fingerprint)
-            for rule in policy.rulebook.rules
-        )
-        return current and (caller.is_admin or caller.id == record.principal or bool(decides))
+        is_concerned = caller.is_admin or caller.id in (record.principal, record.owner) or bool(decides)
+        return is_concerned and checks.rule_of(record) is not None
 
-    async def list_trust(caller: Principal, query: PageQuery) -> Listed[Trust]:
-        """Counts of approvals in a row, and whether they have earned trust."""
-        own = [f"principal:{caller.id}", *(f"approvers:{group}" for group in deciding_groups(caller))]
-        return listed(
-            *await trust.records.newest(
-                "all" if caller.is_admin else own,
-                query.limit,
-                query.position(),
-                lambda found: may_see(caller, found),
-            )
-        )
-
-    async def get_trust(caller: Principal, id: str) -> Trust:
-        """One such count."""
-        record, _ = await trust.records.get(id)
+    async def visible(caller: Principal, trust_id: str) -> TrustRecord:
+        record, _ = await trust.records.get(trust_id)
         if record is None or not may_see(caller, record):
             raise not_found("trust")
         return record
 
+    async def list_trust(caller: Principal, query: PageQuery) -> Listed[Trust]:
+        """Counts of approvals in a row, and whether they have earned trust."""
+        own = [f"principal:{caller.id}", *(f"approvers:{group}" for group in deciding_groups(caller))]
+        records, position = await trust.records.newest(
+            "all" if caller.is_admin else own,
+            query.limit,
+            query.position(),
+            lambda found: may_see(caller, found),
+        )
+        now = clock.now()
+        return listed(await asyncio.gather(*(checks.checked(record, now) for record in records)), position)
+
+    async def get_trust(caller: Principal, id: str) -> Trust:
+        """One such count."""
+        return await checks.checked(await visible(caller, id), clock.now())
+
     async def reset_trust(caller: Principal, id: str) -> None:
         """Return a count to zero."""
-        record = await get_trust(caller, id)
+        record = await visible(caller, id)
         await trust.reset(id)
         log.info("trust reset", principal=record.principal, tool=record.tool, by=caller.id)
 
     return [
-        Route("GET", "/v1/decisions", list_decisions),
-        Route("GET", "/v1/decisions/{id}", get_decision),
-        Route("POST", "/v1/decisions/{id}/approve", approve),
-        Route("POST", "/v1/decisions/{id}/deny", deny),
         Route("GET", "/v1/trust", list_trust),
         Route("GET", "/v1/trust/{id}", get_trust),
         Route("DELETE", "/v1/trust/{id}", reset_trust, admin_only=True),

@@ -11,10 +11,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.events import Outcome
-from gateway.activity.recorder import CallRecord, Recorder, outcome_of
+from gateway.activity.outcomes import failure_of, outcome_of
+from gateway.activity.recorder import CallRecord, Recorder
 from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.decision import DecisionRecord, IllegalTransition, Run, Stale, StoredResult
-from gateway.approvals.executions import event_without_result
+from gateway.approvals.executions import interrupted, interruption_of
 from gateway.approvals.receipts import not_sent, refusal_for
 from gateway.approvals.store import DecisionStore, Revised
 from gateway.approvals.voiding import Voiding
@@ -121,11 +122,8 @@ class Runner:
             return
         here = run.node == self._relay.node
         if not (decision_id in self._running if here else await self._relay.is_alive(run.node)):
-            event = event_without_result(self._recorder, record, "upstream_error")
-            await self._decisions.change(
-                decision_id,
-                lambda now: (now.after("lose", note=_LOST), event) if now == record else (now, ()),
-            )
+            lost = interrupted(self._recorder, record.after("lose", note=_LOST))
+            await self._decisions.change(decision_id, lambda now: lost if now == record else (now, ()))
 
     async def _round(
         self,
@@ -149,12 +147,18 @@ class Runner:
                     await self._store(record, restored, None, (), lambda: _give(ended, unsent))
                     return
                 event: Sequence[Write] = ()
+                if revised.decision.status == "outcome_unknown":
+                    call.record.failure = interruption_of(revised)
                 if original.record is not None:
                     original.record.take_changes(before, call.record)
                     original.record.decided_by = record.decision.decided_by
                 if not revised.decision.is_open:
-                    write = self._recorder.take_over if original.record else self._recorder.execution
-                    event = write(original.record or call.record, outcome, stored.result)
+                    if original.record is None:
+                        event = self._recorder.execution(call.record, outcome, stored.result)
+                    else:
+                        original.record.held_at = None  # so the call has just this event
+                        event = self._recorder.take_over(original.record, outcome, stored.result)
+                    revised = revised.with_event((original.record or call.record).event)
                 await self._store(
                     record,
                     revised,
@@ -207,6 +211,7 @@ class Runner:
                 raise
             return record.after("lose", note=_STOPPED), StoredResult(), "cancelled"
         except PeerError as error:
+            call.record.failure = failure_of(error)
             return record.after("fail"), StoredResult(error=ErrorBody.of(error)), "upstream_error"
         except Refusal as refusal:
             if refusal.code in _UNSENT:

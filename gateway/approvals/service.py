@@ -17,7 +17,7 @@ from gateway.approvals.receipts import not_sent, result_of
 from gateway.approvals.runner import DecisionState, OriginalRequest, Runner
 from gateway.approvals.store import DecisionStore
 from gateway.approvals.tasks import as_task
-from gateway.approvals.trust import DECIDER, TrustStore, terms_of
+from gateway.approvals.trust import DECIDER, TrustStore, basis_of, terms_of
 from gateway.approvals.voiding import Voiding
 from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
@@ -85,16 +85,12 @@ class Approvals:
         if len(call.arguments) > MAX_ARGUMENT_BYTES:
             cause = f"This call needs approval, and nobody can review over {MAX_ARGUMENT_BYTES} bytes"
             raise Refusal("denied", cause, rule=request.rule.name)
-        new = self._new_record(call, request, await self._decisions.epoch())
+        covered = await _is_trustable(call, request) if request.rule.earn_trust else None
+        new = self._new_record(call, request, await self._decisions.epoch(), covered)
         record = None if "requestState" in call.params else await self._decisions.attachable(new.binding)
         if record is not None and (await self._voiding.checked(record)).decision.status == "cancelled":
             record = None
-        if (
-            record is None
-            and new.trust
-            and await self._trust.is_earned(new.trust)
-            and await _is_trustable(call, request)
-        ):
+        if record is None and new.trust and await self._trust.is_earned(new.trust) and covered:
             call_record.decided_by, call_record.trust_id = DECIDER, new.trust.id
             return None
         if "requestState" in call.params:
@@ -136,6 +132,7 @@ class Approvals:
     ) -> Result:
         """The call's result, a question from it, a task, or a raised Refusal."""
         call_record.decision_id, call_record.rule = record.decision.id, record.decision.rule
+        call_record.held_at, call_record.follow_up = record.decision.created_at if own else None, not own
         original = OriginalRequest(call_record if own else None)
         try:
             return await through_all_rounds(
@@ -166,6 +163,8 @@ class Approvals:
         state = state or await self.collect(call, decision_id, original, self._decisions.settings.hold)
         record = state.record
         call_record.decided_by = record.decision.decided_by
+        if record.decision.status == "denied":
+            call_record.held_at = None
         if record.decision.status == "awaiting_input" and record.run is not None:
             asked = fields_of(inputRequests=record.run.questions or None, requestState=record.run.ticket)
             return Result(asked, "input_required")
@@ -228,11 +227,12 @@ class Approvals:
                 await self._decisions.mark_sent(record.decision, stored)
         return DecisionState(record, stored)
 
-    def _new_record(self, call: Call, request: ApprovalRequest, epoch: str) -> DecisionRecord:
+    def _new_record(
+        self, call: Call, request: ApprovalRequest, epoch: str, covered: bool | None
+    ) -> DecisionRecord:
         principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
         caller, subject = call.caller, request.subject
-        defined = bytes(request.definition or b"") + (request.handler_id or "").encode()
-        defined += epoch.encode()  # a denial that reset the trust may be among the writes that were lost
+        defined = basis_of(rule, request.definition, request.handler_id, epoch)
         trust = terms_of(rule, principal.id, subject.name, request.action, defined, request.destination)
         basis = Basis(
             definition_digest(request.definition),
@@ -258,6 +258,9 @@ class Approvals:
             quorum=rule.quorum,
             owner_may_approve=rule.owner_may_approve,
             trust_id=trust.id if trust else None,
+            trust_after=rule.earn_trust.after if rule.earn_trust else None,
+            trust_when=rule.earn_trust.when if rule.earn_trust else None,
+            trust_would_cover=covered,
             review_url=f"{self._base_url}/console/decisions/{decision_id}",
             created_at=self._clock.moment(),
             expires_at=self._clock.moment(self._decisions.settings.expire),

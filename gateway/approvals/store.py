@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ TURN_SECONDS = 86400.0
 
 _ROLLED_BACK = "The gateway's store lost its latest writes, so what became of this call is not known"
 
+State = Status | Literal["tool_error"]  # what decisions are listed by
 Revised = tuple[DecisionRecord, Sequence[Write]]
 # The writes to commit with a change of a decision: from the record as it was (None if new) to the new one.
 Observer = Callable[[DecisionRecord | None, DecisionRecord], Awaitable[Sequence[Write]]]
@@ -33,9 +35,14 @@ Save = Callable[[DecisionRecord, Sequence[Write]], Awaitable[DecisionRecord]]
 Conclude = Callable[[DecisionRecord, Save], Awaitable[DecisionRecord]]
 
 
-def for_approvers(status: Status | None, groups: Sequence[str]) -> list[str]:
+def for_owner(state: State | None, owner: str) -> str:
+    """The index of the decisions of a user's agents."""
+    return f"{state or 'any'}+{owner}"
+
+
+def for_approvers(state: State | None, groups: Sequence[str]) -> list[str]:
     """The indexes of the decisions that members of these groups may decide."""
-    return [f"{status or 'any'}/{group}" for group in groups]
+    return [f"{state or 'any'}/{group}" for group in groups]
 
 
 class DecisionStore:
@@ -158,14 +165,14 @@ class DecisionStore:
 
     def _writes(self, record: DecisionRecord, version: str) -> list[Write]:
         decision, now = record.decision, self._clock.now()
-        names = [
-            index(status, who) for status in (None, decision.status) for who in (None, decision.principal)
-        ]
-        names += [
-            name
-            for status in (None, decision.status)
-            for name in for_approvers(status, decision.approvers or [ANY_GROUP])
-        ]
+        states: list[State | None] = [None, decision.status]
+        if decision.outcome == "tool_error":
+            states.append("tool_error")
+        names = []
+        for state in states:
+            names += [index(state), index(state, decision.principal)]
+            names += for_approvers(state, decision.approvers or [ANY_GROUP])
+            names += [for_owner(state, decision.owner)] if decision.owner else []
         names += [index("open", decision.principal)] * decision.is_open
         # After these, an identical call starts afresh: it has no result, and nobody decided against it.
         if decision.status not in ("expired", "cancelled") and not (

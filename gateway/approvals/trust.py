@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import Self
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gateway.approvals.decision import ANY_GROUP, DecisionRecord, TrustTerms
+from gateway.approvals.decision import ANY_GROUP, Basis, DecisionRecord, TrustTerms
 from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.policy.model import Rule
 from gateway.protocol.fields import encode
 from gateway.store.contract import Conflict, Delete, Put, Store, Write, time_rank
@@ -34,19 +36,45 @@ class Trust(Struct, frozen=True):
     updated_at: datetime
     expires_at: datetime
     destination: str | None = None  # where the approved calls went; a count from an earlier release has none
+    owner: str | None = None  # of the principal, if that is an agent
+    void: str | None = None  # why its approvals no longer count
+    when: str | None = None  # the rule's condition on the calls that it lets pass
 
     def is_for(self, terms: TrustTerms) -> bool:
-        destinations = {self.destination, terms.destination} - {None}
-        return self.basis == terms.basis and len(destinations) < 2
+        return self.void is None and self.basis == terms.basis and self.goes_to(terms.destination)
+
+    def goes_to(self, destination: str | None) -> bool:
+        return len({self.destination, destination} - {None}) < 2
+
+    def voided(self, reason: str) -> Self:
+        return replace(self, approvals=0, earned=False, void=reason)
+
+
+class LastApproved(Struct, frozen=True):
+    """What it takes to look at the tool again as its requester would."""
+
+    requester: Principal
+    basis: Basis | None
+    handler_id: str | None
+    epoch: str
+
+
+class TrustRecord(Trust, frozen=True):
+    last: LastApproved | None = None  # one from an earlier release has none
+
+
+def basis_of(rule: Rule, definition: Raw | None, handler_id: str | None, epoch: str) -> str:
+    """It has the store's epoch, since a denial that reset the trust may be among writes that were lost."""
+    defined = bytes(definition or b"") + (handler_id or "").encode() + epoch.encode()
+    return f"{rule.fingerprint}.{hashlib.sha256(defined).hexdigest()[:32]}"
 
 
 def terms_of(
-    rule: Rule, principal: str, tool: str, action: str | None, definition: bytes, destination: str
+    rule: Rule, principal: str, tool: str, action: str | None, basis: str, destination: str
 ) -> TrustTerms | None:
     if rule.earn_trust is None:
         return None
     name = hashlib.sha256(encode((principal, rule.name, tool, action))).hexdigest()[:32]
-    basis = f"{rule.fingerprint}.{hashlib.sha256(definition).hexdigest()[:32]}"
     return TrustTerms(
         f"trust_{name}", basis, action, rule.earn_trust.after, float(rule.earn_trust.expire), destination
     )
@@ -58,7 +86,7 @@ def resetting(trust_id: str) -> Write:
 
 class TrustStore:
     def __init__(self, store: Store, clock: Clock) -> None:
-        self.records = Table(store, _TABLE, Trust)
+        self.records = Table(store, _TABLE, TrustRecord)
         self._store = store
         self._clock = clock
 
@@ -70,14 +98,15 @@ class TrustStore:
             await self.reset(terms.id)
             return False
         if trust.destination is None:
-            await self.bind(trust.id, terms.destination)
+            await self.amend(trust, replace(trust, destination=terms.destination))
         return trust.earned
 
-    async def bind(self, trust_id: str, destination: str | None) -> None:
-        trust, version = await self.records.get(trust_id)
-        if trust is not None and trust.destination is None:
+    async def amend(self, seen: TrustRecord, amended: TrustRecord) -> None:
+        """Unless it has changed since it was seen."""
+        trust, version = await self.records.get(seen.id)
+        if trust == seen != amended:
             with suppress(Conflict):
-                await self._store.commit([self._put(replace(trust, destination=destination), version)])
+                await self._store.commit([self._put(amended, version)])
 
     async def reset(self, trust_id: str) -> None:
         await self._store.commit([resetting(trust_id)])
@@ -95,7 +124,7 @@ class TrustStore:
         earlier, version = await self.records.get(terms.id)
         count = 1 + (earlier.approvals if earlier and earlier.is_for(terms) else 0)
         decision = record.decision
-        trust = Trust(
+        trust = TrustRecord(
             id=terms.id,
             principal=decision.principal,
             rule=decision.rule,
@@ -109,11 +138,13 @@ class TrustStore:
             updated_at=self._clock.moment(),
             expires_at=self._clock.moment(terms.life),
             destination=terms.destination,
+            owner=decision.owner,
+            last=LastApproved(record.requester, record.basis, decision.handler_id, record.epoch),
         )
         return [self._put(trust, version)]
 
-    def _put(self, trust: Trust, version: str) -> Put:
+    def _put(self, trust: TrustRecord, version: str) -> Put:
         deciders = (f"approvers:{group}" for group in trust.approvers or [ANY_GROUP])
-        names = ("all", f"principal:{trust.principal}", *deciders)
+        names = ("all", *(f"principal:{name}" for name in (trust.principal, trust.owner) if name), *deciders)
         indexes = dict.fromkeys(names, time_rank(trust.updated_at.timestamp()))
         return Put(self.records.name, trust.id, encode(trust), version, trust.expires_at.timestamp(), indexes)

@@ -6,7 +6,6 @@ import structlog
 from cachetools import LRUCache
 
 from gateway.auth.grant import BadCredential, Grant
-from gateway.auth.identities import enrol
 from gateway.auth.keys import Keys, digest
 from gateway.auth.verifiers.api_keys import ApiKeyVerifier
 from gateway.auth.verifiers.contract import Verifier
@@ -17,7 +16,6 @@ from gateway.base.principal import ANONYMOUS
 from gateway.base.sealing import Fingerprints
 from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Auth
-from gateway.store.contract import Store
 
 if TYPE_CHECKING:
     from gateway.auth.issuers import Issuers
@@ -36,16 +34,14 @@ class _Verified(NamedTuple):
 
 
 class Authenticator:
-    def __init__(
-        self, keys: Keys, fingerprints: Fingerprints, proxies: Proxies, store: Store, clock: Clock
-    ) -> None:
+    def __init__(self, keys: Keys, fingerprints: Fingerprints, proxies: Proxies, clock: Clock) -> None:
         self.changes = keys.changes  # also sent for the configuration, and for issuers' signing keys
         self.admits_anonymous = False
         self.verifiers: list[Verifier] = []
         self._api_keys = ApiKeyVerifier(keys, self.changes)
-        self._issued_tokens = IssuedTokenVerifier(fingerprints, self.changes, proxies, store, clock)
+        self._issued_tokens = IssuedTokenVerifier(fingerprints, self.changes, proxies, keys.identities, clock)
         self._fingerprints = fingerprints
-        self._store = store
+        self._identities = keys.identities
         self._clock = clock
         self._verified: LRUCache[str, _Verified] = LRUCache(MAX_CACHED)
         self.changes.connect(self._verified.clear)
@@ -57,7 +53,7 @@ class Authenticator:
     async def configure(self, auth: Auth) -> None:
         """Changes nothing if it raises, as for a token that gives a known principal another kind or owner."""
         for token in auth.tokens:
-            await enrol(self._store, token.as_principal())
+            await self._identities.enrol(token.as_principal())
         self._issued_tokens.use(auth.jwt)
         self.verifiers = [
             StaticTokenVerifier(auth.tokens, self._fingerprints),

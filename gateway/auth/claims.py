@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.auth.grant import BadCredential, Grant
-from gateway.base.principal import Principal
+from gateway.auth.identities import Profile
+from gateway.base.principal import MAX_ID_LENGTH, Principal
 from gateway.settings.auth import Issuer
 
 # For a provider whose clock is ahead. An expiry gets no such slack.
@@ -33,7 +34,7 @@ def principal_for(claims: Claims, issuer: Issuer, credential: str) -> Principal:
     subject = claim_at(claims, issuer.principal_claim)
     if type(subject) not in (str, int) or subject == "":
         raise BadCredential(f"it has no '{issuer.principal_claim}' claim (principal_claim)")
-    if issuer.principal_claim == "email" and claims.get("email_verified") in (False, "false"):
+    if issuer.principal_claim == "email" and _is_unverified(claims):
         raise BadCredential("its email address is not verified")
     groups = tuple(dict.fromkeys(_texts(claim_at(claims, issuer.groups_claim))))[:MAX_GROUPS]
     principal = Principal(
@@ -42,6 +43,19 @@ def principal_for(claims: Claims, issuer: Issuer, credential: str) -> Principal:
     if flaw := principal.flaw():
         raise BadCredential(f"its principal {flaw[1]}")
     return principal
+
+
+def profile_in(claims: Claims) -> Profile:
+    """By the standard claims of OpenID Connect."""
+
+    def text(name: str) -> str:
+        return value.strip()[:MAX_ID_LENGTH] if isinstance(value := claims.get(name), str) else ""
+
+    def storable(value: str) -> str | None:
+        return value.encode(errors="replace").decode() or None
+
+    name = text("name") or f"{text('given_name')} {text('family_name')}".strip() or text("preferred_username")
+    return Profile(storable(name), None if _is_unverified(claims) else storable(text("email")))
 
 
 def claim_at(claims: Any, path: str) -> Any:
@@ -54,6 +68,10 @@ def claim_at(claims: Any, path: str) -> Any:
         if path.startswith(f"{name}.") and (found := claim_at(inner, path[len(name) + 1 :])) is not None:
             return found
     return None
+
+
+def _is_unverified(claims: Claims) -> bool:
+    return claims.get("email_verified") in (False, "false")
 
 
 def _has_scope(claims: Claims, required: str) -> bool:

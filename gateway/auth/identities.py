@@ -1,45 +1,86 @@
-"""Remembers each principal's kind and owner, so that no later credential can redefine them."""
+"""What is remembered of each principal: its kind and owner, which no later credential can redefine, and
+what its identity provider calls it."""
+
+from collections.abc import Collection
 
 import msgspec
 from msgspec import Struct
 
 from gateway.base.principal import Kind, Principal
-from gateway.store.contract import ABSENT, Put, Store
+from gateway.store.contract import Put, Store
 from gateway.store.retry import retry_on_conflict
-
-_TABLE = "principals"
+from gateway.store.table import Table
 
 
 class IdentityConflict(Exception):
     pass
 
 
-class _Identity(Struct, frozen=True):
+class Profile(Struct, frozen=True):
+    """For people to read. It decides nothing, since many providers let a person choose their name."""
+
+    name: str | None = None
+    email: str | None = None
+
+
+NO_PROFILE = Profile()
+
+
+class KnownPrincipal(Struct, frozen=True):
+    id: str
     kind: Kind
     owner: str | None = None
-
-    def __str__(self) -> str:
-        return (
-            "a user" if self.kind == "user" else f"an agent of '{self.owner}'" if self.owner else "an agent"
-        )
+    name: str | None = None
+    email: str | None = None
+    has_had_credential: bool = True  # if not, it has only been named as an agent's owner
 
 
-async def register(store: Store, principal: Principal) -> list[Put]:
-    """The writes that record this principal and its owner. They conflict if another gets there first."""
-    claims = {principal.id: _Identity(principal.kind, principal.owner)}
-    if principal.owner is not None:
-        claims[principal.owner] = _Identity("user")
-    writes = []
-    for name, claimed in claims.items():
-        record = await store.get(_TABLE, name)
-        if record is None:
-            writes.append(Put(_TABLE, name, msgspec.json.encode(claimed), expect=ABSENT))
-        elif (known := msgspec.json.decode(record.value, type=_Identity)) != claimed:
-            raise IdentityConflict(f"'{name}' is already {known}, and cannot also be {claimed}")
-    return writes
+class Identities:
+    def __init__(self, store: Store) -> None:
+        self.records = Table(store, "principals", KnownPrincipal)
+        self._store = store
+
+    async def register(self, principal: Principal, profile: Profile = NO_PROFILE) -> list[Put]:
+        """The writes that record this principal and its owner. They conflict if another gets there first."""
+        claims = [KnownPrincipal(principal.id, principal.kind, principal.owner, profile.name, profile.email)]
+        if principal.owner is not None:
+            claims.append(KnownPrincipal(principal.owner, "user", has_had_credential=False))
+        writes = []
+        for claimed in claims:
+            known, version = await self.records.get(claimed.id)
+            if (merged := _merged(known, claimed) if known else claimed) != known:
+                indexes = dict.fromkeys(["all", *([agents_of(merged.owner)] if merged.owner else [])], "")
+                writes.append(
+                    Put(self.records.name, merged.id, msgspec.json.encode(merged), version, None, indexes)
+                )
+        return writes
+
+    @retry_on_conflict
+    async def enrol(self, principal: Principal, profile: Profile = NO_PROFILE) -> None:
+        if writes := await self.register(principal, profile):
+            await self._store.commit(writes)
+
+    async def among(self, ids: Collection[str | None]) -> dict[str, KnownPrincipal]:
+        """Those of them that are known."""
+        found = await self.records.get_many([name for name in ids if name])
+        return {known.id: known for known in found}
 
 
-@retry_on_conflict
-async def enrol(store: Store, principal: Principal) -> None:
-    if writes := await register(store, principal):
-        await store.commit(writes)
+def agents_of(owner: str) -> str:
+    """The name of an index."""
+    return f"owner:{owner}"
+
+
+def _merged(known: KnownPrincipal, claimed: KnownPrincipal) -> KnownPrincipal:
+    if (known.kind, known.owner) != (claimed.kind, claimed.owner):
+        raise IdentityConflict(f"'{known.id}' is already {_role(known)}, and cannot also be {_role(claimed)}")
+    return msgspec.structs.replace(
+        known,
+        name=claimed.name or known.name,
+        email=claimed.email or known.email,
+        has_had_credential=known.has_had_credential or claimed.has_had_credential,
+    )
+
+
+def _role(known: KnownPrincipal) -> str:
+    return "a user" if known.kind == "user" else f"an agent of '{known.owner}'" if known.owner else "an agent"

@@ -7,9 +7,9 @@ import jwt
 from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
-from gateway.auth.claims import grant_for
+from gateway.auth.claims import Claims, grant_for, profile_in
 from gateway.auth.grant import BadCredential, Grant
-from gateway.auth.identities import IdentityConflict, enrol
+from gateway.auth.identities import Identities, IdentityConflict, Profile
 from gateway.auth.provider import Provider
 from gateway.base.background import Background
 from gateway.base.clock import Clock
@@ -17,7 +17,6 @@ from gateway.base.principal import Principal
 from gateway.outbound.oauth import ProviderError
 from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Issuer
-from gateway.store.contract import Store
 
 # How long an introspection's answer holds, and so how long an opaque token outlives its revocation.
 INTROSPECTED_SECONDS = 30.0
@@ -31,17 +30,17 @@ class Issuers:
         self,
         settings: Sequence[Issuer],
         proxies: Proxies,
-        store: Store,
+        identities: Identities,
         clock: Clock,
         on_new_keys: Callable[[], None],
     ) -> None:
         self.providers = [Provider(issuer, proxies, clock, on_new_keys) for issuer in settings]
-        self._store = store
+        self._identities = identities
         self._clock = clock
         self._background = Background()
         self._introspecting: dict[str, asyncio.Task[Grant]] = {}
         self._answers: TTLCache[str, Grant | str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
-        self._enrolled: LRUCache[str, bool] = LRUCache(MAX_REMEMBERED)
+        self._enrolled: LRUCache[str, Profile] = LRUCache(MAX_REMEMBERED)
 
     async def close(self) -> None:
         await self._background.close()
@@ -53,20 +52,20 @@ class Issuers:
         if not token.isascii() or not token:
             raise BadCredential("it is malformed")
         try:
-            stated = jwt.decode(token, options={"verify_signature": False}).get("iss")
+            claims = jwt.decode(token, options={"verify_signature": False})
         except (jwt.PyJWTError, RecursionError):
             return await self._introspected(token, hashed)
-        grant = await self._signed(token, stated, f"jwt_{hashed[:16]}")
-        await self.admit(grant.principal)
+        grant = await self._signed(token, claims.get("iss"), f"jwt_{hashed[:16]}")
+        await self.admit(grant.principal, claims)
         return grant
 
-    async def admit(self, principal: Principal) -> None:
-        if principal.id not in self._enrolled:
+    async def admit(self, principal: Principal, claims: Claims) -> None:
+        if self._enrolled.get(principal.id) != (profile := profile_in(claims)):
             try:
-                await enrol(self._store, principal)
+                await self._identities.enrol(principal, profile)
             except IdentityConflict as error:
                 raise BadCredential(str(error)) from None
-            self._enrolled[principal.id] = True
+            self._enrolled[principal.id] = profile
 
     async def _signed(self, token: str, stated: object, credential: str) -> Grant:
         fault = BadCredential("its issuer is not in auth.jwt")
@@ -106,7 +105,7 @@ class Issuers:
                 if claims is not None:
                     now = self._clock.now()
                     grant = grant_for(claims, provider.settings, f"opaque_{hashed[:16]}", now)
-                    await self.admit(grant.principal)
+                    await self.admit(grant.principal, claims)
                     expires = min(grant.expires, now + INTROSPECTED_SECONDS)
                     grant = self._answers[hashed] = replace(grant, expires=expires)
                     return grant

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from gateway.auth.grant import BadCredential, Expired
-from gateway.auth.identities import register
+from gateway.auth.identities import Identities
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.errors import WrongState, not_found
@@ -87,6 +88,7 @@ def digest(secret: str) -> str:
 class Keys:
     def __init__(self, store: Store, clock: Clock, background: Background) -> None:
         self.changes: Signal[[]] = Signal()  # after which what was verified may no longer hold
+        self.identities = Identities(store)
         self._store = store
         self._table = Table(store, "keys", _KeyRecord)
         self._clock = clock
@@ -97,7 +99,7 @@ class Keys:
     @retry_on_conflict
     async def mint(self, principal: Principal, *, by: str, life: float | None = None) -> MintedKey:
         key, write = self._new(principal, by, life)
-        await self._store.commit([*await register(self._store, principal), write])
+        await self._store.commit([*await self.identities.register(principal), write])
         log.info("key created", key=key.id, principal=key.principal, roles=key.roles, by=by)
         return key
 
@@ -112,8 +114,9 @@ class Keys:
             if await self._table.count("all"):
                 await self._store.commit([marker])
                 return None
+            await self.identities.enrol(FIRST_USER)
             await self._store.commit(
-                [marker, *await register(self._store, FIRST_AGENT), user_write, agent_write]
+                [marker, *await self.identities.register(FIRST_AGENT), user_write, agent_write]
             )
         except Conflict:
             return None
@@ -171,8 +174,10 @@ class Keys:
                 continue
             log.warning("the store had lost a key's revocation or expiry; it is back in force", key=key_id)
 
-    async def newest(self, limit: int, after: str | None) -> tuple[list[Key], str | None]:
-        found, position = await self._table.newest("all", limit, after)
+    async def newest(
+        self, limit: int, after: str | None, keep: Callable[[Key], bool]
+    ) -> tuple[list[Key], str | None]:
+        found, position = await self._table.newest("all", limit, after, lambda stored: keep(stored.key))
         return [stored.key for stored in found], position
 
     @retry_on_conflict

@@ -102,7 +102,7 @@ async def redeem(
     ours = grant.only_for is None and claims.get("azp", login.client_id) == login.client_id
     if not ours or claims.get("nonce") != flow.nonce:
         raise BadCredential("its ID token is for another client or another sign-in")
-    await authenticator.issuers.admit(grant.principal)
+    await authenticator.issuers.admit(grant.principal, {**verified.access_claims, **claims})
     return verified
 
 

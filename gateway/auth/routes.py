@@ -1,4 +1,4 @@
-"""`/v1/whoami` and `/v1/keys`."""
+"""`/v1/whoami`, `/v1/principals` and `/v1/keys`."""
 
 from typing import Annotated
 
@@ -6,8 +6,9 @@ from msgspec import Meta, Struct, convert
 
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
+from gateway.api.search import Words, has_words
 from gateway.api.times import Seconds, seconds_in
-from gateway.auth.identities import IdentityConflict
+from gateway.auth.identities import IdentityConflict, KnownPrincipal, agents_of
 from gateway.auth.keys import Key, Keys, MintedKey
 from gateway.base.errors import InvalidRequest, WrongState
 from gateway.base.principal import MAX_ID_LENGTH, Kind, Principal, Role
@@ -22,6 +23,14 @@ class Identity(Struct):
     groups: tuple[str, ...]
     roles: tuple[Role, ...]
     credential: str | None
+
+
+class PrincipalQuery(PageQuery):
+    id: str | None = None
+
+
+class KeyQuery(PageQuery):
+    q: Words = ""
 
 
 class NewKey(Struct, forbid_unknown_fields=True):
@@ -47,6 +56,14 @@ def auth_routes(keys: Keys) -> list[Route]:
         """The principal that the credential resolves to."""
         return convert(caller, Identity, from_attributes=True)
 
+    async def list_principals(caller: Principal, query: PrincipalQuery) -> Listed[KnownPrincipal]:
+        """The caller's agents, or with `id` just that one. An admin sees every user and agent."""
+        if query.id is not None:
+            found = await keys.identities.among([query.id])
+            return listed([each for each in found.values() if caller.is_admin or each.owner == caller.id])
+        index = "all" if caller.is_admin else agents_of(caller.id)
+        return listed(*await keys.identities.records.newest(index, query.limit, query.position()))
+
     async def create_key(caller: Principal, body: NewKey) -> MintedKey:
         """Mint a key. It is shown only in this answer."""
         principal = Principal(body.principal, body.kind, body.owner, body.groups, body.roles)
@@ -57,9 +74,14 @@ def auth_routes(keys: Keys) -> list[Route]:
         except IdentityConflict as error:
             raise WrongState("principal_conflict", str(error)) from None
 
-    async def list_keys(caller: Principal, query: PageQuery) -> Listed[Key]:
-        """Keys, without their secrets."""
-        return listed(*await keys.newest(query.limit, query.position()))
+    async def list_keys(caller: Principal, query: KeyQuery) -> Listed[Key]:
+        """Keys, without their secrets. `q` looks in the id, last four, principal, owner, groups and roles."""
+
+        def matches(key: Key) -> bool:
+            texts = key.id, key.last_four, key.principal, key.owner, *key.groups, *key.roles
+            return has_words(query.q, texts)
+
+        return listed(*await keys.newest(query.limit, query.position(), matches))
 
     async def revoke_key(caller: Principal, id: str) -> None:
         """Revoke a key, and end its open requests."""
@@ -76,6 +98,7 @@ def auth_routes(keys: Keys) -> list[Route]:
 
     return [
         Route("GET", "/v1/whoami", whoami),
+        Route("GET", "/v1/principals", list_principals),
         Route("POST", "/v1/keys", create_key, status=201, admin_only=True),
         Route("GET", "/v1/keys", list_keys, admin_only=True),
         Route("DELETE", "/v1/keys/{id}", revoke_key, admin_only=True),

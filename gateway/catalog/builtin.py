@@ -134,6 +134,9 @@ class BuiltinTools:
     def served_at(self, endpoint: Endpoint) -> list[BuiltinTool]:
         return [tool for tool in self.all if tool.is_served_at(endpoint)]
 
+    def has(self, name: str) -> bool:
+        return name in self._by_name
+
     def find(self, caller: Caller, name: str) -> BuiltinTool | None:
         tool = self._by_name.get(name)
         return tool if tool is not None and tool.is_open_to(caller) else None

@@ -14,7 +14,7 @@ from gateway.base.errors import not_found
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
 from gateway.catalog.apps import app_tools
-from gateway.catalog.lists import merge
+from gateway.catalog.lists import Catalog, merge
 from gateway.catalog.target import Target
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import GATEWAY
@@ -41,7 +41,9 @@ class UpstreamStatus(Struct):
     last_error_at: datetime | None
     last_output: list[str]  # of a child, up to that error
     tools: list[str]  # as exposed to a client with no capabilities
-    withheld: list[Withheld]
+    policy_names: dict[str, str]  # of those that rules and activity call something else
+    withheld: list[Withheld]  # for a fault of their own
+    hidden: list[Withheld]  # by policy, from everyone
     warnings: list[str]
 
 
@@ -58,22 +60,17 @@ class UpstreamDetail(UpstreamStatus):
 
 
 async def survey(
-    upstreams: UpstreamRegistry,
-    policy: CurrentPolicy,
-    redactor: Redactor,
-    caller: Principal,
-    upstream: Upstream,
+    catalog: Catalog, policy: CurrentPolicy, redactor: Redactor, caller: Principal, upstream: Upstream
 ) -> tuple[UpstreamStatus, list[Target]]:
-    """An admin is shown every tool, and others those that they may use."""
-    rivals = [each for each in upstreams.by_name.values() if each.prefix in (upstream.prefix, "")]
-    rivals = rivals if upstream.prefix else list(upstreams.by_name.values())
-    found = await asyncio.gather(*(rival.listing(TOOLS, GATEWAY, "known") for rival in rivals))
-    listings = {rival: cached.listing or EMPTY for rival, cached in zip(rivals, found, strict=True)}
-    entries, clashes = merge(rivals, list(listings.values()))
-    lost = {name: f"'{first}' has the name" for (up, name), first in clashes.items() if up == upstream.name}
-    withheld = listings.get(upstream, EMPTY).withheld | lost if caller.is_admin else {}
-    own = [Target(TOOLS, upstream, entry.name, entry) for owner, entry in entries if owner is upstream]
-    shown = [tool for tool in own if caller.is_admin or policy.rulebook.plan(tool.subject, caller).usable]
+    """An admin is shown the tools that anyone may use, and why no others. Others see those that they may."""
+    upstreams, rulebook = catalog.upstreams, policy.rulebook
+    own, withheld = await _offered(catalog, upstream)
+    if caller.is_admin:
+        hidden = {tool.name: why for tool in own if (why := rulebook.hides_from_all(tool.subject))}
+        shown = [tool for tool in own if tool.name not in hidden]
+    else:
+        withheld, hidden, shown = {}, {}, [tool for tool in own if rulebook.plan(tool.subject, caller).usable]
+    names = {tool.entry.exposed: tool.subject.name for tool in shown if tool.entry}
     health = upstream.health
     error, error_at = (caller.is_admin and health.last_failure) or (None, 0)
     output = "\n".join(error.output if error else ())  # masked as one text, since a key has several lines
@@ -86,11 +83,31 @@ async def survey(
         last_error=redactor.text(error.explanation) if error else None,
         last_error_at=datetime.fromtimestamp(error_at, UTC) if error else None,
         last_output=redactor.text(output, 2 * len(output)).split("\n") if output else [],
-        tools=[tool.entry.exposed for tool in shown if tool.entry],
+        tools=list(names),
+        policy_names={exposed: name for exposed, name in names.items() if exposed != name},
         withheld=[Withheld(name, reason) for name, reason in withheld.items()],
+        hidden=[Withheld(name, reason) for name, reason in hidden.items()],
         warnings=list(map(redactor.text, _warnings(upstreams, upstream))) if caller.is_admin else [],
     )
     return status, shown
+
+
+async def _offered(catalog: Catalog, upstream: Upstream) -> tuple[list[Target], dict[str, str]]:
+    """Its tools that /mcp has, and why it has not the others."""
+    every = catalog.upstreams.by_name.values()
+    rivals = [each for each in every if not upstream.prefix or each.prefix in (upstream.prefix, "")]
+    found = await asyncio.gather(*(rival.listing(TOOLS, GATEWAY, "known") for rival in rivals))
+    listings = {rival: cached.listing or EMPTY for rival, cached in zip(rivals, found, strict=True)}
+    entries, clashes = merge(rivals, list(listings.values()))
+    winners = {name: f"'{first}'" for (loser, name), first in clashes.items() if loser == upstream.name}
+    own = [entry for owner, entry in entries if owner is upstream]
+    winners |= {entry.name: "a built-in tool" for entry in own if catalog.builtins.has(entry.exposed)}
+    lost = {
+        name: f"{first} has the name, so it is only at /mcp/{upstream.name}"
+        for name, first in winners.items()
+    }
+    tools = [Target(TOOLS, upstream, entry.name, entry) for entry in own if entry.name not in lost]
+    return tools, listings.get(upstream, EMPTY).withheld | lost
 
 
 def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
@@ -110,7 +127,9 @@ def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
     return warnings
 
 
-def upstream_routes(upstreams: UpstreamRegistry, policy: CurrentPolicy, redactor: Redactor) -> list[Route]:
+def upstream_routes(catalog: Catalog, policy: CurrentPolicy, redactor: Redactor) -> list[Route]:
+    upstreams = catalog.upstreams
+
     async def list_upstreams(caller: Principal, query: PageQuery) -> Listed[UpstreamStatus]:
         """Each upstream's era, health and tools."""
         first = query.position()
@@ -120,8 +139,7 @@ def upstream_routes(upstreams: UpstreamRegistry, policy: CurrentPolicy, redactor
         if first and not rest:
             raise bad_cursor()
         items = [
-            (await survey(upstreams, policy, redactor, caller, upstream))[0]
-            for upstream in rest[: query.limit]
+            (await survey(catalog, policy, redactor, caller, upstream))[0] for upstream in rest[: query.limit]
         ]
         return listed(items, rest[query.limit].name if len(rest) > query.limit else None)
 
@@ -129,7 +147,7 @@ def upstream_routes(upstreams: UpstreamRegistry, policy: CurrentPolicy, redactor
         """One upstream, with its tools' descriptions."""
         if id not in upstreams.by_name:
             raise not_found("upstream")
-        status, tools = await survey(upstreams, policy, redactor, caller, upstreams.by_name[id])
+        status, tools = await survey(catalog, policy, redactor, caller, upstreams.by_name[id])
         return UpstreamDetail(**asdict(status), details=list(map(_summary, status.tools, tools)))
 
     return [Route("GET", "/v1/upstreams", list_upstreams), Route("GET", "/v1/upstreams/{id}", get_upstream)]

@@ -59,6 +59,9 @@ class UpstreamTools:
         found = self._upstreams.by_name.get(upstream)
         return UpstreamTool(found, tool.removeprefix(upstream + SEPARATOR)) if found else None
 
+    def named(self, tool: str) -> UpstreamTool | None:
+        return self.find(tool.partition(SEPARATOR)[0], tool)
+
     def destination_of(self, tool: str) -> str | None:
-        found = self.find(tool.partition(SEPARATOR)[0], tool)
+        found = self.named(tool)
         return found.destination if found else None

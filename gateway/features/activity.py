@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from gateway.activity.index import ActivityIndex
+from gateway.activity.listing import FindEvent, find_event
 from gateway.activity.recorder import Consequences, EventObserver, Recorder
 from gateway.activity.routes import activity_routes
 from gateway.catalog.builtin import BuiltinTool
@@ -14,6 +16,7 @@ from gateway.features.feature import Feature
 @dataclass(kw_only=True)
 class ActivityFeature(Feature):
     recorder: Recorder
+    find_event: FindEvent
 
 
 async def open_activity(
@@ -28,6 +31,7 @@ async def open_activity(
     return ActivityFeature(
         routes=activity_routes(store, index, clock),
         jobs=[index.follow_forever, core.housekeeping(lambda: index.trim(clock.now() - settings.retention))],
+        find_event=partial(find_event, store, index),
         recorder=Recorder(
             settings,
             core.journal,

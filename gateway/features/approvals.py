@@ -11,13 +11,14 @@ from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.proposals import Proposals
 from gateway.approvals.receipts import GUIDANCE
 from gateway.approvals.results import ResultStore
-from gateway.approvals.routes import approval_routes
+from gateway.approvals.routes import decision_routes, trust_routes
 from gateway.approvals.runner import Runner
 from gateway.approvals.service import Approvals
 from gateway.approvals.store import QUEUE, RUN_CHECK_SECONDS, DecisionStore, Observer
 from gateway.approvals.tools import approval_tools, decision_task
 from gateway.approvals.trust import TrustStore
-from gateway.approvals.upgrade import bind_destinations
+from gateway.approvals.trust_checks import TrustChecks
+from gateway.approvals.upgrade import complete_records
 from gateway.approvals.voiding import Voiding
 from gateway.approvals.voting import Voting
 from gateway.catalog.builtin import BuiltinTool, BuiltinTools
@@ -72,9 +73,9 @@ async def open_approvals(
         observers=[trust.observe, partial(event_if_abandoned, recorder), *observers],
         on_commit=recorder.committed,
     )
-    upstream_tools = UpstreamTools(upstreams.registry)
+    builtins, upstream_tools = BuiltinTools(tools), UpstreamTools(upstreams.registry)
     checks = ApprovalChecks(
-        BuiltinTools(tools), upstream_tools, upstreams.content, policy.current, auth.revocations, clock
+        builtins, upstream_tools, upstreams.content, policy.current, auth.revocations, clock
     )
     voiding = Voiding(decisions, checks.while_open)
     voting = Voting(decisions, voiding, Proposals(checks, execute, results, recorder), clock)
@@ -85,13 +86,17 @@ async def open_approvals(
     due = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
     core.stack.push_async_callback(due.close)
     pending = partial(decisions.records.count, index("pending_approval"))
+    upgrade = partial(complete_records, decisions, trust, auth.keys.identities, upstream_tools.destination_of)
     return ApprovalsFeature(
-        routes=approval_routes(decisions, voiding, voting, trust, policy.current),
+        routes=[
+            *decision_routes(decisions, voiding, voting, activity.find_event),
+            *trust_routes(trust, TrustChecks(trust, builtins, upstream_tools, policy.current, store), clock),
+        ],
         tools=approval_tools(approvals, decisions, policy.current),
         instructions=[lambda caller: GUIDANCE if policy.current.can_hold(caller) else None],
         gauges=[Gauge("mcp_gateway_pending_decisions", "Calls that wait for a person.", pending)],
         jobs=[
-            Sweeper(partial(bind_destinations, decisions, trust, upstream_tools.destination_of), clock).run,
+            Sweeper(upgrade, clock).run,
             # Two sweeps, so that a slow server delays no revocation. A reload changes credentials too.
             Sweeper(partial(voiding.sweep, "local"), clock, auth.authenticator.changes).run,
             Sweeper(partial(voiding.sweep, "tools"), clock, upstreams.changes.tools_changed).run,

@@ -43,7 +43,7 @@ class AuthFeature(Feature):
 async def open_auth(core: Core) -> AuthFeature:
     settings, clock = core.settings, core.clock
     keys = Keys(core.store, clock, core.background)
-    authenticator = Authenticator(keys, core.fingerprints, core.proxies, core.store, clock)
+    authenticator = Authenticator(keys, core.fingerprints, core.proxies, clock)
     core.stack.push_async_callback(authenticator.close)
     await authenticator.configure(settings.auth)
     revocations = Revocations(authenticator, keys, clock)

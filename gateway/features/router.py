@@ -7,6 +7,7 @@ from gateway.catalog.builtin import BuiltinTools
 from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
 from gateway.catalog.resources import ResourceRoutes
+from gateway.catalog.routes import upstream_routes
 from gateway.features.activity import ActivityFeature
 from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
@@ -68,6 +69,7 @@ async def open_router(
         upstreams.traced,
     )
     return RouterFeature(
+        routes=upstream_routes(catalog, policy.current, core.redactor),
         jobs=[auth.on_withdrawal(tasks.cancel_all)],
         router=router,
         tool_calls=tool_calls,

@@ -7,7 +7,6 @@ from functools import partial
 from gateway.catalog.apps import Apps
 from gateway.catalog.changes import Changes
 from gateway.catalog.resources import ResourceRoutes
-from gateway.catalog.routes import upstream_routes
 from gateway.catalog.visibility import Visibility
 from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
@@ -81,7 +80,6 @@ async def open_upstreams(
     resources = ResourceRoutes(registry, apps, store, clock)
     forwarder = Forwarder(content, RequestStates(core.sealer), tasks, resources)
     return UpstreamsFeature(
-        routes=upstream_routes(registry, policy.current, core.redactor),
         http_routes=[signing_keys_route(signer.jwks)],
         jobs=[auth.on_withdrawal(registry.cancel_suspended)],
         on_start=[registry.start],

@@ -7,21 +7,28 @@ from gateway.activity.recorder import Consequences, Recorder
 from gateway.api.routes import Api
 from gateway.approvals.store import Observer
 from gateway.base.sealing import Sealer
+from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.upstreams import UpstreamsFeature
 from gateway.outbound.addresses import resolve_name
+from gateway.store.due import DueJobs
 from gateway.store.secret import earlier_secret
+from gateway.store.sweeper import Sweeper
 from gateway.store.table import index
 from gateway.telemetry.metrics import Gauge
 from gateway.webhooks.actions import Actions
+from gateway.webhooks.backlog import Backlog
 from gateway.webhooks.dispatcher import Dispatcher
 from gateway.webhooks.events import call_triggers, decision_triggers
+from gateway.webhooks.handler_routes import handler_routes
 from gateway.webhooks.handlers import Handlers
-from gateway.webhooks.routes import handler_routes, trigger_routes
+from gateway.webhooks.replays import QUEUE, Replays
 from gateway.webhooks.sender import Sender
 from gateway.webhooks.tools import webhook_tools
+from gateway.webhooks.trigger_routes import trigger_routes
 from gateway.webhooks.triggers import Triggers
+from gateway.webhooks.upgrade import add_users
 
 
 @dataclass(kw_only=True)
@@ -33,24 +40,34 @@ class WebhooksFeature(Feature):
         return partial(decision_triggers, self.triggers, recorder)
 
 
-async def open_webhooks(core: Core, upstreams: UpstreamsFeature) -> WebhooksFeature:
+async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeature) -> WebhooksFeature:
     settings, store, clock = core.settings.webhooks, core.store, core.clock
     sealers = [Sealer(secret, clock) for secret in (core.secret, await earlier_secret(store)) if secret]
     handlers = Handlers(settings, sealers, store, core.relay, clock)
     await handlers.refresh()
     handlers.changed.connect(upstreams.changes.builtins_changed)
-    triggers = Triggers(handlers, core.settings.activity.retention, store, clock)
+    identities, retention = auth.keys.identities, core.settings.activity.retention
+    triggers = Triggers(handlers, retention, store, clock)
+    backlog = Backlog(settings.max_backlog, retention, store, clock)
+    replays = Replays(len(settings.retry_schedule), handlers, triggers, store, clock)
+    due_replays = DueJobs(store, QUEUE, replays.send_backlog, clock, lease=60, at_once=4)
+    core.stack.push_async_callback(due_replays.close)
     sender = Sender(settings, core.proxies, resolve_name, core.redactor, clock)
-    dispatcher = Dispatcher(settings, handlers, triggers, sender, core.settings.server.base_url, store, clock)
+    dispatcher = Dispatcher(
+        settings, handlers, triggers, backlog, sender, core.settings.server.base_url, store, clock
+    )
     core.stack.push_async_callback(dispatcher.close)
     routes = [
-        *handler_routes(handlers, settings.networks(), resolve_name),
-        *trigger_routes(triggers, handlers, clock),
+        *handler_routes(handlers, triggers, backlog, replays, identities, settings.networks(), resolve_name),
+        *trigger_routes(triggers, handlers, replays, clock),
     ]
     count = triggers.records.count
     return WebhooksFeature(
         routes=routes,
-        tools=[Actions(handlers, triggers, core.fingerprints).tool(), *webhook_tools(Api(routes), handlers)],
+        tools=[
+            Actions(handlers, triggers, identities, core.fingerprints).tool(),
+            *webhook_tools(Api(routes), handlers),
+        ],
         gauges=[
             Gauge(
                 "mcp_gateway_webhook_backlog",
@@ -59,8 +76,8 @@ async def open_webhooks(core: Core, upstreams: UpstreamsFeature) -> WebhooksFeat
             ),
             Gauge("mcp_gateway_webhook_dead_letters", "Dead triggers.", partial(count, index("dead"))),
         ],
-        jobs=[handlers.refresh_forever],
-        on_start=[dispatcher.start],
+        jobs=[handlers.refresh_forever, Sweeper(partial(add_users, triggers, identities, store), clock).run],
+        on_start=[dispatcher.start, due_replays.start],
         triggers=triggers,
         on_call=partial(call_triggers, triggers, handlers),
     )

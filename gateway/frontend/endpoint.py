@@ -103,7 +103,7 @@ class EndpointHandler:
             body: Message | list[Raw] = []
             with suppress(Rejection):
                 body = _parse(data)
-            await self._record(http, principal, len(data), body, _outcome(error))
+            await self._record(http, principal, len(data), body, error)
             if isinstance(error, Rejection):
                 return _rejected(error, body)
             raise
@@ -175,7 +175,12 @@ class EndpointHandler:
         return await self._post_modern(exchange, route)
 
     async def _record(
-        self, http: web.Request, principal: Principal, size: int, body: Message | list[Raw], outcome: Outcome
+        self,
+        http: web.Request,
+        principal: Principal,
+        size: int,
+        body: Message | list[Raw],
+        error: Rejection | RequestError | StoreError,
     ) -> None:
         """A `tools/call` gets its event even when it is refused here."""
         messages: list[Message] = [] if isinstance(body, list) else [body]
@@ -199,7 +204,7 @@ class EndpointHandler:
             for message in messages
             if isinstance(message, Request) and message.method == "tools/call"
         ]
-        await self._tool_calls.turned_away(calls, outcome)
+        await self._tool_calls.turned_away(calls, _outcome(error), error)
 
 
 async def _measure(exceeds: Callable[[bytes, int], bool], data: bytes, limit: int) -> bool:

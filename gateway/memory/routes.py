@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
+from gateway.api.search import Words, has_words
 from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
 from gateway.base.principal import Principal
@@ -32,6 +33,7 @@ class MemoryQuery(PageQuery):
     owner: str | None = None
     scope: Scope | None = None
     tag: str | None = None
+    q: Words = ""
 
 
 class Portable(Struct, forbid_unknown_fields=True):
@@ -77,13 +79,15 @@ async def page_of(
     elif query.owner is None:
         groups = [(None, query.scope)]
     indexes = [list_index(owner, scope, query.tag) for owner, scope in groups]
-    found, position = await memories.entries.records.newest(indexes, query.limit, query.position())
+    found, position = await memories.entries.records.newest(
+        indexes, query.limit, query.position(), lambda stored: has_words(query.q, [stored.entry.searchable])
+    )
     return listed([stored.entry for stored in found], position)
 
 
 def memory_routes(memories: Memories, clock: Clock) -> list[Route]:
     async def list_memories(caller: Principal, query: MemoryQuery) -> Listed[Memory]:
-        """The caller's memories and the shared ones. An admin sees all."""
+        """The caller's memories and the shared ones. An admin sees all. `q` looks in text and tags."""
         return await page_of(memories, caller, query, as_admin=caller.is_admin)
 
     async def get_memory(caller: Principal, id: str) -> Memory:

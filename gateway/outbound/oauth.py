@@ -9,7 +9,8 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from gateway.outbound.proxies import Proxies, proxy_fault
+from gateway.outbound.faults import connection_fault
+from gateway.outbound.proxies import Proxies
 from gateway.outbound.urls import as_written
 from gateway.settings.auth import OAuthClient
 from gateway.settings.section import is_protected
@@ -100,9 +101,7 @@ class ProviderClient:
         except aiohttp.ClientConnectorCertificateError as error:
             raise ProviderError("has a TLS certificate that is not trusted") from error
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise ProviderError(
-                f"cannot be reached ({proxy_fault(error) or type(error).__name__})"
-            ) from error
+            raise ProviderError(f"cannot be reached ({_cause(error)})") from error
         try:
             if response.status == 200:
                 return msgspec.json.decode(body, type=kind, strict=False)
@@ -111,3 +110,9 @@ class ProviderClient:
             code = "not in the expected form" if response.status == 200 else ""
         said = f", {code}" if code and len(code) < 40 and code.isprintable() else ""
         raise ProviderError(f"answered HTTP {response.status}{said}", response.status)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"no answer within {WAIT_SECONDS} s"
+    return connection_fault(error)

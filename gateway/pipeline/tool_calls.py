@@ -2,7 +2,8 @@
 
 from gateway.activity.events import Outcome
 from gateway.activity.journal import MAX_GROUP_BYTES
-from gateway.activity.recorder import CallRecord, Recorder, outcome_of
+from gateway.activity.outcomes import failure_of, outcome_of
+from gateway.activity.recorder import CallRecord, Recorder
 from gateway.base.errors import RequestError
 from gateway.catalog.builtin import error_result
 from gateway.catalog.lists import Catalog
@@ -44,24 +45,30 @@ class ToolCalls:
             result = await self._pipeline.run(await self._resolve(request, record))
             outcome = outcome_of(result)
         except Refusal as refusal:
-            result, outcome = refusal_result(refusal), outcome_of(refusal)
+            result, outcome, record.failure = (
+                refusal_result(refusal),
+                outcome_of(refusal),
+                failure_of(refusal),
+            )
         except RequestError as error:
-            result, outcome = error_result(error), "tool_error"
+            result, outcome, record.failure = error_result(error), "tool_error", failure_of(error)
         except BaseException as error:
-            if not record.recorded:
+            if record.event is None:
+                record.failure = failure_of(error)
                 stored = self._recorder.record(record, outcome_of(error))
                 # A cancelled call has nobody left to answer, but a large one must keep its share of memory.
                 if isinstance(error, Exception) or request.size > MAX_GROUP_BYTES:
                     await stored
             raise
-        if not record.recorded:
+        if record.event is None:
             await self._recorder.record(record, outcome, result)
         return result
 
-    async def turned_away(self, requests: list[Call], outcome: Outcome) -> None:
+    async def turned_away(self, requests: list[Call], outcome: Outcome, error: Exception) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
         recorded = filter(self._recorder.keeps_up_with, requests)
-        for stored in [self._recorder.record(CallRecord(request), outcome) for request in recorded]:
+        records = (CallRecord(request, failure=failure_of(error)) for request in recorded)
+        for stored in [self._recorder.record(record, outcome) for record in records]:
             await stored
 
     async def _resolve(self, request: Call, record: CallRecord) -> ToolCall:

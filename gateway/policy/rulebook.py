@@ -90,6 +90,18 @@ class Rulebook:
                     return True
         return False
 
+    def hides_from_all(self, subject: Subject) -> str | None:
+        """What sees to it, if nobody can use it, whoever they are and whatever the arguments."""
+        facts = {name: value for name, value in subject.facts(ANONYMOUS).items() if name != "principal"}
+        for rule in self.rules:
+            if covers(getattr(rule, subject.category), subject, rule.effect):
+                outcome = compiled(rule.when).evaluate(facts) if rule.when else True
+                if rule.effect != "deny" and outcome is not False:
+                    return None
+                if outcome is True:
+                    return f"the rule '{rule.name}' denies it to everyone"
+        return "no rule allows it, and policy.default is deny" if self.default == "deny" else None
+
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Each rule with a condition that may not mean what it seems to, and the remedy."""
         for rule in self.rules:

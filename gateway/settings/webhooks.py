@@ -56,6 +56,12 @@ class Webhooks(Section, frozen=True, kw_only=True):
     ] = tuple(map(Duration, (1, 5, 30, 120, 600, 3600, 21600, 86400)))
     timeout: Annotated[Duration, about("How long a handler has to answer.")] = Duration(30)
     concurrency: Annotated[int, about("Deliveries at once, per handler and process.", ge=1, le=256)] = 16
+    max_backlog: Annotated[
+        int,
+        about(
+            "Events kept as dead letters for a handler while it is disabled; at most 64 MiB of them.", ge=0
+        ),
+    ] = 10_000
     allow_networks: Annotated[
         tuple[str, ...], about("CIDRs exempt from the rule of public HTTPS, such as `10.0.0.0/8`.")
     ] = ()

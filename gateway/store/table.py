@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 SLICE = 200
 MAX_PAGE_BYTES = 16 << 20
+MAX_EXAMINED = 10_000  # records, for one page
 
 
 class Table(Generic[T]):
@@ -24,22 +25,30 @@ class Table(Generic[T]):
         record = await self._store.get(self.name, key) if key.isprintable() else None
         return (self._decode(record.value), record.version) if record else (None, ABSENT)
 
+    async def get_many(self, keys: Sequence[str]) -> list[T]:
+        """The values of those that exist."""
+        found, rest = list[T](), [key for key in keys if key.isprintable()]
+        while rest:
+            records = await self._store.get_many(self.name, rest[:SLICE])
+            found += [self._decode(record.value) for record in records if record]
+            del rest[: len(records)]
+        return found
+
     async def newest(
         self,
         indexes: str | Sequence[str],
         limit: int,
         after: str | None = None,
-        keep: Callable[[T], bool] = lambda _: True,
+        keep: Callable[[T], bool] | None = None,
     ) -> tuple[list[T], str | None]:
-        """A page of the records in any of the indexes, and where the next starts. It is short only if
-        values are large. `keep` is for what no index can tell, and should pass over few."""
+        """A page of the records in any of the indexes, and where the next starts. `keep` is for what
+        no index can tell. The page is short, even empty, if values are large or `keep` passes over many."""
         found: list[T] = []
-        size, unfinished = 0, [indexes] if isinstance(indexes, str) else list(indexes)
+        unfinished = [indexes] if isinstance(indexes, str) else list(indexes)
+        size, count, at_once = 0, 0, min(limit, SLICE)
         while unfinished:
             pages = {
-                name: await self._store.scan(
-                    self.name, name, limit=min(limit, SLICE), after=after, descending=True
-                )
+                name: await self._store.scan(self.name, name, limit=at_once, after=after, descending=True)
                 for name in unfinished
             }
             values = {
@@ -50,10 +59,13 @@ class Table(Generic[T]):
             # Only this far back has every index been read.
             reached = max((page.cursor for page in pages.values() if page.cursor), default="")
             for after in sorted((position for position in values if position >= reached), reverse=True):
-                if keep(value := self._decode(values[after])):
+                value = self._decode(values[after])
+                if keep is None or keep(value):
                     found.append(value)
-                    if len(found) == limit or (size := size + len(values[after])) >= MAX_PAGE_BYTES:
-                        return found, after if reached or after != min(values) else None
+                size, count = size + len(values[after]), count + 1
+                if len(found) == limit or size >= MAX_PAGE_BYTES or count == MAX_EXAMINED:
+                    return found, after if reached or after != min(values) else None
+            at_once = SLICE if keep else at_once
             if not reached:
                 break
             unfinished = [

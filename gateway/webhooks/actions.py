@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.activity.recorder import CallRecord
-from gateway.base.errors import InvalidRequest, NotFound
+from gateway.auth.identities import Identities
+from gateway.base.errors import InvalidRequest, NotFound, WrongState
 from gateway.base.principal import Principal
 from gateway.base.sealing import Fingerprints
 from gateway.catalog.builtin import ActionRoute, BuiltinTool, Uncommitted
@@ -15,10 +16,11 @@ from gateway.protocol.errors import quoted
 from gateway.protocol.fields import read
 from gateway.protocol.tools import Hints
 from gateway.webhooks.handlers import Handler, Handlers
-from gateway.webhooks.triggers import Triggers
+from gateway.webhooks.triggers import Triggers, users_of
 
 MAX_PAYLOAD_BYTES = 1 << 20
 MAX_NAMED_ACTIONS = 50
+_WAITS = "Its handler is disabled. It is carried out only if someone enables that and replays it."
 
 
 class Proposal(Struct, forbid_unknown_fields=True):
@@ -33,12 +35,16 @@ class Proposed(Struct):
     id: str
     action: str | None
     status: str
+    note: str | None = None
 
 
 class Actions:
-    def __init__(self, handlers: Handlers, triggers: Triggers, fingerprints: Fingerprints) -> None:
+    def __init__(
+        self, handlers: Handlers, triggers: Triggers, identities: Identities, fingerprints: Fingerprints
+    ) -> None:
         self._handlers = handlers
         self._triggers = triggers
+        self._identities = identities
         self._fingerprints = fingerprints
 
     def tool(self) -> BuiltinTool:
@@ -46,7 +52,8 @@ class Actions:
             "action__propose",
             self._propose,
             Hints(),
-            admits=lambda caller: bool(self._handlers.serving(caller.principal)),
+            admits=lambda caller: bool(self._handlers.serving(caller.principal, self._handlers.entries)),
+            listed=lambda caller: bool(self._handlers.serving(caller.principal)),
             addendum=lambda caller: self._on_offer(caller.principal),
             proposes=self._vet,
         )
@@ -65,8 +72,10 @@ class Actions:
             principal=call.caller.principal.id,
             decision_id=record.decision_id,
             trust_id=record.trust_id,
+            users=await users_of(self._identities, [handler.owner, call.caller.principal.id]),
         )
-        return Uncommitted(Proposed(trigger.id, trigger.id, trigger.action, trigger.status), writes)
+        record.trigger_id, note = trigger.id, _WAITS if handler.disabled_at else None
+        return Uncommitted(Proposed(trigger.id, trigger.id, trigger.action, trigger.status, note), writes)
 
     async def _vet(self, call: Call, proposal: Proposal) -> ActionRoute:
         handler = await self._handler_for(call, proposal)
@@ -79,12 +88,15 @@ class Actions:
         if read(proposal.payload, dict[str, Any]) is None:
             raise InvalidRequest("The payload must be an object, with no number out of range")
         await self._handlers.refresh()
-        if (handler := self._handlers.serving(call.caller.principal).get(proposal.action)) is None:
-            message = (
-                f"No handler carries out {quoted(proposal.action)}. {self._on_offer(call.caller.principal)}"
+        caller, action = call.caller.principal, proposal.action
+        # One that was held before its handler was disabled names that handler, and joins its backlog.
+        if handler := self._handlers.serving(caller, [call.destination]).get(action):
+            return handler
+        if action in self._handlers.serving(caller, self._handlers.entries):
+            raise WrongState(
+                "handler_unavailable", f"The handler of {quoted(action)} is disabled; tell the user"
             )
-            raise NotFound(message)
-        return handler
+        raise NotFound(f"No handler carries out {quoted(action)}. {self._on_offer(caller)}")
 
     def _on_offer(self, caller: Principal) -> str:
         return f"Actions: {', '.join(sorted(self._handlers.serving(caller))[:MAX_NAMED_ACTIONS])}."

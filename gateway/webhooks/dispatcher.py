@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -11,10 +12,11 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.protocol.fields import encode
 from gateway.settings.webhooks import Webhooks
-from gateway.store.contract import Store, Unschedule
+from gateway.store.contract import Conflict, Delete, Store, Unschedule
 from gateway.store.due import DueJobs
+from gateway.webhooks.backlog import Backlog
 from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
-from gateway.webhooks.handlers import SWEEPS, HandlerRecord, Handlers
+from gateway.webhooks.handlers import SWEEPS, Handler, HandlerRecord, Handlers
 from gateway.webhooks.sender import Attempt, Sender
 from gateway.webhooks.slack import slack_message
 from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, index_of, queue_of
@@ -35,6 +37,7 @@ class Dispatcher:
         settings: Webhooks,
         handlers: Handlers,
         triggers: Triggers,
+        backlog: Backlog,
         sender: Sender,
         base_url: str,
         store: Store,
@@ -43,6 +46,7 @@ class Dispatcher:
         self._settings = settings
         self._handlers = handlers
         self._triggers = triggers
+        self._backlog = backlog
         self._sender = sender
         self._base_url = base_url
         self._store = store
@@ -79,15 +83,17 @@ class Dispatcher:
             jobs.start()
 
     async def _serve(self, handler_id: str, trigger_id: str) -> None:
-        trigger, _ = await self._triggers.records.get(trigger_id)
+        trigger, version = await self._triggers.records.get(trigger_id)
         if trigger is None:
             await self._store.commit([Unschedule(queue_of(handler_id), trigger_id)])
             return
-        entry = self._handlers.entries.get(handler_id)
+        if (entry := self._handlers.entries.get(handler_id)) and entry.handler.disabled_at:
+            await self._handlers.refresh()  # another process may have just enabled it, and replayed this
+            entry = self._handlers.entries.get(handler_id)
         if entry is None or trigger.due_at is None or trigger.due_at > self._clock.moment(0.001):
             await self._triggers.change(trigger_id, lambda now: (now, ()))  # puts its job right
         elif entry.handler.disabled_at:
-            await self._dead_letter(trigger, _DISABLED)
+            await self._set_aside(entry.handler, trigger, version)
         elif trigger.failures >= len(self._settings.retry_schedule):
             await self._dead_letter(trigger, f"All {trigger.failures} attempts failed")
         else:
@@ -132,6 +138,21 @@ class Dispatcher:
         due = self._clock.moment(wait + random.uniform(0, min(wait / 2, MAX_JITTER_SECONDS)))
         return replace(trigger, failures=trigger.failures + 1, due_at=due), ()
 
+    async def _set_aside(self, handler: Handler, trigger: Trigger, version: str) -> None:
+        """An event from after its handler was disabled goes quietly, since one may come with every call."""
+        assert handler.disabled_at is not None
+        if trigger.type == "action" or trigger.created_at < handler.disabled_at:
+            await self._dead_letter(trigger, _DISABLED)
+        elif await self._backlog.admit(handler, len(trigger.data)):
+            killed = partial(self._triggers.killed, note=_DISABLED, announce=False)
+            await self._triggers.change(
+                trigger.id, lambda now: killed(now) if now.status == "pending" else None
+            )
+        else:
+            with suppress(Conflict):
+                dropped = Delete(self._triggers.records.name, trigger.id, version)
+                await self._store.commit([dropped, Unschedule(queue_of(handler.id), trigger.id)])
+
     async def _dead_letter(self, trigger: Trigger, note: str) -> None:
         await self._triggers.change(
             trigger.id, lambda now: self._triggers.killed(now, note) if now.status == "pending" else None
@@ -143,5 +164,8 @@ class Dispatcher:
         entry = self._handlers.entries.get(handler_id := sweep.split()[0])
         if entry is None or entry.handler.disabled_at:
             async for trigger in self._triggers.records.every(index_of("pending", None, handler_id)):
-                await self._dead_letter(trigger, _DISABLED if entry else "Its handler was removed")
+                if entry is None:
+                    await self._dead_letter(trigger, "Its handler was removed")
+                elif trigger.attempts:  # the others are due, and so go into the backlog by themselves
+                    await self._dead_letter(trigger, _DISABLED)
         await self._store.commit([Unschedule(SWEEPS, sweep)])

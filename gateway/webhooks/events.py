@@ -39,7 +39,7 @@ async def decision_triggers(
     return triggers.announcing(
         "decision.created" if before is None else "decision.resolved",
         lambda: replace(held, arguments=raw(recorder.redacted(held.tool, held.arguments))),
-        held.is_visible_to,
+        held.is_announced_to,
         principal=held.principal,
         decision_id=held.id,
     )

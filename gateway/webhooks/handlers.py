@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from yarl import URL
 
 from gateway.base.clock import Clock
-from gateway.base.errors import WrongState, not_found
+from gateway.base.errors import Forbidden, WrongState, not_found
 from gateway.base.principal import Principal
 from gateway.base.sealing import Sealer
 from gateway.base.signals import Signal
@@ -58,9 +58,16 @@ class HandlerRecord(Struct, frozen=True):
     viewer: Principal  # its owner as of registration. It is sent only what this principal may see.
     sealed: tuple[str, ...] = ()  # its secret, and the previous one, which expires by itself
 
-    def belongs_to(self, caller: Principal) -> bool:
-        """Roles belong to a credential: an admin's handler is not open to that admin's roleless keys."""
-        return caller.is_admin or (caller.id == self.handler.owner and not self.handler.serves_all)
+    def objection_to(self, caller: Principal) -> str | None:
+        """Why a caller may not manage it. Roles belong to a credential, so an admin's handler is not open to
+        that admin's roleless keys."""
+        if caller.is_admin:
+            return None
+        if self.handler.serves_all:
+            return "Only an admin can change a handler that serves everyone"
+        return (
+            None if caller.id == self.handler.owner else "Only its owner or an admin can change this handler"
+        )
 
 
 class Handlers:
@@ -89,12 +96,15 @@ class Handlers:
             or (self._register == "users" and caller.kind == "user")
         )
 
-    def serving(self, caller: Principal) -> dict[str, Handler]:
-        """By action. An admin's handler wins, then the caller's own, then its owner's."""
-        active = [entry.handler for entry in self.entries.values() if not entry.handler.disabled_at]
-        ranked = [handler for handler in active if caller.owner and handler.owner == caller.owner]
-        ranked += [handler for handler in active if handler.owner == caller.id]
-        ranked += [handler for handler in reversed(active) if handler.serves_all]
+    def serving(self, caller: Principal, even: Container[str | None] = ()) -> dict[str, Handler]:
+        """By action. An admin's handler wins, then the caller's own, then its owner's.
+        A disabled one counts only if its id is in `even`, and then gives way to its replacement."""
+        handlers = [entry.handler for entry in self.entries.values()]
+        usable = [handler for handler in reversed(handlers) if handler.disabled_at and handler.id in even]
+        usable += [handler for handler in reversed(handlers) if not handler.disabled_at]
+        ranked = [handler for handler in usable if caller.owner and handler.owner == caller.owner]
+        ranked += [handler for handler in usable if handler.owner == caller.id]
+        ranked += [handler for handler in usable if handler.serves_all]
         return {action: handler for handler in ranked for action in handler.actions}
 
     def destination(self, entry: HandlerRecord) -> tuple[str, list[str] | None]:
@@ -162,18 +172,22 @@ class Handlers:
         await self._change(disable)
         log.warning("handler disabled: it answered 410", handler=handler_id)
 
-    async def enable(self, caller: Principal, handler_id: str) -> Handler:
+    async def enable(self, caller: Principal, handler_id: str, along: Sequence[Write]) -> HandlerRecord:
         def enable() -> list[Write]:
             entry = self.owned(caller, handler_id)
             self._require_free(entry.handler)
-            return [self._put(replace(entry, handler=replace(entry.handler, disabled_at=None)))]
+            return [self._put(replace(entry, handler=replace(entry.handler, disabled_at=None))), *along]
 
         await self._change(enable)
-        return self.owned(caller, handler_id).handler
+        log.info("handler enabled", handler=handler_id, by=caller.id)
+        return self.owned(caller, handler_id)
 
     def owned(self, caller: Principal, handler_id: str) -> HandlerRecord:
-        if (entry := self.entries.get(handler_id)) is None or not entry.belongs_to(caller):
+        if (entry := self.entries.get(handler_id)) is None:
             raise not_found("handler")
+        if objection := entry.objection_to(caller):
+            is_seen = caller.id in (entry.handler.owner, entry.viewer.owner)
+            raise Forbidden(objection) if is_seen else not_found("handler")
         return entry
 
     async def refresh(self) -> None:
@@ -187,7 +201,7 @@ class Handlers:
             self.entries |= {name: entry for name, entry in stored.items() if not entry.handler.declared}
             self._version, self.subscribers = version, {}
             for entry in self.entries.values():
-                for event in () if entry.handler.disabled_at else entry.handler.events:
+                for event in entry.handler.events:
                     self.subscribers.setdefault(event, []).append(entry)
         self.changed.send()
 
@@ -244,10 +258,15 @@ class Handlers:
         )
 
 
+def without_path(url: str) -> str:
+    """Which may be a secret."""
+    return f"{URL(url).origin()}/…"
+
+
 def _as_entry(declared: DeclaredHandler, stored: HandlerRecord | None) -> HandlerRecord:
     handler = Handler(
         id=declared.id,
-        url=f"{URL(declared.url).origin()}/…",  # the rest may be a secret
+        url=without_path(declared.url),
         actions=declared.actions,
         events=declared.events,
         owner=declared.owner,

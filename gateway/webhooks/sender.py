@@ -14,13 +14,13 @@ from gateway import __version__
 from gateway.base.clock import Clock
 from gateway.base.redaction import Redactor
 from gateway.outbound.addresses import (
-    ForbiddenDestination,
     Networks,
     Resolve,
     allowed_addresses,
     check_address,
 )
-from gateway.outbound.proxies import Proxies, proxy_fault
+from gateway.outbound.faults import connection_fault
+from gateway.outbound.proxies import Proxies
 from gateway.outbound.retry_after import retry_after
 from gateway.outbound.tls import trusting
 from gateway.outbound.urls import as_written
@@ -81,7 +81,7 @@ class Sender:
         except TimeoutError:
             error = None if status else f"no answer within {self._timeout:g} s"
         except (aiohttp.ClientError, OSError, ValueError) as failure:
-            error = _cause(failure)
+            error = connection_fault(failure)
         duration = round((time.perf_counter() - started) * 1000, 1)
         return Attempt(moment, duration, status, response, error, wait or UNSET)
 
@@ -131,17 +131,3 @@ def _guarded_socket(https: bool, allowed: Networks, target: aiohttp.AddrInfoType
     family, kind, protocol, _, address = target
     check_address(str(address[0]), https, allowed)
     return socket.socket(family, kind, protocol)
-
-
-def _cause(failure: Exception) -> str:
-    """Never the library's text, which may quote the URL."""
-    if isinstance(failure, aiohttp.ClientConnectorCertificateError):
-        return "its TLS certificate is not trusted"
-    if fault := proxy_fault(failure):
-        return fault
-    if isinstance(failure, aiohttp.ClientConnectorDNSError | socket.gaierror):
-        return "its name does not resolve"
-    if isinstance(failure, aiohttp.ClientConnectorError | ForbiddenDestination):
-        forbidden = str(ForbiddenDestination().strerror)
-        return f"its address {forbidden}" if forbidden in str(failure) else "cannot connect"
-    return "the connection broke, or the answer was not HTTP"

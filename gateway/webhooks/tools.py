@@ -13,8 +13,9 @@ from gateway.base.errors import InvalidRequest
 from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool, structured_result
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.tools import Hints
+from gateway.webhooks.handler_routes import NewHandler
 from gateway.webhooks.handlers import Handlers
-from gateway.webhooks.routes import Completion, DeadSince, NewHandler
+from gateway.webhooks.trigger_routes import Completion, DeadSince
 from gateway.webhooks.triggers import NULL, Status
 
 
@@ -78,7 +79,7 @@ def webhook_tools(api: Api, handlers: Handlers) -> list[BuiltinTool]:
         )
 
     async def replay(call: Call, again: Again, _: CallRecord) -> Result:
-        """Deliver a dead trigger again, or all that died since a time."""
+        """Deliver a dead or pending trigger now, or all that died since a time."""
         if (again.trigger_id is None) == (again.since is None):
             raise InvalidRequest("Give either trigger_id or since")
         if again.since is not None:

@@ -1,14 +1,16 @@
 """Triggers in the store: one for each thing that one handler is to be told."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
+from gateway.auth.identities import Identities
 from gateway.base.clock import Clock
+from gateway.base.errors import WrongState
 from gateway.base.principal import Principal
 from gateway.protocol.fields import encode, raw
 from gateway.settings.webhooks import EventName
@@ -25,7 +27,7 @@ FOLLOWS: dict[Status, tuple[Status, ...]] = {
     "completed": ("pending", "delivered"),
     "reversed": ("pending", "delivered", "completed"),
     "dead": ("pending",),
-    "pending": ("dead",),
+    "pending": ("dead", "pending"),
 }
 MAX_KEPT_ATTEMPTS = 50
 NULL = Raw(b"null")
@@ -59,14 +61,25 @@ class Trigger(Struct, frozen=True, kw_only=True):
     result: Raw = field(default_factory=lambda: NULL)  # a Raw default has no JSON Schema
     reversal: Reversal | None = None
     callbacks: dict[str, str] = {}  # each one accepted: a digest of its Idempotency-Key, and one of its body
+    users: tuple[str, ...] = ()  # who own the agents among its parties, and so see it too
 
     def viewers(self) -> set[str]:
+        return {*self.parties(), *self.users}
+
+    def parties(self) -> set[str]:
         if self.admins_only:
             return set()
         return {name for name in (self.handler_owner, self.action and self.principal) if name}
 
 
 Revised = tuple[Trigger, Sequence[Write]]
+
+
+def require_step(trigger: Trigger, status: Status) -> None:
+    if trigger.status not in FOLLOWS[status]:
+        raise WrongState(
+            "wrong_status", f"The trigger is {trigger.status}, and not {' or '.join(FOLLOWS[status])}"
+        )
 
 
 def queue_of(handler_id: str) -> str:
@@ -79,6 +92,20 @@ def index_of(status: Status | None, viewer: str | None, handler_id: str | None) 
     if handler_id is None:
         return index(status, viewer and f"principal {viewer}")
     return index(status, f"handler {handler_id} for {viewer}" if viewer else f"handler {handler_id}")
+
+
+def indexes_of(trigger: Trigger) -> dict[str, str]:
+    names = [
+        index_of(status, viewer, handler_id)
+        for status in (None, trigger.status)
+        for viewer in (None, *trigger.viewers())
+        for handler_id in (None, trigger.handler_id)
+    ]
+    return dict.fromkeys(names, time_rank(trigger.created_at.timestamp()))
+
+
+async def users_of(identities: Identities, parties: Collection[str | None]) -> tuple[str, ...]:
+    return tuple(sorted({known.owner for known in (await identities.among(parties)).values() if known.owner}))
 
 
 class Triggers:
@@ -109,9 +136,12 @@ class Triggers:
     def announcing(
         self, event: EventName, data: Callable[[], Any], may_see: Callable[[Principal], bool], **about: Any
     ) -> list[Write]:
-        told = [entry.handler for entry in self._handlers.subscribers.get(event, ()) if may_see(entry.viewer)]
-        encoded = raw(data()) if told else NULL
-        return [write for handler in told for write in self.new(handler, event, encoded, **about)[1]]
+        told = [entry for entry in self._handlers.subscribers.get(event, ()) if may_see(entry.viewer)]
+        encoded, writes = raw(data()) if told else NULL, []
+        for entry in told:
+            users = (entry.viewer.owner,) if entry.viewer.owner else ()
+            writes += self.new(entry.handler, event, encoded, users=users, **about)[1]
+        return writes
 
     @retry_on_conflict
     async def change(self, trigger_id: str, revise: Callable[[Trigger], Revised | None]) -> Trigger | None:
@@ -122,27 +152,21 @@ class Triggers:
         await self._store.commit([*self._writes(revised[0], version), *revised[1]])
         return revised[0]
 
-    def killed(self, trigger: Trigger, note: str) -> Revised:
+    def killed(self, trigger: Trigger, note: str, *, announce: bool = True) -> Revised:
         dead = replace(trigger, status="dead", due_at=None, dead_at=self._clock.moment(), note=note)
-        if trigger.type == "trigger.dead":
+        if trigger.type == "trigger.dead" or not announce:
             return dead, ()
         shown = ("id", "type", "action", "handler_id", "principal", "created_at", "note")
         return dead, self.announcing(
             "trigger.dead",
             lambda: {"trigger_id": dead.id, **{name: getattr(dead, name) for name in shown}},
-            lambda viewer: viewer.is_admin or viewer.id in dead.viewers(),
+            lambda viewer: viewer.is_admin or viewer.id in dead.parties(),
             principal=dead.principal,
             decision_id=dead.decision_id,
         )
 
     def _writes(self, trigger: Trigger, version: str | None) -> list[Write]:
-        names = [
-            index_of(status, viewer, handler_id)
-            for status in (None, trigger.status)
-            for viewer in (None, *trigger.viewers())
-            for handler_id in (None, trigger.handler_id)
-        ]
-        indexes = dict.fromkeys(names, time_rank(trigger.created_at.timestamp()))
+        indexes = indexes_of(trigger)
         queue = queue_of(trigger.handler_id)
         if trigger.due_at is None:
             expires = self._clock.now() + self._retention

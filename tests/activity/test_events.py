@@ -90,6 +90,10 @@ async def test_an_event_says_who_did_what_and_not_with_which_client(serve, up):
         "response_bytes": len('{"content":[{"type": "text", "text": "fine"}]}'),
         "trace_id": "ab" * 16,
         "arguments": {"a": 1},
+        **dict.fromkeys(("code", "error", "held_at")),
+        "guards": [],
+        "shadow": [],
+        "follow_up": False,
     }
 
 

@@ -144,7 +144,7 @@ async def test_who_may_see_and_decide(serve_with_approval):
     seen = [
         len((await gateway.get("/v1/decisions", token))["items"]) for token in (ADMIN, FAY, BOB, GUS, ALICE)
     ]
-    assert seen == [2, 2, 1, 0, 0] and (await gateway.rest("GET", f"/v1/decisions/{held}", GUS))[0] == 404
+    assert seen == [2, 2, 1, 0, 1] and (await gateway.rest("GET", f"/v1/decisions/{held}", GUS))[0] == 404
     assert [await gateway.decide(held) for _ in range(2)] == [200, 409]
     assert await gateway.status(held) == "pending_approval"
     await gateway.decide(held, token=hal)

@@ -307,6 +307,8 @@ async def upgraded(serve_with_approval, puppet, clock, store_url):
                 record["requester"]["fingerprint"],
                 record["trust"]["destination"],
             )
+        else:
+            del record["last"], record["owner"]
         await store.commit([Put(write.table, write.key, json.dumps(record).encode(), indexes=write.indexes)])
     await store.close()
     return await serve_with_approval(gateway.server, earn_trust={"after": 1}), *decisions

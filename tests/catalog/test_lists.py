@@ -123,7 +123,8 @@ async def test_on_a_clash_the_first_upstream_wins_and_the_operator_is_told(serve
     assert await client.tool_names() == ["a.b", "c"]
     await client.call("a.b")
     assert (len(first.seen("tools/call")), len(second.seen("tools/call"))) == (1, 0)
-    assert (await gateway.upstream("two"))["withheld"] == [{"name": "a.b", "reason": "'one' has the name"}]
+    reason = "'one' has the name, so it is only at /mcp/two"
+    assert (await gateway.upstream("two"))["withheld"] == [{"name": "a.b", "reason": reason}]
 
 
 @pytest.mark.parametrize("era", ERAS)

@@ -51,7 +51,7 @@ async def test_an_action_has_one_handler_and_an_admins_wins(serve_with_webhooks,
     assert [item["id"] for item in listed] == [own["id"]] and "whsec" not in str(listed)
     assert [
         len((await gateway.get("/v1/triggers", token))["items"]) for token in (ADMIN, BOB, ALICE, FAY)
-    ] == [2, 2, 1, 0]
+    ] == [2, 2, 2, 0]
 
 
 async def test_an_approved_proposal_is_delivered_without_its_requester(serve_with_webhooks, receiver):

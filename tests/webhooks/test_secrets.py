@@ -15,8 +15,8 @@ async def test_an_admins_roleless_key_can_call_back_and_no_more(serve_with_webho
     await gateway.wire("modern", ALICE).call("action__pending")
     place = f"/v1/triggers/{(await receiver.nth(1)).json['trigger_id']}"
     assert (await gateway.get("/v1/triggers", key["key"]))["items"] == []
-    for method, path in (("GET", place), ("POST", f"/v1/handlers/{handler['id']}/rotate")):
-        assert (await gateway.rest(method, path, key["key"]))[0] == 404
+    assert (await gateway.rest("GET", place, key["key"]))[0] == 404
+    assert (await gateway.rest("POST", f"/v1/handlers/{handler['id']}/rotate", key["key"]))[0] == 403
     assert (await gateway.rest("POST", f"{place}/complete", key["key"], {"Idempotency-Key": "a"}))[0] == 200
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from gateway.auth.grant import BadCredential, Grant
+from gateway.auth.identities import Identities
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
@@ -14,7 +15,6 @@ from gateway.base.sealing import Fingerprints
 from gateway.base.signals import Signal
 from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Issuer
-from gateway.store.contract import Store
 
 if TYPE_CHECKING:
     from gateway.auth.issuers import Issuers
@@ -27,7 +27,12 @@ class IssuedTokenVerifier:
     is_stored = False
 
     def __init__(
-        self, fingerprints: Fingerprints, changes: Signal[[]], proxies: Proxies, store: Store, clock: Clock
+        self,
+        fingerprints: Fingerprints,
+        changes: Signal[[]],
+        proxies: Proxies,
+        identities: Identities,
+        clock: Clock,
     ) -> None:
         self.issuers: Issuers | None = None
         self._settings: Sequence[Issuer] = ()
@@ -35,7 +40,7 @@ class IssuedTokenVerifier:
         self._fingerprints = fingerprints
         self._changes = changes
         self._proxies = proxies
-        self._store = store
+        self._identities = identities
         self._clock = clock
         self._background = Background()
 
@@ -45,7 +50,7 @@ class IssuedTokenVerifier:
             return
         from gateway.auth.issuers import Issuers  # its library takes a while to import
 
-        issuers = Issuers(settings, self._proxies, self._store, self._clock, self._changes.send)
+        issuers = Issuers(settings, self._proxies, self._identities, self._clock, self._changes.send)
         replaced, self.issuers = self.issuers, issuers
         self._settings = settings
         self._by_name = {each.name: self._fingerprints.of(each.issuer) for each in settings}

@@ -112,9 +112,7 @@ class Check:
 
     async def _report(self, gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
         name = upstream.name
-        status, _ = await survey(
-            gateway.catalog.upstreams, gateway.policy, self._redactor, _OPERATOR, upstream
-        )
+        status, _ = await survey(gateway.catalog, gateway.policy, self._redactor, _OPERATOR, upstream)
         if status.health == "down":
             self.faults.append(f"{name}: {status.last_error}")
         elif status.health == "connecting":
@@ -122,7 +120,10 @@ class Check:
         self.warnings += [f"{name}: {warning}" for warning in status.warnings]
         self.warnings += [f"{name}: {tool.name} is withheld: {tool.reason}" for tool in status.withheld]
         shown = {"name": name, "health": status.health, "era": status.era, "transport": status.transport}
-        return shown | {"tools": len(status.tools), "held": held_tools(gateway, upstream)}
+        return shown | {
+            "tools": len(status.tools) + len(status.hidden),
+            "held": held_tools(gateway, upstream),
+        }
 
     async def _try_list(self, upstream: Upstream, kind: ListKind) -> None:
         if kind.feature in upstream.offer(GATEWAY).features:

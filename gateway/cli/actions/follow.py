@@ -16,7 +16,7 @@ from gateway.store.contract import StoreError
 POLL_SECONDS = 0.5
 MAX_AT_ONCE = 100_000
 _ROUTE = "GET /v1/activity"
-_WIDTHS = (20, 16, 32, 16, 11, 0)
+_WIDTHS = (20, 16, 32, 16, 11, 16, 20, 0)
 
 
 def run_follow(

@@ -4,13 +4,12 @@ from typing import Annotated
 
 import typer
 
-from gateway.activity.events import Outcome
 from gateway.cli.access import GatewayAccess
 from gateway.cli.commands.options import Json, Key, Limit, MaybeConfig, Url
 from gateway.cli.commands.rest import print_list
 
 app = typer.Typer()
-_COLUMNS = ("time", "principal", "tool", "outcome", "duration_ms", "rule")
+_COLUMNS = ("time", "principal", "tool", "outcome", "duration_ms", "rule", "code", "error")
 
 
 @app.command()
@@ -19,11 +18,16 @@ def activity(
         bool, typer.Option("--follow", "-f", help="Show the last ones, oldest first, and then each new one.")
     ] = False,
     principal: Annotated[str | None, typer.Option(help="Only this principal's.")] = None,
-    tool: Annotated[str | None, typer.Option(help="Only those of this <upstream>__<tool>.")] = None,
+    owner: Annotated[str | None, typer.Option(help="Only this user's, and their agents'.")] = None,
+    tool: Annotated[str | None, typer.Option(help="Only those of this <upstream>__<tool>, or glob.")] = None,
+    upstream: Annotated[str | None, typer.Option(help="Only this upstream's.")] = None,
+    rule: Annotated[str | None, typer.Option(help="Only those that this rule decided.")] = None,
     outcome: Annotated[
-        Outcome | None, typer.Option(case_sensitive=False, metavar="OUTCOME", help="Such as ok or denied.")
+        list[str] | None, typer.Option(help="Such as ok or denied; repeat for several.")
     ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only those that failed or were refused.")] = False,
     since: Annotated[str | None, typer.Option(help="A time, or a duration such as 24h.")] = None,
+    until: Annotated[str | None, typer.Option(help="Likewise.")] = None,
     limit: Limit = 20,
     config: MaybeConfig = None,
     url: Url = None,
@@ -32,7 +36,16 @@ def activity(
 ) -> None:
     """Show recorded tool calls. With --key through the gateway, or with -c from its store."""
     access = GatewayAccess(config, url, key, on_store=True)
-    filters = {"principal": principal, "tool": tool, "outcome": outcome}
+    filters = {
+        "principal": principal,
+        "owner": owner,
+        "tool": tool,
+        "upstream": upstream,
+        "rule": rule,
+        "outcome": ",".join(outcome).lower() if outcome else None,
+        "failed": "true" if failed else None,
+        "until": until,
+    }
     if follow:
         from gateway.cli.actions.follow import run_follow
 

@@ -16,12 +16,13 @@ DecisionId = Annotated[str, typer.Argument(help="From `approvals list`, or from 
 Reason = Annotated[
     str | None, typer.Option("--reason", "-r", help="Kept with your vote. A denial's goes to the agent.")
 ]
-_COLUMNS = ("id", "status", "principal", "tool", "rule", "expires_at")
+_COLUMNS = ("id", "status", "principal", "tool", "rule", "expires_at", "outcome")
 
 
 @app.command("list")
 def list_decisions(
     status: Annotated[str, typer.Option(help="Such as denied or completed; or all.")] = "pending_approval",
+    failed: Annotated[bool, typer.Option("--failed", help="Instead: those that ran and failed.")] = False,
     limit: Limit = 100,
     config: MaybeConfig = None,
     url: Url = None,
@@ -30,7 +31,8 @@ def list_decisions(
 ) -> None:
     """Show the calls that wait for a decision, newest first."""
     wanted = {"all": None, "pending": "pending_approval"}.get(status.lower(), status.lower())
-    print_list(GatewayAccess(config, url, key), json, "GET /v1/decisions", _COLUMNS, limit, status=wanted)
+    query = {"failed": "true"} if failed else {"status": wanted}
+    print_list(GatewayAccess(config, url, key), json, "GET /v1/decisions", _COLUMNS, limit, **query)
 
 
 @app.command()

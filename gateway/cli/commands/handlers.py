@@ -36,7 +36,7 @@ def register(
 @app.command("list")
 def list_handlers(config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False) -> None:
     """Show the handlers."""
-    columns = ("id", "url", "actions", "events", "owner", "disabled_at")
+    columns = ("id", "url", "actions", "events", "owner", "disabled_at", "dead_letters")
     print_list(GatewayAccess(config, url, key), json, "GET /v1/handlers", columns, 1000)
 
 
@@ -61,10 +61,17 @@ def rotate(
 
 @app.command()
 def enable(
-    handler_id: HandlerId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
+    handler_id: HandlerId,
+    replay: Annotated[bool, typer.Option("--replay", help="Also send it its dead letters.")] = False,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
 ) -> None:
     """Deliver again to a handler that answered 410."""
-    print_one(GatewayAccess(config, url, key), json, "POST /v1/handlers/{id}/enable", handler_id)
+    print_one(
+        GatewayAccess(config, url, key), json, "POST /v1/handlers/{id}/enable", handler_id, {"replay": replay}
+    )
 
 
 @app.command()

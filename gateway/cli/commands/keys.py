@@ -16,7 +16,7 @@ app = typer.Typer(
 
 KeyId = Annotated[str, typer.Argument(help="The key's id, from `keys list`.")]
 ExpiresIn = Annotated[str | None, typer.Option(help="Such as 90d.")]
-_COLUMNS = ("id", "principal", "kind", "roles", "last_four", "last_used_at", "expires_at")
+_COLUMNS = ("id", "principal", "kind", "roles", "last_four", "last_used_at", "expires_at", "created_at")
 
 
 def _change(access: GatewayAccess, as_json: bool, route: str, key_id: str | None, **body: Any) -> None:
@@ -39,26 +39,34 @@ def create(
     json: Json = False,
 ) -> None:
     """Mint a key. It is shown only once."""
-    _change(
-        GatewayAccess(config, url, key, on_store=True),
-        json,
-        "POST /v1/keys",
-        None,
-        principal=principal,
-        kind=(kind or ("agent" if owner else "user")).lower(),
-        owner=owner,
-        groups=group or [],
-        roles=[name.lower() for name in role or ()],
-        expires_in=expires_in,
-    )
+    from gateway.cli.actions.keys import create_key
+
+    body = {
+        "principal": principal,
+        "kind": (kind or ("agent" if owner else "user")).lower(),
+        "owner": owner,
+        "groups": group or [],
+        "roles": [name.lower() for name in role or ()],
+        "expires_in": expires_in,
+    }
+    create_key(GatewayAccess(config, url, key, on_store=True), body, json)
 
 
 @app.command("list")
 def list_keys(
-    limit: Limit = 1000, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
+    search: Annotated[
+        str | None, typer.Option(help="Words in the id, last four, principal, owner, groups or roles.")
+    ] = None,
+    limit: Limit = 1000,
+    config: MaybeConfig = None,
+    url: Url = None,
+    key: Key = None,
+    json: Json = False,
 ) -> None:
     """Show the keys, newest first."""
-    print_list(GatewayAccess(config, url, key, on_store=True), json, "GET /v1/keys", _COLUMNS, limit)
+    print_list(
+        GatewayAccess(config, url, key, on_store=True), json, "GET /v1/keys", _COLUMNS, limit, q=search
+    )
 
 
 @app.command()

@@ -52,7 +52,7 @@ def show(
 
 @app.command()
 def replay(
-    trigger_id: Annotated[str | None, typer.Argument(help="A dead trigger.")] = None,
+    trigger_id: Annotated[str | None, typer.Argument(help="A dead or pending trigger.")] = None,
     since: Annotated[
         str | None, typer.Option(help="Instead: all that died since a time, or a duration such as 24h.")
     ] = None,
@@ -62,7 +62,7 @@ def replay(
     key: Key = None,
     json: Json = False,
 ) -> None:
-    """Deliver dead triggers again, under their old idempotency keys."""
+    """Deliver triggers again now, under their old idempotency keys."""
     if (trigger_id is None) == (since is None):
         raise typer.BadParameter("give either a trigger's id or --since")
     if trigger_id is None:
