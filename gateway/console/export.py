@@ -12,7 +12,8 @@ from aiohttp import web
 
 from gateway.activity.events import Event
 from gateway.console.browser import HEADERS
-from gateway.console.pages import ACTIVITY_FILTERS, Visit
+from gateway.console.pages.activity import activity_query
+from gateway.console.visit import Visit
 from gateway.store.contract import StoreError
 
 FORMATS = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
@@ -25,7 +26,7 @@ async def export_activity(
     request: web.Request, visit: Visit, still_signed_in: Callable[[], Awaitable[bool]]
 ) -> web.StreamResponse:
     kind = request.match_info["format"]
-    query = {name: visit.query.get(name) for name in ACTIVITY_FILTERS} | {"since": visit.since}
+    query = await activity_query(visit)
     page = await visit.call("GET /v1/activity", **query, limit=SLICE)
     own = {
         "Content-Type": f"{FORMATS[kind]}; charset=utf-8",
@@ -63,8 +64,8 @@ def _csv(events: list[Event]) -> bytes:
 
 def _cell(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless a quote goes first."""
-    if isinstance(value, msgspec.Raw):
-        value = bytes(value).decode(errors="replace")
+    if isinstance(value, msgspec.Raw | tuple):
+        value = msgspec.json.encode(value).decode(errors="replace")
     value = msgspec.to_builtins(value)
     risky = isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value[:1].isspace())
     return f"'{value}" if risky else value

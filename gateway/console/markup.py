@@ -1,7 +1,7 @@
 """The templates. Whatever they print is escaped, and has its invisible characters spelled out."""
 
 import re
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, get_args
 
 import msgspec
@@ -9,7 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from gateway.activity.events import Outcome
-from gateway.base.escaping import visible, visible_json
+from gateway.base.escaping import readable, visible, visible_json
+from gateway.console.pages.page import counted
 
 MAX_MARKS = 2000
 _RTL = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]"
@@ -37,14 +38,23 @@ def _preview(document: msgspec.Raw, limit: int = 140) -> str:
 
 
 def _prose(text: str) -> Markup:
-    return escape("\n".join(map(visible, text.replace("\r\n", "\n").expandtabs(4).split("\n"))))
+    """What a person or a model wrote to be read."""
+    return escape("\n".join(map(readable, text.replace("\r\n", "\n").expandtabs(4).split("\n"))))
+
+
+def _typed(text: str) -> Markup:
+    """The value of a field, which must come back as it was."""
+    return escape(text.encode(errors="replace").decode())
 
 
 def _when(moment: datetime | None) -> Markup:
     if moment is None:
         return Markup("")
-    shown = moment.strftime("%Y-%m-%d %H:%M:%S UTC")
-    return Markup('<time datetime="{}">{}</time>').format(moment.isoformat(timespec="seconds"), shown)
+    return Markup('<time datetime="{}">{}</time>').format(moment.isoformat(timespec="seconds"), _utc(moment))
+
+
+def _utc(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
 def _span(seconds: float) -> str:
@@ -71,7 +81,10 @@ templates.filters |= {
     "document": _document,
     "preview": _preview,
     "prose": _prose,
+    "typed": _typed,
+    "counted": counted,
     "when": _when,
+    "utc": _utc,
     "span": _span,
     "ms": _milliseconds,
     "count": "{:,}".format,
@@ -79,5 +92,5 @@ templates.filters |= {
 }
 templates.globals |= {
     "OUTCOMES": get_args(Outcome),
-    **dict.fromkeys(("visit", "page", "notice", "error", "answer")),
+    **dict.fromkeys(("visit", "page", "notice", "refusal", "updates")),
 }

@@ -1,6 +1,5 @@
 """Who is signed in. A session stands on its credential, which is checked again on every request."""
 
-import hmac
 import secrets
 
 import msgspec
@@ -12,8 +11,9 @@ from gateway.auth.keys import digest
 from gateway.auth.login import VerifiedLogin, login_provider, principal_of
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
-from gateway.base.sealing import Sealer
-from gateway.store.contract import Delete, Put, Store
+from gateway.base.sealing import Fingerprints, Sealer
+from gateway.outbound.oauth import ProviderError
+from gateway.store.contract import Delete, Put, Store, StoreError
 
 TABLE = "console-sessions"
 KEY_SECONDS = 12 * 3600
@@ -24,18 +24,19 @@ OIDC_SECONDS = 3600
 class ConsoleSession(Struct, frozen=True):
     cookie: str
     principal: Principal
-
-    @property
-    def form_token(self) -> str:
-        """What a form must send back, and another site cannot know."""
-        return hmac.new(self.cookie.encode(), b"form", "sha256").hexdigest()
+    # What a form must send back, and another site cannot know. It is the person's, so that signing in again
+    # in one tab leaves the forms of their other tabs valid.
+    form_token: str
 
 
 class ConsoleSessions:
     """The credential is stored encrypted under the cookie, so neither of the two reveals it alone."""
 
-    def __init__(self, authenticator: Authenticator, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, authenticator: Authenticator, fingerprints: Fingerprints, store: Store, clock: Clock
+    ) -> None:
         self._authenticator = authenticator
+        self._fingerprints = fingerprints
         self._store = store
         self._clock = clock
 
@@ -46,7 +47,7 @@ class ConsoleSessions:
         sealed = Sealer(cookie.encode(), self._clock).seal(msgspec.json.encode(proof).decode(), (), life)
         expires = self._clock.now() + life
         await self._store.commit([Put(TABLE, digest(cookie), sealed.encode(), expires=expires)])
-        return ConsoleSession(cookie, principal)
+        return self._session(cookie, principal)
 
     async def find(self, cookie: str) -> ConsoleSession | None:
         record = await self._store.get(TABLE, digest(cookie)) if cookie else None
@@ -54,14 +55,23 @@ class ConsoleSessions:
         if proof is None:
             return None
         try:
-            return ConsoleSession(
+            return self._session(
                 cookie, await self._principal(msgspec.json.decode(proof, type=str | VerifiedLogin))
             )
         except BadCredential:
             return None
 
+    async def is_current(self, session: ConsoleSession) -> bool:
+        try:
+            return await self.find(session.cookie) == session
+        except (StoreError, ProviderError):
+            return False
+
     async def end(self, cookie: str) -> None:
         await self._store.commit([Delete(TABLE, digest(cookie))])
+
+    def _session(self, cookie: str, principal: Principal) -> ConsoleSession:
+        return ConsoleSession(cookie, principal, self._fingerprints.of(("console form", principal.id)))
 
     async def _principal(self, proof: str | VerifiedLogin) -> Principal:
         if isinstance(proof, VerifiedLogin):

@@ -1,7 +1,7 @@
-"""Serves the pages: the session, the form checks, the live stream, and errors as pages."""
+"""Serves the pages: the session, the form checks, and errors as pages."""
 
 import hmac
-import re
+import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -11,23 +11,24 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from gateway.api.routes import ID_PATTERN, Api
-from gateway.approvals.feed import Change, DecisionFeed
+from gateway.auth.identities import Identities
 from gateway.base.clock import Clock
-from gateway.base.errors import NotFound, RequestError
+from gateway.base.errors import Forbidden, NotFound, RequestError
 from gateway.console.browser import HEADERS, PATH, SESSION_COOKIE, Browser, forged
+from gateway.console.changes import ChangeStream
 from gateway.console.export import FORMATS, export_activity
-from gateway.console.pages import PAGES, ConsolePage, Visit
+from gateway.console.names import principals_in
+from gateway.console.pages import PAGES
+from gateway.console.pages.page import ConsolePage, Values
 from gateway.console.sessions import ConsoleSession, ConsoleSessions
-from gateway.console.sign_in import SignIn
-from gateway.http.errors import HttpError, as_http_error
-from gateway.http.reply import Reply
+from gateway.console.sign_in import SignIn, provider_fault
+from gateway.console.submissions import Submissions
+from gateway.console.visit import Visit
+from gateway.http.errors import as_http_error
 from gateway.http.throttle import Throttle
 from gateway.outbound.oauth import ProviderError
-from gateway.protocol.classify import Accepts
 from gateway.store.contract import StoreError
 
-RECHECK_SECONDS = 5.0  # between checks of a quiet stream's session
-_STREAM_ONLY = Accepts(json=False, stream=True, names_stream=True)
 _STATIC = Path(__file__).with_name("static")
 SignedIn = Callable[[web.Request, ConsoleSession], Awaitable[web.StreamResponse]]
 
@@ -37,29 +38,33 @@ class Console:
         self,
         browser: Browser,
         sessions: ConsoleSessions,
+        sign_in: SignIn,
+        submissions: Submissions,
         api: Api,
-        feed: DecisionFeed,
+        identities: Identities,
         throttle: Throttle,
         clock: Clock,
     ) -> None:
         self._browser = browser
         self._sessions = sessions
+        self._sign_in = sign_in
+        self._submissions = submissions
         self._api = api
-        self._feed = feed
+        self._identities = identities
         self._throttle = throttle
         self._clock = clock
         self._pages = [page for page in PAGES if page.needs in api.routes]
 
-    def routes(self, sign_in: SignIn) -> list[web.RouteDef]:
+    def routes(self, changes: ChangeStream) -> list[web.RouteDef]:
         files = "|".join(file.name for file in _STATIC.iterdir())
         handlers: list[tuple[str, str, Handler]] = [
             ("GET", f"/static/{{name:{files}}}", _static),
-            ("GET", "/sign-in", sign_in.show),
-            ("POST", "/sign-in", sign_in.with_key),
-            ("GET", "/sign-in/{name}", sign_in.to_provider),
-            ("GET", "/callback", sign_in.from_provider),
+            ("GET", "/sign-in", self._sign_in.show),
+            ("POST", "/sign-in", self._sign_in.with_key),
+            ("GET", "/sign-in/{name}", self._sign_in.to_provider),
+            ("GET", "/callback", self._sign_in.from_provider),
             ("POST", "/sign-out", self._signed_in(self._sign_out)),
-            ("GET", "/changes", self._signed_in(self._changes)),
+            ("GET", "/changes", self._signed_in(changes.serve)),
             ("GET", f"/activity/{{format:{'|'.join(FORMATS)}}}", self._signed_in(self._export)),
         ]
         for page in self._pages:
@@ -74,7 +79,7 @@ class Console:
             try:
                 return await handler(request)
             except ProviderError as error:
-                fault = HttpError(503, "identity_provider_unavailable", f"The identity provider {error}")
+                fault = provider_fault(error)
             except (RequestError, StoreError) as error:
                 fault = as_http_error(error)
             return await self._browser.page("error", fault.status, fault=fault)
@@ -85,10 +90,7 @@ class Console:
         async def handle(request: web.Request) -> web.StreamResponse:
             session = await self._sessions.find(request.cookies.get(SESSION_COOKIE, ""))
             if session is None:
-                here = request.raw_path.removeprefix(PATH).removeprefix("/sign-out")
-                query = {"next": re.sub(r"^/activity/\w+", "/activity", here)} if here else {}
-                query |= {"undone": "1"} if request.method == "POST" and here else {}
-                return self._browser.send_to(str(URL("/sign-in").with_query(query)))
+                return await self._to_sign_in(request)
             self._throttle.enter(session.principal.id)
             try:
                 return await handler(request, session)
@@ -97,50 +99,64 @@ class Console:
 
         return handle
 
+    async def _to_sign_in(self, request: web.Request) -> web.Response:
+        here = _place_of(request.rel_url).removeprefix("/sign-out")
+        if "format" in request.match_info:
+            here = _place_of(request.rel_url.parent.with_query(request.query))
+        if request.method == "POST" and here:
+            return await self._sign_in.after_lost_form(here, await self._browser.form(request))
+        return self._browser.send_to(str(URL("/sign-in").with_query({"next": here} if here else {})))
+
     async def _show(self, page: ConsolePage, request: web.Request, session: ConsoleSession) -> web.Response:
-        visit = self._visit(request, session, {})
-        done = page.actions.get(request.query.get("done", ""))
-        own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"  # not someone's link
-        return await self._render(page, visit, session, 200, notice=done.notice if done and own else None)
+        done = request.query.get("done")
+        notice = await self._submissions.result(session, done) if done else None
+        return await self._render(page, self._visit(request, session, {}), session, {"notice": notice})
 
     async def _act(self, page: ConsolePage, request: web.Request, session: ConsoleSession) -> web.Response:
-        visit = self._visit(request, session, form := await self._form(request, session))
-        if (action := page.actions.get(form.get("do", ""))) is None:
-            raise forged()
+        form = {"once": secrets.token_hex(8)} | await self._browser.form(request)
+        visit = self._visit(request, session, form)
         try:
-            answer = await visit.call(action.route, form.get("id", visit.id), action.body(form))
+            _require_token(form, session)
+            if (action := page.actions.get(form.get("do", ""))) is None:
+                raise forged()
+            done = await self._submissions.once(session, request.path, form, partial(action, visit))
         except RequestError as error:
-            return await self._render(page, visit, session, as_http_error(error).status, error=f"{error}.")
-        if action.notice is None:
-            return await self._render(page, self._visit(request, session, {}), session, 200, answer=answer)
-        return self._browser.send_to(str(request.rel_url.update_query(done=form["do"])).removeprefix(PATH))
+            return await self._render(page, visit, session, {"refusal": error})
+        return self._browser.send_to(_place_of(request.rel_url.update_query(done=done)))
 
     async def _render(
-        self, page: ConsolePage, visit: Visit, session: ConsoleSession, status: int, **told: object
+        self, page: ConsolePage, visit: Visit, session: ConsoleSession, told: Values
     ) -> web.Response:
-        sections = [each for each in self._pages if each.title and visit.may(each.needs)]
-        shared = {"visit": visit, "token": session.form_token, "sections": sections, "page": page}
+        shared: Values = {
+            "visit": visit,
+            "page": page,
+            "sections": [each for each in self._pages if each.title and visit.may(each.needs)],
+            "token": session.form_token,
+            "once": secrets.token_hex(8),  # tells a form that is filled in again from one that is sent twice
+        }
         try:
             async with self._throttle.listing(session.principal.id):
-                values = await page.load(visit)
+                template, values = page.template, told | await page.load(visit)
+            fault = values.get("refusal")
         except RequestError as error:
-            fault = as_http_error(error)
-            return await self._browser.page("error", fault.status, fault=fault, **shared)
-        now = self._clock.moment()
-        return await self._browser.page(page.template, status, now=now, **shared, **values, **told)
+            template, fault, values = "error", error, {"fault": as_http_error(error)}
+        people = await self._identities.among({session.principal.id, *principals_in(values)})
+        status = as_http_error(fault).status if fault else 200
+        return await self._browser.page(
+            template, status, people=people, now=self._clock.moment(), **shared, **values
+        )
 
     def _visit(self, request: web.Request, session: ConsoleSession, form: dict[str, str]) -> Visit:
-        query = {name: value.strip() for name, value in request.query.items() if name != "done"}
-        return Visit(self._api, session.principal, request.match_info.get("id"), query, form)
-
-    async def _form(self, request: web.Request, session: ConsoleSession) -> dict[str, str]:
-        form = await self._browser.form(request)
-        if not hmac.compare_digest(form.get("token", "").encode(), session.form_token.encode()):
-            raise forged()
-        return form
+        stated: dict[str, list[str]] = {}
+        for name, value in request.query.items():
+            if name != "done" and value.strip():
+                stated.setdefault(name, []).append(value.strip())
+        return Visit(
+            self._api, session.principal, request.match_info.get("id"), stated, form, self._clock.now()
+        )
 
     async def _sign_out(self, request: web.Request, session: ConsoleSession) -> web.Response:
-        await self._form(request, session)
+        _require_token(await self._browser.form(request), session)
         await self._sessions.end(session.cookie)
         response = self._browser.send_to("/sign-in")
         self._browser.set_cookie(response, SESSION_COOKIE, "", 0)
@@ -149,39 +165,21 @@ class Console:
     async def _export(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
         visit = self._visit(request, session, {})
         async with self._throttle.listing(session.principal.id):
-            return await export_activity(request, visit, partial(self._is_current, session))
-
-    async def _changes(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
-        """Says only that something has changed. The page then loads itself again, with all checks."""
-        with (
-            self._feed.watching(None) as due,
-            self._throttle.reservation(session.principal.id) as reservation,
-            Reply(request, _STREAM_ONLY, reservation, self._clock) as reply,
-        ):
-
-            def listener(change: Change) -> None:
-                if change.decision.is_visible_to(session.principal):
-                    due.set()
-
-            with self._feed.listening(listener):
-                reply.write(b"retry: 1000\ndata: open\n\n")
-                while not self._feed.stopping and await self._is_current(session):
-                    await self._clock.wait(due, RECHECK_SECONDS)
-                    if due.is_set():
-                        due.clear()
-                        reply.write(b"data: changed\n\n")
-            return await reply.finish("ended")
-
-    async def _is_current(self, session: ConsoleSession) -> bool:
-        try:
-            return await self._sessions.find(session.cookie) == session
-        except (StoreError, ProviderError):
-            return False
+            return await export_activity(request, visit, partial(self._sessions.is_current, session))
 
     async def _elsewhere(self, request: web.Request) -> web.Response:
         if not request.match_info["rest"]:
             return self._browser.send_to("")
         raise NotFound("There is no such page")
+
+
+def _place_of(url: URL) -> str:
+    return str(url).removeprefix(PATH)
+
+
+def _require_token(form: dict[str, str], session: ConsoleSession) -> None:
+    if not hmac.compare_digest(form.get("token", "").encode(), session.form_token.encode()):
+        raise Forbidden("That form was opened under another sign-in, so nothing was done. Send it again")
 
 
 async def _static(request: web.Request) -> web.FileResponse:

@@ -2,9 +2,11 @@
 
 from gateway.api.routes import Api
 from gateway.console.browser import Browser
+from gateway.console.changes import ChangeStream
 from gateway.console.sessions import ConsoleSessions
 from gateway.console.sign_in import SignIn
 from gateway.console.site import Console
+from gateway.console.submissions import Submissions
 from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
@@ -25,14 +27,23 @@ async def open_operators(
     """`offered` has the routes and gauges of all other features."""
     server, clock = core.settings.server, core.clock
     browser = Browser(server.base_url)
-    sessions = ConsoleSessions(auth.authenticator, core.store, clock)
-    console = Console(browser, sessions, Api(offered.routes), approvals.feed, auth.throttle, clock)
+    sessions = ConsoleSessions(auth.authenticator, core.fingerprints, core.store, clock)
+    console = Console(
+        browser,
+        sessions,
+        SignIn(browser, sessions, auth.authenticator, core.sealer, clock),
+        Submissions(core.store, core.calls, clock),
+        Api(offered.routes),
+        auth.keys.identities,
+        auth.throttle,
+        clock,
+    )
     return Feature(
         http_routes=[
             openapi_route(offered.routes, server.base_url),
             telemetry.metrics.route(
                 upstreams.registry, offered.gauges, auth.authentication, public=server.metrics == "public"
             ),
-            *console.routes(SignIn(browser, sessions, auth.authenticator, core.sealer, clock)),
+            *console.routes(ChangeStream(approvals.feed, sessions, auth.throttle, clock)),
         ]
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.base.escaping import visible, visible_json
+from gateway.base.escaping import readable, visible, visible_json
 from gateway.webhooks.envelope import TriggerEnvelope
 
 MAX_ARGUMENT_CHARACTERS = 1500
@@ -28,7 +28,7 @@ def slack_message(envelope: TriggerEnvelope) -> dict[str, Any]:
         lines = [
             f"*Approval needed:* {_code(data['principal'])} wants to call {_code(data['tool'])}",
             f"Rule {_code(data['rule'])}"
-            + (f": {_escaped(visible(data['reason']))}" if data["reason"] else ""),
+            + (f": {_escaped(readable(data['reason']))}" if data["reason"] else ""),
             f"```{_escaped(arguments)}```",
             f"<{_escaped(data['review_url'])}|Review it> before {until} UTC.",
         ]

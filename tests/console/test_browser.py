@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
-from gateway.console.site import RECHECK_SECONDS
+from gateway.console.changes import RECHECK_SECONDS
 from tests.servers.identity_provider import CLIENT
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import ADMIN, ALICE, BOB, TOKENS
@@ -94,7 +94,7 @@ async def test_a_review_link_is_kept_through_sign_in_at_the_provider(serve, pupp
 async def look_at(page, url, name):
     assert (await page.goto(url)).status in (200, 404)
     folder = os.environ.get("SCREENSHOTS")
-    for width, scheme in [(1200, "light"), (375, "dark"), *([(1200, "dark"), (375, "light")] * bool(folder))]:
+    for width, scheme in [(1200, "light"), (940, "light"), (375, "dark")]:
         await page.set_viewport_size({"width": width, "height": 500})
         await page.emulate_media(color_scheme=scheme)
         assert await page.evaluate("document.documentElement.scrollWidth") <= width, (name, width)

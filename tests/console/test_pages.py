@@ -23,10 +23,7 @@ async def test_pages_and_forms_have_the_rest_apis_permissions(serve, puppet, vis
     assert [(await each.get(place)).status for each in (admin, fay, gus)] == [200, 200, 404]
     assert [(await each.post(place, do="approve")).status for each in (admin, gus)] == [403, 404]
     assert "private" not in (await gus.get()).text + (await gus.get("/activity/jsonl")).text
-    assert ["up__forbidden" in (await each.get("/upstreams/up")).text for each in (admin, gus)] == [
-        True,
-        False,
-    ]
+    assert ["forbidden" in (await each.get("/upstreams/up")).text for each in (admin, gus)] == [True, False]
     assert (
         (await gus.get("/keys")).status == (await gus.post("/keys", do="create", principal="x")).status == 403
     )
@@ -68,7 +65,8 @@ async def test_dead_letters_are_replayed_and_memories_erased(serve, puppet, visi
 
     await admin.post(f"/triggers/{await eventually(lambda: died(1))}", do="replay")
     await eventually(lambda: died(2))
-    assert "1 replayed" in (await admin.post("/webhooks", do="replay-all")).text
+    (chosen,) = re.findall(r'name="(handler \w+)" checked', (await admin.get("/webhooks/replay")).text)
+    assert "1 replayed" in (await admin.post("/webhooks", do="replay-all", **{chosen: "on"})).text
     assert (await fay.post("/memories", do="delete", id=entry["id"])).status == 404
     assert "Tea." in (await alice.get("/memories")).text
     assert "Tea." not in (await alice.post("/memories", do="delete", id=entry["id"])).text

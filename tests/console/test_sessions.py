@@ -52,7 +52,7 @@ async def test_the_cookie_and_links_follow_the_public_url(serve, visit):
 async def test_a_form_from_elsewhere_does_nothing(serve, visit):
     gateway = await serve(server={"cors": {"allow_origins": ["*"]}})
     admin, other = await visit(gateway, ADMIN), await visit(gateway, ALICE)
-    others_token = (await other.get()).text.partition('name="token" value="')[2][:64]
+    others_token = (await other.get()).text.partition('name="token" value="')[2].partition('"')[0]
     form, elsewhere = {"do": "create", "principal": "intruder"}, {"Origin": "http://localhost:1"}
     for forged in ({"token": ""}, {"token": others_token}, {"token": "é"}):
         assert (await admin.post("/keys", **form, **forged)).status == 403

@@ -1,0 +1,73 @@
+"""Recorded calls, and one event."""
+
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from gateway.api.times import moment_in
+from gateway.base.errors import InvalidRequest
+from gateway.console.chart import chart_of
+from gateway.console.pages.page import ConsolePage, Values
+from gateway.console.visit import Visit
+
+FILTERS = ("principal", "owner", "tool", "upstream", "rule", "outcome", "failed")
+DEFAULT_PERIOD = "24h"
+MAX_SUGGESTIONS = 1000
+
+
+async def activity_query(visit: Visit) -> Values:
+    """The page's filters for the routes, for the page and its exports alike."""
+    return _query(visit, await _upstreams(visit))
+
+
+def _query(visit: Visit, upstreams: list[Any]) -> Values:
+    """The period counts back from `until`, so a link that has one always means the same calls."""
+    until = moment_in("until", visit.query.get("until") or _as_text(visit.now), visit.now)
+    since = moment_in("since", visit.query.get("since", DEFAULT_PERIOD), until)
+    query: Values = {**visit.given(*FILTERS), "since": _as_text(since), "until": _as_text(until)}
+    if not visit.principal.is_admin:
+        query["owner"] = visit.principal.id
+    renamed = {exposed: name for each in upstreams for exposed, name in each.policy_names.items()}
+    return query | {"tool": [renamed.get(tool, tool) for tool in query.get("tool", ())]}
+
+
+def _as_text(time: float) -> str:
+    moment = datetime.fromtimestamp(min(max(time, 0), 2**37), UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+async def _upstreams(visit: Visit) -> list[Any]:
+    return list((await visit.call("GET /v1/upstreams", limit=MAX_SUGGESTIONS)).items)
+
+
+async def _activity(visit: Visit) -> Values:
+    upstreams = await _upstreams(visit)
+    tools = ((name, each.policy_names.get(name)) for each in upstreams for name in each.tools)
+    values: Values = {
+        "period": visit.query.get("since", DEFAULT_PERIOD),
+        "is_filtered": bool(visit.given(*FILTERS)),
+        "principals": (await visit.call("GET /v1/principals", limit=MAX_SUGGESTIONS)).items,
+        "upstreams": [each.name for each in upstreams],
+        "tools": dict(islice(tools, MAX_SUGGESTIONS)),
+    }
+    try:
+        query = _query(visit, upstreams)
+        summary = await visit.call("GET /v1/activity/summary", **query)
+        events = await visit.listed("GET /v1/activity", **query)
+    except InvalidRequest as error:
+        return values | {"refusal": error, "events": None}
+    own = None if visit.principal.is_admin else visit.principal.id
+    any_exist = bool(events.items or (await visit.call("GET /v1/activity", owner=own, limit=1)).items)
+    values["tools"] = dict.fromkeys(each.tool for each in summary.latency) | values["tools"]
+    found = {"events": events, "summary": summary, "chart": chart_of(summary), "any_exist": any_exist}
+    return values | found | {"until": query["until"], "end": datetime.fromisoformat(query["until"])}
+
+
+async def _event(visit: Visit) -> Values:
+    return {"event": await visit.call("GET /v1/activity/{id}", visit.id)}
+
+
+PAGES = (
+    ConsolePage("/activity", "activity", "GET /v1/activity", _activity, title="Activity"),
+    ConsolePage("/events/{id}", "event", "GET /v1/activity", _event, section="Activity"),
+)

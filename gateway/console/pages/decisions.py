@@ -1,0 +1,61 @@
+"""The inbox, and one held call."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from gateway.base.errors import NotFound
+from gateway.console.pages.page import Action, ConsolePage, Notice, Values, counted
+from gateway.console.visit import Visit
+
+# The tabs that are more than one status.
+_TABS: dict[str, Values] = {
+    "approved": {"status": ["approved", "running", "awaiting_input"]},
+    "failed": {"failed": True},
+    "all": {},
+}
+
+
+async def _inbox(visit: Visit) -> Values:
+    tab = visit.query.get("status", "pending_approval")
+    return {
+        "tab": tab,
+        "decisions": await visit.listed("GET /v1/decisions", **_TABS.get(tab, {"status": tab})),
+    }
+
+
+async def _decision(visit: Visit) -> Values:
+    decision = await visit.call("GET /v1/decisions/{id}", visit.id)
+    return {
+        "decision": decision,
+        "trust": await _if_any(visit, "GET /v1/trust/{id}", decision.trust_id),
+        "trigger": await _if_any(visit, "GET /v1/triggers/{id}", decision.trigger_id),
+    }
+
+
+async def _if_any(visit: Visit, route: str, record_id: str | None) -> Any:
+    with suppress(NotFound):
+        return await visit.call(route, record_id) if record_id else None
+    return None
+
+
+async def _event(visit: Visit) -> Values:
+    return {"event": await visit.call("GET /v1/decisions/{id}/event", visit.id)}
+
+
+async def _vote(verdict: str, visit: Visit) -> Notice:
+    decision = await visit.act(f"POST /v1/decisions/{{id}}/{verdict}", {"reason": visit.form.get("reason")})
+    if decision.status == "pending_approval":
+        missing = counted(decision.quorum - len(decision.votes), "more approval")
+        return Notice(f"Your vote is recorded. The call needs {missing}.")
+    if decision.status == "cancelled":
+        return Notice("Your vote is recorded, but the call was cancelled.", "warn")
+    return Notice("Your vote is recorded.")
+
+
+_VOTES: dict[str, Action] = {verdict: partial(_vote, verdict) for verdict in ("approve", "deny")}
+PAGES = (
+    ConsolePage("", "inbox", "GET /v1/decisions", _inbox, title="Inbox"),
+    ConsolePage("/decisions/{id}", "decision", "GET /v1/decisions", _decision, _VOTES, section="Inbox"),
+    ConsolePage("/decisions/{id}/event", "event", "GET /v1/decisions", _event, section="Inbox"),
+)

@@ -1,0 +1,43 @@
+"""Keys: finding, creating and revoking them."""
+
+from gateway.base.errors import WrongState
+from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.visit import Visit
+
+
+async def _keys(visit: Visit) -> Values:
+    keys = await visit.listed("GET /v1/keys", "q")
+    known = (await visit.call("GET /v1/principals", limit=1000)).items
+    return {
+        "keys": keys,
+        "users": [each for each in known if each.kind == "user" and each.has_had_credential],
+    }
+
+
+async def _create(visit: Visit) -> Notice:
+    form = visit.form
+    given = {name: form.get(name, "").strip() for name in ("principal", "kind", "owner", "expires_in")}
+    if given["kind"] == "agent" and given["owner"] not in ("", form.get("confirmed_owner")):
+        await _require_known_owner(visit, given["principal"], given["owner"])
+    body: Values = {name: value for name, value in given.items() if value or name == "principal"}
+    body["groups"] = [group.strip() for group in form.get("groups", "").split(",") if group.strip()]
+    body["roles"] = [role for role in ("admin", "approver") if role in form]
+    key = await visit.call("POST /v1/keys", body=body)
+    text = f"This is the key for {key.principal}, with the id {key.id}. Copy it now: it cannot be looked up."
+    return Notice(text, secret=key.key)
+
+
+async def _require_known_owner(visit: Visit, agent: str, owner: str) -> None:
+    owners = (await visit.call("GET /v1/principals", id=owner)).items
+    is_new = agent and not (await visit.call("GET /v1/principals", id=agent)).items
+    if is_new and not any(each.has_had_credential for each in owners):
+        message = f"Nobody has had a key or token as '{owner}', and an agent's owner can never be changed"
+        raise WrongState("unknown_owner", f"{message}. Correct the name, or confirm it below")
+
+
+async def _revoke(visit: Visit) -> Notice:
+    await visit.act("DELETE /v1/keys/{id}")
+    return Notice("The key is revoked.")
+
+
+PAGES = (ConsolePage("/keys", "keys", "GET /v1/keys", _keys, {"create": _create, "revoke": _revoke}, "Keys"),)

@@ -1,0 +1,19 @@
+"""What agents have remembered."""
+
+from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.visit import Visit
+
+_FILTERS = ("q", "owner", "scope", "tag")
+
+
+async def _memories(visit: Visit) -> Values:
+    memories = await visit.listed("GET /v1/memories", *_FILTERS)
+    return {"memories": memories, "is_filtered": bool(visit.given(*_FILTERS))}
+
+
+async def _erase(visit: Visit) -> Notice:
+    await visit.act("DELETE /v1/memories/{id}")
+    return Notice("The memory is erased.")
+
+
+PAGES = (ConsolePage("/memories", "memories", "GET /v1/memories", _memories, {"delete": _erase}, "Memories"),)

@@ -1,0 +1,35 @@
+"""What a page is made of."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from gateway.console.visit import Visit
+
+Values = dict[str, Any]
+
+
+class Notice(Struct, frozen=True):
+    """What a form has done, going by its route's answer."""
+
+    text: str
+    tone: Literal["good", "warn"] = "good"
+    secret: str | None = None  # for the person to copy
+
+
+Action = Callable[[Visit], Awaitable[Notice]]
+
+
+class ConsolePage(Struct, frozen=True):
+    path: str
+    template: str
+    needs: str  # the route without which it is not offered
+    load: Callable[[Visit], Awaitable[Values]]
+    actions: dict[str, Action] = {}
+    title: str | None = None  # in the navigation
+    section: str | None = None  # the title that it falls under, if it has none
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"

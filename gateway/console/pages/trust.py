@@ -1,0 +1,16 @@
+"""Counts towards earned trust."""
+
+from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.visit import Visit
+
+
+async def _trust(visit: Visit) -> Values:
+    return {"counts": await visit.listed("GET /v1/trust")}
+
+
+async def _reset(visit: Visit) -> Notice:
+    await visit.act("DELETE /v1/trust/{id}")
+    return Notice("The count is back at zero.")
+
+
+PAGES = (ConsolePage("/trust", "trust", "GET /v1/trust", _trust, {"reset": _reset}, "Trust"),)

@@ -1,0 +1,75 @@
+"""Handlers, their deliveries, and sending those again."""
+
+from functools import partial
+from typing import Any
+
+from gateway.base.errors import InvalidRequest
+from gateway.console.pages.page import Action, ConsolePage, Notice, Values, counted
+from gateway.console.visit import Visit
+from gateway.webhooks.handlers import MAX_HANDLERS
+
+_CHOSEN = "handler "  # starts the name of a handler's checkbox
+
+
+async def _handlers(visit: Visit) -> Values:
+    """With those among them whose dead letters the page is about."""
+    handlers: list[Any] = (await visit.call("GET /v1/handlers", limit=MAX_HANDLERS)).items
+    wanted = visit.query.get("handler_id")
+    with_dead = [each for each in handlers if each.dead_letters and wanted in (None, each.id)]
+    return {
+        "handlers": {each.id: each for each in handlers},
+        "replayable": [each for each in with_dead if each.replay_objection is None],
+        "blocked": [each for each in with_dead if each.replay_objection is not None],
+    }
+
+
+async def _webhooks(visit: Visit) -> Values:
+    return await _handlers(visit) | {
+        "triggers": await visit.listed("GET /v1/triggers", "status", "handler_id")
+    }
+
+
+async def _trigger(visit: Visit) -> Values:
+    return {"trigger": await visit.call("GET /v1/triggers/{id}", visit.id)}
+
+
+async def _replay(visit: Visit) -> Notice:
+    await visit.act("POST /v1/triggers/{id}/replay")
+    return Notice("It is being sent now. Its attempts will show how that went.")
+
+
+async def _replay_all(visit: Visit) -> Notice:
+    chosen = [name.removeprefix(_CHOSEN) for name in visit.form if name.startswith(_CHOSEN)]
+    if not chosen:
+        raise InvalidRequest("Choose at least one handler")
+    body = {"since": "0", "until": visit.form.get("until"), "handler_ids": chosen}
+    answer = await visit.call("POST /v1/triggers/replay", body=body)
+    sentences = [f"{answer.replayed:,} replayed."]
+    if answer.skipped:
+        sentences.append(f"{answer.skipped:,} skipped, because their handler is gone or disabled.")
+    if answer.more:
+        sentences.append("There are more; replay again.")
+    return Notice(" ".join(sentences), "good" if answer.replayed and len(sentences) == 1 else "warn")
+
+
+async def _enable(replay: bool, visit: Visit) -> Notice:
+    handler = await visit.act("POST /v1/handlers/{id}/enable", {"replay": replay})
+    if not handler.dead_letters:
+        return Notice("The handler is enabled.")
+    letters = counted(handler.dead_letters, "dead letter")
+    if replay:
+        return Notice(f"The handler is enabled, and is being sent its {letters}.")
+    return Notice(f"The handler is enabled. It still has {letters}.")
+
+
+_ACTIONS: dict[str, Action] = {
+    "replay": _replay,
+    "replay-all": _replay_all,
+    "enable": partial(_enable, False),
+    "enable-and-replay": partial(_enable, True),
+}
+PAGES = (
+    ConsolePage("/webhooks", "webhooks", "GET /v1/triggers", _webhooks, _ACTIONS, "Webhooks"),
+    ConsolePage("/webhooks/replay", "replay", "GET /v1/triggers", _handlers, section="Webhooks"),
+    ConsolePage("/triggers/{id}", "trigger", "GET /v1/triggers", _trigger, _ACTIONS, section="Webhooks"),
+)

@@ -1,0 +1,83 @@
+"""Makes every form safe to send twice. The first copy to claim its place in the store is carried out, on
+whichever process it reaches, and the others get its result."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable, Mapping
+
+import msgspec
+
+from gateway.base.background import Background
+from gateway.base.clock import Clock
+from gateway.base.errors import Busy, RequestError
+from gateway.base.sealing import Sealer
+from gateway.console.pages.page import Notice
+from gateway.console.sessions import ConsoleSession
+from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError
+
+TABLE = "console-submissions"
+KEPT_SECONDS = 600
+WAIT_SECONDS, POLL_SECONDS = 30.0, 0.05
+_UNDER_WAY = b""
+
+
+class Submissions:
+    """A result may hold a new key, so it is stored encrypted under its session's cookie."""
+
+    def __init__(self, store: Store, background: Background, clock: Clock) -> None:
+        self._store = store
+        self._background = background
+        self._clock = clock
+
+    async def once(
+        self,
+        session: ConsoleSession,
+        path: str,
+        form: Mapping[str, str],
+        act: Callable[[], Awaitable[Notice]],
+    ) -> str:
+        """Returns the id of its result. A form that is refused can be sent again."""
+        content = msgspec.json.encode((path, form), order="sorted")
+        name = hmac.new(session.cookie.encode(), content, "sha256").hexdigest()[:32]
+        try:
+            async with self._clock.timeout(WAIT_SECONDS):
+                while (record := await self._store.get(TABLE, name)) is None or record.value == _UNDER_WAY:
+                    if record is not None:
+                        await self._clock.sleep(POLL_SECONDS)
+                        continue
+                    # A browser drops the first request when it sends the second.
+                    work = self._carry_out(session, name, act)
+                    await asyncio.shield(self._background.spawn(work, expected=(RequestError, StoreError)))
+        except TimeoutError:
+            raise Busy(
+                "under_way", "It is not known yet whether that was done. Look before you try again"
+            ) from None
+        return name
+
+    async def result(self, session: ConsoleSession, name: str) -> Notice | None:
+        record = await self._store.get(TABLE, name) if name.isascii() and name.isalnum() else None
+        opened = self._sealer(session).open(record.value.decode(), (TABLE, name)) if record else None
+        return msgspec.json.decode(opened, type=Notice) if opened else None
+
+    async def _carry_out(
+        self, session: ConsoleSession, name: str, act: Callable[[], Awaitable[Notice]]
+    ) -> None:
+        """After any failure but a refusal the claim stays, since the action may have had its effect."""
+        try:
+            await self._put(name, _UNDER_WAY, ABSENT)
+        except Conflict:
+            return
+        try:
+            notice = await act()
+        except RequestError:
+            await self._store.commit([Delete(TABLE, name)], durable=False)
+            raise
+        sealed = self._sealer(session).seal(msgspec.json.encode(notice).decode(), (TABLE, name), KEPT_SECONDS)
+        await self._put(name, sealed.encode(), None)
+
+    async def _put(self, name: str, value: bytes, expect: str | None) -> None:
+        expires = self._clock.now() + KEPT_SECONDS
+        await self._store.commit([Put(TABLE, name, value, expect, expires)], durable=False)
+
+    def _sealer(self, session: ConsoleSession) -> Sealer:
+        return Sealer(session.cookie.encode(), self._clock)
