@@ -24,6 +24,7 @@ from tests.servers.receiver import Receiver
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
 from tests.support.processes import GatewayProcess, Proxy, RedisServer, sdk_http, sdk_stdio
+from tests.support.webhooks import LOOPBACK, equip
 
 ENGINES = ("sqlite", "redis")
 MAX_WORKERS = 12  # each starts servers of its own
@@ -183,6 +184,15 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
             return gateway
 
         yield start
+
+
+@pytest.fixture
+def serve_with_webhooks(serve, receiver):
+    async def start(upstreams=None, rules=None, webhooks=None, **config):
+        config = {"webhooks": LOOPBACK | (webhooks or {}), "approvals": {"hold": "1ms"}, **config}
+        return equip(await serve(upstreams, rules, **config), receiver)
+
+    return start
 
 
 @pytest.fixture(scope="session")

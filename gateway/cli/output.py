@@ -12,9 +12,10 @@ from rich.progress import Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from gateway.base.escaping import visible, visible_json
+from gateway.base.escaping import readable, visible, visible_json
 
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(\.\d+)?Z")
+_PROSE = ("description", "error", "memory", "note", "reason", "tags")
 
 
 def print_json(value: Any) -> None:
@@ -31,10 +32,10 @@ def print_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], as_jso
         for column in columns:
             table.add_column(column.replace("_", " "), overflow="fold", no_wrap=column == "id")
         for row in rows:
-            table.add_row(*(Text(cell(row.get(column))) for column in columns))
+            table.add_row(*(Text(_field(row, column)) for column in columns))
         Console().print(table)
     else:
-        for line in [columns, *([cell(row.get(column)) for column in columns] for row in rows)]:
+        for line in [columns, *([_field(row, column) for column in columns] for row in rows)]:
             print("\t".join(line))
 
 
@@ -43,9 +44,9 @@ def print_line(row: Mapping[str, Any], widths: Mapping[str, int], as_json: bool)
     if as_json:
         print(visible(encode(row).decode()), flush=True)
     elif sys.stdout.isatty():
-        print("  ".join(cell(row.get(column)).ljust(width) for column, width in widths.items()), flush=True)
+        print("  ".join(_field(row, column).ljust(width) for column, width in widths.items()), flush=True)
     else:
-        print("\t".join(cell(row.get(column)) for column in widths), flush=True)
+        print("\t".join(_field(row, column) for column in widths), flush=True)
 
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
@@ -56,7 +57,7 @@ def print_record(record: Mapping[str, Any], as_json: bool) -> None:
     for name, value in record.items():
         if value not in (None, [], ""):
             nested = isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict))
-            shown = visible_json(encode(value)) if nested else cell(value)
+            shown = visible_json(encode(value)) if nested else _field(record, name)
             print(name.ljust(width) + shown.replace("\n", "\n" + " " * width))
 
 
@@ -75,11 +76,15 @@ def counting(things: str) -> Iterator[Callable[[], None]]:
         yield lambda: bars.advance(bar)
 
 
-def cell(value: Any) -> str:
+def _field(record: Mapping[str, Any], name: str) -> str:
+    return _as_text(record.get(name), readable if name in _PROSE else visible)
+
+
+def _as_text(value: Any, escape: Callable[[str], str]) -> str:
     if value is None or value == []:
         return "-"
     if isinstance(value, list):
-        return ", ".join(map(cell, value))
+        return ", ".join(_as_text(each, escape) for each in value)
     if not isinstance(value, str):
         return visible(encode(value).decode())
-    return f"{time[1]} {time[2]}Z" if (time := _TIME.fullmatch(value)) else visible(value)
+    return f"{time[1]} {time[2]}Z" if (time := _TIME.fullmatch(value)) else escape(value)

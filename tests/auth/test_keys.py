@@ -112,3 +112,19 @@ async def test_a_call_outlasts_its_keys_expiry_but_not_its_revocation(serve, pup
     await gateway.rest("DELETE", f"/v1/keys/{key['id']}")
     assert await (await call).rest() == []
     await eventually(lambda: upstream.seen("tools/call")[0].hung_up)
+
+
+async def test_keys_are_found_by_what_is_known_of_them(serve):
+    gateway = await serve()
+    wanted = await gateway.mint(principal="deploy-bot", kind="agent", owner="alice", groups=["Platform"])
+    await gateway.mint(principal="carol")
+    for words in (wanted["id"], "DEPLOY", "alice platform", f"{wanted['key'][-4:]} bot"):
+        found = await gateway.cli("keys", "list", "--search", words, "--json")
+        assert [each["id"] for each in found.json["items"]] == [wanted["id"]], words
+
+
+async def test_the_command_warns_of_an_owner_that_nobody_is(serve):
+    gateway = await serve()
+    for owner, is_warned in (("alice", False), ("alcie", True)):
+        made = await gateway.cli("keys", "create", f"bot-{owner}", "--kind", "agent", "--owner", owner)
+        assert (made.status, "nobody has had a key or token" in made.err) == (0, is_warned), made.err

@@ -55,16 +55,21 @@ async def visit():
 
 @pytest.fixture
 async def page():
-    """A page in Chromium. The test fails on a script's error, or on anything that the CSP blocks."""
+    """A page in Chromium, hours away from UTC. A script's error, or what the CSP blocks, fails the test."""
     program = shutil.which("chromium") or shutil.which("google-chrome") or missing("Chromium")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program)
-        opened, faults = await browser.new_page(), []
-        opened.on("pageerror", faults.append)
-        opened.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        opened.on(
+        context = await browser.new_context(
+            ignore_https_errors=True, timezone_id="Asia/Tehran", locale="en-GB"
+        )
+        faults = []
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on(
+            "console", lambda line: "Content Security Policy" in line.text and faults.append(line.text)
+        )
+        context.on(
             "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog)
         )
-        yield opened
+        yield await context.new_page()
         await browser.close()
     assert not faults

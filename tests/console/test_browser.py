@@ -1,7 +1,6 @@
-"""In real Chromium. With SCREENSHOTS set to a folder, every page is saved there."""
+"""In real Chromium."""
 
 import asyncio
-import os
 import random
 
 import pytest
@@ -11,31 +10,13 @@ from playwright.async_api import expect
 from gateway.console.changes import RECHECK_SECONDS
 from tests.servers.identity_provider import CLIENT
 from tests.servers.puppet import Failure, text, tool
+from tests.support.browser import MARKUP, REFUNDS, look_at, one_store, sign_in
 from tests.support.harness import ADMIN, ALICE, BOB, TOKENS
 from tests.support.processes import free_port
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import eventually
 from tests.support.wire import receipt_of
 
-expect.set_options(timeout=PATIENCE * 1000)
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-REFUNDS = {
-    "name": "large-refunds",
-    "tools": ["shop__refund"],
-    "when": "args.amount > 100",
-    "effect": "approve",
-    "reason": "Refunds over 100 need a second look.",
-    "earn_trust": {"after": 2, "when": "args.amount <= 150"},
-}
 SECTIONS = ("", "/activity", "/upstreams", "/keys", "/webhooks", "/trust", "/memories")
-one_store = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
-
-
-async def sign_in(page, url, key):
-    await page.goto(url)
-    await expect(page.get_by_label("key or token")).to_be_focused()  # autofocus can come after the load
-    await page.keyboard.type(key)
-    await page.keyboard.press("Enter")
-    await expect(page.get_by_role("button", name="Sign out")).to_be_visible()
 
 
 async def test_a_held_call_arrives_live_and_its_approval_gives_the_agent_its_result(
@@ -89,17 +70,6 @@ async def test_a_review_link_is_kept_through_sign_in_at_the_provider(serve, pupp
     await page.get_by_role("button", name="Deny").click()
     await expect(page.locator("h1")).to_contain_text("denied")
     assert (await gateway.get(f"/v1/decisions/{held}"))["decided_by"] == "sso:ada"
-
-
-async def look_at(page, url, name):
-    assert (await page.goto(url)).status in (200, 404)
-    folder = os.environ.get("SCREENSHOTS")
-    for width, scheme in [(1200, "light"), (940, "light"), (375, "dark")]:
-        await page.set_viewport_size({"width": width, "height": 500})
-        await page.emulate_media(color_scheme=scheme)
-        assert await page.evaluate("document.documentElement.scrollWidth") <= width, (name, width)
-        if folder:
-            await page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
 
 
 @one_store

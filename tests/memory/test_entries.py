@@ -211,3 +211,19 @@ async def test_a_misspelled_tool_name_leaves_no_text_in_activity(serve_with_memo
     gateway = await serve_with_memory()
     await gateway.wire("modern").error("tools/call", name="memory.remember", arguments={"memory": "Tea."})
     assert (await gateway.events())[0]["arguments"] == {"memory": "[redacted]"}
+
+
+async def test_a_search_by_words_goes_on_past_what_one_page_examines(serve_with_memory, monkeypatch):
+    gateway = await serve_with_memory()
+    for memory in (FACT, *(f"Filler {n}" for n in range(6))):
+        await gateway.memory_client(BOB).remember(memory=memory)
+
+    async def found(words, token=ALICE, **more):
+        return await gateway.get("/v1/memories", token, q=words, **more)
+
+    assert [each["memory"] for each in (await found("postgresql BILLING"))["items"]] == [FACT]
+    assert not (await found("postgresql filler"))["items"] and not (await found("billing", FAY))["items"]
+    monkeypatch.setattr("gateway.store.table.SLICE", 2)
+    monkeypatch.setattr("gateway.store.table.MAX_EXAMINED", 4)
+    first = await found("billing")
+    assert not first["items"] and (await found("billing", cursor=first["next_cursor"]))["items"]

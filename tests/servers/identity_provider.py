@@ -39,7 +39,7 @@ class Client(SimpleNamespace, ClientMixin):
         return (method == "none") == (self.client_secret is None)
 
     def check_redirect_uri(self, uri):
-        return uri.startswith(("http://127.0.0.1:", "http://localhost:"))
+        return uri.startswith(("http://127.0.0.1:", "http://localhost:", "https://localhost:"))
 
     def check_grant_type(self, kind):
         return True

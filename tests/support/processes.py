@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import redis
+import trustme
 
 ROOT = Path(__file__).parents[2]
 PORT_TURNS = itertools.count(int.from_bytes(os.urandom(2)))
@@ -153,6 +154,28 @@ class Proxy:
         with listening([self._program, "-d", "-c", self._folder / "proxy.conf"], self.port) as process:
             yield self
             process.kill()  # it would wait for its open connections
+
+
+@contextmanager
+def nginx(folder, port, prefix, gateway_ports):
+    """The example configuration, with TLS and under a path prefix."""
+    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or missing("nginx")
+    trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
+    site = (ROOT / "config" / "nginx.conf").read_text()
+    for old, new in {
+        "gateway-a:3000": f"127.0.0.1:{gateway_ports[0]}",
+        "gateway-b:3000": f"127.0.0.1:{gateway_ports[-1]}",
+        "listen 8080;": f"listen 127.0.0.1:{port} ssl; ssl_certificate tls.pem; ssl_certificate_key tls.pem;",
+        "location / ": f"location {prefix}/ ",
+        "http://gateways;": "http://gateways/;",
+    }.items():
+        assert old in site
+        site = site.replace(old, new)
+    own = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    main = "daemon off; master_process off; pid nginx.pid; events {}"
+    (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {own} {site} }}")
+    with listening([program, "-p", folder, "-c", folder / "nginx.conf", "-e", "stderr"], port):
+        yield
 
 
 class GatewayProcess:
