@@ -39,7 +39,7 @@ async def test_trust_shows_its_condition_and_that_a_changed_tool_has_voided_it(s
         await agent.collect(held)
     over = receipt_of(await agent.call("shop__refund", amount=250))
     await sign_in(page, f"{gateway.url}/console/decisions/{over}", FAY)
-    await expect(page.locator("#trust")).to_contain_text("A call like this one is always held.")
+    await expect(page.locator("#trust")).to_contain_text("A call like this one is always held. Trust covers")
     await link(page, "Trust").click()
     await expect(row(page, "bob")).to_contain_text("args.amount <= 150")
     await expect(row(page, "bob").locator(".badge")).to_have_text("earned")
