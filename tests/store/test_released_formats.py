@@ -2,6 +2,7 @@
 
 format_1/ is one store, made by commit 0927304: as its `store export`, and as a dump of its SQLite file.
 facts.json has what that gateway answered, its policy, and the key and ids that its caller was given.
+with_an_agent.jsonl is the export of another store of that commit, in which all is done by alice's agent bob.
 """
 
 import json
@@ -15,8 +16,9 @@ from gateway.store import formats
 from gateway.store.engines import open_store
 from tests.servers.puppet import tool
 from tests.support.cli import cli
-from tests.support.harness import ADMIN, ALICE, FAY
+from tests.support.harness import ADMIN, ALICE, BOB, FAY
 from tests.support.processes import free_port
+from tests.support.waiting import eventually
 from tests.support.wire import TASKS, outcome_of, receipt_of, text_of
 
 RELEASED = Path(__file__).with_name("format_1")
@@ -32,6 +34,13 @@ def expected_format(request, monkeypatch):
     return formats.latest_format()
 
 
+async def import_export(file, store_url, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr("gateway.cli.actions.store.Clock", lambda: clock)
+    (tmp_path / "import.yaml").write_text(json.dumps({"store": store_url, "upstreams": {}}))
+    imported = await cli("store", "import", file, "-c", tmp_path / "import.yaml")
+    assert imported.status == 0, imported.err
+
+
 @pytest.fixture
 async def upgraded(request, serve, puppet, clock, monkeypatch, tmp_path, store_url, expected_format):
     """A gateway on that store, a minute after it was made."""
@@ -40,10 +49,7 @@ async def upgraded(request, serve, puppet, clock, monkeypatch, tmp_path, store_u
         with closing(sqlite3.connect(tmp_path / "gateway.db")) as db:
             db.executescript((RELEASED / "store.sql").read_text())
     else:
-        monkeypatch.setattr("gateway.cli.actions.store.Clock", lambda: clock)
-        (tmp_path / "import.yaml").write_text(json.dumps({"store": store_url, "upstreams": {}}))
-        imported = await cli("store", "import", RELEASED / "export.jsonl", "-c", tmp_path / "import.yaml")
-        assert imported.status == 0, imported.err
+        await import_export(RELEASED / "export.jsonl", store_url, tmp_path, clock, monkeypatch)
     tools = [tool("echo", description="Echoes."), tool("job")]
     upstream = await puppet("modern", tools, extensions=TASKS["extensions"])
     upstream.on["tasks/get"] = lambda turn: {
@@ -111,7 +117,30 @@ async def test_the_newer_filters_find_its_data(upgraded):
     assert await found("/v1/activity", tool="up__e*") == before("/v1/activity", tool="up__echo")
 
 
-async def test_migrated_records_are_in_the_indexes_that_new_ones_are(serve, puppet, store_url, clock):
+@pytest.mark.every_store
+async def test_a_user_finds_what_their_agent_did_in_it(
+    serve, puppet, store_url, tmp_path, clock, monkeypatch
+):
+    file = RELEASED / "with_an_agent.jsonl"
+    clock.advance(json.loads(file.read_text().splitlines()[-2])["time"] + 60 - clock.now())
+    await import_export(file, store_url, tmp_path, clock, monkeypatch)
+    rule = {"name": "all", "tools": ["up__echo"], "effect": "approve", "earn_trust": {"after": 3}}
+    gateway = await serve({"up": await puppet("modern")}, [rule])
+
+    async def counts():
+        routes = ("decisions", "trust", "handlers", "triggers", "principals")
+        return [len((await gateway.get(f"/v1/{route}", ALICE))["items"]) for route in routes]
+
+    async def are_found():
+        return await counts() == [2, 1, 1, 1, 1]
+
+    await eventually(are_found)
+    assert len(await gateway.events(ALICE, owner="alice")) == 4  # that of action__wait names no owner
+    assert (await gateway.get("/v1/trust", ALICE))["items"][0]["void"] is None
+
+
+@pytest.mark.parametrize("step", sorted(formats.MIGRATIONS))
+async def test_migrated_records_are_in_the_indexes_that_new_ones_are(serve, puppet, store_url, clock, step):
     rule = {"tools": ["up__echo"], "effect": "approve", "approvers": ["finance"], "earn_trust": {"after": 2}}
     webhooks = {"allow_networks": ["127.0.0.0/8"], "register": "users"}
     gateway = await serve(
@@ -120,14 +149,15 @@ async def test_migrated_records_are_in_the_indexes_that_new_ones_are(serve, pupp
     handler = {"url": f"http://127.0.0.1:{free_port()}", "events": ["decision.created"]}
     assert (await gateway.rest("POST", "/v1/handlers", ALICE, json=handler))[0] == 201
     client = gateway.wire("modern")
-    await gateway.decide(receipt_of(await client.call("up__echo")))
+    for token in (ALICE, BOB):
+        await gateway.decide(receipt_of(await gateway.wire("modern", token).call("up__echo")))
     for scope in ("private", "shared"):
         await client.call("memory__remember", memory="Tea.", scope=scope, tags=["a", "é"])
     store, seen = await open_store(store_url, clock), set()
     async for record in store.dump():
-        if rewrite := formats.MIGRATIONS[2].get(getattr(record, "table", None)):
+        if rewrite := formats.MIGRATIONS[step].get(getattr(record, "table", None)):
             (again,) = rewrite(record)
             assert again.indexes == record.indexes
             seen.add(record.table)
     await store.close()
-    assert seen == set(formats.MIGRATIONS[2])
+    assert seen == set(formats.MIGRATIONS[step])
