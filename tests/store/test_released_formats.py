@@ -135,7 +135,7 @@ async def test_a_user_finds_what_their_agent_did_in_it(
         return await counts() == [2, 1, 1, 1, 1]
 
     await eventually(are_found)
-    assert len(await gateway.events(ALICE, owner="alice")) == 4  # that of action__wait names no owner
+    assert len(await gateway.events(ALICE, owner="alice")) == 4  # its `execution` names no owner
     assert (await gateway.get("/v1/trust", ALICE))["items"][0]["void"] is None
 
 
