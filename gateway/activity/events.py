@@ -25,6 +25,7 @@ Outcome = Literal[
     "upstream_error",
     "invalid",
 ]
+Ran = Literal["yes", "no", "maybe"]
 
 
 class Facts(Struct, omit_defaults=True):
@@ -69,12 +70,26 @@ class Event(Struct, kw_only=True):
     owner: str | None = None  # of the principal, if that is an agent
     code: str | None = None  # the outcome code, if the gateway stopped the call
     error: str | None = None  # why it failed; masked, and cut short
+    ran: Ran | None = None  # None if only its decision can say
     guards: tuple[str, ...] = ()
     shadow: tuple[Shadow, ...] = ()
     # A held call has several events. The request that left it waiting and its execution both have the time
     # of its decision. Every other request for it is a follow-up.
     held_at: datetime | None = None
     follow_up: bool = False
+
+
+class Settlement(Struct, kw_only=True):
+    """That a held call has ended without running. It is in the log for the counts only, and is no event."""
+
+    type: Literal["settlement"] = "settlement"
+    principal: str
+    owner: str | None
+    upstream: str | None
+    tool: str
+    rule: str
+    outcome: Outcome
+    held_at: datetime | None
 
 
 decode_event = Decoder(Event).decode

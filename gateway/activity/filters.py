@@ -45,7 +45,7 @@ class Indexed(Struct, gc=False):
     upstream: str | None
     tool: str | None
     outcome: Outcome
-    duration_ms: float
+    duration_ms: float = 0
     rule: str | None = None
     decision_id: str | None = None
     owner: str | None = None
@@ -58,12 +58,18 @@ class Indexed(Struct, gc=False):
     def series(self) -> Series:
         timed = self.decision_id is None and self.outcome in ("ok", "tool_error")
         owner = self.owner or (self.facts.owner if self.facts else None)
-        left_waiting = self.outcome == "pending_approval" or (self.held_at and self.type == "call")
-        calls = 0 if left_waiting or self.follow_up else 1
-        return Series(self.tool, self.upstream, self.outcome, self.rule, owner, timed, calls=calls)
+        calls, is_event = int(self.ends_a_call), self.type != "settlement"
+        return Series(self.tool, self.upstream, self.outcome, self.rule, owner, timed, False, calls, is_event)
+
+    @property
+    def ends_a_call(self) -> bool:
+        if self.type != "call" or self.decision_id is None:
+            return True
+        is_follow_up = self.follow_up or self.tool == "action__wait"  # store format 1 has only the name
+        return not (is_follow_up or self.held_at or self.outcome == "pending_approval")
 
     def samples(self, time: float) -> list[tuple[Series, float]]:
-        """Each with its time. A call counts as held until its execution takes that back."""
+        """Each with its time. A call counts as held until its execution or settlement takes that back."""
         series = self.series
         if self.held_at is None:
             return [(series, time)]
@@ -125,7 +131,8 @@ class Filter(Struct, frozen=True, kw_only=True):
         event = decode_indexed(entry.value)
         series = event.series
         return (
-            self.since <= entry.time < self.until
+            series.is_event
+            and self.since <= entry.time < self.until
             and self.principal in (None, event.principal)
             and self.owner in (None, event.principal, series.owner)
             and self.admits(series)

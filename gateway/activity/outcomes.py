@@ -4,7 +4,7 @@ import asyncio
 
 from msgspec import Raw, Struct
 
-from gateway.activity.events import Outcome
+from gateway.activity.events import Outcome, Ran
 from gateway.base.errors import RequestError
 from gateway.base.redaction import MAX_DOCUMENT_BYTES
 from gateway.protocol.call import Result
@@ -66,6 +66,15 @@ def failure_of(end: Result | BaseException) -> Failure:
     if isinstance(end, StoreError):
         return Failure("The gateway's store was unavailable")
     return Failure("The gateway failed on this request; its log has the cause")
+
+
+def ran_of(outcome: Outcome, failure: Failure | None, *, invoked: bool) -> Ran:
+    """`invoked` says that the call got as far as its tool, which may still have turned it away."""
+    if failure is not None and failure.code is not None:
+        return "maybe" if failure.code == "outcome_unknown" else "no"
+    if not invoked or (outcome == "tool_error" and failure and not failure.is_servers):
+        return "no"
+    return "yes" if outcome in ("ok", "tool_error", "input_required", "task") else "maybe"
 
 
 def _text_in(content: Raw | None) -> str | None:

@@ -12,9 +12,11 @@ from msgspec import Raw, Struct, field
 from msgspec.json import decode
 from msgspec.structs import astuple
 
-from gateway.activity.events import LOG, Event, Facts, Outcome, Shadow, new_id, without_arguments
+from gateway.activity.error_text import masked_error, secrets_in
+from gateway.activity.events import LOG, Event, Facts, Outcome, Settlement, Shadow, new_id, without_arguments
+from gateway.activity.filters import decode_indexed
 from gateway.activity.journal import Journal
-from gateway.activity.outcomes import Failure, failure_of
+from gateway.activity.outcomes import Failure, failure_of, ran_of
 from gateway.base.clock import Clock
 from gateway.base.redaction import MASK, Redactor
 from gateway.protocol.call import Call, Result
@@ -24,7 +26,6 @@ from gateway.settings.model import Activity
 from gateway.store.contract import Append, Write
 
 MAX_TOOL_NAME = 256
-MAX_ERROR = 500  # characters
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _MASK = raw(MASK)
 
@@ -45,6 +46,8 @@ class CallRecord(Struct):
     trust_id: str | None = None  # the earned trust that let it pass
     held_at: datetime | None = None  # see Event
     follow_up: bool = False
+    held_arguments: Raw | None = None  # of the call that it follows up, whose error it may get
+    invoked: bool = False
     trigger_id: str | None = None  # of the action that it proposed
     failure: Failure | None = None  # unless its result says it all
     guards: tuple[str, ...] = ()
@@ -111,12 +114,20 @@ class Recorder:
         event.type = "execution"
         return self._writes(event)
 
+    def settlement(self, settled: Settlement) -> list[Write]:
+        """To commit with its decision."""
+        return [Append(LOG, self._clock.now(), encode(settled))]
+
     def committed(self, writes: Sequence[Write]) -> None:
         """Tell the observers of any execution among writes that have been stored."""
         for write in writes:
-            if isinstance(write, Append) and write.log == LOG:
+            if (
+                isinstance(write, Append)
+                and write.log == LOG
+                and decode_indexed(write.value).type == "execution"
+            ):
                 event = decode(write.value, type=Event)
-                for observe in self._observers if event.type == "execution" else ():
+                for observe in self._observers:
                     observe(event, True)
 
     def _expected_size(self, call: Call) -> int:
@@ -135,7 +146,8 @@ class Recorder:
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
         who = (principal.kind, principal.owner, principal.groups, principal.roles)
         failure = record.failure or (failure_of(result) if result and outcome == "tool_error" else None)
-        event = record.event = Event(
+        is_left_waiting = record.held_at is not None and not record.invoked and outcome != "denied"
+        record.event = Event(
             id=new_id(now),
             time=datetime.fromtimestamp(now, UTC),
             principal=principal.id,
@@ -158,12 +170,20 @@ class Recorder:
             shadow=record.shadow,
             held_at=record.held_at,
             follow_up=record.follow_up,
+            code=failure.code if failure else None,
+            error=self._error(failure, record.held_arguments or call.arguments) if failure else None,
+            ran=None
+            if record.follow_up or is_left_waiting
+            else ran_of(outcome, failure, invoked=record.invoked),
         )
-        if failure is not None:
-            event.code = failure.code
-            if failure.text and not (failure.is_servers and self._keep == "none"):
-                event.error = self._redactor.quoting(failure.text, call.arguments, MAX_ERROR)
-        return event
+        return record.event
+
+    def _error(self, failure: Failure, arguments: Raw) -> str | None:
+        if not failure.text or (failure.is_servers and self._keep == "none"):
+            return None
+        if (secrets := secrets_in(arguments)) is None and failure.is_servers:
+            return f"[{len(failure.text)} characters]"
+        return masked_error(failure.text, secrets or set(), self._redactor)
 
     def redacted(self, tool: str | None, arguments: Raw) -> Any:
         if (kept := self._kept.get(_letters(tool or ""))) is not None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gateway.activity.recorder import Recorder
 from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.decision import DecisionRecord, Stale, StoredResult
+from gateway.approvals.executions import settled
 from gateway.approvals.results import ResultStore
 from gateway.approvals.store import Save
 from gateway.pipeline.chain import Pipeline
@@ -48,4 +49,5 @@ class Proposals:
             stale = error
         except Refusal as refusal:
             stale = Stale(refusal.cause, denied=refusal.code == "denied")
-        return saved or await save(record.voided(stale), ())
+        voided = record.voided(stale)
+        return saved or await save(voided, settled(self._recorder, voided))

@@ -29,12 +29,13 @@ class DecisionQuery(PageQuery):
     failed: Annotated[bool, Meta(description="Only those that ran, and whose answer was an error.")] = False
 
     def admits(self, decision: Decision) -> bool:
-        return decision.status in (self.status or [decision.status]) and (
-            decision.has_failed or not self.failed
-        )
+        has_status = not self.status or decision.status in self.status
+        return has_status and (decision.has_failed or not self.failed)
 
     def indexes(self, caller: Principal) -> list[str]:
-        states: set[State | None] = {"failed", "tool_error"} if self.failed else {*self.status} or {None}
+        states: set[State | None] = {*self.status} or {None}
+        if self.failed:
+            states = {"failed", "tool_error"}
         if caller.is_admin:
             return [index(state) for state in states]
         groups = deciding_groups(caller)

@@ -218,7 +218,7 @@ class Runner:
                 raise
             return record.after("lose", note=refusal.cause), StoredResult(), "upstream_error"
         except RequestError as error:
-            result = error_result(error)
+            result, call.record.failure = error_result(error), failure_of(error)
         except Exception as error:
             note = _STORE_FAILED if isinstance(error, StoreError) else str(as_rpc_error(error))
             return record.after("lose", note=note), StoredResult(), "upstream_error"

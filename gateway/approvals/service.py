@@ -132,7 +132,10 @@ class Approvals:
     ) -> Result:
         """The call's result, a question from it, a task, or a raised Refusal."""
         call_record.decision_id, call_record.rule = record.decision.id, record.decision.rule
-        call_record.held_at, call_record.follow_up = record.decision.created_at if own else None, not own
+        if own:
+            call_record.held_at = record.decision.created_at
+        else:
+            call_record.follow_up, call_record.held_arguments = True, record.decision.arguments
         original = OriginalRequest(call_record if own else None)
         try:
             return await through_all_rounds(
@@ -163,8 +166,6 @@ class Approvals:
         state = state or await self.collect(call, decision_id, original, self._decisions.settings.hold)
         record = state.record
         call_record.decided_by = record.decision.decided_by
-        if record.decision.status == "denied":
-            call_record.held_at = None
         if record.decision.status == "awaiting_input" and record.run is not None:
             asked = fields_of(inputRequests=record.run.questions or None, requestState=record.run.ticket)
             return Result(asked, "input_required")

@@ -43,7 +43,9 @@ class TrustChecks:
                 await self._check(record, rule, since)
         except Stale as stale:
             seen, record = record, record.voided(str(stale))
-            if seen.last is not None:  # otherwise the tool may only look different to another caller
+            # Undoing a change must not revive it. But a tool may be gone only for a moment, and without
+            # `last` it may only look different to another caller.
+            if seen.last is not None and str(stale) != GONE:
                 await self._trust.amend(seen, record)
         shown = {name: getattr(record, name) for name in Trust.__struct_fields__}
         return replace(Trust(**shown), when=rule.earn_trust.when if rule and rule.earn_trust else None)

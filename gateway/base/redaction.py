@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +14,8 @@ MAX_DEPTH = 12
 MAX_DOCUMENT_BYTES = 1 << 20
 # Masking a configured value shorter than this would mangle ordinary words.
 MIN_KNOWN_SECRET = 8
-MIN_QUOTED_SECRET = 4
 # Text is masked before it is cut, and this much further, so that a cut never leaves half a secret.
-_OVERSCAN = 512
+OVERSCAN = 512
 _CHARACTERS_PER_VALUE = 64  # long text counts as several values
 
 _SECRET_WORDS = r"passw(?:or)?d|passphrase|secret|token|api[_-]?key|access[_-]?key|private[_-]?key"
@@ -46,14 +44,16 @@ def is_secret_key(key: str) -> bool:
     return _SECRET_KEY.search(key) is not None
 
 
+def is_secret_field(fields: dict[str, Any], key: str) -> bool:
+    # Environments and headers are often given as {"name": ..., "value": ...}.
+    label = (str(fields.get("name") or fields.get("key")) if key == "value" else key)[:200]
+    # A number of tokens is no secret.
+    return is_secret_key(label) and not (isinstance(fields[key], int) and "token" in label.lower())
+
+
 def is_altered(value: Any) -> bool:
     """Whether a value that a Redactor has given shows signs of masking or cutting."""
     return _ALTERED.search(msgspec.json.encode(value).decode()) is not None
-
-
-class _Walk(msgspec.Struct):
-    left: int = MAX_VALUES
-    masked: list[Any] = []  # the values that were under a secret's name
 
 
 class Redactor:
@@ -68,22 +68,19 @@ class Redactor:
         self._known = sorted(new.union(self._known), key=len, reverse=True)
 
     def text(self, text: str, limit: int = MAX_TEXT) -> str:
-        return self._masked(text, limit, self._known)
-
-    def _masked(self, text: str, limit: int, secrets: list[str]) -> str:
-        masked = text[: limit + _OVERSCAN]
+        masked = text[: limit + OVERSCAN]
         if len(masked) >= MIN_KNOWN_SECRET:
-            for secret in secrets:
+            for secret in self._known:
                 masked = masked.replace(secret, MASK)
             if _SECRET_HINT.search(masked):
                 masked = _SECRET_TEXT.sub(_mask_match, masked)
-        if len(masked) > limit or len(text) > limit + _OVERSCAN:
+        if len(masked) > limit or len(text) > limit + OVERSCAN:
             return f"{masked[:limit]}… [{len(text)} characters]"
         return masked
 
     def value(self, value: Any) -> Any:
         """A copy of a JSON-like value that is safe to keep, of at most MAX_VALUES values."""
-        return self._copy(value, MAX_DEPTH, _Walk())
+        return self._copy(value, MAX_DEPTH, [MAX_VALUES])
 
     def document(self, document: bytes | msgspec.Raw) -> Any:
         """The same for encoded JSON. What is too large to decode promptly is only measured."""
@@ -94,42 +91,26 @@ class Redactor:
                 pass
         return f"[{len(document)} bytes]"
 
-    def quoting(self, text: str, document: bytes | msgspec.Raw, limit: int) -> str:
-        """For text that may repeat a document's secrets without their names, as an error does."""
-        walk = _Walk()
-        if len(document) <= MAX_DOCUMENT_BYTES:
-            with suppress(ValueError, RecursionError):
-                self._copy(msgspec.json.decode(document), MAX_DEPTH, walk)
-        found = {str(value) for value in walk.masked if isinstance(value, str | int)}
-        quoted = [secret for secret in found if len(secret) >= MIN_QUOTED_SECRET]
-        return self._masked(text, limit, sorted([*self._known, *quoted], key=len, reverse=True))
-
-    def _copy(self, value: Any, depth: int, walk: _Walk) -> Any:
-        walk.left -= 1
+    def _copy(self, value: Any, depth: int, budget: list[int]) -> Any:
+        budget[0] -= 1
         if isinstance(value, str):
-            walk.left -= min(len(value), MAX_TEXT + _OVERSCAN) // _CHARACTERS_PER_VALUE
+            budget[0] -= min(len(value), MAX_TEXT + OVERSCAN) // _CHARACTERS_PER_VALUE
             return self.text(value)
         if not isinstance(value, dict | list | tuple):
             return value
         if not isinstance(value, dict):
             items: list[Any] = []
             for item in value:
-                if walk.left <= 0 or not depth:
+                if budget[0] <= 0 or not depth:
                     return [*items, f"[{len(value) - len(items)} more]"]
-                items.append(self._copy(item, depth - 1, walk))
+                items.append(self._copy(item, depth - 1, budget))
             return items
         fields: dict[str, Any] = {}
         for key, item in value.items():
-            if walk.left <= 0 or not depth:
+            if budget[0] <= 0 or not depth:
                 return {**fields, "…": f"[{len(value) - len(fields)} more]"}
-            name = self.text(key, 200)
-            # Environments and headers are often given as {"name": ..., "value": ...}.
-            label = str(value.get("name") or value.get("key"))[:200] if key == "value" else name
-            # A number of tokens is no secret.
-            secret = is_secret_key(label) and not (isinstance(item, int) and "token" in label.lower())
-            if secret:
-                walk.masked.append(item)
-            fields[name] = self._copy(MASK if secret else item, depth - 1, walk)
+            kept = MASK if is_secret_field(value, key) else item
+            fields[self.text(key, 200)] = self._copy(kept, depth - 1, budget)
         return fields
 
 

@@ -71,6 +71,7 @@ class ConsoleSessions:
         await self._store.commit([Delete(TABLE, digest(cookie))])
 
     def _session(self, cookie: str, principal: Principal) -> ConsoleSession:
+        """The token is the person's, so that a form in another tab still works after they sign in again."""
         return ConsoleSession(cookie, principal, self._fingerprints.of(("console form", principal.id)))
 
     async def _principal(self, proof: str | VerifiedLogin) -> Principal:

@@ -109,7 +109,7 @@ class Console:
 
     async def _show(self, page: ConsolePage, request: web.Request, session: ConsoleSession) -> web.Response:
         done = request.query.get("done")
-        notice = await self._submissions.result(session, done) if done else None
+        notice = await self._submissions.result(session, request.path, done) if done else None
         return await self._render(page, self._visit(request, session, {}), session, {"notice": notice})
 
     async def _act(self, page: ConsolePage, request: web.Request, session: ConsoleSession) -> web.Response:

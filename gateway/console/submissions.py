@@ -3,7 +3,8 @@ whichever process it reaches, and the others get its result."""
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
 
 import msgspec
 
@@ -41,26 +42,30 @@ class Submissions:
         name = hmac.new(session.cookie.encode(), content, "sha256").hexdigest()[:32]
         try:
             async with self._clock.timeout(WAIT_SECONDS):
-                while (record := await self._store.get(TABLE, name)) is None or record.value == _UNDER_WAY:
-                    if record is not None:
-                        await self._clock.sleep(POLL_SECONDS)
-                        continue
-                    # A browser drops the first request when it sends the second.
-                    work = self._carry_out(session, name, act)
-                    await asyncio.shield(self._background.spawn(work, expected=(RequestError, StoreError)))
+                await self._until_done(name, partial(self._carry_out, session, path, name, act))
         except TimeoutError:
             raise Busy(
                 "under_way", "It is not known yet whether that was done. Look before you try again"
             ) from None
         return name
 
-    async def result(self, session: ConsoleSession, name: str) -> Notice | None:
+    async def result(self, session: ConsoleSession, path: str, name: str) -> Notice | None:
         record = await self._store.get(TABLE, name) if name.isascii() and name.isalnum() else None
-        opened = self._sealer(session).open(record.value.decode(), (TABLE, name)) if record else None
+        opened = self._sealer(session).open(record.value.decode(), (TABLE, path, name)) if record else None
         return msgspec.json.decode(opened, type=Notice) if opened else None
 
+    async def _until_done(self, name: str, carry_out: Callable[[], Coroutine[None, None, None]]) -> None:
+        while True:
+            if (record := await self._store.get(TABLE, name)) is None:
+                # Shielded, since a browser drops the first request when it sends the second.
+                await asyncio.shield(self._background.spawn(carry_out(), expected=(RequestError, StoreError)))
+            elif record.value == _UNDER_WAY:
+                await self._clock.sleep(POLL_SECONDS)
+            else:
+                return
+
     async def _carry_out(
-        self, session: ConsoleSession, name: str, act: Callable[[], Awaitable[Notice]]
+        self, session: ConsoleSession, path: str, name: str, act: Callable[[], Awaitable[Notice]]
     ) -> None:
         """After any failure but a refusal the claim stays, since the action may have had its effect."""
         try:
@@ -72,7 +77,9 @@ class Submissions:
         except RequestError:
             await self._store.commit([Delete(TABLE, name)], durable=False)
             raise
-        sealed = self._sealer(session).seal(msgspec.json.encode(notice).decode(), (TABLE, name), KEPT_SECONDS)
+        sealed = self._sealer(session).seal(
+            msgspec.json.encode(notice).decode(), (TABLE, path, name), KEPT_SECONDS
+        )
         await self._put(name, sealed.encode(), None)
 
     async def _put(self, name: str, value: bytes, expect: str | None) -> None:

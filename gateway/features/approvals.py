@@ -6,7 +6,7 @@ from functools import partial
 
 from gateway.approvals import steps
 from gateway.approvals.checks import ApprovalChecks
-from gateway.approvals.executions import event_if_abandoned
+from gateway.approvals.executions import record_ending
 from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.proposals import Proposals
 from gateway.approvals.receipts import GUIDANCE
@@ -70,7 +70,7 @@ async def open_approvals(
         store,
         feed,
         clock,
-        observers=[trust.observe, partial(event_if_abandoned, recorder), *observers],
+        observers=[trust.observe, partial(record_ending, recorder), *observers],
         on_commit=recorder.committed,
     )
     builtins, upstream_tools = BuiltinTools(tools), UpstreamTools(upstreams.registry)

@@ -45,13 +45,11 @@ class ToolCalls:
             result = await self._pipeline.run(await self._resolve(request, record))
             outcome = outcome_of(result)
         except Refusal as refusal:
-            result, outcome, record.failure = (
-                refusal_result(refusal),
-                outcome_of(refusal),
-                failure_of(refusal),
-            )
+            result, outcome = refusal_result(refusal), outcome_of(refusal)
+            record.failure = failure_of(refusal)
         except RequestError as error:
-            result, outcome, record.failure = error_result(error), "tool_error", failure_of(error)
+            result, outcome = error_result(error), "tool_error"
+            record.failure = failure_of(error)
         except BaseException as error:
             if record.event is None:
                 record.failure = failure_of(error)

@@ -19,7 +19,15 @@ from gateway.webhooks.envelope import Callbacks, TriggerEnvelope, signed_headers
 from gateway.webhooks.handlers import SWEEPS, Handler, HandlerRecord, Handlers
 from gateway.webhooks.sender import Attempt, Sender
 from gateway.webhooks.slack import slack_message
-from gateway.webhooks.triggers import MAX_KEPT_ATTEMPTS, Revised, Trigger, Triggers, index_of, queue_of
+from gateway.webhooks.triggers import (
+    FOLLOWS,
+    MAX_KEPT_ATTEMPTS,
+    Revised,
+    Trigger,
+    Triggers,
+    index_of,
+    queue_of,
+)
 
 log = structlog.get_logger()
 
@@ -127,10 +135,10 @@ class Dispatcher:
 
     def _after(self, attempt: Attempt, trigger: Trigger) -> Revised:
         trigger = replace(trigger, attempts=(*trigger.attempts, attempt)[-MAX_KEPT_ATTEMPTS:])
-        if trigger.status != "pending":  # a callback came first, and wins
+        if attempt.succeeded and trigger.status in FOLLOWS["delivered"]:
+            return replace(trigger, status="delivered", due_at=None, dead_at=None, note=None), ()
+        if trigger.status != "pending":  # as when a callback came first, which wins
             return trigger, ()
-        if attempt.succeeded:
-            return replace(trigger, status="delivered", due_at=None), ()
         if attempt.status == GONE:
             return self._triggers.killed(trigger, _DISABLED)
         waits = self._settings.retry_schedule

@@ -96,11 +96,13 @@ def handler_routes(
         return await handlers.rotate(caller, id, seconds_in("overlap", body.overlap, zero=True))
 
     async def enable_handler(caller: Principal, id: str, body: Enabling) -> HandlerStatus:
-        """Deliver again to a handler that answered 410. `dead_letters` counts those before any replay."""
+        """Deliver again to a handler that answered 410. `dead_letters` and `dropped` are from before."""
         await handlers.refresh()
-        waiting = (await status_of(caller, handlers.owned(caller, id))).dead_letters
+        before = await status_of(caller, handlers.owned(caller, id))
         entry = await handlers.enable(caller, id, [replays.of_backlog(id)] if body.replay else [])
-        return replace(await status_of(caller, entry), dead_letters=waiting)
+        return replace(
+            await status_of(caller, entry), dead_letters=before.dead_letters, dropped=before.dropped
+        )
 
     return [
         Route("POST", "/v1/handlers", register_handler, status=201),

@@ -37,6 +37,18 @@ class Replays:
         self._require_allowed(caller, trigger.handler_id, trigger.handler_owner)
         return await self._triggers.change(trigger.id, self._revived) or trigger
 
+    async def replay_if_dead(self, caller: Principal, trigger: Trigger) -> bool:
+        """False if it is no longer dead."""
+        self._require_allowed(caller, trigger.handler_id, trigger.handler_owner)
+        was_dead = False
+
+        def revive(now: Trigger) -> Revised | None:
+            nonlocal was_dead
+            return self._revived(now) if (was_dead := now.status == "dead") else None
+
+        await self._triggers.change(trigger.id, revive)
+        return was_dead
+
     def of_backlog(self, handler_id: str) -> Schedule:
         """A job that replays the handler's dead letters, to commit with the change that enables it."""
         now = self._clock.now()

@@ -122,8 +122,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, replays: Replays, clo
                         count.more = True
                         break
                     try:
-                        await replays.replay(caller, dead)
-                        count.replayed += 1
+                        count.replayed += await replays.replay_if_dead(caller, dead)
                     except RequestError:
                         count.skipped += 1
         log.info("dead triggers replayed", count=count.replayed, by=caller.id)

@@ -23,7 +23,7 @@ from gateway.webhooks.sender import Attempt
 Status = Literal["pending", "delivered", "completed", "reversed", "dead"]
 # What each status can follow. A callback may overtake the answer to the attempt that caused it.
 FOLLOWS: dict[Status, tuple[Status, ...]] = {
-    "delivered": ("pending",),
+    "delivered": ("pending", "dead"),  # it may be given up while an attempt is under way
     "completed": ("pending", "delivered"),
     "reversed": ("pending", "delivered", "completed"),
     "dead": ("pending",),

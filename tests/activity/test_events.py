@@ -94,6 +94,7 @@ async def test_an_event_says_who_did_what_and_not_with_which_client(serve, up):
         "guards": [],
         "shadow": [],
         "follow_up": False,
+        "ran": "yes",
     }
 
 

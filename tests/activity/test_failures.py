@@ -1,9 +1,12 @@
 """An event says why its call failed, and a held call counts once."""
 
+import asyncio
+
 import pytest
 
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import ADMIN, ALICE, BOB
+from tests.support.waiting import eventually
 from tests.support.wire import receipt_of
 
 pytestmark = pytest.mark.every_store
@@ -68,6 +71,7 @@ async def test_each_kind_of_failure_has_its_cause(serve_failing):
         "No database (error -32000)",
     ]
     assert "Not today" in events[3]["error"] and "up__other" in events[4]["error"] and events[5]["error"]
+    assert [each["ran"] for each in events] == ["yes", "yes", "maybe", "no", "no", "no"]
     assert (events[0]["guards"], events[0]["shadow"]) == ([], [])
 
 
@@ -79,6 +83,28 @@ async def test_an_error_is_masked_and_cut_short(serve_failing):
     (event,) = await gateway.events()
     assert "is wrong" in event["error"] and len(event["error"]) < 600
     assert "hunter22" not in event["error"] and "a" * 40 not in event["error"]
+
+
+async def test_no_event_of_a_held_call_repeats_its_secret(serve_failing):
+    gateway = await serve_failing()
+    client = gateway.wire("modern")
+    gateway.server.on["tools/call"] = lambda turn: text("hunter22 is wrong", isError=True)
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=500, password="hunter22")))
+    await client.collect(held)
+    events = await gateway.events()
+    assert [each["error"] for each in events] == [None, "[redacted] is wrong", "[redacted] is wrong"]
+    assert [each["ran"] for each in events] == [None, "yes", None]
+
+
+async def test_a_call_whose_question_its_client_cannot_take_may_have_run(serve_failing):
+    gateway = await serve_failing()
+    question = {"method": "elicitation/create", "params": {"message": "Sure?", "requestedSchema": {}}}
+    gateway.server.on["tools/call"] = lambda turn: {
+        "resultType": "input_required",
+        "inputRequests": {"q": question},
+    }
+    await call(gateway)
+    assert [(each["outcome"], each["ran"]) for each in await gateway.events()] == [("invalid", "maybe")]
 
 
 async def test_a_servers_words_are_not_kept_where_arguments_are_not(serve_failing):
@@ -134,6 +160,27 @@ async def test_a_held_call_counts_once_however_often_it_is_asked_after(serve_fai
     assert await calls() == await calls(ALICE, owner="alice") == await calls(BOB) == {"ok": 1}
     assert await calls(since="10m") == {"ok": 1}
     assert (await gateway.get("/v1/activity/summary"))["events"] == len(await gateway.events()) > 4
+
+
+@pytest.mark.parametrize("hold", ["1ms", "60s"])
+async def test_a_held_call_that_never_runs_is_counted_by_how_it_ended(serve_failing, clock, hold):
+    gateway = await serve_failing(approvals={"hold": hold})
+    client = gateway.wire("modern", BOB)
+    calls = asyncio.gather(*(client.call("up__echo", n=n) for n in (501, 502, 503)))
+
+    async def all_held():
+        return len(held := await gateway.pending()) == 3 and held
+
+    denied, withdrawn, expired = await eventually(all_held)
+    await gateway.decide(denied, "deny")
+    await client.call("action__cancel", decision_id=withdrawn)
+    clock.advance(3601)
+    assert await gateway.status(expired) == "expired"
+    await calls
+    assert len(await gateway.events(tool="up__echo")) == 3  # before they are indexed, and after
+    summary = await gateway.get("/v1/activity/summary", ALICE, owner="alice", tool="up__echo")
+    assert summary["calls"] == {"denied": 2, "cancelled": 1}
+    assert summary["events"] == len(await gateway.events(tool="up__echo")) == 3
 
 
 async def test_a_decision_has_its_tools_error_and_its_event(serve_failing):

@@ -73,3 +73,12 @@ async def test_what_returns_the_count_to_zero(serve_with_approval, clock, cause)
         gateway = await serve_with_approval(gateway.server, earn_trust=TERMS)
     await approve(gateway, 3, 4)
     assert await passes(gateway, n=5)
+
+
+async def test_looking_at_trust_while_its_tool_is_briefly_gone_does_not_end_it(serve_with_approval, clock):
+    gateway = await serve_with_approval(earn_trust=TERMS)
+    await approve(gateway, 1, 2)
+    for gateway.server.tools, is_earned in (([], False), ([tool("echo")], True)):
+        clock.advance(1)
+        assert (await gateway.get("/v1/trust", ALICE))["items"][0]["earned"] == is_earned
+    assert await passes(gateway, n=5)

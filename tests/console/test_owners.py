@@ -41,11 +41,18 @@ async def test_the_review_link_opens_for_the_agents_user_as_do_its_other_records
 
 
 async def test_a_declared_handlers_owner_sees_it_and_who_can_enable_it(serve_with_webhooks, receiver, page):
-    declared = {"url": receiver.url, "secret": SECRET, "actions": ["deploy"], "owner": "alice"}
+    declared = {
+        "url": receiver.url,
+        "secret": SECRET,
+        "actions": ["deploy"],
+        "events": ["trigger.dead"],
+        "owner": "alice",
+    }
     gateway = await serve_with_webhooks(webhooks={"handlers": [declared]})
     receiver.answer = lambda delivery: 410
     await gateway.reaches(await gateway.propose(), status="dead")
     await sign_in(page, f"{gateway.url}/console/webhooks", ALICE)
     await expect(row(page.locator("#handlers"), "disabled")).to_contain_text("Only an admin")
     await expect(page.locator("#deliveries")).to_contain_text("an admin must enable it")
+    await expect(page.locator("#deliveries")).to_contain_text("Only an admin can see or replay the events")
     assert await page.locator("main button").count() == 0

@@ -54,10 +54,17 @@ async def test_trust_shows_its_condition_and_that_a_changed_tool_has_voided_it(s
 
 async def test_a_link_cannot_make_a_page_say_that_something_was_done(serve, puppet, page, visit):
     gateway = await serve({"shop": await puppet("modern", [tool("refund")])}, [REFUNDS], approvals=BRIEF)
-    held = receipt_of(await gateway.wire("modern", BOB).call("shop__refund", amount=250))
+    agent = gateway.wire("modern", BOB)
+    held, denied = [receipt_of(await agent.call("shop__refund", amount=n)) for n in (250, 251)]
     others = await (await visit(gateway, ADMIN)).post("/keys", do="create", principal="carol")
     await sign_in(page, f"{gateway.url}/console", FAY)
-    for done in ("approve", others.path.partition("done=")[2]):
+    own = await page.context.new_page()
+    await own.goto(f"{gateway.url}/console/decisions/{denied}")
+    async with own.expect_request("**/*done=*") as redirected:
+        await button(own, "Deny").click()
+    await own.close()
+    for place in ("done=approve", others.path, (await redirected.value).url):
+        done = place.partition("done=")[2]
         await page.goto(f"{gateway.url}/console/decisions/{held}?done={done}")
         await expect(button(page, "Approve")).to_be_enabled()
         assert done and await page.locator("#notice").count() == 0

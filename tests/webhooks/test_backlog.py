@@ -1,5 +1,7 @@
 """What is meant for a disabled handler is kept, and can be sent later."""
 
+import asyncio
+
 import pytest
 
 from gateway.webhooks import backlog
@@ -76,6 +78,23 @@ async def test_it_is_bounded_and_counts_what_it_drops(
         await client.call("up__echo", words="x" * 10_000)
     await status_of(gateway, handler, dead_letters=3, dropped=3)
     assert not (await gateway.get("/v1/triggers", status="pending"))["items"]
+    assert (await gateway.rest("POST", f"/v1/handlers/{handler['id']}/enable"))[1]["dropped"] == 3
+
+
+async def test_an_attempt_that_succeeds_as_its_handler_is_disabled_is_no_dead_letter(
+    serve_with_webhooks, receiver, clock
+):
+    gateway = await serve_with_webhooks(webhooks={"retry_schedule": ["1ms", "1h"]})
+    await gateway.register(actions=["deploy"])
+    late = asyncio.get_running_loop().create_future()
+    receiver.answer = lambda delivery: [500, late, 410][len(receiver.got) - 1]
+    trigger = await gateway.propose()
+    await receiver.nth(2)
+    await gateway.reaches(await gateway.propose(), status="dead")
+    clock.advance(5)
+    await gateway.reaches(trigger, status="dead")
+    late.set_result(200)
+    await gateway.reaches(trigger, status="delivered", dead_at=None)
 
 
 async def test_an_action_approved_meanwhile_joins_it(serve_with_webhooks, receiver):
@@ -86,6 +105,7 @@ async def test_an_action_approved_meanwhile_joins_it(serve_with_webhooks, receiv
     await disable(gateway, receiver, handler, gateway.propose(n=0))
     refused = await client.call("action__propose", action="deploy", payload={"n": 2})
     assert refused["isError"] and "is disabled" in text_of(refused)
+    assert (await gateway.events())[-1]["ran"] == "no"
 
     assert await gateway.decide(held) == 200
     decision = await gateway.get(f"/v1/decisions/{held}")
@@ -122,6 +142,9 @@ async def test_a_replay_reaches_only_the_handlers_that_it_names(serve_with_webho
     receiver.answer = lambda delivery: 200
     body = {"since": "1h", "handler_ids": [handlers[0]["id"]]}
     assert (await gateway.rest("POST", "/v1/triggers/replay", FAY, json=body))[1]["replayed"] == 0
-    assert (await gateway.rest("POST", "/v1/triggers/replay", json=body))[1]["replayed"] == 1
+    answers = await asyncio.gather(
+        *(gateway.rest("POST", "/v1/triggers/replay", json=body) for _ in range(3))
+    )
+    assert sorted((each["replayed"], each["skipped"]) for _, each in answers) == [(0, 0), (0, 0), (1, 0)]
     await gateway.reaches(triggers[0], status="delivered")
     await gateway.reaches(triggers[1], status="dead")

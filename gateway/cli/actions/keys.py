@@ -2,30 +2,27 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from gateway.base.errors import RequestError
+import typer
+
 from gateway.base.escaping import visible
 from gateway.cli.access import GatewayAccess
 from gateway.cli.api_client import Client, run
 from gateway.cli.output import print_record
-from gateway.store.contract import StoreError
 
-_UNKNOWN_OWNER = (
-    "warning: nobody has had a key or token as '{}'. An agent's owner never changes, so if that is a "
-    "mistake, revoke this key and give the agent another name"
-)
+_UNKNOWN_OWNER = "warning: nobody has had a key or token as '{}', and an agent's owner can never be changed"
 
 
 def create_key(access: GatewayAccess, body: Mapping[str, Any], as_json: bool) -> None:
-    async def create(client: Client) -> Any:
-        key = await client.call("POST /v1/keys", body=body)
-        if owner := body["owner"]:
-            with suppress(RequestError, StoreError):  # the key must be shown whatever happens
-                (known,) = await client.first(1, "GET /v1/principals", id=owner)
-                if not known["has_had_credential"]:
-                    print(_UNKNOWN_OWNER.format(visible(owner)), file=sys.stderr)
-        return key
+    async def is_new_agent_of_nobody(client: Client) -> bool:
+        agents, owners = [
+            await client.first(1, "GET /v1/principals", id=body[name]) for name in ("principal", "owner")
+        ]
+        return not agents and not any(each["has_had_credential"] for each in owners)
 
-    print_record(run(access, create), as_json)
+    if body["owner"] and run(access, is_new_agent_of_nobody):
+        print(_UNKNOWN_OWNER.format(visible(body["owner"])), file=sys.stderr)
+        if sys.stdin.isatty():
+            typer.confirm("Create it all the same?", abort=True, err=True)
+    print_record(run(access, lambda client: client.call("POST /v1/keys", body=body)), as_json)

@@ -54,12 +54,12 @@ async def _replay_all(visit: Visit) -> Notice:
 
 async def _enable(replay: bool, visit: Visit) -> Notice:
     handler = await visit.act("POST /v1/handlers/{id}/enable", {"replay": replay})
-    if not handler.dead_letters:
-        return Notice("The handler is enabled.")
-    letters = counted(handler.dead_letters, "dead letter")
-    if replay:
-        return Notice(f"The handler is enabled, and is being sent its {letters}.")
-    return Notice(f"The handler is enabled. It still has {letters}.")
+    text, letters = "The handler is enabled.", counted(handler.dead_letters, "dead letter")
+    if handler.dead_letters:
+        text += f" It is being sent its {letters}." if replay else f" It still has {letters}."
+    if handler.dropped:
+        return Notice(f"{text} It has lost {counted(handler.dropped, 'event')} to a full backlog.", "warn")
+    return Notice(text)
 
 
 _ACTIONS: dict[str, Action] = {

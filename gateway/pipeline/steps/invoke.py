@@ -12,6 +12,7 @@ from gateway.store.contract import Store
 
 def invoke(forwarder: Forwarder, store: Store) -> Step:
     def step(call: ToolCall, _next: Next) -> Awaitable[Result]:
+        call.record.invoked = True
         if isinstance(call.tool, Target):
             return forwarder.forward(call.request, call.tool, call.plan.subject)
         return run_builtin(call, call.tool)
