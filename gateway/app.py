@@ -47,7 +47,9 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         ]
         on_decision = [webhooks.on_decision(activity.recorder)]
         approvals = await add(
-            open_approvals(core, auth, policy, upstreams, activity, tools, execute, on_decision)
+            open_approvals(
+                core, auth, policy, upstreams, activity, tools, execute, on_decision, webhooks.find_delivery
+            )
         )
         # A client's call takes these first.
         admit: Steps = [

@@ -13,7 +13,17 @@ from msgspec.json import decode
 from msgspec.structs import astuple
 
 from gateway.activity.error_text import masked_error, secrets_in
-from gateway.activity.events import LOG, Event, Facts, Outcome, Settlement, Shadow, new_id, without_arguments
+from gateway.activity.events import (
+    LOG,
+    Event,
+    Facts,
+    Outcome,
+    Ran,
+    Settlement,
+    Shadow,
+    new_id,
+    without_arguments,
+)
 from gateway.activity.filters import decode_indexed
 from gateway.activity.journal import Journal
 from gateway.activity.outcomes import Failure, failure_of, ran_of
@@ -146,7 +156,6 @@ class Recorder:
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
         who = (principal.kind, principal.owner, principal.groups, principal.roles)
         failure = record.failure or (failure_of(result) if result and outcome == "tool_error" else None)
-        is_left_waiting = record.held_at is not None and not record.invoked and outcome != "denied"
         record.event = Event(
             id=new_id(now),
             time=datetime.fromtimestamp(now, UTC),
@@ -172,9 +181,7 @@ class Recorder:
             follow_up=record.follow_up,
             code=failure.code if failure else None,
             error=self._error(failure, record.held_arguments or call.arguments) if failure else None,
-            ran=None
-            if record.follow_up or is_left_waiting
-            else ran_of(outcome, failure, invoked=record.invoked),
+            ran=_ran(record, outcome, failure),
         )
         return record.event
 
@@ -202,6 +209,14 @@ class Recorder:
         for consequences in self._consequences:
             writes += consequences(event)
         return writes
+
+
+def _ran(record: CallRecord, outcome: Outcome, failure: Failure | None) -> Ran | None:
+    """A request that only waited for a held call cannot say, unless it was told of an attempt to run it."""
+    only_waited = record.follow_up or (record.held_at and not record.invoked and outcome != "denied")
+    if only_waited and not (failure and failure.code in ("upstream_unavailable", "outcome_unknown")):
+        return None
+    return ran_of(outcome, failure, invoked=record.invoked)
 
 
 @lru_cache(maxsize=4096)

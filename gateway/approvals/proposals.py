@@ -1,12 +1,13 @@
 """Carries out an approved proposal. It needs nothing from its requester, so it runs at once."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.recorder import Recorder
 from gateway.approvals.checks import ApprovalChecks
-from gateway.approvals.decision import DecisionRecord, Stale, StoredResult
+from gateway.approvals.decision import Decision, DecisionRecord, Stale, StoredResult
 from gateway.approvals.executions import settled
 from gateway.approvals.results import ResultStore
 from gateway.approvals.store import Save
@@ -14,6 +15,17 @@ from gateway.pipeline.chain import Pipeline
 from gateway.protocol.call import GATEWAY, Call, Result
 from gateway.protocol.errors import Refusal
 from gateway.store.contract import Write
+
+
+class Delivery(Struct):
+    """How a proposed action stands with its handler, for those who see the decision but not its trigger."""
+
+    handler_disabled: bool
+    status: str | None  # of its trigger, while it has one
+    note: str | None  # why that is dead
+
+
+FindDelivery = Callable[[Decision], Awaitable[Delivery]]
 
 
 class Proposals:

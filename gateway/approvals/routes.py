@@ -11,6 +11,7 @@ from gateway.activity.listing import FindEvent
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
 from gateway.approvals.decision import Decision, DecisionRecord, Status, deciding_groups
+from gateway.approvals.proposals import Delivery, FindDelivery
 from gateway.approvals.store import DecisionStore, State, for_approvers, for_owner
 from gateway.approvals.trust import Trust, TrustRecord, TrustStore
 from gateway.approvals.trust_checks import TrustChecks
@@ -26,11 +27,11 @@ log = structlog.get_logger()
 
 class DecisionQuery(PageQuery):
     status: list[Status] = []
-    failed: Annotated[bool, Meta(description="Only those that ran, and whose answer was an error.")] = False
+    failed: Annotated[bool | None, Meta(description="Whether it ran, and its answer was an error.")] = None
 
     def admits(self, decision: Decision) -> bool:
         has_status = not self.status or decision.status in self.status
-        return has_status and (decision.has_failed or not self.failed)
+        return has_status and self.failed in (None, decision.has_failed)
 
     def indexes(self, caller: Principal) -> list[str]:
         states: set[State | None] = {*self.status} or {None}
@@ -51,7 +52,11 @@ class Reason(Struct, forbid_unknown_fields=True):
 
 
 def decision_routes(
-    decisions: DecisionStore, voiding: Voiding, voting: Voting, find_event: FindEvent
+    decisions: DecisionStore,
+    voiding: Voiding,
+    voting: Voting,
+    find_event: FindEvent,
+    find_delivery: FindDelivery,
 ) -> list[Route]:
     async def visible(caller: Principal, decision_id: str) -> DecisionRecord:
         record = await decisions.get(decision_id)
@@ -83,6 +88,12 @@ def decision_routes(
             raise NotFound("The decision has no event: it has not run, or its event is no longer kept")
         return event
 
+    async def get_decision_delivery(caller: Principal, id: str) -> Delivery:
+        """Whether a proposed action can reach its handler, or has."""
+        if (decision := (await visible(caller, id)).decision).handler_id is None:
+            raise NotFound("The decision is not about a proposed action")
+        return await find_delivery(decision)
+
     async def approve(caller: Principal, id: str, body: Reason) -> Decision:
         """Vote to let a held call run."""
         return await voting.vote(caller, id, "approve", body.reason)
@@ -95,6 +106,7 @@ def decision_routes(
         Route("GET", "/v1/decisions", list_decisions),
         Route("GET", "/v1/decisions/{id}", get_decision),
         Route("GET", "/v1/decisions/{id}/event", get_decision_event),
+        Route("GET", "/v1/decisions/{id}/delivery", get_decision_delivery),
         Route("POST", "/v1/decisions/{id}/approve", approve),
         Route("POST", "/v1/decisions/{id}/deny", deny),
     ]

@@ -62,6 +62,7 @@ async def authorization_url(authenticator: Authenticator, flow: Flow, callback: 
     provider = login_provider(authenticator, flow.name)
     login = provider.settings.login
     assert login is not None
+    await provider.require_reachable()
     url: str = prepare_grant_uri(
         await provider.endpoint("authorization_endpoint"),
         login.client_id,

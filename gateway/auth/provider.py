@@ -57,6 +57,7 @@ class Provider:
         self._failure = ProviderError("has given no keys yet")
         self._published: _KeySet | None = None
         self._refetch_at = -math.inf
+        self._probe: tuple[float, asyncio.Task[Metadata]] | None = None  # with the time until which it holds
         self._refresh: Timer | None = None
         self._static = settings.secret or (settings.public_key and settings.verifying_key())
         self.client = ProviderClient(trusting(settings.ca, "auth.jwt.ca") if settings.ca else None, proxies)
@@ -76,6 +77,15 @@ class Provider:
             self._metadata = None
             raise ProviderError(f"has no {name} in its metadata")
         return url
+
+    async def require_reachable(self) -> None:
+        """Before a browser is sent there, which would have no way back. Anyone can ask for that."""
+        if self._probe is None or (self._probe[1].done() and self._clock.now() >= self._probe[0]):
+            asking = self._background.spawn(
+                self.client.discover(self.settings.issuer), expected=(ProviderError,)
+            )
+            self._probe = self._clock.now() + REFETCH_SECONDS, asking
+        self._metadata = await asyncio.shield(self._probe[1])
 
     async def check(self) -> None:
         """Raises ProviderError if it cannot give what its settings rely on."""

@@ -8,7 +8,7 @@ from gateway.approvals import steps
 from gateway.approvals.checks import ApprovalChecks
 from gateway.approvals.executions import record_ending
 from gateway.approvals.feed import DecisionFeed
-from gateway.approvals.proposals import Proposals
+from gateway.approvals.proposals import FindDelivery, Proposals
 from gateway.approvals.receipts import GUIDANCE
 from gateway.approvals.results import ResultStore
 from gateway.approvals.routes import decision_routes, trust_routes
@@ -55,6 +55,7 @@ async def open_approvals(
     tools: Sequence[BuiltinTool],
     execute_steps: Steps,
     observers: Sequence[Observer],
+    find_delivery: FindDelivery,
 ) -> ApprovalsFeature:
     """`tools` are the built-in ones that a rule can hold."""
     settings, store, clock = core.settings, core.store, core.clock
@@ -89,7 +90,7 @@ async def open_approvals(
     upgrade = partial(complete_records, decisions, trust, auth.keys.identities, upstream_tools.destination_of)
     return ApprovalsFeature(
         routes=[
-            *decision_routes(decisions, voiding, voting, activity.find_event),
+            *decision_routes(decisions, voiding, voting, activity.find_event, find_delivery),
             *trust_routes(trust, TrustChecks(trust, builtins, upstream_tools, policy.current, store), clock),
         ],
         tools=approval_tools(approvals, decisions, policy.current),

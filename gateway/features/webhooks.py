@@ -5,6 +5,7 @@ from functools import partial
 
 from gateway.activity.recorder import Consequences, Recorder
 from gateway.api.routes import Api
+from gateway.approvals.proposals import FindDelivery
 from gateway.approvals.store import Observer
 from gateway.base.sealing import Sealer
 from gateway.features.auth import AuthFeature
@@ -35,6 +36,7 @@ from gateway.webhooks.upgrade import add_users
 class WebhooksFeature(Feature):
     triggers: Triggers
     on_call: Consequences
+    find_delivery: FindDelivery
 
     def on_decision(self, recorder: Recorder) -> Observer:
         return partial(decision_triggers, self.triggers, recorder)
@@ -61,13 +63,10 @@ async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeatu
         *handler_routes(handlers, triggers, backlog, replays, identities, settings.networks(), resolve_name),
         *trigger_routes(triggers, handlers, replays, clock),
     ]
-    count = triggers.records.count
+    count, actions = triggers.records.count, Actions(handlers, triggers, identities, core.fingerprints)
     return WebhooksFeature(
         routes=routes,
-        tools=[
-            Actions(handlers, triggers, identities, core.fingerprints).tool(),
-            *webhook_tools(Api(routes), handlers),
-        ],
+        tools=[actions.tool(), *webhook_tools(Api(routes), handlers)],
         gauges=[
             Gauge(
                 "mcp_gateway_webhook_backlog",
@@ -80,4 +79,5 @@ async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeatu
         on_start=[dispatcher.start, due_replays.start],
         triggers=triggers,
         on_call=partial(call_triggers, triggers, handlers),
+        find_delivery=actions.delivery_of,
     )

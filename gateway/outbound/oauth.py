@@ -69,7 +69,7 @@ class ProviderClient:
             except ProviderError as error:
                 failure = failure or error
                 if error.__cause__ is not None:  # out of reach, so the other places are too
-                    break
+                    raise
                 continue
             if metadata.issuer != issuer:
                 raise ProviderError(f"calls itself {metadata.issuer[:200]!r}; `issuer` must be exactly that")

@@ -6,6 +6,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.activity.recorder import CallRecord
+from gateway.approvals.decision import Decision
+from gateway.approvals.proposals import Delivery
 from gateway.auth.identities import Identities
 from gateway.base.errors import InvalidRequest, NotFound, WrongState
 from gateway.base.principal import Principal
@@ -76,6 +78,14 @@ class Actions:
         )
         record.trigger_id, note = trigger.id, _WAITS if handler.disabled_at else None
         return Uncommitted(Proposed(trigger.id, trigger.id, trigger.action, trigger.status, note), writes)
+
+    async def delivery_of(self, decision: Decision) -> Delivery:
+        await self._handlers.refresh()
+        entry = self._handlers.entries.get(decision.handler_id or "")
+        is_disabled = entry is not None and entry.handler.disabled_at is not None
+        if decision.trigger_id and (trigger := (await self._triggers.records.get(decision.trigger_id))[0]):
+            return Delivery(is_disabled, trigger.status, trigger.note)
+        return Delivery(is_disabled, None, None)
 
     async def _vet(self, call: Call, proposal: Proposal) -> ActionRoute:
         handler = await self._handler_for(call, proposal)

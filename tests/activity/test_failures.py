@@ -96,6 +96,15 @@ async def test_no_event_of_a_held_call_repeats_its_secret(serve_failing):
     assert [each["ran"] for each in events] == [None, "yes", None]
 
 
+async def test_an_approved_call_whose_server_is_down_did_not_run(serve_failing):
+    gateway = await serve_failing()
+    client = gateway.wire("modern")
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=500)))
+    await gateway.server.stop()
+    await client.collect(held)
+    assert [each["ran"] for each in await gateway.events()] == [None, "no"]
+
+
 async def test_a_call_whose_question_its_client_cannot_take_may_have_run(serve_failing):
     gateway = await serve_failing()
     question = {"method": "elicitation/create", "params": {"message": "Sure?", "requestedSchema": {}}}
@@ -134,6 +143,8 @@ async def test_the_filters_are_the_same_in_the_api_and_the_command(serve_failing
         assert [each["principal"] for each in body["items"]] == expected, query
         assert sorted(each["principal"] for each in printed.json["items"]) == sorted(expected), query
     assert "Closed." in (await gateway.cli("activity", "--failed")).out
+    wrong = await gateway.cli("activity", "--outcome", "nope")
+    assert wrong.status == 2 and "rate_limited" in wrong.err
 
 
 async def test_a_filter_that_takes_one_value_refuses_two(serve):

@@ -28,9 +28,11 @@ async def test_a_failed_call_is_found_by_the_name_that_clients_see_and_says_why(
     suggested = await page.locator("datalist option").evaluate_all("all => all.map(each => each.value)")
     assert {"store__find", "shop__find", "bob", "carol"} <= set(suggested)
     events = page.locator("summary.event")
-    await page.get_by_label("Tool", exact=True).fill("store__find")
-    await button(page, "Filter").click()
-    await expect(events).to_have_count(2)
+    for name in ("store__find", "store__*"):
+        await page.get_by_label("Tool", exact=True).fill(name)
+        async with page.expect_navigation():
+            await button(page, "Filter").click()
+        await expect(events).to_have_count(2)
     await link(events, "carol").click()
     await expect(events).to_have_count(1)
     await events.get_by_text("No database").click()

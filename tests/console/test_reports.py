@@ -25,7 +25,10 @@ async def test_an_approved_call_that_its_tool_refuses_shows_the_error_and_its_ev
     await expect(page.locator("#heading .bad")).to_contain_text("That is more than was paid.")
     await link(page, "See the event").click()
     await expect(page.get_by_text("Yes, and the tool reported an error.")).to_be_visible()
+    assert await page.locator("main a[href*=activity]").count() == 0  # which an approver may not see
     await link(page, "Inbox").click()
+    await link(page, "Completed").click()
+    await expect(page.get_by_text("None with this status")).to_be_visible()
     await link(page, "Failed").click()
     await expect(page.get_by_role("link", name="shop__refund")).to_contain_text("more than was paid")
 

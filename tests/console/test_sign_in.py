@@ -6,7 +6,7 @@ from playwright.async_api import expect
 from tests.servers.identity_provider import CLIENT
 from tests.servers.puppet import tool
 from tests.support.browser import REFUNDS, button, link, stop_live_updates
-from tests.support.harness import BOB, FAY, TOKENS
+from tests.support.harness import ADMIN, BOB, FAY, TOKENS
 from tests.support.wire import receipt_of
 
 
@@ -44,6 +44,23 @@ async def test_people_are_shown_by_name_with_what_they_cannot_choose(gateway, pr
     await expect(page.locator("#votes")).to_contain_text("Ada <b>L</b> (ada@example.com, sso:00u8f3k)")
 
 
+async def test_people_are_found_by_name_and_email(gateway, provider, page):
+    provider.user |= {"sub": "00u8f3k", "name": "Ada Lovelace", "email": "ada@example.com"}
+    await gateway.wire("modern", provider.jwt()).call("shop__refund", amount=5)
+    await gateway.mint(principal="helper", kind="agent", owner="sso:00u8f3k")
+    await page.goto(f"{gateway.url}/console/activity?owner=ada@example.com")
+    await page.get_by_label("key or token").fill(ADMIN)
+    await button(page, "Sign in").click()
+    await expect(page.locator("summary.event")).to_contain_text("Ada Lovelace")
+    await page.goto(f"{gateway.url}/console/keys?q=lovelace")
+    await expect(page.locator("tbody th")).to_have_text("helper agent of Ada Lovelace")
+    await page.get_by_label("Principal").fill("another")
+    await page.get_by_label("Kind").select_option("agent")
+    await page.get_by_label("An agent's owner").fill("ada@example.com")
+    await button(page, "Create key").click()
+    await expect(page.get_by_role("alert")).to_contain_text("has the id 'sso:00u8f3k'")
+
+
 @pytest.mark.parametrize("noticed", ["on sending", "by the page"])
 async def test_a_typed_reason_outlasts_the_session(gateway, page, noticed):
     async def sign_in():
@@ -69,7 +86,7 @@ async def test_a_typed_reason_outlasts_the_session(gateway, page, noticed):
     await expect(page.locator("h1 .badge")).to_have_text("pending")
 
 
-@pytest.mark.parametrize("gateway", ["from the start", "halfway"], indirect=True)
+@pytest.mark.parametrize("gateway", ["from the start", "later", "halfway"], indirect=True)
 async def test_a_provider_that_is_down_is_named_plainly_and_can_be_tried_again(
     gateway, provider, page, clock, request
 ):
@@ -78,9 +95,9 @@ async def test_a_provider_that_is_down_is_named_plainly_and_can_be_tried_again(
     if "halfway" in request.node.name:
         for _ in ("to the provider", "and back"):
             place = (await page.request.get(place, max_redirects=0)).headers["location"]
-        await provider.stop()
+    await provider.stop()
     await page.goto(place)
-    await expect(page.get_by_role("alert")).to_contain_text("The identity provider")
+    await expect(page.get_by_role("alert")).to_contain_text("The identity provider cannot be reached")
     await expect(page.get_by_role("alert")).not_to_contain_text("Error")
     await provider.start()
     clock.advance(60)

@@ -8,6 +8,7 @@ from playwright.async_api import expect
 from tests.support.browser import button, link, poll_now, row, sign_in
 from tests.support.harness import ADMIN, ALICE, BOB, FAY
 from tests.support.waiting import eventually
+from tests.support.wire import receipt_of
 
 ONE_ATTEMPT = {"retry_schedule": ["1ms"], "register": "all"}
 
@@ -80,3 +81,23 @@ async def test_a_trigger_that_is_out_of_attempts_says_so_and_can_be_sent_now(
     await gateway.reaches(trigger, status="delivered")
     await poll_now(page)
     await expect(page.locator("h1 .badge")).to_have_text("delivered")
+
+
+async def test_an_approver_is_told_that_an_action_cannot_reach_its_handler(
+    serve_with_webhooks, receiver, page
+):
+    hold = {"tools": ["action__propose"], "when": "args.payload.n > 0", "effect": "approve"}
+    gateway = await serve_with_webhooks(rules=[hold])
+    handler, receiver.answer = await gateway.register(actions=["deploy"]), lambda delivery: 410
+    held = receipt_of(await gateway.wire("modern").call("action__propose", action="deploy", payload={"n": 1}))
+    await gateway.reaches(await gateway.propose(n=0), status="dead")
+    await sign_in(page, f"{gateway.url}/console/decisions/{held}", FAY)
+    await expect(page.locator("#heading")).to_contain_text("Its handler is disabled.")
+    await button(page, "Approve").click()
+    await expect(page.locator("#heading .bad")).to_contain_text("It was not delivered.")
+    await expect(page.locator("h1 .badge")).to_have_text("handed over")
+    receiver.answer = lambda delivery: 200
+    await gateway.rest("POST", f"/v1/handlers/{handler['id']}/enable", json={"replay": True})
+    await gateway.reaches((await gateway.get(f"/v1/decisions/{held}"))["trigger_id"], status="delivered")
+    await poll_now(page)
+    await expect(page.locator("#heading")).to_contain_text("Its handler has received it.")

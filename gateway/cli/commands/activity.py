@@ -1,15 +1,23 @@
 """`mcp-gateway activity`."""
 
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
+from gateway.activity.events import Outcome
 from gateway.cli.access import GatewayAccess
 from gateway.cli.commands.options import Json, Key, Limit, MaybeConfig, Url
 from gateway.cli.commands.rest import print_list
 
 app = typer.Typer()
 _COLUMNS = ("time", "principal", "tool", "outcome", "duration_ms", "rule", "code", "error")
+
+
+def _outcomes(given: list[str] | None) -> list[str]:
+    names = [name.lower() for each in given or () for name in each.split(",")]
+    if not set(names) <= set(get_args(Outcome)):
+        raise typer.BadParameter(f"use any of {', '.join(get_args(Outcome))}")
+    return names
 
 
 @app.command()
@@ -23,7 +31,7 @@ def activity(
     upstream: Annotated[str | None, typer.Option(help="Only this upstream's.")] = None,
     rule: Annotated[str | None, typer.Option(help="Only those that this rule decided.")] = None,
     outcome: Annotated[
-        list[str] | None, typer.Option(help="Such as ok or denied; repeat for several.")
+        list[str] | None, typer.Option(help="Such as ok or denied; repeat for several.", callback=_outcomes)
     ] = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only those that failed or were refused.")] = False,
     since: Annotated[str | None, typer.Option(help="A time, or a duration such as 24h.")] = None,
@@ -42,7 +50,7 @@ def activity(
         "tool": tool,
         "upstream": upstream,
         "rule": rule,
-        "outcome": ",".join(outcome).lower() if outcome else None,
+        "outcome": ",".join(outcome or ()) or None,
         "failed": "true" if failed else None,
         "until": until,
     }

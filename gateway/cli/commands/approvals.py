@@ -22,7 +22,9 @@ _COLUMNS = ("id", "status", "principal", "tool", "rule", "expires_at", "outcome"
 @app.command("list")
 def list_decisions(
     status: Annotated[str, typer.Option(help="Such as denied or completed; or all.")] = "pending_approval",
-    failed: Annotated[bool, typer.Option("--failed", help="Instead: those that ran and failed.")] = False,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Instead: those that ran and gave an error.")
+    ] = False,
     limit: Limit = 100,
     config: MaybeConfig = None,
     url: Url = None,

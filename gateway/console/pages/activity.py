@@ -5,8 +5,10 @@ from itertools import islice
 from typing import Any
 
 from gateway.api.times import moment_in
+from gateway.auth.identities import KnownPrincipal
 from gateway.base.errors import InvalidRequest
 from gateway.console.chart import chart_of
+from gateway.console.names import id_for, known_principals
 from gateway.console.pages.page import ConsolePage, Values
 from gateway.console.visit import Visit
 
@@ -17,18 +19,24 @@ MAX_SUGGESTIONS = 1000
 
 async def activity_query(visit: Visit) -> Values:
     """The page's filters for the routes, for the page and its exports alike."""
-    return _query(visit, await _upstreams(visit))
+    return _query(visit, await _upstreams(visit), await known_principals(visit))
 
 
-def _query(visit: Visit, upstreams: list[Any]) -> Values:
+def _query(visit: Visit, upstreams: list[Any], known: list[KnownPrincipal]) -> Values:
     """The period counts back from `until`, so a link that has one always means the same calls."""
     until = moment_in("until", visit.query.get("until") or _as_text(visit.now), visit.now)
     since = moment_in("since", visit.query.get("since", DEFAULT_PERIOD), until)
     query: Values = {**visit.given(*FILTERS), "since": _as_text(since), "until": _as_text(until)}
+    query |= {name: [id_for(each, known) for each in query.get(name, ())] for name in ("principal", "owner")}
     if not visit.principal.is_admin:
         query["owner"] = visit.principal.id
     renamed = {exposed: name for each in upstreams for exposed, name in each.policy_names.items()}
+    renamed |= {_all_like(exposed): _all_like(name) for exposed, name in renamed.items() if "__" in exposed}
     return query | {"tool": [renamed.get(tool, tool) for tool in query.get("tool", ())]}
+
+
+def _all_like(tool: str) -> str:
+    return tool.partition("__")[0] + "__*"
 
 
 def _as_text(time: float) -> str:
@@ -41,17 +49,17 @@ async def _upstreams(visit: Visit) -> list[Any]:
 
 
 async def _activity(visit: Visit) -> Values:
-    upstreams = await _upstreams(visit)
+    upstreams, known = await _upstreams(visit), await known_principals(visit)
     tools = ((name, each.policy_names.get(name)) for each in upstreams for name in each.tools)
     values: Values = {
         "period": visit.query.get("since", DEFAULT_PERIOD),
         "is_filtered": bool(visit.given(*FILTERS)),
-        "principals": (await visit.call("GET /v1/principals", limit=MAX_SUGGESTIONS)).items,
+        "principals": known,
         "upstreams": [each.name for each in upstreams],
         "tools": dict(islice(tools, MAX_SUGGESTIONS)),
     }
     try:
-        query = _query(visit, upstreams)
+        query = _query(visit, upstreams, known)
         summary = await visit.call("GET /v1/activity/summary", **query)
         events = await visit.listed("GET /v1/activity", **query)
     except InvalidRequest as error:

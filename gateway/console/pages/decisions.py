@@ -11,6 +11,7 @@ from gateway.console.visit import Visit
 # The tabs that are more than one status.
 _TABS: dict[str, Values] = {
     "approved": {"status": ["approved", "running", "awaiting_input"]},
+    "completed": {"status": "completed", "failed": False},
     "failed": {"failed": True},
     "all": {},
 }
@@ -30,6 +31,9 @@ async def _decision(visit: Visit) -> Values:
         "decision": decision,
         "trust": await _if_any(visit, "GET /v1/trust/{id}", decision.trust_id),
         "trigger": await _if_any(visit, "GET /v1/triggers/{id}", decision.trigger_id),
+        "delivery": await _if_any(
+            visit, "GET /v1/decisions/{id}/delivery", decision.handler_id and decision.id
+        ),
     }
 
 

@@ -1,13 +1,15 @@
 """Keys: finding, creating and revoking them."""
 
 from gateway.base.errors import WrongState
+from gateway.console.names import id_for, known_principals
 from gateway.console.pages.page import ConsolePage, Notice, Values
 from gateway.console.visit import Visit
 
 
 async def _keys(visit: Visit) -> Values:
-    keys = await visit.listed("GET /v1/keys", "q")
-    known = (await visit.call("GET /v1/principals", limit=1000)).items
+    keys, known = await visit.listed("GET /v1/keys", "q"), await known_principals(visit)
+    if not keys.items and (words := visit.query.get("q")) and (person := id_for(words, known)) != words:
+        keys = await visit.listed("GET /v1/keys", q=person)
     return {
         "keys": keys,
         "users": [each for each in known if each.kind == "user" and each.has_had_credential],
@@ -32,6 +34,8 @@ async def _require_known_owner(visit: Visit, agent: str, owner: str) -> None:
     is_new = agent and not (await visit.call("GET /v1/principals", id=agent)).items
     if is_new and not any(each.has_had_credential for each in owners):
         message = f"Nobody has had a key or token as '{owner}', and an agent's owner can never be changed"
+        if (meant := id_for(owner, await known_principals(visit))) != owner:
+            message += f". The person who is called that has the id '{meant}'"
         raise WrongState("unknown_owner", f"{message}. Correct the name, or confirm it below")
 
 

@@ -1,5 +1,6 @@
 """What agents have remembered."""
 
+from gateway.console.names import id_for, known_principals
 from gateway.console.pages.page import ConsolePage, Notice, Values
 from gateway.console.visit import Visit
 
@@ -7,7 +8,8 @@ _FILTERS = ("q", "owner", "scope", "tag")
 
 
 async def _memories(visit: Visit) -> Values:
-    memories = await visit.listed("GET /v1/memories", *_FILTERS)
+    owner = visit.query.get("owner") and id_for(visit.query["owner"], await known_principals(visit))
+    memories = await visit.listed("GET /v1/memories", *_FILTERS, owner=owner)
     return {"memories": memories, "is_filtered": bool(visit.given(*_FILTERS))}
 
 

@@ -11,7 +11,7 @@ Values = dict[str, Any]
 
 
 class Notice(Struct, frozen=True):
-    """What a form has done, going by its route's answer."""
+    """What a form has done, going by its route's answer. In the past tense, since the page may change."""
 
     text: str
     tone: Literal["good", "warn"] = "good"

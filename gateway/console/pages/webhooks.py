@@ -34,8 +34,8 @@ async def _trigger(visit: Visit) -> Values:
 
 
 async def _replay(visit: Visit) -> Notice:
-    await visit.act("POST /v1/triggers/{id}/replay")
-    return Notice("It is being sent now. Its attempts will show how that went.")
+    trigger = await visit.act("POST /v1/triggers/{id}/replay")
+    return Notice(f"{trigger.id} was queued to be sent. Its attempts show how that went.")
 
 
 async def _replay_all(visit: Visit) -> Notice:
@@ -47,6 +47,8 @@ async def _replay_all(visit: Visit) -> Notice:
     sentences = [f"{answer.replayed:,} replayed."]
     if answer.skipped:
         sentences.append(f"{answer.skipped:,} skipped, because their handler is gone or disabled.")
+    elif not answer.replayed:
+        sentences.append("They were no longer dead letters.")
     if answer.more:
         sentences.append("There are more; replay again.")
     return Notice(" ".join(sentences), "good" if answer.replayed and len(sentences) == 1 else "warn")
@@ -54,9 +56,9 @@ async def _replay_all(visit: Visit) -> Notice:
 
 async def _enable(replay: bool, visit: Visit) -> Notice:
     handler = await visit.act("POST /v1/handlers/{id}/enable", {"replay": replay})
-    text, letters = "The handler is enabled.", counted(handler.dead_letters, "dead letter")
+    text, letters = "The handler was enabled.", counted(handler.dead_letters, "dead letter")
     if handler.dead_letters:
-        text += f" It is being sent its {letters}." if replay else f" It still has {letters}."
+        text += f" Queued to be sent: its {letters}." if replay else f" Not sent: its {letters}."
     if handler.dropped:
         return Notice(f"{text} It has lost {counted(handler.dropped, 'event')} to a full backlog.", "warn")
     return Notice(text)
