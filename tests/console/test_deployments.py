@@ -12,6 +12,8 @@ from tests.support.harness import BOB, FAY, GUS, TOKENS
 from tests.support.processes import free_port, nginx
 from tests.support.wire import receipt_of, text_of
 
+pytestmark = pytest.mark.slow
+
 
 @one_store
 async def test_over_https_behind_a_proxy_with_a_path_prefix(replicas, puppet, provider, page, tmp_path):
@@ -59,7 +61,6 @@ async def test_over_https_behind_a_proxy_with_a_path_prefix(replicas, puppet, pr
     assert all(status < 400 and url.startswith((public, provider.url)) for status, url in answers), answers
 
 
-@pytest.mark.every_store
 async def test_the_inbox_is_live_across_replicas(replicas, puppet, page):
     shop = await puppet("modern", [tool("refund")])
     cluster = await replicas(

@@ -1,11 +1,14 @@
 """In real Chromium: filters, searches, and what an empty page says."""
 
+import pytest
 from playwright.async_api import expect
 
 from tests.servers.puppet import Failure, text, tool
 from tests.support.browser import REFUNDS, button, link, row, sign_in
 from tests.support.harness import ADMIN, BOB, FAY
 from tests.support.wire import receipt_of
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_failed_call_is_found_by_the_name_that_clients_see_and_says_why(serve, puppet, page):

@@ -1,11 +1,14 @@
 """In real Chromium: a user sees what is their agents', and why they may not act on it."""
 
+import pytest
 from playwright.async_api import expect
 
 from tests.servers.puppet import tool
 from tests.support.browser import REFUNDS, link, row, sign_in
 from tests.support.harness import ALICE, BOB
 from tests.support.wire import receipt_of
+
+pytestmark = pytest.mark.slow
 
 SECRET = "whsec_" + "c2VjcmV0" * 4
 

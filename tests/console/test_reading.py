@@ -1,11 +1,14 @@
 """In real Chromium: long, foreign and changing content stays readable."""
 
+import pytest
 from playwright.async_api import expect
 
 from tests.servers.puppet import tool
 from tests.support.browser import REFUNDS, button, look_at, sign_in
 from tests.support.harness import ADMIN, BOB, FAY, GUS
 from tests.support.wire import receipt_of
+
+pytestmark = pytest.mark.slow
 
 PROSE = "Thanks \u2764\ufe0f \u0645\u06cc\u200c\u062e\u0648\u0627\u0647\u0645"
 

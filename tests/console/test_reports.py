@@ -2,12 +2,15 @@
 
 import asyncio
 
+import pytest
 from playwright.async_api import expect
 
 from tests.servers.puppet import text, tool
 from tests.support.browser import REFUNDS, button, link, poll_now, row, sign_in
 from tests.support.harness import ADMIN, BOB, FAY
 from tests.support.wire import receipt_of
+
+pytestmark = pytest.mark.slow
 
 BRIEF = {"hold": "1ms"}
 

@@ -9,6 +9,8 @@ from tests.support.browser import REFUNDS, button, link, stop_live_updates
 from tests.support.harness import ADMIN, BOB, FAY, TOKENS
 from tests.support.wire import receipt_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def gateway(request, serve, puppet, provider):

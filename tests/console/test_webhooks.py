@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
@@ -9,6 +10,8 @@ from tests.support.browser import button, link, poll_now, row, sign_in
 from tests.support.harness import ADMIN, ALICE, BOB, FAY
 from tests.support.waiting import eventually
 from tests.support.wire import receipt_of
+
+pytestmark = pytest.mark.slow
 
 ONE_ATTEMPT = {"retry_schedule": ["1ms"], "register": "all"}
 

@@ -94,6 +94,8 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
         self.user, self.id_claims = {"sub": "ada", "groups": ["finance"]}, {}
         self.opaque_at_sign_in = False  # as the access token of Entra or Auth0 is to the gateway
         self.key_names, self.token_life = ["first"], 600
+        for name in ("encrypting", "first"):
+            rsa_key(name)  # now, or making it would stall the event loop while a gateway starts
         self.clients = {"gateway": Client(**CLIENT)}
         self.codes, self.opaque, self.issued, self.hits = {}, {}, [], Counter()
         self.register_grant(CodeGrant, [CodeChallenge()])
