@@ -24,6 +24,7 @@ async def send_twice(page, name):
     assert (await page.request.post(form[0], data=form[1], headers=kind, max_redirects=0)).status == 303
     await button(page, name).dblclick()
     await expect(page.locator("#notice")).to_have_class(re.compile("good"))
+    await page.wait_for_load_state()
     assert await page.get_by_role("alert").count() == 0
 
 

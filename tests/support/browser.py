@@ -26,6 +26,7 @@ async def sign_in(page, url, key):
     await page.keyboard.type(key)
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+    await page.wait_for_load_state()  # its styles and scripts too
 
 
 async def poll_now(page):

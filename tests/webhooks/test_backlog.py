@@ -77,7 +77,11 @@ async def test_it_is_bounded_and_counts_what_it_drops(
     for _ in range(5):
         await client.call("up__echo", words="x" * 10_000)
     await status_of(gateway, handler, dead_letters=3, dropped=3)
-    assert not (await gateway.get("/v1/triggers", status="pending"))["items"]
+
+    async def none_is_pending():
+        return not (await gateway.get("/v1/triggers", status="pending"))["items"]
+
+    await eventually(none_is_pending)
     assert (await gateway.rest("POST", f"/v1/handlers/{handler['id']}/enable"))[1]["dropped"] == 3
 
 
