@@ -60,6 +60,8 @@ def run(arguments: list[str]) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(arguments, prog_name="mcp-gateway", standalone_mode=False))
+    except typer.Abort:
+        sys.exit("Nothing was done.")
     except typer.TyperException as error:
         command = context.command_path if (context := getattr(error, "ctx", None)) else "mcp-gateway"
         if not (message := error.format_message()).startswith("Usage:"):  # the help, for no arguments

@@ -1,10 +1,13 @@
 """The life of a key."""
 
 import asyncio
+import os
+import sys
 
 import pytest
 
 from tests.support.cli import cli
+from tests.support.harness import ADMIN
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS
 
@@ -128,3 +131,23 @@ async def test_the_command_warns_of_an_owner_that_nobody_is(serve):
     for owner, is_warned in (("alice", False), ("alcie", True)):
         made = await gateway.cli("keys", "create", f"bot-{owner}", "--kind", "agent", "--owner", owner)
         assert (made.status, "nobody has had a key or token" in made.err) == (0, is_warned), made.err
+
+
+@pytest.mark.parametrize(("answer", "made"), [("n", 0), ("y", 1)])
+async def test_on_a_terminal_it_asks_first(serve, answer, made):
+    gateway, (keyboard, terminal) = await serve(), os.openpty()
+    os.write(keyboard, f"{answer}\n".encode())
+    command = ("keys", "create", "bot", "--owner", "alcie", "--url", gateway.url, "--key", ADMIN)
+    process = await asyncio.create_subprocess_exec(
+        sys.executable,
+        "-m",
+        "gateway",
+        *command,
+        stdin=terminal,
+        stdout=terminal,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    _, said = await process.communicate()
+    os.close(keyboard), os.close(terminal)
+    assert b"all the same?" in said and b"Traceback" not in said
+    assert (process.returncode, len((await gateway.get("/v1/keys"))["items"])) == (1 - made, made)

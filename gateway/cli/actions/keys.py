@@ -23,6 +23,6 @@ def create_key(access: GatewayAccess, body: Mapping[str, Any], as_json: bool) ->
 
     if body["owner"] and run(access, is_new_agent_of_nobody):
         print(_UNKNOWN_OWNER.format(visible(body["owner"])), file=sys.stderr)
-        if sys.stdin.isatty():
+        if sys.stdin.isatty() and sys.stdout.isatty() and not as_json:
             typer.confirm("Create it all the same?", abort=True, err=True)
     print_record(run(access, lambda client: client.call("POST /v1/keys", body=body)), as_json)
