@@ -70,9 +70,14 @@ def failure_of(end: Result | BaseException) -> Failure:
 
 def ran_of(outcome: Outcome, failure: Failure | None, *, invoked: bool) -> Ran:
     """`invoked` says that the call got as far as its tool, which may still have turned it away."""
-    if failure is not None and failure.code is not None:
-        return "maybe" if failure.code == "outcome_unknown" else "no"
-    if not invoked or (outcome == "tool_error" and failure and not failure.is_servers):
+    code = failure.code if failure else None
+    if code == "outcome_unknown":
+        return "maybe"
+    if (
+        not invoked
+        or code == "upstream_unavailable"
+        or (outcome == "tool_error" and failure and not failure.is_servers)
+    ):
         return "no"
     return "yes" if outcome in ("ok", "tool_error", "input_required", "task") else "maybe"
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from mcp.types import ElicitResult
 
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import ADMIN, ALICE, BOB
@@ -114,6 +115,28 @@ async def test_a_call_whose_question_its_client_cannot_take_may_have_run(serve_f
     }
     await call(gateway)
     assert [(each["outcome"], each["ran"]) for each in await gateway.events()] == [("invalid", "maybe")]
+
+
+async def test_a_call_that_is_cancelled_at_its_question_may_have_run(serve_failing):
+    gateway = await serve_failing(approvals={"hold": "60s"})
+    form = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+    asking = {
+        "resultType": "input_required",
+        "inputRequests": {"q": {"method": "elicitation/create", "params": form}},
+    }
+    gateway.server.on["tools/call"] = lambda turn: asking
+
+    async def withdraw(context, params):
+        await gateway.wire("modern").call("action__cancel", decision_id=held)
+        return ElicitResult(action="accept", content={})
+
+    async with gateway.sdk("legacy", elicitation_callback=withdraw) as client:
+        calling = asyncio.create_task(client.call_tool("up__echo", {"n": 500}))
+        await gateway.decide(held := (await eventually(gateway.pending))[0])
+        await calling
+    assert [(each["outcome"], each["ran"]) for each in await gateway.events(tool="up__echo")] == [
+        ("cancelled", "maybe")
+    ] * 2
 
 
 async def test_a_servers_words_are_not_kept_where_arguments_are_not(serve_failing):
