@@ -31,7 +31,11 @@ def _query(visit: Visit, upstreams: list[Any], known: list[KnownPrincipal]) -> V
     if not visit.principal.is_admin:
         query["owner"] = visit.principal.id
     renamed = {exposed: name for each in upstreams for exposed, name in each.policy_names.items()}
-    renamed |= {_all_like(exposed): _all_like(name) for exposed, name in renamed.items() if "__" in exposed}
+    renamed |= {
+        _all_like(exposed): _all_like(name)
+        for exposed, name in renamed.items()
+        if exposed.partition("__")[2] == name.partition("__")[2]  # they differ only in their prefix
+    }
     return query | {"tool": [renamed.get(tool, tool) for tool in query.get("tool", ())]}
 
 
