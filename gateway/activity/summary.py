@@ -42,7 +42,7 @@ class Summary(Struct):
     events: int
     complete: bool  # if not, the newest events are not counted yet
     outcomes: dict[Outcome, int]  # of events
-    calls: dict[Outcome, int]  # a held call counts once: as `pending_approval` until it has run
+    calls: dict[Outcome, int]  # a held call counts once: as `pending_approval` until it has ended
     bucket_seconds: int
     buckets: list[Bucket]
     latency: list[Latency]  # of the busiest tools
