@@ -38,8 +38,11 @@ async def test_five_kills_and_a_flaky_receiver_lose_nothing(replicas_with_webhoo
     cluster = await replicas_with_webhooks(retry_schedule=["50ms"] * 50, timeout="2s")
     await cluster.register(actions=["deploy"])
     chance, accepted, proposed = random.Random(7), set(), []
+    killed = asyncio.Event()
 
     async def flaky(delivery):
+        if delivery.json["data"]["n"] == 0:
+            await killed.wait()  # so that each kill finds work unfinished
         await asyncio.sleep(0.03)
         if chance.random() < 0.3:
             return 500
@@ -48,10 +51,12 @@ async def test_five_kills_and_a_flaky_receiver_lose_nothing(replicas_with_webhoo
 
     receiver.answer, cut_short = flaky, 0
     for number in range(5):
+        killed.clear()
         proposed += await propose_many(cluster, 60)
         victim = cluster.processes[number % 2]
         victim.process.kill()
         cut_short += len(accepted) < len(proposed)
+        killed.set()
         await asyncio.to_thread(victim.process.wait)
         await cluster.restart(victim)
     await eventually(lambda: none_pending(cluster))
