@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=config/gateway.schema.json
 #
 # Only `upstreams` is required. docs/configuration.md lists every key.
-# ${VAR} and ${VAR:-default} expand inside values; relative paths start at this file.
+# ${VAR}, ${VAR:-default} and ${file:PATH} expand inside values; relative paths start at this file.
 
 server:
   port: ${PORT:-3000}
@@ -9,10 +9,13 @@ server:
 # Keys, sessions and activity. Delete its files to start again with new keys.
 store: sqlite:///data/example.db
 
-# With no token here, the first start prints a user key and an agent key.
-# auth:
-#   tokens:
-#     - {name: ops, token: "${OPS_TOKEN}", principal: ops, roles: [admin]}
+auth:
+  # Give a client only the URL. It opens the browser, where you sign in and allow it.
+  oauth: {enabled: true}
+  personal_keys: {enabled: true}
+  # With no token here, the first start prints a user key and an agent key.
+  # tokens:
+  #   - {name: ops, token: "${OPS_TOKEN}", principal: ops, roles: [admin]}
 
 # Each server's tools appear at /mcp as <name>__<tool>, and at /mcp/<name> under their own names.
 # The gateway finds out which protocol era each one speaks.

@@ -12,6 +12,7 @@ from gateway.features.feature import Features
 from gateway.features.frontend import open_frontend
 from gateway.features.gateway import Gateway, read_files
 from gateway.features.memory import open_memory
+from gateway.features.oauth import open_oauth
 from gateway.features.operators import open_operators
 from gateway.features.policy import open_policy
 from gateway.features.router import open_router
@@ -30,6 +31,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         add = features.add
         core = await add(open_core(settings, clock, stack))
         auth = await add(open_auth(core))
+        oauth = await add(open_oauth(core, auth))
         telemetry = await add(open_telemetry(core))
         policy = await add(open_policy(core, rulebook))
         upstreams = await add(open_upstreams(core, auth, policy, telemetry, filters=[]))
@@ -63,7 +65,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             open_router(core, auth, policy, upstreams, activity, approvals, features, admit, execute)
         )
         await add(open_frontend(core, auth, upstreams, approvals, mcp))
-        await add(open_operators(core, auth, upstreams, approvals, telemetry, features))
+        await add(open_operators(core, auth, oauth, upstreams, approvals, telemetry, features))
 
         gateway = Gateway(core, auth, policy, mcp, features)
         await gateway.start()

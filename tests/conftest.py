@@ -2,6 +2,7 @@ import asyncio
 import gc
 import json
 import os
+import shutil
 from contextlib import AsyncExitStack, ExitStack
 from functools import cache
 
@@ -10,6 +11,7 @@ import pytest
 import structlog
 import uvloop
 from hypothesis import settings
+from playwright.async_api import async_playwright
 
 from gateway.base.redaction import Redactor
 from gateway.cli import YOUNG_OBJECTS
@@ -23,7 +25,8 @@ from tests.servers.puppet import Puppet
 from tests.servers.receiver import Receiver
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
-from tests.support.processes import GatewayProcess, Proxy, RedisServer, sdk_http, sdk_stdio
+from tests.support.processes import GatewayProcess, Proxy, RedisServer, missing, sdk_http, sdk_stdio
+from tests.support.visitor import Visitor
 from tests.support.webhooks import LOOPBACK, equip
 
 ENGINES = ("sqlite", "redis")
@@ -75,6 +78,12 @@ def patience_for_upstreams(monkeypatch):
     monkeypatch.setattr("gateway.upstream.lists.cache.PROCESS_WAIT_SECONDS", 60)
     monkeypatch.setattr("gateway.upstream.health.HTTP_GRACE_SECONDS", 15)
     monkeypatch.setattr("gateway.upstream.lists.cache.HTTP_WAIT_SECONDS", 15)
+
+
+@pytest.fixture(autouse=True)
+def no_saved_logins(monkeypatch, tmp_path):
+    """A command must never find a developer's own."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
 
 
 @pytest.fixture(autouse=True)
@@ -236,3 +245,40 @@ def replicas(tmp_path, http, store_url):
             return cluster
 
         yield start
+
+
+@pytest.fixture
+async def visit():
+    sessions = []
+
+    async def start(gateway, key=None):
+        sessions.append(aiohttp.ClientSession())
+        visitor = Visitor(sessions[-1], gateway)
+        assert key is None or (await visitor.sign_in(key)).path == "/console"
+        return visitor
+
+    yield start
+    for session in sessions:
+        await session.close()
+
+
+@pytest.fixture
+async def page():
+    """A page in Chromium, hours away from UTC. A script's error, or what the CSP blocks, fails the test."""
+    program = shutil.which("chromium") or shutil.which("google-chrome") or missing("Chromium")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program)
+        context = await browser.new_context(
+            ignore_https_errors=True, timezone_id="Asia/Tehran", locale="en-GB"
+        )
+        faults = []
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on(
+            "console", lambda line: "Content Security Policy" in line.text and faults.append(line.text)
+        )
+        context.on(
+            "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog)
+        )
+        yield await context.new_page()
+        await browser.close()
+    assert not faults

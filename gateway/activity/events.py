@@ -35,6 +35,7 @@ class Facts(Struct, omit_defaults=True):
     owner: str | None = None
     groups: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
+    personal: bool = False
     read_only: bool = False
     destructive: bool = True
     idempotent: bool = False

@@ -154,7 +154,7 @@ class Recorder:
         if tool is not None and (record.tool is None or len(tool) > MAX_TOOL_NAME):
             tool = self._redactor.text(tool, MAX_TOOL_NAME)
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
-        who = (principal.kind, principal.owner, principal.groups, principal.roles)
+        who = (principal.kind, principal.owner, principal.groups, principal.roles, principal.personal)
         failure = record.failure or (failure_of(result) if result and outcome == "tool_error" else None)
         record.event = Event(
             id=new_id(now),

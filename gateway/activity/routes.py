@@ -43,7 +43,7 @@ class ActivityQuery(SummaryQuery):
 
 def activity_routes(store: Store, index: ActivityIndex, clock: Clock) -> list[Route]:
     async def list_activity(caller: Principal, query: ActivityQuery) -> Listed[Event]:
-        """Events. An admin sees everyone's. Others see their own, and with `owner` their agents' too."""
+        """Events. Admins and auditors see all, others their own, and with `owner` their agents' too."""
         position = position_in(query.cursor)
         if position is not None and not re.fullmatch(r"[0-9]{1,18}", position):
             raise bad_cursor()
@@ -56,9 +56,9 @@ def activity_routes(store: Store, index: ActivityIndex, clock: Clock) -> list[Ro
         return await summarize(index, _filter(caller, query, query.since or "24h", clock.now()), clock.now())
 
     async def get_event(caller: Principal, id: str) -> Event:
-        """One event, for an admin, its principal, and that one's owner."""
+        """One event, for an admin or auditor, its principal, and that one's owner."""
         event = await find_event(store, index, id)
-        if event is None or not (caller.is_admin or caller.id in (event.principal, event.owner)):
+        if event is None or not (caller.oversees or caller.id in (event.principal, event.owner)):
             raise not_found("event")
         return event
 
@@ -73,7 +73,7 @@ def _filter(caller: Principal, query: SummaryQuery, since: str, now: float) -> F
     principal, outcomes = query.principal, frozenset(query.outcome or get_args(Outcome))
     if query.failed is not None:
         outcomes = outcomes - _NOT_FAILED if query.failed else outcomes & _NOT_FAILED
-    if not caller.is_admin and query.owner != caller.id:
+    if not caller.oversees and query.owner != caller.id:
         principal, outcomes = caller.id, outcomes if principal in (None, caller.id) else frozenset()
     return Filter(
         outcomes=outcomes,

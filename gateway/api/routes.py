@@ -7,9 +7,10 @@ from typing import Any, get_origin, get_type_hints
 import msgspec
 
 from gateway.base.errors import Forbidden, InvalidRequest
-from gateway.base.principal import Principal
+from gateway.base.principal import Principal, Role
 
 ID_PATTERN = "[A-Za-z0-9_-]{1,100}"
+ADMINS: tuple[Role, ...] = ("admin",)
 
 
 class Route:
@@ -23,16 +24,21 @@ class Route:
         handler: Callable[..., Awaitable[Any]],
         *,
         status: int = 200,
-        admin_only: bool = False,
+        roles: Sequence[Role] = (),
+        id_pattern: str = ID_PATTERN,
     ) -> None:
         self.method = method
         self.path = path
         self.handler = handler
-        self.admin_only = admin_only
+        self.roles = roles  # any one of them will do
+        self.id_pattern = id_pattern
         self.types = get_type_hints(handler, include_extras=True)
         self.status = 204 if self.types["return"] is type(None) else status
         fields = get_type_hints(self.types["query"]) if "query" in self.types else {}
         self._lists = {name for name, kind in fields.items() if get_origin(kind) is list}
+
+    def admits(self, caller: Principal) -> bool:
+        return not self.roles or not set(self.roles).isdisjoint(caller.roles)
 
     async def call(
         self,
@@ -42,8 +48,8 @@ class Route:
         body: bytes = b"",
         idempotency_key: str | None = None,
     ) -> Any:
-        if self.admin_only and not caller.is_admin:
-            raise Forbidden("This needs the admin role")
+        if not self.admits(caller):
+            raise Forbidden(f"This needs the {' or '.join(self.roles)} role")
         given: dict[str, Any] = {"id": record_id, "idempotency_key": idempotency_key}
         try:
             if "query" in self.types:

@@ -107,8 +107,8 @@ class ApprovalChecks:
         if verdict.effect == "deny":
             raise Stale("Policy now denies this call", denied=True)
         if verdict.effect == "approve" and (rule := verdict.rule) is not None:
-            terms = [(set(each.approvers), each.quorum, each.owner_may_approve) for each in (rule, held)]
-            if terms[0] != terms[1]:
+            terms = set(rule.approvers), rule.quorum, rule.lets_owner_approve(principal)
+            if terms != (set(held.approvers), held.quorum, held.owner_may_approve):
                 raise Stale(
                     "Policy has changed who must approve this call, so it has to be made again", denied=True
                 )

@@ -129,7 +129,7 @@ class Decision(Struct, frozen=True, kw_only=True):
         return viewer.is_admin or viewer.id == self.principal or self.objection_to(viewer) is None
 
     def is_visible_to(self, viewer: Principal) -> bool:
-        return viewer.id == self.owner or self.is_announced_to(viewer)
+        return viewer.oversees or viewer.id == self.owner or self.is_announced_to(viewer)
 
 
 class TrustTerms(Struct, frozen=True):

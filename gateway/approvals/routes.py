@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from gateway.activity.events import Event
 from gateway.activity.listing import FindEvent
 from gateway.api.paging import Listed, PageQuery, listed
-from gateway.api.routes import Route
+from gateway.api.routes import ADMINS, Route
 from gateway.approvals.decision import Decision, DecisionRecord, Status, deciding_groups
 from gateway.approvals.proposals import Delivery, FindDelivery
 from gateway.approvals.store import DecisionStore, State, for_approvers, for_owner
@@ -37,7 +37,7 @@ class DecisionQuery(PageQuery):
         states: set[State | None] = {*self.status} or {None}
         if self.failed:
             states = {"failed", "tool_error"}
-        if caller.is_admin:
+        if caller.oversees:
             return [index(state) for state in states]
         groups = deciding_groups(caller)
         return [
@@ -65,7 +65,7 @@ def decision_routes(
         return record
 
     async def list_decisions(caller: Principal, query: DecisionQuery) -> Listed[Decision]:
-        """Held calls: the caller's own, its agents', and those that it may decide. An admin sees all."""
+        """Held calls: the caller's, its agents', and those it may decide. Admins and auditors see all."""
         records, position = await decisions.records.newest(
             query.indexes(caller),
             query.limit,
@@ -145,11 +145,11 @@ def trust_routes(trust: TrustStore, checks: TrustChecks, clock: Clock) -> list[R
     async def reset_trust(caller: Principal, id: str) -> None:
         """Return a count to zero."""
         record = await visible(caller, id)
-        await trust.reset(id)
+        await trust.reset(record, caller.id, "an admin reset it")
         log.info("trust reset", principal=record.principal, tool=record.tool, by=caller.id)
 
     return [
         Route("GET", "/v1/trust", list_trust),
         Route("GET", "/v1/trust/{id}", get_trust),
-        Route("DELETE", "/v1/trust/{id}", reset_trust, admin_only=True),
+        Route("DELETE", "/v1/trust/{id}", reset_trust, roles=ADMINS),
     ]

@@ -233,7 +233,7 @@ class Approvals:
     ) -> DecisionRecord:
         principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
         caller, subject = call.caller, request.subject
-        defined = basis_of(rule, request.definition, request.handler_id, epoch)
+        defined = basis_of(rule, principal, request.definition, request.handler_id, epoch)
         trust = terms_of(rule, principal.id, subject.name, request.action, defined, request.destination)
         basis = Basis(
             definition_digest(request.definition),
@@ -257,7 +257,7 @@ class Approvals:
             unevaluated=request.unevaluated,
             approvers=rule.approvers,
             quorum=rule.quorum,
-            owner_may_approve=rule.owner_may_approve,
+            owner_may_approve=rule.lets_owner_approve(principal),
             trust_id=trust.id if trust else None,
             trust_after=rule.earn_trust.after if rule.earn_trust else None,
             trust_when=rule.earn_trust.when if rule.earn_trust else None,

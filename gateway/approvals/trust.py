@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gateway.approvals.decision import ANY_GROUP, Basis, DecisionRecord, TrustTerms
+from gateway.audit.log import ITSELF, AuditLog
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.policy.model import Rule
@@ -63,9 +64,13 @@ class TrustRecord(Trust, frozen=True):
     last: LastApproved | None = None  # one from an earlier release has none
 
 
-def basis_of(rule: Rule, definition: Raw | None, handler_id: str | None, epoch: str) -> str:
+def basis_of(
+    rule: Rule, requester: Principal, definition: Raw | None, handler_id: str | None, epoch: str
+) -> str:
     """It has the store's epoch, since a denial that reset the trust may be among writes that were lost."""
     defined = bytes(definition or b"") + (handler_id or "").encode() + epoch.encode()
+    if requester.personal and rule.owner_may_approve:  # the rule's fingerprint does not tell this from unset
+        defined += b"by its own person"
     return f"{rule.fingerprint}.{hashlib.sha256(defined).hexdigest()[:32]}"
 
 
@@ -80,13 +85,10 @@ def terms_of(
     )
 
 
-def resetting(trust_id: str) -> Write:
-    return Delete(_TABLE, trust_id)
-
-
 class TrustStore:
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, audit: AuditLog, store: Store, clock: Clock) -> None:
         self.records = Table(store, _TABLE, TrustRecord)
+        self._audit = audit
         self._store = store
         self._clock = clock
 
@@ -95,7 +97,7 @@ class TrustStore:
         if trust is None:
             return False
         if not trust.is_for(terms):  # and undoing that change must not revive it
-            await self.reset(terms.id)
+            await self.reset(trust, ITSELF, trust.void or "its rule, tool or server has changed")
             return False
         if trust.destination is None:
             await self.amend(trust, replace(trust, destination=terms.destination))
@@ -105,17 +107,27 @@ class TrustStore:
         """Unless it has changed since it was seen."""
         trust, version = await self.records.get(seen.id)
         if trust == seen != amended:
+            noted = (
+                [self._noted(ITSELF, "trust.voided", amended, reason=amended.void)] if amended.void else []
+            )
             with suppress(Conflict):
-                await self._store.commit([self._put(amended, version)])
+                await self._store.commit([self._put(amended, version), *noted])
 
-    async def reset(self, trust_id: str) -> None:
-        await self._store.commit([resetting(trust_id)])
+    async def reset(self, trust: Trust, by: str, reason: str) -> None:
+        await self._store.commit(self._resetting(trust, by, reason))
+
+    async def resetting(self, trust_id: str, by: str, reason: str) -> list[Write]:
+        """For the commit of its cause. It also undoes a count that is begun meanwhile."""
+        trust, _ = await self.records.get(trust_id)
+        return self._resetting(trust, by, reason) if trust else [Delete(_TABLE, trust_id)]
 
     async def observe(self, before: DecisionRecord | None, record: DecisionRecord) -> Sequence[Write]:
         if record.trust is None or before is None or before.decision.status != "pending_approval":
             return ()
-        if record.decision.status in ("denied", "expired"):
-            return [resetting(record.trust.id)]
+        if (held := record.decision).status in ("denied", "expired"):
+            return await self.resetting(
+                record.trust.id, held.decided_by or ITSELF, f"{held.id} was {held.status}"
+            )
         if record.decision.status != "approved":
             return ()
         return await self._counted(record, replace(record.trust, destination=record.destination))
@@ -141,7 +153,16 @@ class TrustStore:
             owner=decision.owner,
             last=LastApproved(record.requester, record.basis, decision.handler_id, record.epoch),
         )
-        return [self._put(trust, version)]
+        action = "trust.earned" if count == terms.after else "trust.counted"
+        noted = self._noted(decision.votes[-1].by, action, trust, approvals=count, decision_id=decision.id)
+        return [self._put(trust, version), noted]
+
+    def _resetting(self, trust: Trust, by: str, reason: str) -> list[Write]:
+        return [Delete(_TABLE, trust.id), self._noted(by, "trust.reset", trust, reason=reason)]
+
+    def _noted(self, by: str, action: str, trust: Trust, **details: object) -> Put:
+        about = {"principal": trust.principal, "rule": trust.rule, "tool": trust.tool}
+        return self._audit.record(by, action, trust.id, **about, **details)
 
     def _put(self, trust: TrustRecord, version: str) -> Put:
         deciders = (f"approvers:{group}" for group in trust.approvers or [ANY_GROUP])

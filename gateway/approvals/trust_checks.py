@@ -75,5 +75,5 @@ class TrustChecks:
             if target.status != "callable":
                 raise Stale(GONE)
             definition = target.definition
-        if basis_of(rule, definition, handler_id, epoch) != trust.basis:
+        if basis_of(rule, requester, definition, handler_id, epoch) != trust.basis:
             raise Stale(REDEFINED)

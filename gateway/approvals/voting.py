@@ -8,6 +8,7 @@ from gateway.approvals.decision import Decision, DecisionRecord, IllegalTransiti
 from gateway.approvals.proposals import Proposals
 from gateway.approvals.store import DecisionStore, Revised
 from gateway.approvals.voiding import Voiding
+from gateway.audit.log import AuditLog
 from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden, WrongState, not_found
 from gateway.base.principal import Principal
@@ -17,11 +18,12 @@ log = structlog.get_logger()
 
 class Voting:
     def __init__(
-        self, decisions: DecisionStore, voiding: Voiding, proposals: Proposals, clock: Clock
+        self, decisions: DecisionStore, voiding: Voiding, proposals: Proposals, audit: AuditLog, clock: Clock
     ) -> None:
         self._decisions = decisions
         self._voiding = voiding
         self._proposals = proposals
+        self._audit = audit
         self._clock = clock
 
     async def vote(
@@ -34,7 +36,14 @@ class Voting:
             voted = record.after_vote(cast, self._clock.moment(self._decisions.settings.expire))
             if verdict == "approve" and any(earlier.by == voter.id for earlier in record.decision.votes):
                 raise WrongState("already_voted", "You have approved this; it needs someone else too")
-            return voted, ()
+            held = voted.decision
+            details = {
+                "verdict": verdict,
+                "reason": cast.reason,
+                "principal": held.principal,
+                "tool": held.tool,
+            }
+            return voted, [self._audit.record(voter.id, "vote.cast", held.id, **details, status=held.status)]
 
         if (record := await self._decisions.get(decision_id)) and record.decision.objection_to(voter) is None:
             await self._voiding.checked(record, "fresh" if verdict == "approve" else "local")

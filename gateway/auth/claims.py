@@ -1,10 +1,12 @@
-"""From a token's verified claims to a grant, in the shapes that identity providers give them."""
+"""What a token's verified claims give its bearer, in the shapes that identity providers give them."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.auth.grant import BadCredential, Grant
+from msgspec.structs import replace
+
+from gateway.auth.access import Access, BadCredential
 from gateway.auth.identities import Profile
 from gateway.base.principal import MAX_ID_LENGTH, Principal
 from gateway.settings.auth import Issuer
@@ -16,14 +18,16 @@ MAX_GROUPS = 1000
 Claims = Mapping[str, Any]
 
 
-def grant_for(claims: Claims, issuer: Issuer, credential: str, now: float) -> Grant:
+def access_for(claims: Claims, issuer: Issuer, credential: str, now: float) -> Access:
     expires = _moment(claims, "exp", math.inf)
     if expires <= now:
         raise BadCredential("it has expired")
     if _moment(claims, "nbf", 0) > now + CLOCK_SKEW_SECONDS:
         raise BadCredential("it is not valid yet")
-    return Grant(
-        principal_for(claims, issuer, credential),
+    principal = principal_for(claims, issuer, credential)
+    has_roles = issuer.role_scope is None or _has_scope(claims, issuer.role_scope)
+    return Access(
+        principal if has_roles else replace(principal, roles=()),
         expires,
         _endpoints(claims, issuer.audience),
         () if all(_has_scope(claims, scope) for scope in issuer.required_scopes) else issuer.required_scopes,
@@ -56,6 +60,12 @@ def profile_in(claims: Claims) -> Profile:
 
     name = text("name") or f"{text('given_name')} {text('family_name')}".strip() or text("preferred_username")
     return Profile(storable(name), None if _is_unverified(claims) else storable(text("email")))
+
+
+def issued_at(claims: Claims, now: float) -> float:
+    """A time that lies ahead must not outrank what the provider says next."""
+    stated = claims.get("iat")
+    return min(stated, int(now)) if isinstance(stated, int | float) else int(now)
 
 
 def claim_at(claims: Any, path: str) -> Any:

@@ -24,6 +24,7 @@ class Profile(Struct, frozen=True):
 
 
 NO_PROFILE = Profile()
+PEOPLE = "people"  # an index
 
 
 class KnownPrincipal(Struct, frozen=True):
@@ -33,6 +34,7 @@ class KnownPrincipal(Struct, frozen=True):
     name: str | None = None
     email: str | None = None
     has_had_credential: bool = True  # if not, it has only been named as an agent's owner
+    personal: bool = False
 
 
 class Identities:
@@ -42,14 +44,16 @@ class Identities:
 
     async def register(self, principal: Principal, profile: Profile = NO_PROFILE) -> list[Put]:
         """The writes that record this principal and its owner. They conflict if another gets there first."""
-        claims = [KnownPrincipal(principal.id, principal.kind, principal.owner, profile.name, profile.email)]
+        who = principal.id, principal.kind, principal.owner
+        claims = [KnownPrincipal(*who, profile.name, profile.email, personal=principal.personal)]
         if principal.owner is not None:
             claims.append(KnownPrincipal(principal.owner, "user", has_had_credential=False))
         writes = []
         for claimed in claims:
             known, version = await self.records.get(claimed.id)
             if (merged := _merged(known, claimed) if known else claimed) != known:
-                indexes = dict.fromkeys(["all", *([agents_of(merged.owner)] if merged.owner else [])], "")
+                names = ["all", merged.kind == "user" and PEOPLE, merged.owner and agents_of(merged.owner)]
+                indexes = {name: "" for name in names if name}
                 writes.append(
                     Put(self.records.name, merged.id, msgspec.json.encode(merged), version, None, indexes)
                 )
@@ -72,7 +76,7 @@ def agents_of(owner: str) -> str:
 
 
 def _merged(known: KnownPrincipal, claimed: KnownPrincipal) -> KnownPrincipal:
-    if (known.kind, known.owner) != (claimed.kind, claimed.owner):
+    if (known.kind, known.owner, known.personal) != (claimed.kind, claimed.owner, claimed.personal):
         raise IdentityConflict(f"'{known.id}' is already {_role(known)}, and cannot also be {_role(claimed)}")
     return msgspec.structs.replace(
         known,
@@ -83,4 +87,6 @@ def _merged(known: KnownPrincipal, claimed: KnownPrincipal) -> KnownPrincipal:
 
 
 def _role(known: KnownPrincipal) -> str:
+    if known.personal:
+        return f"a personal agent of '{known.owner}'"
     return "a user" if known.kind == "user" else f"an agent of '{known.owner}'" if known.owner else "an agent"

@@ -7,9 +7,10 @@ import jwt
 from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
-from gateway.auth.claims import Claims, grant_for, profile_in
-from gateway.auth.grant import BadCredential, Grant
-from gateway.auth.identities import Identities, IdentityConflict, Profile
+from gateway.auth.access import Access, BadCredential
+from gateway.auth.claims import Claims, access_for, issued_at, profile_in
+from gateway.auth.confirmations import Confirmations
+from gateway.auth.identities import IdentityConflict, Profile
 from gateway.auth.provider import Provider
 from gateway.base.background import Background
 from gateway.base.clock import Clock
@@ -17,6 +18,7 @@ from gateway.base.principal import Principal
 from gateway.outbound.oauth import ProviderError
 from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Issuer
+from gateway.store.contract import StoreError
 
 # How long an introspection's answer holds, and so how long an opaque token outlives its revocation.
 INTROSPECTED_SECONDS = 30.0
@@ -30,24 +32,25 @@ class Issuers:
         self,
         settings: Sequence[Issuer],
         proxies: Proxies,
-        identities: Identities,
+        confirmations: Confirmations,
         clock: Clock,
         on_new_keys: Callable[[], None],
     ) -> None:
         self.providers = [Provider(issuer, proxies, clock, on_new_keys) for issuer in settings]
-        self._identities = identities
+        self._confirmations = confirmations
         self._clock = clock
         self._background = Background()
-        self._introspecting: dict[str, asyncio.Task[Grant]] = {}
-        self._answers: TTLCache[str, Grant | str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
-        self._enrolled: LRUCache[str, Profile] = LRUCache(MAX_REMEMBERED)
+        self._introspecting: dict[str, asyncio.Task[Access]] = {}
+        self._answers: TTLCache[str, Access | str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
+        self._seen: LRUCache[str | None, bool] = LRUCache(MAX_REMEMBERED)  # tokens
+        self._last: LRUCache[str, tuple[Principal, Profile]] = LRUCache(MAX_REMEMBERED)
 
     async def close(self) -> None:
         await self._background.close()
         for provider in self.providers:
             await provider.close()
 
-    async def verify(self, token: str, hashed: str) -> Grant:
+    async def verify(self, token: str, hashed: str) -> Access:
         """Raises BadCredential, or ProviderError if there is no telling."""
         if not token.isascii() or not token:
             raise BadCredential("it is malformed")
@@ -55,33 +58,48 @@ class Issuers:
             claims = jwt.decode(token, options={"verify_signature": False})
         except (jwt.PyJWTError, RecursionError):
             return await self._introspected(token, hashed)
-        grant = await self._signed(token, claims.get("iss"), f"jwt_{hashed[:16]}")
-        await self.admit(grant.principal, claims)
-        return grant
+        access, issuer = await self._signed(token, claims.get("iss"), f"jwt_{hashed[:16]}")
+        await self.admit(access.principal, claims, issuer)
+        return access
 
-    async def admit(self, principal: Principal, claims: Claims) -> None:
-        if self._enrolled.get(principal.id) != (profile := profile_in(claims)):
-            try:
-                await self._identities.enrol(principal, profile)
-            except IdentityConflict as error:
-                raise BadCredential(str(error)) from None
-            self._enrolled[principal.id] = profile
+    async def admit(
+        self, principal: Principal, claims: Claims, issuer: Issuer, *, is_latest: bool = False
+    ) -> None:
+        """Notes that the provider vouches for someone. A token states their groups only when first seen,
+        or two that disagree would take turns."""
+        stated = replace(principal.rights, roles=()), profile_in(claims)
+        is_seen = principal.credential in self._seen and not is_latest
+        issued = 0 if is_seen else issued_at(claims, self._clock.now())
+        try:
+            await self._confirmations.note(*stated, issuer.issuer, issued, is_latest=is_latest)
+        except IdentityConflict as error:
+            raise BadCredential(str(error)) from None
+        except StoreError:
+            if is_latest or not (is_seen or self._last.get(principal.id) == stated):
+                raise
+        else:
+            self._last[principal.id], self._seen[principal.credential] = stated, True
 
-    async def _signed(self, token: str, stated: object, credential: str) -> Grant:
+    async def _signed(self, token: str, stated: object, credential: str) -> tuple[Access, Issuer]:
         fault = BadCredential("its issuer is not in auth.jwt")
-        grants = []
+        found = []
         for provider in self.providers:
             if provider.settings.issuer == stated:
                 try:
                     claims = await provider.verify(token)
-                    grants.append(grant_for(claims, provider.settings, credential, self._clock.now()))
+                    found.append(
+                        (
+                            access_for(claims, provider.settings, credential, self._clock.now()),
+                            provider.settings,
+                        )
+                    )
                 except BadCredential as error:
                     fault = BadCredential(f"{error} (issuer '{provider.settings.name}')")
-        if not grants:
+        if not found:
             raise fault
-        return min(grants, key=lambda grant: grant.only_for is not None)  # an exact audience first
+        return min(found, key=lambda each: each[0].only_for is not None)  # an exact audience first
 
-    async def _introspected(self, token: str, hashed: str) -> Grant:
+    async def _introspected(self, token: str, hashed: str) -> Access:
         if isinstance(answer := self._answers.get(hashed), str):
             raise BadCredential(answer)
         if answer is not None and self._clock.now() < answer.expires:
@@ -94,7 +112,7 @@ class Issuers:
             )
         return await asyncio.shield(asking)
 
-    async def _ask(self, token: str, hashed: str) -> Grant:
+    async def _ask(self, token: str, hashed: str) -> Access:
         try:
             outage = None
             for provider in self.providers:
@@ -104,11 +122,11 @@ class Issuers:
                     claims, outage = None, error
                 if claims is not None:
                     now = self._clock.now()
-                    grant = grant_for(claims, provider.settings, f"opaque_{hashed[:16]}", now)
-                    await self.admit(grant.principal, claims)
-                    expires = min(grant.expires, now + INTROSPECTED_SECONDS)
-                    grant = self._answers[hashed] = replace(grant, expires=expires)
-                    return grant
+                    access = access_for(claims, provider.settings, f"opaque_{hashed[:16]}", now)
+                    await self.admit(access.principal, claims, provider.settings)
+                    expires = min(access.expires, now + INTROSPECTED_SECONDS)
+                    access = self._answers[hashed] = replace(access, expires=expires)
+                    return access
             raise outage or BadCredential("no issuer knows it")
         except BadCredential as error:
             self._answers[hashed] = str(error)

@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from gateway.auth.access import BadCredential
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.claims import claim_at, grant_for, principal_for
-from gateway.auth.grant import BadCredential
+from gateway.auth.claims import access_for, claim_at, principal_for
 from gateway.base.principal import Principal
+from gateway.outbound.oauth import ProviderError
 from gateway.settings.auth import Issuer
 
 if TYPE_CHECKING:
     from gateway.auth.provider import Provider
 
 OKTA_USER_PREFIX = "00u"
+OFFLINE = "offline_access"
 
 
 class Flow(Struct, frozen=True):
@@ -39,9 +41,25 @@ class SplitIdentity(BadCredential):
     """Signing in would make one person two principals, who could approve each other's calls."""
 
 
-class _Tokens(Struct):
-    id_token: str
+class ProviderToken(Struct, frozen=True):
+    """A person's refresh token, with what it was issued under."""
+
+    value: str
+    issuer: str
+    client_id: str
+    subject: str
+
+    def is_from(self, issuer: Issuer) -> bool:
+        return issuer.login is not None and (issuer.issuer, issuer.login.client_id) == (
+            self.issuer,
+            self.client_id,
+        )
+
+
+class Tokens(Struct):
+    id_token: str = ""
     access_token: str = ""
+    refresh_token: str | None = None
 
 
 def login_providers(authenticator: Authenticator) -> dict[str, "Provider"]:
@@ -63,27 +81,34 @@ async def authorization_url(authenticator: Authenticator, flow: Flow, callback: 
     login = provider.settings.login
     assert login is not None
     await provider.require_reachable()
+    scopes, more = ["openid", *login.scopes], {}
+    if authenticator.settings.oauth.enabled:
+        offered = (await provider.metadata()).scopes_supported or ()
+        scopes += [OFFLINE] * (login.offline_access and OFFLINE in offered)
+        # OpenID Connect wants the prompt with that scope. Entra does not, and would then ask for an admin.
+        more = {"prompt": "consent"} if OFFLINE in scopes and not provider.settings.is_entra else {}
     url: str = prepare_grant_uri(
         await provider.endpoint("authorization_endpoint"),
         login.client_id,
         "code",
         callback,
-        list(dict.fromkeys(("openid", *login.scopes))),
+        list(dict.fromkeys(scopes)),
         flow.state,
         nonce=flow.nonce,
         code_challenge=create_s256_code_challenge(flow.verifier),
         code_challenge_method="S256",
+        **more,
     )
     return url
 
 
 async def redeem(
     authenticator: Authenticator, flow: Flow, callback: str, answer: Mapping[str, str], now: float
-) -> VerifiedLogin:
+) -> tuple[VerifiedLogin, ProviderToken | None]:
     """`answer` is the callback's query. Raises BadCredential or ProviderError."""
     provider = login_provider(authenticator, flow.name)
     issuer, login = provider.settings, provider.settings.login
-    assert login is not None and authenticator.issuers is not None
+    assert login is not None
     if answer.get("state") != flow.state or answer.get("iss", issuer.issuer) != issuer.issuer:  # RFC 9207
         raise BadCredential("the answer is to another sign-in")
     if "code" not in answer:
@@ -94,17 +119,79 @@ async def redeem(
         "redirect_uri": callback,
         "code_verifier": flow.verifier,
     }
-    tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, _Tokens)
-    claims = await provider.verify(tokens.id_token)
-    verified = VerifiedLogin(flow.name, dict(claims), _readable_claims(tokens.access_token, issuer))
-    grant = grant_for(
+    tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, Tokens)
+    verified = await _verified(authenticator, provider, tokens, now)
+    if verified.claims.get("nonce") != flow.nonce:
+        raise BadCredential("its ID token is for another sign-in")
+    await _admit(authenticator, verified, issuer)
+    subject = str(verified.claims.get("sub"))
+    if not tokens.refresh_token:
+        return verified, None
+    return verified, ProviderToken(tokens.refresh_token, issuer.issuer, login.client_id, subject)
+
+
+async def refresh(provider: "Provider", token: ProviderToken) -> Tokens:
+    assert provider.settings.login is not None
+    form = {"grant_type": "refresh_token", "refresh_token": token.value}
+    return await provider.client.post(
+        await provider.endpoint("token_endpoint"), provider.settings.login, form, Tokens
+    )
+
+
+async def confirm(
+    authenticator: Authenticator, provider: "Provider", person: str, subject: str, tokens: Tokens, now: float
+) -> None:
+    """Takes in what a refresh has brought. Raises BadCredential if that does not say who they are now."""
+    issuer = provider.settings
+    if tokens.id_token:
+        verified = await _verified(authenticator, provider, tokens, now)
+    else:  # which OpenID Connect allows
+        claims = await _userinfo(provider, tokens, subject)
+        if claim_at(claims, issuer.groups_claim) is None:
+            raise BadCredential("its answer has neither an ID token nor groups")
+        verified = VerifiedLogin(issuer.name, claims, _readable_claims(tokens.access_token, issuer))
+    if principal_of(verified, issuer).id != person:
+        raise BadCredential("it now has another name for them")
+    await _admit(authenticator, verified, issuer)
+
+
+async def _verified(
+    authenticator: Authenticator, provider: "Provider", tokens: Tokens, now: float
+) -> VerifiedLogin:
+    issuer, login = provider.settings, provider.settings.login
+    assert login is not None
+    if not tokens.id_token:
+        raise BadCredential("the provider gave no ID token")
+    claims = dict(await provider.verify(tokens.id_token))
+    # A provider may keep groups out of ID tokens, and a personal agent must not escape a rule by that.
+    if authenticator.settings.has_personal_agents and claim_at(claims, issuer.groups_claim) is None:
+        claims = await _userinfo(provider, tokens, str(claims.get("sub"))) | claims
+    verified = VerifiedLogin(issuer.name, claims, _readable_claims(tokens.access_token, issuer))
+    access = access_for(
         _as_in_access_tokens(verified, issuer), replace(issuer, audience=login.client_id), "login", now
     )
-    ours = grant.only_for is None and claims.get("azp", login.client_id) == login.client_id
-    if not ours or claims.get("nonce") != flow.nonce:
-        raise BadCredential("its ID token is for another client or another sign-in")
-    await authenticator.issuers.admit(grant.principal, {**verified.access_claims, **claims})
+    if access.only_for is not None or claims.get("azp", login.client_id) != login.client_id:
+        raise BadCredential("its ID token is for another client")
     return verified
+
+
+async def _userinfo(provider: "Provider", tokens: Tokens, subject: str) -> dict[str, Any]:
+    """Empty if the provider has no such endpoint, or none for this access token."""
+    if not (url := (await provider.metadata()).userinfo_endpoint) or not tokens.access_token:
+        return {}
+    try:
+        claims = await provider.client.get(url, dict[str, Any], tokens.access_token)
+    except ProviderError as error:
+        if error.status in (200, 400, 401, 403, 404):
+            return {}
+        raise
+    return claims if str(claims.get("sub")) == subject else {}
+
+
+async def _admit(authenticator: Authenticator, verified: VerifiedLogin, issuer: Issuer) -> None:
+    assert authenticator.issuers is not None
+    claims = {**verified.access_claims, **verified.claims}
+    await authenticator.issuers.admit(principal_of(verified, issuer), claims, issuer, is_latest=True)
 
 
 def principal_of(verified: VerifiedLogin, issuer: Issuer) -> Principal:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.auth.access import Access, BadCredential, Expired
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.grant import BadCredential, Expired, Grant
 from gateway.auth.revocations import Revocations
 from gateway.base.background import Background
 from gateway.base.clock import Clock
@@ -28,7 +28,7 @@ class Withdrawn(Exception):
 class OpenRequest(Struct, eq=False):
     """A request that is being served, and the credential that it came with."""
 
-    grant: Grant
+    access: Access
     secret: str | None
     checked: int  # as of which of the authenticator's changes
     # It has no end of its own. Only such a stream ends when a token expires: a call may finish.
@@ -78,7 +78,7 @@ class OpenRequests:
             due: dict[str | None, list[OpenRequest]] = {}
             for open_request in self._open:
                 if open_request.checked != changes or (
-                    open_request.is_stream and open_request.grant.expires <= now
+                    open_request.is_stream and open_request.access.expires <= now
                 ):
                     due.setdefault(open_request.secret, []).append(open_request)
             # Each by itself, so that a slow identity provider delays no revocation.
@@ -96,9 +96,9 @@ class OpenRequests:
             self._open.remove(open_request)
 
     async def _recheck(self, secret: str | None, open_requests: list[OpenRequest], changes: int) -> None:
-        earlier, grant, may_finish = open_requests[0].grant, None, False
+        earlier, access, may_finish = open_requests[0].access, None, False
         try:
-            grant = await self._authenticator.verify(secret)
+            access = await self._authenticator.verify(secret)
         except (BadCredential, ProviderError) as error:
             # Neither an expiry nor the provider's outage is a reason to cut a call off.
             blameless = isinstance(error, Expired | ProviderError) or earlier.expires <= self._clock.now()
@@ -107,8 +107,8 @@ class OpenRequests:
             self._checking.discard(secret)
         for open_request in open_requests:
             open_request.checked = changes
-            if grant is not None and _still_covers(grant.principal, open_request):
-                open_request.grant = replace(grant, principal=open_request.grant.principal)
+            if access is not None and _still_covers(access.principal, open_request):
+                open_request.access = replace(access, principal=open_request.access.principal)
             elif (open_request.is_stream or not may_finish) and not open_request.withdrawn:
                 open_request.withdrawn = True
                 for task in open_request.tasks:
@@ -117,7 +117,7 @@ class OpenRequests:
 
 def _still_covers(now: Principal, open_request: OpenRequest) -> bool:
     """A call goes on unless its credential has lost something. A stream ends on any change, to open anew."""
-    then = open_request.grant.principal
+    then = open_request.access.principal
     if open_request.is_stream or now.id != then.id:
         return now.rights == then.rights
     return set(now.groups) >= set(then.groups) and set(now.roles) >= set(then.roles)

@@ -10,8 +10,8 @@ import jwt
 import structlog
 from msgspec import Struct
 
+from gateway.auth.access import BadCredential
 from gateway.auth.claims import Claims
-from gateway.auth.grant import BadCredential
 from gateway.base.background import Background
 from gateway.base.clock import Clock, Timer
 from gateway.outbound.oauth import Metadata, ProviderClient, ProviderError
@@ -70,9 +70,12 @@ class Provider:
             self._refresh.cancel()
         await self.client.close()
 
-    async def endpoint(self, name: str) -> str:
+    async def metadata(self) -> Metadata:
         self._metadata = self._metadata or await self.client.discover(self.settings.issuer)
-        url: str | None = getattr(self._metadata, name)
+        return self._metadata
+
+    async def endpoint(self, name: str) -> str:
+        url: str | None = getattr(await self.metadata(), name)
         if url is None:
             self._metadata = None
             raise ProviderError(f"has no {name} in its metadata")

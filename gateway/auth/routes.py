@@ -5,10 +5,10 @@ from typing import Annotated
 from msgspec import Meta, Struct, convert
 
 from gateway.api.paging import Listed, PageQuery, listed
-from gateway.api.routes import Route
+from gateway.api.routes import ADMINS, Route
 from gateway.api.search import Words, has_words
 from gateway.api.times import Seconds, seconds_in
-from gateway.auth.identities import IdentityConflict, KnownPrincipal, agents_of
+from gateway.auth.identities import Identities, IdentityConflict, KnownPrincipal, agents_of
 from gateway.auth.keys import Key, Keys, MintedKey
 from gateway.base.errors import InvalidRequest, WrongState
 from gateway.base.principal import MAX_ID_LENGTH, Kind, Principal, Role
@@ -51,18 +51,18 @@ class Expiry(Struct, forbid_unknown_fields=True):
     expires_in: Seconds = 0
 
 
-def auth_routes(keys: Keys) -> list[Route]:
+def auth_routes(keys: Keys, identities: Identities) -> list[Route]:
     async def whoami(caller: Principal) -> Identity:
         """The principal that the credential resolves to."""
         return convert(caller, Identity, from_attributes=True)
 
     async def list_principals(caller: Principal, query: PrincipalQuery) -> Listed[KnownPrincipal]:
-        """The caller's agents, or with `id` just that one. An admin sees every user and agent."""
+        """The caller's agents, or with `id` just that one. An admin or auditor sees every user and agent."""
         if query.id is not None:
-            found = await keys.identities.among([query.id])
-            return listed([each for each in found.values() if caller.is_admin or each.owner == caller.id])
-        index = "all" if caller.is_admin else agents_of(caller.id)
-        return listed(*await keys.identities.records.newest(index, query.limit, query.position()))
+            found = await identities.among([query.id])
+            return listed([each for each in found.values() if caller.oversees or each.owner == caller.id])
+        index = "all" if caller.oversees else agents_of(caller.id)
+        return listed(*await identities.records.newest(index, query.limit, query.position()))
 
     async def create_key(caller: Principal, body: NewKey) -> MintedKey:
         """Mint a key. It is shown only in this answer."""
@@ -99,11 +99,11 @@ def auth_routes(keys: Keys) -> list[Route]:
     return [
         Route("GET", "/v1/whoami", whoami),
         Route("GET", "/v1/principals", list_principals),
-        Route("POST", "/v1/keys", create_key, status=201, admin_only=True),
-        Route("GET", "/v1/keys", list_keys, admin_only=True),
-        Route("DELETE", "/v1/keys/{id}", revoke_key, admin_only=True),
-        Route("POST", "/v1/keys/{id}/rotate", rotate_key, status=201, admin_only=True),
-        Route("POST", "/v1/keys/{id}/expire", expire_key, admin_only=True),
+        Route("POST", "/v1/keys", create_key, status=201, roles=ADMINS),
+        Route("GET", "/v1/keys", list_keys, roles=ADMINS),
+        Route("DELETE", "/v1/keys/{id}", revoke_key, roles=ADMINS),
+        Route("POST", "/v1/keys/{id}/rotate", rotate_key, status=201, roles=ADMINS),
+        Route("POST", "/v1/keys/{id}/expire", expire_key, roles=ADMINS),
     ]
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Kind = Literal["user", "agent"]
-Role = Literal["admin", "approver"]
+Role = Literal["admin", "approver", "auditor"]
 
 MAX_ID_LENGTH = 200
 
@@ -19,15 +19,31 @@ class Principal(Struct, frozen=True):
     credential: str | None = None  # names the key or token that was presented; never the secret
     # Of the static token or the issuer that vouched for it, to tell later whether that is still configured.
     fingerprint: str | None = None
+    personal: bool = False  # an agent that acts with its owner's rights, and has none of its own
 
     @property
     def rights(self) -> "Principal":
         """All that policy or an upstream can know of it: itself, whichever credential it came with."""
-        return Principal(self.id, self.kind, self.owner, self.groups, self.roles)
+        return Principal(self.id, self.kind, self.owner, self.groups, self.roles, personal=self.personal)
 
     @property
     def is_admin(self) -> bool:
         return "admin" in self.roles
+
+    @property
+    def oversees(self) -> bool:
+        """Whether it may read everyone's activity and decisions."""
+        return self.is_admin or "auditor" in self.roles
+
+    @property
+    def person(self) -> str | None:
+        """The user whom it is, or whose agent of either sort."""
+        return self.id if self.kind == "user" else self.owner
+
+    @property
+    def charged_to(self) -> str:
+        """Whose limits its requests count against."""
+        return self.owner if self.personal and self.owner else self.id
 
     def flaw(self) -> tuple[str, str] | None:
         """The field that makes this principal impossible, and why."""
@@ -40,6 +56,8 @@ class Principal(Struct, frozen=True):
             return "roles", "an agent cannot hold roles"
         if self.kind == "user" and self.owner is not None:
             return "owner", "only an agent has an owner; set kind to agent"
+        if self.personal and self.owner is None:
+            return "owner", "a personal agent needs one"
         if self.owner == self.id:
             return "owner", "an agent's owner is a user, not the agent itself"
         return None

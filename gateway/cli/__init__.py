@@ -12,9 +12,12 @@ from gateway.base.escaping import visible
 from gateway.cli.commands import (
     activity,
     approvals,
+    audit,
     handlers,
     keys,
+    login,
     memory,
+    people,
     policy,
     serve,
     setup,
@@ -29,9 +32,9 @@ YOUNG_OBJECTS = 20_000
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for module in (setup, activity, serve):
+for module in (setup, login, activity, audit, serve):
     app.registered_commands += module.app.registered_commands
-for group in (store, approvals, policy, keys, handlers, triggers, memory):
+for group in (store, approvals, policy, people, keys, handlers, triggers, memory):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 

@@ -20,6 +20,8 @@ from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
 from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL, GatewayAccess
 from gateway.cli.failures import one_line_errors
+from gateway.cli.oauth_client import WAIT_SECONDS, access_token, login_ended, unreachable, unreadable
+from gateway.cli.saved_logins import saved_logins
 from gateway.cluster.upgrade import upgrade_store
 from gateway.http.errors import HttpError
 from gateway.settings.loader import load_server, load_settings
@@ -29,7 +31,6 @@ from gateway.store.engines import open_store, sqlite_path
 from gateway.telemetry.logs import logging_to_stderr
 
 T = TypeVar("T")
-WAIT_SECONDS = 30
 
 
 class Client:
@@ -75,13 +76,21 @@ async def connect(stack: AsyncExitStack, access: GatewayAccess) -> Client:
 def has_source(access: GatewayAccess, settings: Settings | None) -> bool:
     """Whether there is a gateway to ask, or a store that exists already."""
     if not _uses_store(access):
-        return access.key is not None
+        return access.key is not None or base_url(access) in saved_logins()
     return settings is not None and ((path := sqlite_path(settings.store)) is None or path.exists())
 
 
+def base_url(access: GatewayAccess) -> str:
+    """A key is never sent to the gateway of a saved login unless that is named."""
+    if access.url or access.config:
+        base = access.url or load_server(access.config or DEFAULT_CONFIG, os.environ).base_url
+        return base.rstrip("/").removesuffix("/mcp")
+    return DEFAULT_URL if access.key else next(reversed(saved_logins()), DEFAULT_URL)
+
+
 def _uses_store(access: GatewayAccess) -> bool:
-    """A command that can work on the store does so if it names a configuration file, or has no key."""
-    return access.on_store and bool(access.config or not (access.url or access.key))
+    """A command that can work on the store does so if it names a configuration file, or has no credential."""
+    return access.on_store and bool(access.config or not (access.url or access.key or saved_logins()))
 
 
 async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:
@@ -110,32 +119,33 @@ async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:
 
 
 async def _over_http(stack: AsyncExitStack, access: GatewayAccess) -> Client:
-    if not access.key or not access.key.strip().isprintable():
-        sys.exit("error: this needs a key or token: set MCP_GATEWAY_KEY, or pass --key")
-    base = access.url or (load_server(access.config, os.environ).base_url if access.config else DEFAULT_URL)
-    base = base.rstrip("/").removesuffix("/mcp")
-    headers = {"Authorization": f"Bearer {access.key.strip()}", "Content-Type": "application/json"}
+    base, key = base_url(access), (access.key or "").strip()
+    if not key.isprintable() or not (key or base in saved_logins()):
+        sys.exit(
+            "error: this needs a key or token: run `mcp-gateway login`, set MCP_GATEWAY_KEY, or pass --key"
+        )
+    headers = {"Content-Type": "application/json"}
     session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(WAIT_SECONDS))
     await stack.enter_async_context(session)
 
     async def send(route: str, record_id: str | None, body: Any, query: dict[str, Any]) -> Any:
         method, path = route.format(id=quote(record_id or "", safe="")).split()
         data = None if body is None else msgspec.json.encode(body)
+        bearer = {"Authorization": f"Bearer {key or await access_token(base)}"}
         try:
             async with session.request(
-                method, base + path, params=query, data=data, allow_redirects=False
+                method, base + path, params=query, data=data, headers=bearer, allow_redirects=False
             ) as response:
                 answer = _decode(await response.read() or b"null")
             if response.status < 300:
                 return answer
+            if response.status == 401 and not key:
+                raise login_ended(base)
             raise HttpError(response.status, answer["error"]["code"], answer["error"]["message"])
         except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or "no answer in time"
-            raise HttpError(503, "unreachable", f"cannot reach {base} (--url): {cause}") from None
+            raise unreachable(base, error) from None
         except (ValueError, KeyError, TypeError):
-            raise HttpError(
-                502, "unreadable", f"{base} does not answer like a gateway; check --url"
-            ) from None
+            raise unreadable(base) from None
 
     return Client(send)
 

@@ -13,11 +13,14 @@ from gateway.http.bodies import read_body
 PATH = "/console"
 SESSION_COOKIE = "mcp_gateway_console"
 MAX_FORM_BYTES = 64 << 10
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'"
+)
+# Browsers hold every redirect after a form to `form-action`, and a client may send its own.
+FORM_MAY_LEAVE = {"Content-Security-Policy": _POLICY}
 HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
+    "Content-Security-Policy": f"{_POLICY}; form-action 'self'",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
     "Referrer-Policy": "same-origin",

@@ -10,7 +10,18 @@ from gateway.console.visit import Visit
 
 MAX_KNOWN = 1000
 
-_FIELDS = ("principal", "owner", "handler_owner", "author", "by", "decided_by", "created_by")
+_FIELDS = (
+    "principal",
+    "owner",
+    "handler_owner",
+    "author",
+    "by",
+    "decided_by",
+    "created_by",
+    "disabled_by",
+    "actor",
+    "target",
+)
 _CONTAINERS = ("items", "votes")
 
 

@@ -1,15 +1,19 @@
 """Who is signed in. A session stands on its credential, which is checked again on every request."""
 
+import hmac
 import secrets
+from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct
 
+from gateway.auth.access import BadCredential, Disabled
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.grant import BadCredential
+from gateway.auth.disabling import Disabling
 from gateway.auth.keys import digest
 from gateway.auth.login import VerifiedLogin, login_provider, principal_of
 from gateway.base.clock import Clock
+from gateway.base.errors import Forbidden
 from gateway.base.principal import Principal
 from gateway.base.sealing import Fingerprints, Sealer
 from gateway.outbound.oauth import ProviderError
@@ -20,6 +24,9 @@ KEY_SECONDS = 12 * 3600
 # Shorter, because the provider does not tell us when it withdraws someone's groups or account.
 OIDC_SECONDS = 3600
 
+# The generation that it began in (see disabling.Status), and its proof. Earlier releases kept only that.
+_decode = msgspec.json.Decoder(tuple[int, str | VerifiedLogin] | str | VerifiedLogin).decode
+
 
 class ConsoleSession(Struct, frozen=True):
     cookie: str
@@ -28,38 +35,55 @@ class ConsoleSession(Struct, frozen=True):
     # in one tab leaves the forms of their other tabs valid.
     form_token: str
 
+    def require_token(self, form: Mapping[str, str]) -> None:
+        if not hmac.compare_digest(form.get("token", "").encode(), self.form_token.encode()):
+            raise Forbidden("That form was opened under another sign-in, so nothing was done. Send it again")
+
 
 class ConsoleSessions:
     """The credential is stored encrypted under the cookie, so neither of the two reveals it alone."""
 
     def __init__(
-        self, authenticator: Authenticator, fingerprints: Fingerprints, store: Store, clock: Clock
+        self,
+        authenticator: Authenticator,
+        disabling: Disabling,
+        fingerprints: Fingerprints,
+        store: Store,
+        clock: Clock,
     ) -> None:
         self._authenticator = authenticator
+        self._disabling = disabling
         self._fingerprints = fingerprints
         self._store = store
         self._clock = clock
 
     async def start(self, proof: str | VerifiedLogin) -> ConsoleSession:
         """Raises BadCredential."""
+        await self._disabling.poll()
         principal, cookie = await self._principal(proof), secrets.token_urlsafe(32)
         life = KEY_SECONDS if isinstance(proof, str) else OIDC_SECONDS
-        sealed = Sealer(cookie.encode(), self._clock).seal(msgspec.json.encode(proof).decode(), (), life)
+        content = msgspec.json.encode((self._disabling.generation(principal.id), proof)).decode()
+        sealed = Sealer(cookie.encode(), self._clock).seal(content, (), life)
         expires = self._clock.now() + life
         await self._store.commit([Put(TABLE, digest(cookie), sealed.encode(), expires=expires)])
         return self._session(cookie, principal)
 
     async def find(self, cookie: str) -> ConsoleSession | None:
         record = await self._store.get(TABLE, digest(cookie)) if cookie else None
-        proof = Sealer(cookie.encode(), self._clock).open(record.value.decode(), ()) if record else None
-        if proof is None:
+        opened = Sealer(cookie.encode(), self._clock).open(record.value.decode(), ()) if record else None
+        if opened is None:
             return None
+        content = _decode(opened)
+        generation, proof = content if isinstance(content, tuple) else (0, content)
         try:
-            return self._session(
-                cookie, await self._principal(msgspec.json.decode(proof, type=str | VerifiedLogin))
-            )
+            principal = await self._principal(proof)
         except BadCredential:
             return None
+        return (
+            self._session(cookie, principal)
+            if generation == self._disabling.generation(principal.id)
+            else None
+        )
 
     async def is_current(self, session: ConsoleSession) -> bool:
         try:
@@ -79,8 +103,10 @@ class ConsoleSessions:
             provider = login_provider(self._authenticator, proof.name)
             if provider.settings.issuer != proof.claims["iss"]:
                 raise BadCredential("its issuer has changed")
-            return principal_of(proof, provider.settings)
-        grant = await self._authenticator.verify(proof, afresh=True)
-        if grant.principal.kind != "user" or grant.only_for is not None or grant.missing_scopes:
+            if self._disabling.of((principal := principal_of(proof, provider.settings)).id) is not None:
+                raise Disabled(f"'{principal.id}' is disabled")
+            return principal
+        access = await self._authenticator.verify(proof, afresh=True)
+        if access.principal.kind != "user" or access.only_for is not None or access.missing_scopes:
             raise BadCredential("it is not a user's, or not for the whole gateway")
-        return grant.principal
+        return access.principal

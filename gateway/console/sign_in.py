@@ -7,10 +7,20 @@ import msgspec
 import structlog
 from aiohttp import web
 
+from gateway.auth.access import BadCredential, Disabled
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.grant import BadCredential
 from gateway.auth.keys import digest
-from gateway.auth.login import Flow, SplitIdentity, VerifiedLogin, authorization_url, login_providers, redeem
+from gateway.auth.login import (
+    Flow,
+    ProviderToken,
+    SplitIdentity,
+    VerifiedLogin,
+    authorization_url,
+    login_providers,
+    redeem,
+)
+from gateway.auth.oauth_server.consents import MAX_QUERY_LENGTH
+from gateway.auth.provider_tokens import ProviderTokens
 from gateway.base.clock import Clock
 from gateway.base.errors import NotFound
 from gateway.base.sealing import Sealer
@@ -25,7 +35,7 @@ FLOW_COOKIE = "mcp_gateway_login_"  # starts the name of one for each sign-in, s
 FLOW_SECONDS = 600
 MAX_FLOW_BYTES = 5000  # of them all; servers and proxies refuse a header of about 8 KB
 _NOT_TYPED = ("token", "once", "do", "id")
-_PLACE = re.compile(r"(/[\w-]+)*(\?[!-~]{0,1500})?", re.ASCII)
+_PLACE = re.compile(rf"(/[\w-]+)*(\?[!-~]{{0,{MAX_QUERY_LENGTH}}})?", re.ASCII)
 
 
 def place_in(text: str | None) -> str:
@@ -45,12 +55,14 @@ class SignIn:
         browser: Browser,
         sessions: ConsoleSessions,
         authenticator: Authenticator,
+        provider_tokens: ProviderTokens,
         sealer: Sealer,
         clock: Clock,
     ) -> None:
         self._browser = browser
         self._sessions = sessions
         self._authenticator = authenticator
+        self._provider_tokens = provider_tokens
         self._sealer = sealer
         self._clock = clock
         self._callback = f"{browser.url}/callback"
@@ -74,6 +86,8 @@ class SignIn:
             return await self._admit(request, form.get("key", "").strip(), then)
         except BadCredential as error:
             log.info("console sign-in refused", reason=str(error))
+            if isinstance(error, Disabled):
+                return await self._page(then, _failure(error))
             return await self._page(then, _refusal("That is not a user's valid key or token"))
         except ProviderError as error:
             return await self._page(then, provider_fault(error))
@@ -102,18 +116,22 @@ class SignIn:
             return await self._page("", _refusal("That sign-in took too long, or began in another browser"))
         flow = msgspec.json.decode(opened, type=Flow)
         try:
-            verified = await redeem(
+            verified, token = await redeem(
                 self._authenticator, flow, self._callback, request.query, self._clock.now()
             )
-            response = await self._admit(request, verified, flow.then)
+            response = await self._admit(request, verified, flow.then, token)
         except (BadCredential, ProviderError) as error:
             log.warning("console sign-in failed", issuer=flow.name, reason=str(error))
             response = await self._page(flow.then, _failure(error))
         self._browser.set_cookie(response, cookie, "", 0)
         return response
 
-    async def _admit(self, request: web.Request, proof: str | VerifiedLogin, then: str) -> web.Response:
+    async def _admit(
+        self, request: web.Request, proof: str | VerifiedLogin, then: str, token: ProviderToken | None = None
+    ) -> web.Response:
         session = await self._sessions.start(proof)
+        if isinstance(proof, VerifiedLogin) and self._authenticator.settings.oauth.enabled:
+            await self._provider_tokens.keep(session.principal.id, token)
         if earlier := request.cookies.get(SESSION_COOKIE):
             await self._sessions.end(earlier)
         log.info("console sign-in", principal=session.principal.id, by=session.principal.credential)
@@ -143,5 +161,7 @@ def _refusal(message: str) -> HttpError:
 def _failure(error: BadCredential | ProviderError) -> HttpError:
     if isinstance(error, ProviderError) and (error.status or 500) >= 500:
         return provider_fault(error)
+    if isinstance(error, Disabled):
+        return HttpError(403, "disabled", "An admin has disabled your access")
     why = f"{error} for this issuer" if isinstance(error, SplitIdentity) else "The gateway's log says why"
     return _refusal(f"That sign-in failed. {why}")

@@ -1,6 +1,5 @@
 """Serves the pages: the session, the form checks, and errors as pages."""
 
-import hmac
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -13,15 +12,16 @@ from yarl import URL
 from gateway.api.routes import ID_PATTERN, Api
 from gateway.auth.identities import Identities
 from gateway.base.clock import Clock
-from gateway.base.errors import Forbidden, NotFound, RequestError
+from gateway.base.errors import NotFound, RequestError
 from gateway.console.browser import HEADERS, PATH, SESSION_COOKIE, Browser, forged
 from gateway.console.changes import ChangeStream
-from gateway.console.export import FORMATS, export_activity
+from gateway.console.consent import ConsentPages
+from gateway.console.export import FORMATS, export
 from gateway.console.names import principals_in
 from gateway.console.pages import PAGES
 from gateway.console.pages.page import ConsolePage, Values
 from gateway.console.sessions import ConsoleSession, ConsoleSessions
-from gateway.console.sign_in import SignIn, provider_fault
+from gateway.console.sign_in import SignIn, place_in, provider_fault
 from gateway.console.submissions import Submissions
 from gateway.console.visit import Visit
 from gateway.http.errors import as_http_error
@@ -55,7 +55,7 @@ class Console:
         self._clock = clock
         self._pages = [page for page in PAGES if page.needs in api.routes]
 
-    def routes(self, changes: ChangeStream) -> list[web.RouteDef]:
+    def routes(self, changes: ChangeStream, consent: ConsentPages) -> list[web.RouteDef]:
         files = "|".join(file.name for file in _STATIC.iterdir())
         handlers: list[tuple[str, str, Handler]] = [
             ("GET", f"/static/{{name:{files}}}", _static),
@@ -65,14 +65,23 @@ class Console:
             ("GET", "/callback", self._sign_in.from_provider),
             ("POST", "/sign-out", self._signed_in(self._sign_out)),
             ("GET", "/changes", self._signed_in(changes.serve)),
-            ("GET", f"/activity/{{format:{'|'.join(FORMATS)}}}", self._signed_in(self._export)),
         ]
+        for method in ("GET", "POST"):
+            handlers.append((method, "/authorize", self._signed_in(consent.client)))
+            handlers.append((method, "/device", self._signed_in(consent.device)))
         for page in self._pages:
             path = page.path.replace("{id}", f"{{id:{ID_PATTERN}}}")
             handlers.append(("GET", path, self._signed_in(partial(self._show, page))))
             handlers.append(("POST", path, self._signed_in(partial(self._act, page))))
+            if page.export is not None:
+                as_file = f"{path}/{{format:{'|'.join(FORMATS)}}}"
+                handlers.append(("GET", as_file, self._signed_in(partial(self._export, page))))
         handlers.append(("GET", "/{rest:.*}", self._elsewhere))
-        return [web.route(method, PATH + path, self._as_page(each)) for method, path, each in handlers]
+        return [
+            *(web.route(method, PATH + path, self._as_page(each)) for method, path, each in handlers),
+            web.get("/oauth/authorize", self._as_page(consent.authorize)),
+            web.get("/oauth/device", self._as_page(consent.to_device_page)),
+        ]
 
     def _as_page(self, handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -116,7 +125,7 @@ class Console:
         form = {"once": secrets.token_hex(8)} | await self._browser.form(request)
         visit = self._visit(request, session, form)
         try:
-            _require_token(form, session)
+            session.require_token(form)
             if (action := page.actions.get(form.get("do", ""))) is None:
                 raise forged()
             done = await self._submissions.once(session, request.path, form, partial(action, visit))
@@ -156,16 +165,18 @@ class Console:
         )
 
     async def _sign_out(self, request: web.Request, session: ConsoleSession) -> web.Response:
-        _require_token(await self._browser.form(request), session)
+        session.require_token(form := await self._browser.form(request))
         await self._sessions.end(session.cookie)
-        response = self._browser.send_to("/sign-in")
+        response = self._browser.send_to(place_in(form.get("next")) or "/sign-in")
         self._browser.set_cookie(response, SESSION_COOKIE, "", 0)
         return response
 
-    async def _export(self, request: web.Request, session: ConsoleSession) -> web.StreamResponse:
+    async def _export(
+        self, page: ConsolePage, request: web.Request, session: ConsoleSession
+    ) -> web.StreamResponse:
         visit = self._visit(request, session, {})
         async with self._throttle.listing(session.principal.id):
-            return await export_activity(request, visit, partial(self._sessions.is_current, session))
+            return await export(page, request, visit, partial(self._sessions.is_current, session))
 
     async def _elsewhere(self, request: web.Request) -> web.Response:
         if not request.match_info["rest"]:
@@ -175,11 +186,6 @@ class Console:
 
 def _place_of(url: URL) -> str:
     return str(url).removeprefix(PATH)
-
-
-def _require_token(form: dict[str, str], session: ConsoleSession) -> None:
-    if not hmac.compare_digest(form.get("token", "").encode(), session.form_token.encode()):
-        raise Forbidden("That form was opened under another sign-in, so nothing was done. Send it again")
 
 
 async def _static(request: web.Request) -> web.FileResponse:

@@ -37,7 +37,7 @@ class Visit(Struct, frozen=True):
         return {name: self.stated[name] for name in names if name in self.stated}
 
     def may(self, route: str) -> bool:
-        return self.principal.is_admin or not self.api.routes[route].admin_only
+        return self.api.routes[route].admits(self.principal)
 
     def link(self, **changes: str | None) -> str:
         """This page's query with some changes, from its first page unless they have a cursor."""

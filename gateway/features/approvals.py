@@ -60,7 +60,7 @@ async def open_approvals(
     """`tools` are the built-in ones that a rule can hold."""
     settings, store, clock = core.settings, core.store, core.clock
     recorder, execute = activity.recorder, Pipeline(execute_steps)
-    feed, trust = DecisionFeed(store), TrustStore(store, clock)
+    feed, trust = DecisionFeed(store), TrustStore(core.audit, store, clock)
     core.stack.callback(await feed.open())
     confidential = {tool.name for tool in tools if tool.recorded is not None}
     results = ResultStore(settings.approvals, confidential, core.sealer, store, clock)
@@ -79,15 +79,19 @@ async def open_approvals(
         builtins, upstream_tools, upstreams.content, policy.current, auth.revocations, clock
     )
     voiding = Voiding(decisions, checks.while_open)
-    voting = Voting(decisions, voiding, Proposals(checks, execute, results, recorder), clock)
+    voting = Voting(decisions, voiding, Proposals(checks, execute, results, recorder), core.audit, clock)
     runner = Runner(
         decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls, core.in_flight
     )
-    approvals = Approvals(decisions, runner, voiding, trust, feed, auth.keys, settings.server.base_url, clock)
+    approvals = Approvals(
+        decisions, runner, voiding, trust, feed, auth.accounts.keys, settings.server.base_url, clock
+    )
     due = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
     core.stack.push_async_callback(due.close)
     pending = partial(decisions.records.count, index("pending_approval"))
-    upgrade = partial(complete_records, decisions, trust, auth.keys.identities, upstream_tools.destination_of)
+    upgrade = partial(
+        complete_records, decisions, trust, auth.accounts.identities, upstream_tools.destination_of
+    )
     return ApprovalsFeature(
         routes=[
             *decision_routes(decisions, voiding, voting, activity.find_event, find_delivery),

@@ -4,9 +4,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from gateway.audit.routes import audit_routes
+from gateway.auth.accounts import Accounts
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.keys import Keys
 from gateway.auth.open_requests import OpenRequests
+from gateway.auth.own_routes import own_routes
+from gateway.auth.people_routes import people_routes
 from gateway.auth.revocations import IsWithdrawn, Revocations
 from gateway.auth.routes import auth_routes
 from gateway.base.clock import Clock
@@ -24,7 +27,7 @@ from gateway.store.sweeper import Sweeper
 @dataclass(kw_only=True)
 class AuthFeature(Feature):
     still_authorized: Step
-    keys: Keys
+    accounts: Accounts
     authenticator: Authenticator
     revocations: Revocations
     open_requests: OpenRequests
@@ -42,23 +45,30 @@ class AuthFeature(Feature):
 
 async def open_auth(core: Core) -> AuthFeature:
     settings, clock = core.settings, core.clock
-    keys = Keys(core.store, clock, core.background)
-    authenticator = Authenticator(keys, core.fingerprints, core.proxies, clock)
+    accounts = Accounts(core.audit, core.store, clock, core.background)
+    authenticator = Authenticator(accounts, core.fingerprints, core.proxies, clock, core.background)
     core.stack.push_async_callback(authenticator.close)
-    await authenticator.configure(settings.auth)
-    revocations = Revocations(authenticator, keys, clock)
+    await authenticator.check(settings.auth)
+    authenticator.use(settings.auth)
+    await accounts.poll()  # so that nobody who is disabled gets a first request in
+    revocations = Revocations(authenticator, accounts, clock)
     open_requests = OpenRequests(authenticator, revocations, clock, core.background)
     resource = ProtectedResource(settings)
     return AuthFeature(
-        routes=auth_routes(keys),
+        routes=[
+            *auth_routes(accounts.keys, accounts.identities),
+            *own_routes(accounts, settings.server.base_url + settings.server.path),
+            *people_routes(accounts, clock),
+            *audit_routes(core.audit, clock),
+        ],
         http_routes=[resource_metadata_route(settings.server.base_url, resource)],
         jobs=[
             revocations.poll_forever,
             open_requests.watch_forever,
-            Sweeper(keys.restore_ends, clock, core.rollbacks.noticed).run,
+            Sweeper(accounts.restore, clock, core.rollbacks.noticed).run,
         ],
         still_authorized=still_authorized(revocations),
-        keys=keys,
+        accounts=accounts,
         authenticator=authenticator,
         revocations=revocations,
         open_requests=open_requests,

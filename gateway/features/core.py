@@ -11,6 +11,7 @@ from msgspec import Raw
 from gateway import __version__
 from gateway.activity.events import LOG
 from gateway.activity.journal import Journal
+from gateway.audit.log import AuditLog
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.in_flight import BytesInFlight
@@ -41,6 +42,7 @@ class Core(Feature):
     rollbacks: Rollbacks
     in_flight: BytesInFlight
     journal: Journal
+    audit: AuditLog
     relay: Relay
     secret: bytes
     sealer: Sealer
@@ -99,6 +101,7 @@ async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> 
         rollbacks=Rollbacks(store, await store.epoch(), clock),
         in_flight=in_flight,
         journal=journal,
+        audit=AuditLog(settings.audit.retention, store, clock),
         relay=Relay(store, in_flight, clock),
         secret=secret,
         sealer=Sealer(secret, clock),

@@ -1,10 +1,12 @@
 """The features as one running gateway: started, reloaded and wound down."""
 
 import asyncio
+from pathlib import Path
 
 import structlog
 from aiohttp import web
 
+from gateway.audit.configuration import ConfigurationAudit
 from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
@@ -20,9 +22,9 @@ from gateway.upstream.registry import UpstreamRegistry
 log = structlog.get_logger()
 
 
-def read_files(settings: Settings) -> Rulebook:
+def read_files(settings: Settings, named: set[Path] | None = None) -> Rulebook:
     """The policy, and a check of the upstreams' certificates. Raises ConfigError."""
-    rulebook = load_rulebook(settings.policy.files, settings.policy.default)
+    rulebook = load_rulebook(settings.policy.files, settings.policy.default, named)
     UpstreamRegistry.check(settings.upstreams)
     return rulebook
 
@@ -50,6 +52,7 @@ class Gateway:
         )
         self.site.on_shutdown.append(self._drain)
         self._core = core
+        self._audit = ConfigurationAudit(core.audit, core.fingerprints, core.store)
         self._features = features
         self._upstreams = mcp.catalog.upstreams
         self._instructions = mcp.composer
@@ -60,16 +63,17 @@ class Gateway:
         core.stack.push_async_callback(core.calls.close)
         await core.relay.join()
         await core.store.format()  # fails if a later release began to migrate before it could see us
+        await self._audit.note("config.loaded", self.settings, self.policy.rulebook.source)
         for start in self._features.on_start:
             start()
         for job in (*self._features.jobs, self._warn_of_policy):
             core.background.spawn(job())
 
-    async def reload(self, settings: Settings) -> list[str]:
+    async def reload(self, settings: Settings, named: set[Path] | None = None) -> list[str]:
         """Put new upstreams, policy, auth and instructions in force: all of them, or if it raises, none.
-        Returns which have changed."""
+        Returns which have changed. `named` gets the files that policy takes values from."""
         self._core.redactor.learn(settings.secrets())
-        rulebook = await asyncio.to_thread(read_files, settings)
+        rulebook = await asyncio.to_thread(read_files, settings, named)
         old, earlier = self.settings, list(self._upstreams.by_name.values())
         differs = {
             "upstreams": list(settings.upstreams.items()) != list(old.upstreams.items()),
@@ -78,8 +82,10 @@ class Gateway:
             "instructions": settings.instructions != old.instructions,
         }
         if any(differs.values()):
-            await self.auth.authenticator.configure(settings.auth)
+            await self.auth.authenticator.check(settings.auth)
+            await self._audit.note("config.reloaded", settings, rulebook.source)
             # Nothing below waits, so no call sees a part of the change.
+            self.auth.authenticator.use(settings.auth)
             self.auth.resource.use(settings)
             self.policy.use(rulebook, settings.auth.anonymous)
             self._instructions.operator = settings.instructions

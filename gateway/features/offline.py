@@ -3,10 +3,15 @@
 from gateway.activity.index import ActivityIndex
 from gateway.activity.routes import activity_routes
 from gateway.api.routes import Route
-from gateway.auth.keys import Keys
+from gateway.audit.log import AuditLog
+from gateway.audit.routes import audit_routes
+from gateway.auth.accounts import Accounts
+from gateway.auth.people_routes import people_routes
 from gateway.auth.routes import auth_routes
+from gateway.auth.verifiers.static_tokens import StaticTokenVerifier
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.sealing import Fingerprints
 from gateway.memory.entries import Entries
 from gateway.memory.index import MemoryIndex
 from gateway.memory.memories import Memories
@@ -21,6 +26,14 @@ def store_routes(settings: Settings, store: Store, clock: Clock, background: Bac
     memories = Memories(
         settings.memory, entries, MemoryIndex(entries, SearchIndex(None), store, clock), clock
     )
-    keys = Keys(store, clock, background)
+    audit = AuditLog(settings.audit.retention, store, clock)
+    accounts = Accounts(audit, store, clock, background)
+    accounts.people.use(settings.auth, StaticTokenVerifier(settings.auth.tokens, Fingerprints(b"")).holders)
     activity = activity_routes(store, ActivityIndex(store, clock), clock)
-    return [*auth_routes(keys), *activity, *memory_routes(memories, clock)]
+    return [
+        *auth_routes(accounts.keys, accounts.identities),
+        *people_routes(accounts, clock),
+        *audit_routes(audit, clock),
+        *activity,
+        *memory_routes(memories, clock),
+    ]

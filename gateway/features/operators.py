@@ -3,6 +3,7 @@
 from gateway.api.routes import Api
 from gateway.console.browser import Browser
 from gateway.console.changes import ChangeStream
+from gateway.console.consent import ConsentPages
 from gateway.console.sessions import ConsoleSessions
 from gateway.console.sign_in import SignIn
 from gateway.console.site import Console
@@ -11,6 +12,7 @@ from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
+from gateway.features.oauth import OAuthFeature
 from gateway.features.telemetry import TelemetryFeature
 from gateway.features.upstreams import UpstreamsFeature
 from gateway.http.openapi import openapi_route
@@ -19,31 +21,33 @@ from gateway.http.openapi import openapi_route
 async def open_operators(
     core: Core,
     auth: AuthFeature,
+    oauth: OAuthFeature,
     upstreams: UpstreamsFeature,
     approvals: ApprovalsFeature,
     telemetry: TelemetryFeature,
     offered: Feature,
 ) -> Feature:
     """`offered` has the routes and gauges of all other features."""
-    server, clock = core.settings.server, core.clock
+    server, clock, accounts = core.settings.server, core.clock, auth.accounts
     browser = Browser(server.base_url)
-    sessions = ConsoleSessions(auth.authenticator, core.fingerprints, core.store, clock)
+    sessions = ConsoleSessions(auth.authenticator, accounts.disabling, core.fingerprints, core.store, clock)
     console = Console(
         browser,
         sessions,
-        SignIn(browser, sessions, auth.authenticator, core.sealer, clock),
+        SignIn(browser, sessions, auth.authenticator, oauth.provider_tokens, core.sealer, clock),
         Submissions(core.store, core.calls, clock),
         Api(offered.routes),
-        auth.keys.identities,
+        accounts.identities,
         auth.throttle,
         clock,
     )
+    consent = ConsentPages(browser, sessions, oauth.consents, accounts.people, accounts.identities)
     return Feature(
         http_routes=[
             openapi_route(offered.routes, server.base_url),
             telemetry.metrics.route(
                 upstreams.registry, offered.gauges, auth.authentication, public=server.metrics == "public"
             ),
-            *console.routes(ChangeStream(approvals.feed, sessions, auth.throttle, clock)),
+            *console.routes(ChangeStream(approvals.feed, sessions, auth.throttle, clock), consent),
         ]
     )

@@ -7,6 +7,7 @@ from gateway.activity.recorder import Consequences, Recorder
 from gateway.api.routes import Api
 from gateway.approvals.proposals import FindDelivery
 from gateway.approvals.store import Observer
+from gateway.approvals.trust import TrustStore
 from gateway.base.sealing import Sealer
 from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
@@ -45,10 +46,10 @@ class WebhooksFeature(Feature):
 async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeature) -> WebhooksFeature:
     settings, store, clock = core.settings.webhooks, core.store, core.clock
     sealers = [Sealer(secret, clock) for secret in (core.secret, await earlier_secret(store)) if secret]
-    handlers = Handlers(settings, sealers, store, core.relay, clock)
+    handlers = Handlers(settings, sealers, auth.accounts.people, core.audit, store, core.relay, clock)
     await handlers.refresh()
     handlers.changed.connect(upstreams.changes.builtins_changed)
-    identities, retention = auth.keys.identities, core.settings.activity.retention
+    identities, retention = auth.accounts.identities, core.settings.activity.retention
     triggers = Triggers(handlers, retention, store, clock)
     backlog = Backlog(settings.max_backlog, retention, store, clock)
     replays = Replays(len(settings.retry_schedule), handlers, triggers, store, clock)
@@ -61,7 +62,7 @@ async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeatu
     core.stack.push_async_callback(dispatcher.close)
     routes = [
         *handler_routes(handlers, triggers, backlog, replays, identities, settings.networks(), resolve_name),
-        *trigger_routes(triggers, handlers, replays, clock),
+        *trigger_routes(triggers, handlers, replays, TrustStore(core.audit, store, clock), clock),
     ]
     count, actions = triggers.records.count, Actions(handlers, triggers, identities, core.fingerprints)
     return WebhooksFeature(
@@ -75,7 +76,11 @@ async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeatu
             ),
             Gauge("mcp_gateway_webhook_dead_letters", "Dead triggers.", partial(count, index("dead"))),
         ],
-        jobs=[handlers.refresh_forever, Sweeper(partial(add_users, triggers, identities, store), clock).run],
+        jobs=[
+            handlers.refresh_forever,
+            Sweeper(handlers.check_owners, clock, auth.authenticator.changes).run,
+            Sweeper(partial(add_users, triggers, identities, store), clock).run,
+        ],
         on_start=[dispatcher.start, due_replays.start],
         triggers=triggers,
         on_call=partial(call_triggers, triggers, handlers),

@@ -77,13 +77,13 @@ class EndpointHandler:
         ]
 
     async def _post(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
-        with self._throttle.reservation(open_request.grant.principal.id) as reservation:
+        with self._throttle.reservation(open_request.access.principal.charged_to) as reservation:
             return await self._read_and_serve(http, open_request, reservation)
 
     async def _read_and_serve(
         self, http: web.Request, open_request: OpenRequest, reservation: Reservation
     ) -> web.StreamResponse:
-        principal = open_request.grant.principal
+        principal = open_request.access.principal
         data = (await read_body(http, reservation)).removeprefix(_BOM)
         values = self._limits.json_values
         outline = data if len(data) <= INLINE_BYTES else await self._punctuation_of(data)
@@ -92,13 +92,13 @@ class EndpointHandler:
             raise HttpError(413, "request_too_large", message)
         log.debug("request", principal=principal.id, path=http.path, message=data)
         try:
-            self._throttle.enter(principal.id)
+            self._throttle.enter(principal.charged_to)
             try:
                 return await self._dispatch(
                     self._exchange(http, open_request, reservation, len(data)), data, outline
                 )
             finally:
-                self._throttle.leave(principal.id)
+                self._throttle.leave(principal.charged_to)
         except (Rejection, RequestError, StoreError) as error:
             body: Message | list[Raw] = []
             with suppress(Rejection):
@@ -118,10 +118,10 @@ class EndpointHandler:
         return b"".join(pieces)
 
     async def _get_or_delete(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
-        principal, open_request.is_stream = open_request.grant.principal, True
-        exchange = self._exchange(http, open_request, self._throttle.reservation(principal.id), 0)
+        principal, open_request.is_stream = open_request.access.principal, True
+        exchange = self._exchange(http, open_request, self._throttle.reservation(principal.charged_to), 0)
         log.debug("request", principal=principal.id, path=http.path, method=http.method)
-        self._throttle.enter(principal.id)
+        self._throttle.enter(principal.charged_to)
         try:
             version = stated_version(mcp_headers(http.headers.items()))
             if version == versions.MODERN:
@@ -136,7 +136,7 @@ class EndpointHandler:
         except Rejection as rejection:
             return _rejected(rejection, [])
         finally:
-            self._throttle.leave(principal.id)
+            self._throttle.leave(principal.charged_to)
 
     def _exchange(
         self, http: web.Request, open_request: OpenRequest, reservation: Reservation, size: int
@@ -146,7 +146,7 @@ class EndpointHandler:
             raise HttpError(404, "unknown_upstream", f"There is no upstream named {quoted(name or '')}")
         accepted = accepts(http.headers.get("Accept", ""))
         return Exchange(
-            http, open_request.grant.principal, open_request, endpoint, accepted, reservation, size
+            http, open_request.access.principal, open_request, endpoint, accepted, reservation, size
         )
 
     async def _dispatch(self, exchange: Exchange, data: bytes, outline: bytes) -> web.StreamResponse:
@@ -163,7 +163,7 @@ class EndpointHandler:
         if isinstance(body, list):
             if not 0 < len(body) <= batch:
                 raise Rejection(INVALID_REQUEST, f"A batch holds 1 to {batch} messages (limits.batch)")
-            self._throttle.spend(exchange.principal.id, len(body) - 1)
+            self._throttle.spend(exchange.principal.charged_to, len(body) - 1)
         route = classify(mcp_headers(exchange.http.headers.items()), body)
         if route is None:
             return web.Response(status=202)

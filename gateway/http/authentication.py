@@ -8,8 +8,8 @@ from aiohttp.typedefs import Handler
 from cachetools import TTLCache
 from multidict import CIMultiDictProxy
 
+from gateway.auth.access import BadCredential
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.grant import BadCredential
 from gateway.auth.open_requests import OpenRequest, OpenRequests, Withdrawn
 from gateway.base.clock import Clock
 from gateway.http.bodies import STREAM
@@ -64,8 +64,8 @@ class Authentication:
                 message = "Send a key or token as 'Authorization: Bearer ...'"
                 raise self._resource.unauthorized(request.path, "missing_credential", message)
             secret = secrets.pop() if secrets else None
-            grant = await self._authenticator.verify(secret)
-            if grant.only_for is not None and request.match_info.get("endpoint") not in grant.only_for:
+            access = await self._authenticator.verify(secret)
+            if access.only_for is not None and request.match_info.get("endpoint") not in access.only_for:
                 raise BadCredential("its audience is another of the gateway's endpoints")
         except BadCredential as error:
             self._report("credential refused", str(error))
@@ -74,9 +74,9 @@ class Authentication:
             self._report("cannot verify a token", f"its provider {error}")
             message = "The token cannot be checked right now"
             raise HttpError(503, "identity_provider_unavailable", message, {"Retry-After": "5"}) from None
-        if grant.missing_scopes:
-            raise self._resource.insufficient_scope(request.path, grant.missing_scopes)
-        return OpenRequest(grant, secret, changes)
+        if access.missing_scopes:
+            raise self._resource.insufficient_scope(request.path, access.missing_scopes)
+        return OpenRequest(access, secret, changes)
 
     def _report(self, event: str, reason: str) -> None:
         if reason not in self._reported:

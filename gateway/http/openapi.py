@@ -12,7 +12,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from gateway import __version__
-from gateway.api.routes import ID_PATTERN, Route
+from gateway.api.routes import Route
 from gateway.http.bodies import json_response
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -70,7 +70,7 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
 
     parameters: list[dict[str, Any]] = []
     if "id" in route.types:
-        schema = {"type": "string", "pattern": f"^{ID_PATTERN}$"}
+        schema = {"type": "string", "pattern": f"^{route.id_pattern}$"}
         parameters.append({"name": "id", "in": "path", "required": True, "schema": schema})
     if "idempotency_key" in route.types:
         schema = {"type": "string"}
@@ -79,10 +79,11 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
         fields = components[_name(schemas[route.types["query"]])]["properties"]
         parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
     answer = {} if route.status == 204 else content(route.types["return"])
+    needs = f" It needs the {' or '.join(route.roles)} role." if route.roles else ""
     operation = {
         "operationId": route.handler.__name__,
         "tags": [route.path.split("/")[2]],
-        "description": (inspect.getdoc(route.handler) or "") + " Admins only." * route.admin_only,
+        "description": (inspect.getdoc(route.handler) or "") + needs,
         "parameters": parameters,
         "responses": {
             str(route.status): {"description": HTTPStatus(route.status).phrase, **answer},

@@ -22,15 +22,17 @@ class ProtectedResource:
         self._upstreams: Container[str] = settings.upstreams
         # Clients take the first, and an issuer with a key in our file seldom runs an OAuth server.
         ordered = sorted(settings.auth.jwt, key=lambda issuer: bool(issuer.secret or issuer.public_key))
-        servers = [issuer for issuer in ordered if issuer.issuer.startswith(("https://", "http://"))]
+        servers = [issuer for issuer in ordered if issuer.serves_clients]
         self._servers = list(dict.fromkeys(issuer.issuer for issuer in servers))
         self._scopes = servers[0].required_scopes if servers else ()
+        if settings.auth.oauth.enabled:  # and no other, where a client would get a token with roles
+            self._servers, self._scopes = [self._base], ()
 
     def metadata(self, path: str) -> dict[str, Any] | None:
         """`path` is what follows the well-known name. The resource keeps its slash at the end, if it
         has one, since a client must find exactly the URL that it called."""
         path = path or self._path
-        if not self._servers or not self._is_endpoint(path):
+        if not self._servers or not self.is_endpoint(path):
             return None
         return {
             "resource": self._base + path,
@@ -50,12 +52,12 @@ class ProtectedResource:
         return HttpError(403, code, message, self._challenge(path, code, scopes))
 
     def _challenge(self, path: str, error: str | None, scopes: tuple[str, ...]) -> dict[str, str]:
-        place = f"{self._base}{WELL_KNOWN}{path if self._is_endpoint(path) else self._path}"
+        place = f"{self._base}{WELL_KNOWN}{path if self.is_endpoint(path) else self._path}"
         stated = {"error": error, "resource_metadata": self._servers and place, "scope": " ".join(scopes)}
         parameters = ", ".join(f'{name}="{value}"' for name, value in stated.items() if value)
         return {"WWW-Authenticate": f"Bearer {parameters}".strip()}
 
-    def _is_endpoint(self, path: str) -> bool:
+    def is_endpoint(self, path: str) -> bool:
         path = path.removesuffix("/")
         parent, _, name = path.rpartition("/")
         return path == self._path or (parent == self._path and name in self._upstreams)

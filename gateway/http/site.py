@@ -7,7 +7,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gateway.api.routes import ID_PATTERN, Route
+from gateway.api.routes import Route
 from gateway.auth.open_requests import OpenRequest
 from gateway.base.clock import Clock
 from gateway.base.errors import RequestError
@@ -59,14 +59,14 @@ def build_site(
 
     def protected(route: Route) -> web.RouteDef:
         async def handle(request: web.Request, open_request: OpenRequest) -> web.StreamResponse:
-            caller = open_request.grant.principal
-            throttle.enter(caller.id)
+            caller = open_request.access.principal
+            throttle.enter(caller.charged_to)
             try:
-                async with throttle.listing(caller.id) if "query" in route.types else nullcontext():
-                    with throttle.reservation(caller.id) as reservation:
+                async with throttle.listing(caller.charged_to) if "query" in route.types else nullcontext():
+                    with throttle.reservation(caller.charged_to) as reservation:
                         return await answer(request, caller, reservation)
             finally:
-                throttle.leave(caller.id)
+                throttle.leave(caller.charged_to)
 
         async def answer(
             request: web.Request, caller: Principal, reservation: Reservation
@@ -79,7 +79,7 @@ def build_site(
             with Reply(request, _JSON_ONLY, reservation, clock) as reply:
                 return await reply.finish_with(lambda: encode(value), route.status, _HEADERS)
 
-        path = route.path.replace("{id}", f"{{id:{ID_PATTERN}}}")
+        path = route.path.replace("{id}", f"{{id:{route.id_pattern}}}")
         return web.route(route.method, path, authentication.require_auth(handle))
 
     async def health(_request: web.Request) -> web.Response:

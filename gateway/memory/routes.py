@@ -10,7 +10,7 @@ import structlog
 from msgspec import Meta, Struct
 
 from gateway.api.paging import Listed, PageQuery, listed
-from gateway.api.routes import Route
+from gateway.api.routes import ADMINS, Route
 from gateway.api.search import Words, has_words
 from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
@@ -118,7 +118,7 @@ def memory_routes(memories: Memories, clock: Clock) -> list[Route]:
 
     return [
         Route("GET", "/v1/memories", list_memories),
-        Route("POST", "/v1/memories/import", import_memories, admin_only=True),
+        Route("POST", "/v1/memories/import", import_memories, roles=ADMINS),
         Route("GET", "/v1/memories/{id}", get_memory),
         Route("DELETE", "/v1/memories/{id}", delete_memory),
     ]

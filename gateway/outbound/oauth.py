@@ -24,9 +24,10 @@ MAX_ANSWER_BYTES = 1 << 20
 class ProviderError(Exception):
     """Completes the sentence "The provider ...", and holds no secret."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, code: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.code = code  # the `error` of RFC 6749
 
 
 class Metadata(Struct, frozen=True):
@@ -35,6 +36,8 @@ class Metadata(Struct, frozen=True):
     introspection_endpoint: str | None = None
     authorization_endpoint: str | None = None
     token_endpoint: str | None = None
+    userinfo_endpoint: str | None = None
+    scopes_supported: tuple[str, ...] | None = None
 
 
 class _Fault(Struct):
@@ -76,8 +79,8 @@ class ProviderClient:
             return metadata
         raise ProviderError(f"has no metadata: it {failure}")
 
-    async def get(self, url: str, kind: type[T]) -> T:
-        return await self._request("GET", url, kind)
+    async def get(self, url: str, kind: type[T], token: str | None = None) -> T:
+        return await self._request("GET", url, kind, headers=token and {"Authorization": f"Bearer {token}"})
 
     async def post(self, url: str, client: OAuthClient, form: Mapping[str, str], kind: type[T]) -> T:
         from authlib.oauth2 import ClientAuth  # it takes a while to import
@@ -109,7 +112,7 @@ class ProviderClient:
         except (ValueError, RecursionError):
             code = "not in the expected form" if response.status == 200 else ""
         said = f", {code}" if code and len(code) < 40 and code.isprintable() else ""
-        raise ProviderError(f"answered HTTP {response.status}{said}", response.status)
+        raise ProviderError(f"answered HTTP {response.status}{said}", response.status, code)
 
 
 def _cause(error: Exception) -> str:

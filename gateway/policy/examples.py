@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.base.redaction import is_altered
 from gateway.policy.arguments import Arguments, parse_arguments
 from gateway.policy.conditions import Condition, Unknown
 from gateway.policy.model import Category, Effect, Example, Rule
-from gateway.policy.plan import Plan, Subject, Verdict
+from gateway.policy.plan import Plan, Subject, Verdict, stricter
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import RpcError
 from gateway.protocol.tools import Hints
@@ -31,6 +32,7 @@ class Explanation(Struct):
     listed: bool  # whether this principal sees it at all
     rules: list[Considered]
     unevaluated: str | None = None  # if a condition that could not be evaluated is the cause
+    as_person: bool = False  # for a personal agent: it is what the rules make of its person
 
 
 def subject_of(category: Category, name: str, hints: Hints, upstream: str | None = None) -> Subject:
@@ -55,6 +57,9 @@ def explain(rulebook: Rulebook, example: Example) -> Explanation:
 def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments) -> Explanation:
     category, name = plan.subject.category, plan.subject.name
     verdict, outcomes = plan.verdict(arguments), dict(plan.outcomes(arguments))
+    if plan.of_person is not None and verdict != plan.settle(iter(outcomes.items())):
+        found = explain_plan(rulebook, plan.of_person, arguments)
+        return replace(found, listed=plan.usable, as_person=True)
     considered, reached = [], True
     for rule in rulebook.rules:
         outcome = outcomes.get(rule, False)
@@ -103,6 +108,10 @@ def rejudge(plan: Plan, recorded: Any) -> Verdict | None:
 
     try:
         kept = parse_arguments(msgspec.json.encode(recorded)) if isinstance(recorded, dict) else None
-        return plan.settle(outcomes(kept))
+        own = plan.settle(outcomes(kept))
     except (LookupError, RpcError):
         return None
+    if plan.of_person is None:
+        return own
+    other = rejudge(plan.of_person, recorded)
+    return other and stricter(own, other)

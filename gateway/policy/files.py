@@ -11,10 +11,12 @@ from gateway.policy.rulebook import Rulebook
 from gateway.settings.document import ConfigError, read_document
 
 
-def load_files(paths: Sequence[Path], environment: Mapping[str, str]) -> list[PolicyFile]:
+def load_files(
+    paths: Sequence[Path], environment: Mapping[str, str], named: set[Path] | None = None
+) -> list[PolicyFile]:
     files, homes = [], dict[str, Path]()
     for path in paths:
-        file = read_document(path, PolicyFile, environment)
+        file = read_document(path, PolicyFile, environment, files=named)
         rules = [replace(rule, name=rule.name or f"{path.stem}#{n}") for n, rule in enumerate(file.rules, 1)]
         for rule in rules:
             if rule.name in homes:
@@ -24,5 +26,6 @@ def load_files(paths: Sequence[Path], environment: Mapping[str, str]) -> list[Po
     return files
 
 
-def load_rulebook(paths: Sequence[Path], default: Effect) -> Rulebook:
-    return Rulebook(load_files(paths, os.environ), default)
+def load_rulebook(paths: Sequence[Path], default: Effect, named: set[Path] | None = None) -> Rulebook:
+    """`named` gets the files that `${file:PATH}` names."""
+    return Rulebook(load_files(paths, os.environ, named), default)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import field
+from msgspec.structs import replace
 
 from gateway.base.principal import Kind, Principal, Role
 from gateway.policy.conditions import compiled
@@ -13,7 +14,12 @@ from gateway.settings.section import Section, about
 
 Effect = Literal["allow", "deny", "approve"]
 Category = Literal["tools", "resources", "prompts"]
-_APPROVAL_TERMS = {"approvers": (), "quorum": 1, "owner_may_approve": True, "earn_trust": None}
+_APPROVAL_TERMS: dict[str, list[object]] = {
+    "approvers": [()],
+    "quorum": [1],
+    "owner_may_approve": [None, True],
+    "earn_trust": [None],
+}
 
 
 def _check_condition(source: str | None) -> None:
@@ -43,7 +49,7 @@ class Rule(Section, frozen=True, kw_only=True):
     reason: str | None = None
     approvers: tuple[str, ...] = ()
     quorum: Annotated[int, about("Distinct people who must approve.", ge=1, le=100)] = 1
-    owner_may_approve: bool = True
+    owner_may_approve: bool | None = None  # unset: yes for a service agent, no for a personal one
     earn_trust: EarnTrust | None = None
 
     def __post_init__(self) -> None:
@@ -55,14 +61,19 @@ class Rule(Section, frozen=True, kw_only=True):
             raise Invalid(
                 "effect", because="only tools can be held; resources and prompts take allow or deny"
             )
-        for key, default in _APPROVAL_TERMS.items():
-            if self.effect != "approve" and getattr(self, key) != default:
+        for key, defaults in _APPROVAL_TERMS.items():
+            if self.effect != "approve" and getattr(self, key) not in defaults:
                 raise Invalid(key, because="applies only with 'effect: approve'; remove it")
         _check_condition(self.when)
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self, enc_hook=float)).hexdigest()[:32]
+        """Stored trust has it, so it must stay what it was in earlier releases."""
+        rule = replace(self, owner_may_approve=self.owner_may_approve is not False)
+        return hashlib.sha256(msgspec.json.encode(rule, enc_hook=float)).hexdigest()[:32]
+
+    def lets_owner_approve(self, requester: Principal) -> bool:
+        return not requester.personal if self.owner_may_approve is None else self.owner_may_approve
 
 
 class RateLimit(Section, frozen=True, kw_only=True):
@@ -83,9 +94,14 @@ class Who(Section, frozen=True, kw_only=True):
     owner: str | None = None
     groups: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
+    personal: bool = False
+
+    def __post_init__(self) -> None:
+        if self.personal and (self.kind != "agent" or self.owner is None):
+            raise Invalid("personal", because="needs `kind: agent` and an owner")
 
     def as_principal(self) -> Principal:
-        return Principal(self.id, self.kind, self.owner, self.groups, self.roles)
+        return Principal(self.id, self.kind, self.owner, self.groups, self.roles, personal=self.personal)
 
 
 class Example(Section, frozen=True, kw_only=True):

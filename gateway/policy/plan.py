@@ -54,6 +54,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
     fixed: Verdict | None = None  # set if no arguments can change it
     usable: bool = True  # whether any arguments could get the call through
     barred_by: str | None = None  # if not, the rule that sees to that
+    of_person: "Plan | None" = None  # for a personal agent, if the rules may treat its person otherwise
 
     @classmethod
     def allowing(cls, subject: Subject) -> "Plan":
@@ -62,10 +63,14 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
 
     @property
     def may_hold(self) -> bool:
-        return "approve" in (self.default, *(rule.effect for rule, _ in self.rules))
+        effects = self.default, *(rule.effect for rule, _ in self.rules)
+        return "approve" in effects or (self.of_person is not None and self.of_person.may_hold)
 
     def verdict(self, arguments: Arguments) -> Verdict:
-        return self.fixed or self.settle(self.outcomes(arguments))
+        if self.fixed is not None:
+            return self.fixed
+        own = self.settle(self.outcomes(arguments))
+        return own if self.of_person is None else stricter(own, self.of_person.verdict(arguments))
 
     def outcomes(self, arguments: Arguments) -> Iterator[tuple[Rule, bool | Unknown]]:
         for rule, when in self.rules:
@@ -88,6 +93,15 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         if passed_over and found.effect == "deny":
             found = replace(found, passed_over=passed_over)
         return replace(found, effect="deny") if self.anonymous and found.effect == "approve" else found
+
+
+def stricter(of_agent: Verdict, of_person: Verdict) -> Verdict:
+    """A personal agent may do only what the rules allow both it and its person."""
+
+    def severity(verdict: Verdict) -> tuple[int, int]:
+        return ("allow", "approve", "deny").index(verdict.effect), verdict.rule.quorum if verdict.rule else 1
+
+    return max(of_agent, of_person, key=severity) if of_person.effect != "allow" else of_agent
 
 
 def denial(verdict: Verdict) -> Refusal:

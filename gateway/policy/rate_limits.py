@@ -48,4 +48,5 @@ class RateLimits:
 
 
 def _counter(limit: RateLimit, principal: Principal) -> str:
-    return f"rate:{hashlib.sha256(encode((limit.tools, float(limit.per), principal.id))).hexdigest()[:32]}"
+    counted = encode((limit.tools, float(limit.per), principal.charged_to))
+    return f"rate:{hashlib.sha256(counted).hexdigest()[:32]}"

@@ -9,7 +9,7 @@ from gateway.base.principal import ANONYMOUS, Principal
 from gateway.policy.conditions import Condition, Unknown, compiled
 from gateway.policy.globs import covers, matches_any, may_reach, takes_all
 from gateway.policy.model import Category, Effect, PolicyFile, Rule
-from gateway.policy.plan import Plan, Subject, principal_facts
+from gateway.policy.plan import Plan, Subject, principal_facts, stricter
 
 MAX_PLANS = 16_384
 MAX_CACHED_NAME = 256
@@ -32,6 +32,20 @@ class Rulebook:
         )
 
     def fresh_plan(self, subject: Subject, principal: Principal) -> Plan:
+        own = self._plan_alone(subject, principal)
+        if not (principal.personal and self.reads_principal):
+            return own
+        other = self._plan_alone(subject, _person_of(principal))
+        barring = [plan.barred_by for plan in (own, other) if not plan.usable]
+        return replace(
+            own,
+            of_person=other,
+            fixed=own.fixed and other.fixed and stricter(own.fixed, other.fixed),
+            usable=not barring,
+            barred_by=next(filter(None, barring), None) if barring else own.barred_by,
+        )
+
+    def _plan_alone(self, subject: Subject, principal: Principal) -> Plan:
         facts, anonymous = subject.facts(principal), principal.id == ANONYMOUS.id
         left: list[tuple[Rule, Condition | bool | Unknown]] = []
         for rule in self.rules:
@@ -55,6 +69,8 @@ class Rulebook:
 
     def can_hold(self, principal: Principal, upstream: str | None) -> bool:
         """Whether any rule might hold a call of this principal's, to one upstream or to any."""
+        if principal.personal and self.can_hold(_person_of(principal), upstream):
+            return True
         facts = {**principal_facts(principal), **({"upstream": upstream} if upstream else {})}
         for rule in self.rules if principal.id != ANONYMOUS.id else ():
             outcome = compiled(rule.when).evaluate(facts) if rule.when else True
@@ -116,6 +132,10 @@ class Rulebook:
             for glob in globs:
                 if not matches_any(glob, tools) and not any(may_reach(glob, u) for u in silent):
                     yield name, glob
+
+
+def _person_of(agent: Principal) -> Principal:
+    return Principal(agent.charged_to, groups=agent.groups)
 
 
 def _at_best(plan: Plan) -> Iterator[tuple[Rule, bool | Unknown]]:

@@ -1,4 +1,4 @@
-"""Reads the configuration again when it or a policy file changes, or when asked to."""
+"""Reads the configuration again when asked to, and when it or a file that it names changes."""
 
 import asyncio
 import os
@@ -38,6 +38,7 @@ class Reloader:
         self.asked = asyncio.Event()
         self._file = file
         self._started = self._read = started
+        self._named: set[Path] = set()  # by ${file:PATH}
         self._gateway = gateway
         self._logs = logs
         self._clock = clock
@@ -58,13 +59,18 @@ class Reloader:
 
     async def _reload(self, asked: bool) -> bool:
         """False if trying the same files again might succeed."""
+        named, earlier = set[Path](), self._read
         try:
-            earlier, self._read = self._read, await asyncio.to_thread(load_settings, self._file, os.environ)
+            self._read = await asyncio.to_thread(load_settings, self._file, os.environ, named)
             self._logs.learn(self._read.secrets())
-            changed = await self._gateway.reload(merged(self._gateway.settings, self._read, self._file))
+            changed = await self._gateway.reload(
+                merged(self._gateway.settings, self._read, self._file), named
+            )
         except (ConfigError, IdentityConflict, StoreError) as error:
             log.error("reload failed; the earlier configuration stays in force", reason=str(error))
             return not isinstance(error, StoreError)
+        finally:
+            self._named = named  # up to the one that failed, if one did
         if changed or asked:
             log.info("configuration reloaded", changed=changed)
         fixed = [name for name in Settings.__struct_fields__ if name not in RELOADED]
@@ -74,9 +80,9 @@ class Reloader:
         return True
 
     def _stamps(self) -> Stamps:
-        stamps: Stamps = dict.fromkeys((self._file, *self._read.policy.files))
+        stamps: Stamps = dict.fromkeys((self._file, *self._read.policy.files, *self._named))
         for path in stamps:
-            with suppress(OSError):
+            with suppress(OSError, ValueError):
                 status = path.stat()
                 stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return stamps

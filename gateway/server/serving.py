@@ -60,7 +60,7 @@ async def serving(
                 first_keys = (
                     None
                     if settings.auth.tokens or settings.auth.jwt
-                    else await gateway.auth.keys.mint_first()
+                    else await gateway.auth.accounts.keys.mint_first()
                 )
                 yield Running(server.base_url, server.port, first_keys, gateway)
             finally:

@@ -9,10 +9,11 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from msgspec import field
 
 from gateway.base.principal import Kind, Principal, Role
-from gateway.settings.document import Invalid, Pem
-from gateway.settings.section import Section, about, protected_url
+from gateway.settings.document import Duration, Invalid, Pem
+from gateway.settings.section import Section, about, networks_in, protected_url
 
 MIN_HMAC_BYTES = 32  # RFC 7518, 3.2
+_SCOPE = r"[!#-\[\]-~]+"  # RFC 6749, 3.3
 _ENTRA_ISSUERS = ("https://login.microsoftonline.", "https://sts.windows.net/")
 Algorithm = Literal[
     "RS256",
@@ -71,6 +72,10 @@ class Introspection(OAuthClient, frozen=True, kw_only=True):
 
 class Login(OAuthClient, frozen=True, kw_only=True):
     scopes: Annotated[tuple[str, ...], about("Asked for beside `openid`.")] = ("profile", "email")
+    offline_access: Annotated[
+        bool,
+        about("With `auth.oauth`, ask for that scope too if the provider has it, to confirm people later."),
+    ] = True
 
     def __post_init__(self) -> None:
         check_scopes(self.scopes, "scopes")
@@ -79,6 +84,7 @@ class Login(OAuthClient, frozen=True, kw_only=True):
 class Roles(Section, frozen=True, kw_only=True):
     admin: Annotated[tuple[str, ...], about("The groups whose members are admins.")] = ()
     approver: Annotated[tuple[str, ...], about("The groups whose members are approvers.")] = ()
+    auditor: Annotated[tuple[str, ...], about("The groups whose members are auditors.")] = ()
 
     def held_by(self, groups: Iterable[str]) -> tuple[Role, ...]:
         return tuple(role for role in get_args(Role) if not set(getattr(self, role)).isdisjoint(groups))
@@ -99,6 +105,10 @@ class Issuer(Section, frozen=True, kw_only=True):
     kind: Annotated[Kind, about("What its callers are.")] = "user"
     groups_claim: Annotated[str, about("The claim with their groups; dots reach nested ones.")] = "groups"
     roles: Roles = field(default_factory=Roles)
+    role_scope: Annotated[
+        str | None,
+        about("If set, an access token has roles only with this scope. A sign-in always has them."),
+    ] = None
     required_scopes: Annotated[tuple[str, ...], about("A token that lacks one of these gets 403.")] = ()
     introspection: Annotated[Introspection | None, about("Accept opaque tokens (RFC 7662).")] = None
     login: Annotated[Login | None, about("Offer sign-in to the console by OpenID Connect.")] = None
@@ -130,6 +140,19 @@ class Issuer(Section, frozen=True, kw_only=True):
         if self.kind == "agent" and self.login:
             raise Invalid("login", because="only users sign in to the console")
         check_scopes(self.required_scopes, "required_scopes")
+        if self.role_scope is not None and not re.fullmatch(_SCOPE, self.role_scope):
+            raise Invalid("role_scope", because="must be one scope, with no spaces or quotes")
+        if self.role_scope in self.required_scopes:
+            raise Invalid("role_scope", because="is in required_scopes, so every token would have roles")
+
+    @property
+    def is_entra(self) -> bool:
+        return self.issuer.startswith(_ENTRA_ISSUERS)
+
+    @property
+    def serves_clients(self) -> bool:
+        """Whether an MCP client could be sent there to sign in."""
+        return self.issuer.startswith(("https://", "http://"))
 
     @property
     def allowed_algorithms(self) -> tuple[str, ...]:
@@ -154,12 +177,50 @@ class Issuer(Section, frozen=True, kw_only=True):
             raise Invalid("public_key", because="is not a PEM public key or certificate") from None
 
 
+class OAuth(Section, frozen=True, kw_only=True):
+    enabled: Annotated[bool, about("Be the authorization server of the gateway's own MCP endpoints.")] = False
+    token_life: Annotated[Duration, about("Life of an access token.")] = Duration(3600)
+    refresh_life: Annotated[Duration, about("A grant ends once it has not been refreshed for this long.")] = (
+        Duration(30 * 86400)
+    )
+    allow_redirects: Annotated[
+        tuple[str, ...],
+        about("URI prefixes that clients may use. Loopback always may; empty admits any https or app URI."),
+    ] = ()
+    allow_networks: Annotated[
+        tuple[str, ...], about("CIDRs exempt from the rule of public HTTPS, for clients' metadata documents.")
+    ] = ()
+
+    def __post_init__(self) -> None:
+        if self.token_life < 1:
+            raise Invalid("token_life", because="must be at least 1s")
+        networks_in(self.allow_networks)
+        for index, prefix in enumerate(self.allow_redirects):
+            if not re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*:[!-)+-~]*", prefix):
+                raise Invalid(
+                    "allow_redirects",
+                    index,
+                    because="expected a URI's start with no *, such as https://host/",
+                )
+
+
+class PersonalKeys(Section, frozen=True, kw_only=True):
+    enabled: Annotated[bool, about("Let people make keys for their own agents.")] = False
+    max: Annotated[int, about("Valid keys per person.", ge=1, le=100)] = 10
+    life: Annotated[Duration, about("The longest life of one, and the usual.")] = Duration(90 * 86400)
+
+
 class Auth(Section, frozen=True, kw_only=True):
     anonymous: Annotated[
         bool, about("Admit MCP callers without a credential, all as the principal `anonymous`.")
     ] = False
     tokens: Annotated[tuple[Token, ...], about("Static bearer tokens.")] = ()
     jwt: Annotated[tuple[Issuer, ...], about("Issuers of session JWTs and OAuth access tokens.")] = ()
+    oauth: OAuth = field(default_factory=OAuth)
+    personal_keys: PersonalKeys = field(default_factory=PersonalKeys)
+    owner_seen: Annotated[
+        Duration, about("A personal agent stops when its person has not been confirmed for this long.")
+    ] = Duration(30 * 86400)
 
     def __post_init__(self) -> None:
         for index, token in enumerate(self.tokens):
@@ -177,11 +238,19 @@ class Auth(Section, frozen=True, kw_only=True):
             if issuer.name in (earlier.name for earlier in self.jwt[:index]):
                 raise Invalid("jwt", index, "name", because="each issuer needs a name of its own")
 
+    @property
+    def has_personal_agents(self) -> bool:
+        return self.oauth.enabled or self.personal_keys.enabled
+
     def warnings(self) -> Iterator[str]:
-        """Set-ups that can make one person two principals."""
+        """Set-ups that can make one person two principals, or give an agent its person's roles."""
         for index, each in enumerate(self.jwt):
-            entra = each.issuer.startswith(_ENTRA_ISSUERS)
-            if entra and each.principal_claim == "sub" and each.has_separate_login:
+            if each.roles != Roles() and each.serves_clients and not (each.role_scope or self.oauth.enabled):
+                yield (
+                    f"MCP clients that sign in at '{each.name}' hold tokens with their people's roles, so an "
+                    "agent could approve calls; set `role_scope`, or turn on `auth.oauth`"
+                )
+            if each.is_entra and each.principal_claim == "sub" and each.has_separate_login:
                 yield f"nobody can sign in to the console through '{each.name}'; set `principal_claim: oid`"
             for other in self.jwt[:index]:
                 if other.issuer == each.issuer and other.kind == each.kind == "user":
@@ -201,5 +270,5 @@ class Auth(Section, frozen=True, kw_only=True):
 
 def check_scopes(scopes: tuple[str, ...], key: str) -> None:
     for index, scope in enumerate(scopes):
-        if not re.fullmatch(r"[!#-\[\]-~]+", scope):  # RFC 6749, 3.3
+        if not re.fullmatch(_SCOPE, scope):
             raise Invalid(key, index, because="a scope has no spaces or quotes; list each by itself")

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from types import NoneType, UnionType
@@ -15,13 +16,13 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 T = TypeVar("T")
 KeyPath = tuple[str | int, ...]
 
-MAX_FILE_BYTES = 4 << 20
+MAX_FILE_BYTES, MAX_VALUE_FILE_BYTES = 4 << 20, 1 << 20
 MAX_FREE_VALUES, MAX_DEPTH = 100_000, 64
 DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)"
 _UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_SECONDS = 100 * 365 * 86400
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_VARIABLE = re.compile(r"\$(\$\{)|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_VARIABLE = re.compile(r"\$(\$\{)|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\}|file:([^}]+)\})?")
 _KNOWN_ELSEWHERE = {"mcpServers": "upstreams", "mcp_servers": "upstreams", "servers": "upstreams"}
 _NULL_TAG = "tag:yaml.org,2002:null"
 
@@ -52,8 +53,15 @@ class Invalid(Exception):
         self.path = path
 
 
-def read_document(file: Path, kind: type[T], environment: Mapping[str, str], only: str | None = None) -> T:
-    """With `only`, that one top-level key is read as `kind`, and the others may be anything."""
+def read_document(
+    file: Path,
+    kind: type[T],
+    environment: Mapping[str, str],
+    only: tuple[str, ...] = (),
+    files: set[Path] | None = None,
+) -> T:
+    """With `only`, the value under those keys is read as `kind`, and the rest may be anything.
+    `files` gets each that a value is taken from, even if it cannot be read."""
     try:
         with file.open("rb") as stream:
             source = stream.read(MAX_FILE_BYTES + 1)
@@ -69,9 +77,11 @@ def read_document(file: Path, kind: type[T], environment: Mapping[str, str], onl
         ) from None
     except (YAMLError, RecursionError):
         raise ConfigError(f"{file}: not YAML text; save it as UTF-8") from None
-    reader, empty = _Reader(file, environment), MappingNode("", [])
-    node = (root or empty) if only is None else reader.entries(root or empty, ()).get(only, empty)
-    result: T = reader.value(node, kind, () if only is None else (only,))
+    reader, empty = _Reader(file, environment, set() if files is None else files), MappingNode("", [])
+    node = root or empty
+    for depth, key in enumerate(only):
+        node = reader.entries(node, only[:depth]).get(key, empty)
+    result: T = reader.value(node, kind, only)
     return result
 
 
@@ -96,7 +106,8 @@ def is_struct(kind: Any) -> bool:
 class _Reader:
     """The wanted type decides how a scalar reads: `port: ${PORT}` is a number, and `token: 007` is text."""
 
-    def __init__(self, file: Path, environment: Mapping[str, str]) -> None:
+    def __init__(self, file: Path, environment: Mapping[str, str], files: set[Path]) -> None:
+        self._files = files
         self._file = file
         self._environment = environment
         self._lines: dict[KeyPath, int] = {(): 1}
@@ -221,11 +232,15 @@ class _Reader:
             raise self._error(path, f"expected a whole number in plain digits, not {written!r}") from None
 
     def _variable(self, match: re.Match[str], path: KeyPath) -> str:
-        literal, name, default = match.groups()
+        literal, name, default, file = match.groups()
         if literal:
             return literal
+        if file:
+            return self._text_of(file, path)
         if name is None:
-            raise self._error(path, "write a variable as ${NAME} or ${NAME:-default}, and a plain ${ as $${")
+            raise self._error(
+                path, "write a variable as ${NAME}, ${NAME:-default} or ${file:PATH}, and a plain ${ as $${"
+            )
         value = self._environment.get(name)
         if default is not None:
             return value or default
@@ -234,6 +249,16 @@ class _Reader:
                 path, f"the variable {name} is not set; export it, or write ${{{name}:-default}}"
             )
         return value
+
+    def _text_of(self, written: str, path: KeyPath) -> str:
+        try:
+            self._files.add(file := self._file.absolute().parent / Path(written.strip()).expanduser())
+            if (status := file.stat()).st_size > MAX_VALUE_FILE_BYTES or not stat.S_ISREG(status.st_mode):
+                raise self._error(path, f"{written!r} must be a regular file of at most 1 MiB")
+            return file.read_text("utf-8-sig").removesuffix("\n")
+        except (OSError, ValueError, RuntimeError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "expected a path to UTF-8 text"
+            raise self._error(path, f"the file {written!r} cannot be read: {reason}") from None
 
     def _error(self, path: KeyPath, message: str) -> ConfigError:
         line = next(self._lines[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self._lines)

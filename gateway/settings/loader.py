@@ -5,14 +5,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gateway.settings.auth import OAuth
 from gateway.settings.document import read_document
 from gateway.settings.model import Server, Settings
 
 _SQLITE = "sqlite:///"
 
 
-def load_settings(file: Path, environment: Mapping[str, str]) -> Settings:
-    settings = read_document(file, Settings, environment)
+def load_settings(file: Path, environment: Mapping[str, str], files: set[Path] | None = None) -> Settings:
+    """`files` gets those that `${file:PATH}` names."""
+    settings = read_document(file, Settings, environment, files=files)
     home = file.absolute().parent
     upstreams = {
         name: replace(upstream, cwd=home) if upstream.command and not upstream.cwd else upstream
@@ -32,4 +34,9 @@ def load_settings(file: Path, environment: Mapping[str, str]) -> Settings:
 
 def load_server(file: Path, environment: Mapping[str, str]) -> Server:
     """For a command that only has to find the gateway, and so does not need its secrets."""
-    return read_document(file, Server, environment, only="server")
+    return read_document(file, Server, environment, only=("server",))
+
+
+def load_oauth(file: Path, environment: Mapping[str, str]) -> OAuth:
+    """Likewise."""
+    return read_document(file, OAuth, environment, only=("auth", "oauth"))

@@ -10,7 +10,7 @@ from yarl import URL
 
 from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
-from gateway.settings.section import Section, about, check_proxy, url_secrets, web_url
+from gateway.settings.section import Section, about, check_proxy, is_protected, url_secrets, web_url
 from gateway.settings.upstream import UpstreamSettings
 from gateway.settings.webhooks import Webhooks
 
@@ -156,6 +156,10 @@ class Activity(Section, frozen=True, kw_only=True):
     stdout: Annotated[bool, about("Also write each event to standard output, as a line of JSON.")] = False
 
 
+class Audit(Section, frozen=True, kw_only=True):
+    retention: Annotated[Duration, about("How long audit records are kept.")] = Duration(365 * 86400)
+
+
 class Limits(Section, frozen=True, kw_only=True):
     request_bytes: Annotated[int, about("Largest request body.", ge=1)] = 16 << 20
     response_bytes: Annotated[int, about("Largest message from an upstream.", ge=1)] = 64 << 20
@@ -201,6 +205,7 @@ class Settings(Section, frozen=True, kw_only=True):
     sessions: SessionSettings = field(default_factory=SessionSettings)
     list_cache: ListCache = field(default_factory=ListCache)
     activity: Activity = field(default_factory=Activity)
+    audit: Audit = field(default_factory=Audit)
     webhooks: Webhooks = field(default_factory=Webhooks)
     limits: Limits = field(default_factory=Limits)
 
@@ -211,6 +216,10 @@ class Settings(Section, frozen=True, kw_only=True):
         if self.secret is not None and len(self.secret) < MIN_SECRET_LENGTH:
             raise Invalid("secret", because=f"must have at least {MIN_SECRET_LENGTH} characters")
         check_proxy(self.proxy)
+        if self.auth.oauth.enabled and not is_protected(URL(self.server.base_url)):
+            raise Invalid("auth", "oauth", "enabled", because="needs a server.public_url that is https://")
+        if self.auth.oauth.enabled and self.server.path.split("/")[1] == "oauth":
+            raise Invalid("server", "path", because="auth.oauth is served there; use a path such as /mcp")
         longest = self.server.max_tool_name - NAME_ROOM
         for name, upstream in self.upstreams.items():
             if not UPSTREAM_NAME.fullmatch(name):

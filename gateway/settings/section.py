@@ -1,7 +1,7 @@
 """What the sections of the configuration are made of."""
 
 import ipaddress
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
@@ -42,6 +42,13 @@ def check_proxy(setting: str | None) -> None:
         if "://" not in setting:
             raise Invalid("proxy", because="expected none, env, or a URL such as http://host:3128")
         proxy_url(setting, "proxy")
+
+
+def networks_in(allow_networks: Iterable[str]) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+    try:
+        return [ipaddress.ip_network(text.strip()) for text in allow_networks]
+    except ValueError as error:
+        raise Invalid("allow_networks", because=f"{error}; write a CIDR such as 10.0.0.0/8") from None
 
 
 def url_secrets(text: str | None) -> Iterator[str]:

@@ -4,14 +4,14 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterator
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal
 
 from yarl import URL
 
 from gateway.settings.document import Duration, Invalid
-from gateway.settings.section import Section, about, url_secrets, web_url
+from gateway.settings.section import Section, about, networks_in, url_secrets, web_url
 
 EventName = Literal["decision.created", "decision.resolved", "tool_call.completed", "trigger.dead"]
 ACTION_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}$(?!\n)"
@@ -82,10 +82,7 @@ class Webhooks(Section, frozen=True, kw_only=True):
                     )
 
     def networks(self) -> list[IPv4Network | IPv6Network]:
-        try:
-            return [ip_network(text.strip()) for text in self.allow_networks]
-        except ValueError as error:
-            raise Invalid("allow_networks", because=f"{error}; write a CIDR such as 10.0.0.0/8") from None
+        return networks_in(self.allow_networks)
 
     def secrets(self) -> Iterator[str]:
         for handler in self.handlers:  # Slack's secret is the URL's path

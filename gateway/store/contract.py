@@ -106,6 +106,9 @@ class SetCounter(Struct, frozen=True, tag=True):
     expires: float | None = None
 
 
+# A store that is full still takes a commit that deletes. This is for a small one that must not wait for room.
+EVEN_IF_FULL = Delete("gateway", "nothing")
+
 Write = Put | Delete | Schedule | Unschedule | Append | SetCounter
 Subscriber = Callable[[bytes], None]
 Serial = tuple[str, int]  # a writer, and a number that it raises after each commit that succeeds

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from gateway.store import format_2, format_3
+from gateway.store import format_2, format_3, format_4
 from gateway.store.contract import Delete, Put, StoreError, Write
 
 # Gives the writes that take a record's place: `[record]` keeps it, and `[]` removes it. It must be a pure
@@ -12,7 +12,7 @@ Rewrite = Callable[[Put], Sequence[Write]]
 Migration = Mapping[str, Rewrite]  # by table. Logs are never rewritten, so old entries must stay readable.
 
 # By the format that each leads to: 2, 3 and so on. One that has been released is never changed.
-MIGRATIONS: dict[int, Migration] = {2: format_2.MIGRATION, 3: format_3.MIGRATION}
+MIGRATIONS: dict[int, Migration] = {2: format_2.MIGRATION, 3: format_3.MIGRATION, 4: format_4.MIGRATION}
 
 
 def latest_format() -> int:

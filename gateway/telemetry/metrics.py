@@ -105,7 +105,7 @@ class Metrics:
             return await self._scrape(upstreams, gauges)
 
         async def for_admins(request: web.Request, open_request: OpenRequest) -> web.Response:
-            if not open_request.grant.principal.is_admin:
+            if not open_request.access.principal.is_admin:
                 raise Forbidden("This needs the admin role (server.metrics)")
             return await scrape(request)
 

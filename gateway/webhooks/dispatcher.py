@@ -100,6 +100,8 @@ class Dispatcher:
             entry = self._handlers.entries.get(handler_id)
         if entry is None or trigger.due_at is None or trigger.due_at > self._clock.moment(0.001):
             await self._triggers.change(trigger_id, lambda now: (now, ()))  # puts its job right
+        elif handler_id in self._handlers.stopped:
+            await self._dead_letter(trigger, "Its handler has stopped, with its owner")
         elif entry.handler.disabled_at:
             await self._set_aside(entry.handler, trigger, version)
         elif trigger.failures >= len(self._settings.retry_schedule):

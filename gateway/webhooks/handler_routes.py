@@ -39,6 +39,7 @@ class Enabling(Struct, forbid_unknown_fields=True):
 class HandlerStatus(Handler, frozen=True, kw_only=True):
     dead_letters: int  # that the caller sees
     dropped: int  # events that found its backlog full, while it is disabled
+    stopped: bool  # because its owner has; see /v1/people
     objection: str | None  # why the caller may not change it
     replay_objection: str | None  # why the caller cannot replay its triggers
 
@@ -60,6 +61,7 @@ def handler_routes(
             dead_letters=await triggers.records.count(dead),
             dropped=await backlog.dropped(handler),
             objection=objection,
+            stopped=handler.id in handlers.stopped,
             replay_objection=replays.objection(caller, handler.id, handler.owner),
         )
 

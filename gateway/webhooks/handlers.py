@@ -12,6 +12,8 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from yarl import URL
 
+from gateway.audit.log import ITSELF, AuditLog
+from gateway.auth.people import People
 from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden, WrongState, not_found
 from gateway.base.principal import Principal
@@ -72,12 +74,22 @@ class HandlerRecord(Struct, frozen=True):
 
 class Handlers:
     def __init__(
-        self, settings: Webhooks, sealers: Sequence[Sealer], store: Store, relay: Relay, clock: Clock
+        self,
+        settings: Webhooks,
+        sealers: Sequence[Sealer],
+        people: People,
+        audit: AuditLog,
+        store: Store,
+        relay: Relay,
+        clock: Clock,
     ) -> None:
         """The first of `sealers` encrypts. The others may have encrypted earlier."""
         self.entries: dict[str, HandlerRecord] = {}
         self.subscribers: dict[str, list[HandlerRecord]] = {}  # by event
+        self.stopped: set[str] = set()  # the ids of those whose owners have had to stop
         self.changed: Signal[[]] = Signal()
+        self._people = people
+        self._audit = audit
         self._register = settings.register
         self._declared = {declared.id: declared for declared in settings.handlers}
         self._sealers = sealers
@@ -99,7 +111,7 @@ class Handlers:
     def serving(self, caller: Principal, even: Container[str | None] = ()) -> dict[str, Handler]:
         """By action. An admin's handler wins, then the caller's own, then its owner's.
         A disabled one counts only if its id is in `even`, and then gives way to its replacement."""
-        handlers = [entry.handler for entry in self.entries.values()]
+        handlers = [entry.handler for name, entry in self.entries.items() if name not in self.stopped]
         usable = [handler for handler in reversed(handlers) if handler.disabled_at and handler.id in even]
         usable += [handler for handler in reversed(handlers) if not handler.disabled_at]
         ranked = [handler for handler in usable if caller.owner and handler.owner == caller.owner]
@@ -134,7 +146,11 @@ class Handlers:
                 message = f"The limit is {MAX_PER_OWNER} handlers for each owner, and {MAX_HANDLERS} in all"
                 raise WrongState("too_many_handlers", message)
             self._require_free(handler)
-            return [self._put(HandlerRecord(handler, caller, (self._seal(secret, handler.id, _FOREVER),)))]
+            record = HandlerRecord(handler, caller, (self._seal(secret, handler.id, _FOREVER),))
+            noted = self._noted(
+                caller.id, "handler.created", handler, actions=handler.actions, events=handler.events
+            )
+            return [self._put(record), noted]
 
         await self._change(add)
         log.info("handler registered", handler=handler.id, host=URL(url).host, by=caller.id)
@@ -147,7 +163,8 @@ class Handlers:
             entry = self._registered(caller, handler_id)
             previous = self._open(entry.sealed[0], handler_id)
             kept = [self._seal(previous, handler_id, overlap)] if previous and overlap else []
-            return [self._put(replace(entry, sealed=(self._seal(secret, handler_id, _FOREVER), *kept)))]
+            rotated = replace(entry, sealed=(self._seal(secret, handler_id, _FOREVER), *kept))
+            return [self._put(rotated), self._noted(caller.id, "handler.rotated", entry.handler)]
 
         await self._change(rotate)
         log.info("handler's secret rotated", handler=handler_id, by=caller.id)
@@ -155,8 +172,8 @@ class Handlers:
 
     async def remove(self, caller: Principal, handler_id: str) -> None:
         def remove() -> list[Write]:
-            self._registered(caller, handler_id)
-            return [Delete(self._table.name, handler_id), *self._sweeps(handler_id, 0)]
+            noted = self._noted(caller.id, "handler.removed", self._registered(caller, handler_id).handler)
+            return [Delete(self._table.name, handler_id), noted, *self._sweeps(handler_id, 0)]
 
         await self._change(remove)
         log.info("handler removed", handler=handler_id, by=caller.id)
@@ -167,7 +184,8 @@ class Handlers:
             if entry is None or entry.handler.disabled_at:
                 return []
             disabled = replace(entry.handler, disabled_at=self._clock.moment())
-            return [self._put(replace(entry, handler=disabled)), *self._sweeps(handler_id, 1)]
+            noted = self._noted(ITSELF, "handler.disabled", disabled, reason="it answered 410")
+            return [self._put(replace(entry, handler=disabled)), noted, *self._sweeps(handler_id, 1)]
 
         await self._change(disable)
         log.warning("handler disabled: it answered 410", handler=handler_id)
@@ -176,7 +194,8 @@ class Handlers:
         def enable() -> list[Write]:
             entry = self.owned(caller, handler_id)
             self._require_free(entry.handler)
-            return [self._put(replace(entry, handler=replace(entry.handler, disabled_at=None))), *along]
+            enabled = replace(entry, handler=replace(entry.handler, disabled_at=None))
+            return [self._put(enabled), self._noted(caller.id, "handler.enabled", entry.handler), *along]
 
         await self._change(enable)
         log.info("handler enabled", handler=handler_id, by=caller.id)
@@ -199,17 +218,37 @@ class Handlers:
             stored = {entry.handler.id: entry async for entry in self._table.every("all")}
             self.entries = {name: _as_entry(each, stored.get(name)) for name, each in self._declared.items()}
             self.entries |= {name: entry for name, entry in stored.items() if not entry.handler.declared}
-            self._version, self.subscribers = version, {}
-            for entry in self.entries.values():
-                for event in entry.handler.events:
-                    self.subscribers.setdefault(event, []).append(entry)
+            self._list_subscribers()
+            await self._check_owners()
+            self._version = version
         self.changed.send()
+
+    async def check_owners(self) -> None:
+        """A handler stops with its owner, if that is a disabled person, their agent, or a personal agent
+        whose person has no valid credential. It starts again when they do."""
+        async with self._refreshing:
+            if await self._check_owners():
+                self.changed.send()
 
     async def refresh_forever(self) -> None:
         while True:
             await self._clock.sleep(REFRESH_SECONDS)
             with suppress(StoreError):
                 await self.refresh()
+                await self.check_owners()  # since a credential can also just run out
+
+    async def _check_owners(self) -> bool:
+        owners = {name: entry.viewer for name, entry in self.entries.items()}
+        stopped = {name for name, owner in owners.items() if await self._people.current(owner) is None}
+        earlier, self.stopped = self.stopped, stopped
+        self._list_subscribers()
+        return stopped != earlier
+
+    def _list_subscribers(self) -> None:
+        self.subscribers = {}
+        for name, entry in self.entries.items():
+            for event in entry.handler.events if name not in self.stopped else ():
+                self.subscribers.setdefault(event, []).append(entry)
 
     async def _changed_elsewhere(self, _: bool, _serving: Serving) -> None:
         await self.refresh()
@@ -236,13 +275,19 @@ class Handlers:
         for other in (entry.handler for entry in self.entries.values()):
             same_level = new.serves_all == other.serves_all and (new.serves_all or new.owner == other.owner)
             taken = set(new.actions) & set(other.actions)
-            if taken and same_level and other.id != new.id and not other.disabled_at:
+            is_idle = other.disabled_at or other.id in self.stopped
+            if taken and same_level and other.id != new.id and not is_idle:
                 raise WrongState("action_taken", f"The action '{min(taken)}' has the handler {other.id}")
 
     def _sweeps(self, handler_id: str, delay: float) -> list[Write]:
         """Jobs that give up its pending triggers. The second finds those that were being stored meanwhile."""
         now = self._clock.now()
         return [Schedule(SWEEPS, f"{handler_id} {wait}", now + wait) for wait in (delay, LATE_SWEEP_SECONDS)]
+
+    def _noted(self, by: str, action: str, handler: Handler, **details: object) -> Put:
+        return self._audit.record(
+            by, action, handler.id, owner=handler.owner, host=URL(handler.url).host, **details
+        )
 
     def _put(self, entry: HandlerRecord) -> Put:
         return Put(

@@ -73,6 +73,8 @@ class Replays:
             raise Forbidden("Only the handler's owner or an admin can replay a trigger")
         if (entry := self._handlers.entries.get(handler_id)) is None:
             raise WrongState("handler_unavailable", "The handler is gone")
+        if handler_id in self._handlers.stopped:
+            raise WrongState("handler_unavailable", "The handler has stopped, with its owner")
         if entry.handler.disabled_at:
             remedy = "an admin must enable it" if entry.objection_to(caller) else "enable it first"
             raise WrongState("handler_unavailable", f"The handler is disabled; {remedy}")

@@ -1,39 +1,28 @@
 """Makes one attempt at a delivery."""
 
-import socket
-import ssl
 import time
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 
 import aiohttp
 from msgspec import UNSET, Struct, UnsetType
 
-from gateway import __version__
 from gateway.base.clock import Clock
 from gateway.base.redaction import Redactor
 from gateway.outbound.addresses import (
-    Networks,
     Resolve,
-    allowed_addresses,
-    check_address,
 )
 from gateway.outbound.faults import connection_fault
+from gateway.outbound.guarded import GuardedClient
 from gateway.outbound.proxies import Proxies
 from gateway.outbound.retry_after import retry_after
 from gateway.outbound.tls import trusting
-from gateway.outbound.urls import as_written
 from gateway.settings.webhooks import Webhooks
 
 RESPONSE_BYTES = 1024
 # The status has decided by then, so a body that dawdles is not waited for.
 BODY_SECONDS = 1.0
-_HEADERS = {
-    "Content-Type": "application/json",
-    "User-Agent": f"mcp-gateway/{__version__}",
-    "Accept-Encoding": "identity",
-}
+_HEADERS = {"Content-Type": "application/json"}
 
 
 class Attempt(Struct, frozen=True):
@@ -54,22 +43,14 @@ class Sender:
         self, settings: Webhooks, proxies: Proxies, resolve: Resolve, redactor: Redactor, clock: Clock
     ) -> None:
         self._timeout = settings.timeout
-        self._allowed = settings.networks()
         self._declared = {handler.url for handler in settings.handlers}
-        self._proxies = proxies
-        self._resolve = resolve
         self._redactor = redactor
         self._clock = clock
         tls = trusting(settings.ca, "webhooks.ca", and_system=True) if settings.ca else None
-        self._direct = {
-            scheme: _session(tls, partial(_guarded_socket, scheme == "https", self._allowed))
-            for scheme in ("https", "http")
-        }
-        self._proxied = _session(tls, None)
+        self._client = GuardedClient(settings.networks(), tls, proxies, resolve)
 
     async def close(self) -> None:
-        for session in (*self._direct.values(), self._proxied):
-            await session.close()
+        await self._client.aclose()
 
     async def send(self, url: str, headers: dict[str, str], body: bytes) -> Attempt:
         moment, started = self._clock.moment(), time.perf_counter()
@@ -85,18 +66,10 @@ class Sender:
         duration = round((time.perf_counter() - started) * 1000, 1)
         return Attempt(moment, duration, status, response, error, wait or UNSET)
 
-    async def _post(self, text: str, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
-        url = as_written(text)
-        if (proxy := self._proxies.for_url(url)) is None:
-            return await self._direct[url.scheme].post(url, data=body, headers=headers, allow_redirects=False)
-        # The proxy looks the name up again, and may be told another address. Over HTTPS, whoever is there
-        # must have the name's certificate. Over HTTP, the proxy is given the address that was checked.
-        found = await allowed_addresses(
-            url, self._allowed, self._resolve, may_be_unknown=text in self._declared
+    async def _post(self, url: str, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
+        return await self._client.request(
+            "POST", url, _HEADERS | headers, body, may_be_unknown=url in self._declared
         )
-        if url.scheme == "http":
-            url, headers = url.with_host(found[0]), {**headers, "Host": url.host_port_subcomponent or ""}
-        return await self._proxied.post(url, data=body, headers=headers, allow_redirects=False, proxy=proxy)
 
     async def _start_of(self, answer: aiohttp.ClientResponse) -> str:
         start = b""
@@ -107,27 +80,3 @@ class Sender:
                 ):
                     start += chunk
         return self._redactor.text(start.decode(errors="replace"), 4 * RESPONSE_BYTES)[:RESPONSE_BYTES]
-
-
-def _session(tls: ssl.SSLContext | None, guard: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(
-        limit=0,  # webhooks.concurrency bounds them, for each handler by itself
-        keepalive_timeout=3 if guard else None,
-        force_close=guard is None,  # a proxy may close a connection without saying that it will
-        ssl=tls or True,
-        socket_factory=guard,
-    )
-    return aiohttp.ClientSession(
-        connector=connector,
-        headers=_HEADERS,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(),
-        auto_decompress=False,
-    )
-
-
-def _guarded_socket(https: bool, allowed: Networks, target: aiohttp.AddrInfoType) -> socket.socket:
-    """Here, and not in a resolver, which an IP literal would skip."""
-    family, kind, protocol, _, address = target
-    check_address(str(address[0]), https, allowed)
-    return socket.socket(family, kind, protocol)

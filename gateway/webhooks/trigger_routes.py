@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
 from gateway.api.times import moment_in
-from gateway.approvals.trust import resetting
+from gateway.approvals.trust import TrustStore
 from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden, InvalidRequest, RequestError, WrongState, not_found
 from gateway.base.principal import Principal
@@ -74,7 +74,9 @@ class Replayed(Struct):
     more: bool = False  # ask again
 
 
-def trigger_routes(triggers: Triggers, handlers: Handlers, replays: Replays, clock: Clock) -> list[Route]:
+def trigger_routes(
+    triggers: Triggers, handlers: Handlers, replays: Replays, trust: TrustStore, clock: Clock
+) -> list[Route]:
     def status_of(caller: Principal, trigger: Trigger) -> TriggerStatus:
         objection = replays.objection(caller, trigger.handler_id, trigger.handler_owner)
         return TriggerStatus(
@@ -140,6 +142,9 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, replays: Replays, clo
             raise InvalidRequest("A callback needs an Idempotency-Key header", "missing_idempotency_key")
         slot, content = _digest((status, key.encode(errors="replace"))), _digest(said)
 
+        why = f"{trigger_id} was reversed at its user's wish"
+        reset = await trust.resetting(trigger.trust_id, caller.id, why) if trigger.trust_id else []
+
         def accept(now: Trigger) -> Revised | None:
             if slot in now.callbacks:
                 if now.callbacks[slot] != content:
@@ -151,8 +156,7 @@ def trigger_routes(triggers: Triggers, handlers: Handlers, replays: Replays, clo
             now = replace(
                 now, status=status, due_at=None, callbacks=now.callbacks | {slot: content}, **changes
             )
-            distrusted = now.trust_id if now.reversal and now.reversal.user_intent else None
-            return now, [resetting(distrusted)] if distrusted else ()
+            return now, reset if now.reversal and now.reversal.user_intent else ()
 
         await triggers.change(trigger_id, accept)
         return Acknowledged(trigger_id, trigger_id, status)

@@ -6,8 +6,8 @@ import ssl
 import pytest
 import trustme
 
-from gateway.auth.claims import grant_for
-from gateway.auth.grant import BadCredential
+from gateway.auth.access import BadCredential
+from gateway.auth.claims import access_for
 from gateway.settings.auth import Issuer, Roles
 from tests.servers.identity_provider import AUDIENCE, CLIENT
 from tests.support.wire import ERAS
@@ -52,9 +52,9 @@ async def status(gateway, token):
 def test_claims_map_to_a_principal(claims, settings, principal):
     settings = {"required_scopes": ("mcp",), "roles": Roles(admin=("ops",), approver=("other",)), **settings}
     issuer = Issuer(issuer="https://id.example.com", audience=AUDIENCE, **settings)
-    grant = grant_for({"sub": "u", "aud": AUDIENCE, **claims}, issuer, "jwt_1", 0)
-    who = grant.principal
-    assert (who.id, who.groups, who.roles, grant.missing_scopes) == (
+    access = access_for({"sub": "u", "aud": AUDIENCE, **claims}, issuer, "jwt_1", 0)
+    who = access.principal
+    assert (who.id, who.groups, who.roles, access.missing_scopes) == (
         f"jwt:{principal}",
         ("ops",),
         ("admin",),
@@ -77,13 +77,15 @@ def test_claims_map_to_a_principal(claims, settings, principal):
 )
 def test_only_entras_tokens_may_shorten_a_scope(required, claims, enough):
     issuer = Issuer(issuer="https://id.example.com", audience="7f3a", required_scopes=(required,))
-    assert (not grant_for({"sub": "u", "aud": "7f3a", **claims}, issuer, "jwt_1", 0).missing_scopes) is enough
+    assert (
+        not access_for({"sub": "u", "aud": "7f3a", **claims}, issuer, "jwt_1", 0).missing_scopes
+    ) is enough
 
 
 def test_an_unverified_email_address_names_nobody():
     issuer = Issuer(issuer="https://id.example.com", audience=AUDIENCE, principal_claim="email")
     with pytest.raises(BadCredential, match="not verified"):
-        grant_for({"aud": AUDIENCE, "email": "ceo@example.com", "email_verified": False}, issuer, "jwt_1", 0)
+        access_for({"aud": AUDIENCE, "email": "ceo@example.com", "email_verified": False}, issuer, "jwt_1", 0)
 
 
 async def test_an_issuer_means_no_first_keys_and_its_roles_work(serve, provider):

@@ -71,6 +71,26 @@ class CodeGrant(grants.AuthorizationCodeGrant):
         return code
 
 
+class RefreshToken(Code):
+    def check_client(self, client):
+        return True
+
+
+class RefreshGrant(grants.RefreshTokenGrant):
+    """Each token works once, as with a provider that rotates them."""
+
+    TOKEN_ENDPOINT_AUTH_METHODS = AUTH_METHODS
+
+    def authenticate_refresh_token(self, token):
+        return self.server.refresh_tokens.pop(token, None)
+
+    def authenticate_user(self, token):
+        return token
+
+    def revoke_old_credential(self, token):
+        pass
+
+
 class CredentialsGrant(grants.ClientCredentialsGrant):
     TOKEN_ENDPOINT_AUTH_METHODS = AUTH_METHODS[1:]
 
@@ -99,7 +119,9 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
         self.clients = {"gateway": Client(**CLIENT)}
         self.codes, self.opaque, self.issued, self.hits = {}, {}, [], Counter()
         self.register_grant(CodeGrant, [CodeChallenge()])
+        self.refresh_tokens, self.userinfo, self.refreshes_id_tokens = {}, None, True
         self.register_grant(CredentialsGrant)
+        self.register_grant(RefreshGrant)
         self.register_token_generator("default", lambda **_: {"token_type": "Bearer"})
 
     def settings(self, **more):
@@ -128,6 +150,11 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
             token["id_token"] = self.jwt(**{"aud": "gateway", "nonce": request.user.nonce} | self.id_claims)
             if self.opaque_at_sign_in:
                 token["access_token"] = secrets.token_urlsafe()
+        if "offline_access" in (scope or "").split():
+            token["refresh_token"] = secrets.token_urlsafe()
+            self.refresh_tokens[token["refresh_token"]] = RefreshToken(scope=scope, nonce=None)
+        if "refresh_token" in asked and not self.refreshes_id_tokens:
+            del token["id_token"]
         self.issued.append(SimpleNamespace(token=token["access_token"], asked=asked))
 
     def create_oauth2_request(self, request):
@@ -167,6 +194,8 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
                 return self.create_authorization_response(request, self.user, grant)
             case "token":
                 return self.create_token_response(request)
+            case "userinfo" if self.userinfo is not None:
+                return web.json_response(self.userinfo)
             case "introspect":
                 self.authenticate_client(request, AUTH_METHODS[1:])
                 return web.json_response(self.opaque.get(request.form["token"], {"active": False}))
@@ -174,11 +203,13 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
 
     def _metadata(self):
         endpoints = {"authorization": "authorize", "token": "token", "registration": "register"}
+        endpoints["userinfo"] = "userinfo"
         return {
             "issuer": self.url,
             "jwks_uri": f"{self.url}/keys",
             "introspection_endpoint": f"{self.url}/introspect",
             **{f"{name}_endpoint": f"{self.url}/{place}" for name, place in endpoints.items()},
+            "scopes_supported": ["openid", "offline_access"],
             "response_types_supported": ["code"],
             "code_challenge_methods_supported": ["S256"],
             "token_endpoint_auth_methods_supported": AUTH_METHODS,

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 import pytest
 import redis
 
-from gateway.auth.grant import BadCredential
-from gateway.auth.keys import Keys, digest
+from gateway.audit.log import AuditLog
+from gateway.auth.access import BadCredential
+from gateway.auth.accounts import Accounts
+from gateway.auth.keys import digest
 from gateway.base.background import Background
 from gateway.base.principal import Principal
 from gateway.store.contract import Append, StoreError
@@ -177,6 +179,7 @@ async def test_a_gateway_starts_on_a_full_redis_and_makes_room(start_redis, serv
     full = await serve_on(server.url)
     assert (await full.rest("GET", "/ready"))[0] == 503
     assert (await full.rest("DELETE", f"/v1/keys/{key['id']}"))[0] == 204
+    assert (await full.rest("POST", "/v1/people/carol/disable"))[0] == 200
     assert len(await full.events(limit=3)) == 3
     await full.stop()
     clock.advance(7200)
@@ -204,15 +207,23 @@ async def test_what_redis_refuses_for_its_size_blocks_nothing(start_redis, serve
 async def test_a_keys_end_is_restored_even_if_the_older_store_is_read_first(
     start_redis, running, clock, monkeypatch, change
 ):
-    monkeypatch.setattr("gateway.auth.keys.MAX_RECENT_ENDS", 2)
+    monkeypatch.setattr("gateway.auth.changes.MAX_RECENT_ENDS", 2)
+
+    def accounts_on(store):
+        return Accounts(AuditLog(60, store, clock), store, clock, Background())
+
     server = start_redis()
     stores = [await open_store(server.url, clock) for _ in range(2)]
-    actor, witness = (Keys(store, clock, Background()) for store in stores)
+    actor, witness = (accounts_on(store) for store in stores)
     for _ in range(3):
-        key = await actor.mint(Principal("carol"), by="root")
-        await actor.expire(key.id, 86400, by="root")
+        key = await actor.keys.mint(Principal("carol"), by="root")
+        await actor.keys.expire(key.id, 86400, by="root")
     server.command("SAVE")
-    await (actor.revoke(key.id, by="root") if change == "revoked" else actor.expire(key.id, 0, by="root"))
+    await (
+        actor.keys.revoke(key.id, by="root")
+        if change == "revoked"
+        else actor.keys.expire(key.id, 0, by="root")
+    )
     await witness.poll()
     await stores[1].epoch()
     server.process.kill()
@@ -220,9 +231,9 @@ async def test_a_keys_end_is_restored_even_if_the_older_store_is_read_first(
     await asyncio.to_thread(running, server.running())  # meanwhile the pools see their connections close
     await witness.poll()
     assert await stores[1].epoch()
-    await witness.restore_ends()
+    await witness.restore()
     with pytest.raises(BadCredential):
-        await Keys(stores[1], clock, Background()).use(digest(key.key))
+        await accounts_on(stores[1]).keys.use(digest(key.key))
     for store in stores:
         await store.close()
 

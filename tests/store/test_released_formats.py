@@ -149,6 +149,8 @@ async def test_migrated_records_are_in_the_indexes_that_new_ones_are(serve, pupp
     handler = {"url": f"http://127.0.0.1:{free_port()}", "events": ["decision.created"]}
     assert (await gateway.rest("POST", "/v1/handlers", ALICE, json=handler))[0] == 201
     client = gateway.wire("modern")
+    await gateway.mint(principal="alice")
+    await gateway.mint(principal="bot", kind="agent", owner="alice")
     for token in (ALICE, BOB):
         await gateway.decide(receipt_of(await gateway.wire("modern", token).call("up__echo")))
     for scope in ("private", "shared"):
@@ -157,6 +159,8 @@ async def test_migrated_records_are_in_the_indexes_that_new_ones_are(serve, pupp
     async for record in store.dump():
         if rewrite := formats.MIGRATIONS[step].get(getattr(record, "table", None)):
             (again,) = rewrite(record)
+            for later in (each for number, each in formats.MIGRATIONS.items() if number > step):
+                (again,) = later[record.table](again) if record.table in later else [again]
             assert again.indexes == record.indexes
             seen.add(record.table)
     await store.close()

@@ -19,16 +19,17 @@ import trustme
 ROOT = Path(__file__).parents[2]
 PORT_TURNS = itertools.count(int.from_bytes(os.urandom(2)))
 NODE_MODULES = ROOT / ".tools" / "node_modules"
+METADATA = "/.well-known/oauth-authorization-server"
 
 
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
 
-def node_package(name):
-    path = NODE_MODULES / "@modelcontextprotocol" / name
+def node_package(name, scope="@modelcontextprotocol"):
+    path = NODE_MODULES / scope / name
     if not shutil.which("node") or not path.exists():
-        missing(f"Node with @modelcontextprotocol/{name} (scripts/install-node-tools)")
+        missing(f"Node with {Path(scope, name)} (scripts/install-node-tools)")
     return path
 
 
@@ -158,15 +159,16 @@ class Proxy:
 
 @contextmanager
 def nginx(folder, port, prefix, gateway_ports):
-    """The example configuration, with TLS and under a path prefix."""
+    """The example configuration, with TLS and under a path prefix. Its authority is in ca.pem."""
     program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or missing("nginx")
-    trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
+    (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
     site = (ROOT / "config" / "nginx.conf").read_text()
     for old, new in {
-        "gateway-a:3000": f"127.0.0.1:{gateway_ports[0]}",
-        "gateway-b:3000": f"127.0.0.1:{gateway_ports[-1]}",
+        "gateway-a:3000": f"127.0.0.1:{gateway_ports[0]} max_fails=0",
+        "gateway-b:3000": f"127.0.0.1:{gateway_ports[-1]} max_fails=0",
         "listen 8080;": f"listen 127.0.0.1:{port} ssl; ssl_certificate tls.pem; ssl_certificate_key tls.pem;",
-        "location / ": f"location {prefix}/ ",
+        "location / ": f"location = {METADATA}{prefix} {{ proxy_pass http://gateways; }} location {prefix}/ ",
         "http://gateways;": "http://gateways/;",
     }.items():
         assert old in site

@@ -4,7 +4,7 @@ import math
 
 from cachetools import LRUCache
 
-from gateway.auth.grant import Grant
+from gateway.auth.access import Access
 from gateway.auth.keys import ID_PREFIX, PREFIXES, Keys
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
@@ -27,9 +27,9 @@ class ApiKeyVerifier:
     def accepts(self, secret: str, hashed: str) -> bool:
         return secret.startswith(_SECRET_PREFIXES)
 
-    async def verify(self, secret: str, hashed: str) -> Grant:
+    async def verify(self, secret: str, hashed: str) -> Access:
         key = await self._keys.use(hashed)
-        return Grant(key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf)
+        return Access(key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf)
 
     def issued(self, credential: str) -> bool:
         return credential.startswith(ID_PREFIX)

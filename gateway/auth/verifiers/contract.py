@@ -2,19 +2,19 @@
 
 from typing import Protocol
 
-from gateway.auth.grant import Grant
+from gateway.auth.access import Access
 from gateway.base.principal import Principal
 
 
 class Verifier(Protocol):
-    cache_seconds: float  # how long a grant is given again without asking
+    cache_seconds: float  # how long its answer is given again without asking
     # Its credentials are in the store, where another process may have revoked one a moment ago.
     is_stored: bool
 
     def accepts(self, secret: str, hashed: str) -> bool:
         """Whether the secret is of its kind. The first verifier that says so has the last word."""
 
-    async def verify(self, secret: str, hashed: str) -> Grant:
+    async def verify(self, secret: str, hashed: str) -> Access:
         """Raises BadCredential, or ProviderError or StoreError if there is no telling."""
 
     def issued(self, credential: str) -> bool:

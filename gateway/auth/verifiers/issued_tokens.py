@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gateway.auth.grant import BadCredential, Grant
-from gateway.auth.identities import Identities
+from gateway.auth.access import Access, BadCredential
+from gateway.auth.confirmations import Confirmations
+from gateway.auth.people import ISSUED_PREFIXES
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
@@ -19,11 +20,12 @@ from gateway.settings.auth import Issuer
 if TYPE_CHECKING:
     from gateway.auth.issuers import Issuers
 
+CACHE_SECONDS = 60.0  # a signing key may have been withdrawn
 RETIRE_SECONDS = 30.0  # for the checks that replaced issuers have begun
 
 
 class IssuedTokenVerifier:
-    cache_seconds = 60.0  # a signing key may have been withdrawn
+    cache_seconds = CACHE_SECONDS
     is_stored = False
 
     def __init__(
@@ -31,7 +33,7 @@ class IssuedTokenVerifier:
         fingerprints: Fingerprints,
         changes: Signal[[]],
         proxies: Proxies,
-        identities: Identities,
+        confirmations: Confirmations,
         clock: Clock,
     ) -> None:
         self.issuers: Issuers | None = None
@@ -40,17 +42,21 @@ class IssuedTokenVerifier:
         self._fingerprints = fingerprints
         self._changes = changes
         self._proxies = proxies
-        self._identities = identities
+        self._confirmations = confirmations
         self._clock = clock
         self._background = Background()
 
-    def use(self, settings: Sequence[Issuer]) -> None:
-        """Changes nothing if it raises. Settings that are the same keep their signing keys."""
-        if settings == self._settings:
-            return
+    def use(self, settings: Sequence[Issuer], owner_seen: float) -> None:
+        """Settings that are the same keep their signing keys."""
+        if settings != self._settings:
+            self._replace_issuers(settings)
+        # A token in steady use must confirm its person again well before they count as unseen.
+        self.cache_seconds = min(CACHE_SECONDS, owner_seen / 4)
+
+    def _replace_issuers(self, settings: Sequence[Issuer]) -> None:
         from gateway.auth.issuers import Issuers  # its library takes a while to import
 
-        issuers = Issuers(settings, self._proxies, self._identities, self._clock, self._changes.send)
+        issuers = Issuers(settings, self._proxies, self._confirmations, self._clock, self._changes.send)
         replaced, self.issuers = self.issuers, issuers
         self._settings = settings
         self._by_name = {each.name: self._fingerprints.of(each.issuer) for each in settings}
@@ -67,17 +73,17 @@ class IssuedTokenVerifier:
         """An opaque token can look like anything, so this verifier is the last in the list."""
         return self.issuers is not None
 
-    async def verify(self, secret: str, hashed: str) -> Grant:
+    async def verify(self, secret: str, hashed: str) -> Access:
         if self.issuers is None:
             raise BadCredential("there is no issuer in auth.jwt")
         by_name = self._by_name  # a reload may replace it meanwhile
-        grant = await self.issuers.verify(secret, hashed)
+        access = await self.issuers.verify(secret, hashed)
         return replace(
-            grant, principal=replace(grant.principal, fingerprint=by_name[_issuer(grant.principal)])
+            access, principal=replace(access.principal, fingerprint=by_name[_issuer(access.principal)])
         )
 
     def issued(self, credential: str) -> bool:
-        return credential.startswith(("jwt_", "opaque_", "login"))
+        return credential.startswith(ISSUED_PREFIXES)
 
     async def current(self, principal: Principal, *, afresh: bool) -> Principal | None:
         fingerprint = self._by_name.get(_issuer(principal))

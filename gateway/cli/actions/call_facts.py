@@ -114,7 +114,7 @@ class CallFacts:
 
 
 def worded(principal: Principal) -> str:
-    kind = "a user" if principal.kind == "user" else "an agent"
+    kind = "a user" if principal.kind == "user" else "a personal agent" if principal.personal else "an agent"
     owner = f" of {principal.owner}" if principal.owner else ""
     roles = f", with the role {' and '.join(principal.roles)}" if principal.roles else ""
     return f"{kind}{owner} in {', '.join(principal.groups) or 'no group'}{roles}"

@@ -29,6 +29,7 @@ from gateway.policy.plan import Subject
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import RpcError
 from gateway.protocol.tools import Hints
+from gateway.settings.document import Invalid
 from gateway.settings.loader import load_settings
 from gateway.settings.model import Settings
 from gateway.upstream.lists.naming import SEPARATOR
@@ -120,7 +121,7 @@ def _with_given(principal: Principal, subject: Subject, described: Described) ->
     given = described.who | ({"kind": "agent"} if "owner" in described.who else {})
     try:
         who = msgspec.convert(asdict(_as_who(principal)) | given, Who)
-    except ValueError as error:
+    except (ValueError, Invalid) as error:
         sys.exit(f"error: {visible(str(error))}")
     return who.as_principal(), subject._replace(hints=Hints.of(**asdict(subject.hints) | described.hints))
 
@@ -156,6 +157,10 @@ def _print(found: Explanation, call: _Call, source: str) -> None:
         source,
         f"The caller is {call.principal.id}, {worded(call.principal)}.",
     ]
+    if found.as_person:
+        lines.append(
+            f"The rules are stricter for its person, so they are shown as for {call.principal.owner}."
+        )
     if call.subject.category == "tools":
         hints = [name for name, holds in asdict(call.subject.hints).items() if holds]
         lines.append(f"The tool is {call.subject.name}: {', '.join(hints) or 'not destructive'}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from gateway.auth.keys import SERVICE_AGENT_NOTE
 from gateway.base.escaping import visible
 from gateway.cli.access import GatewayAccess
 from gateway.cli.api_client import Client, run
@@ -26,3 +27,6 @@ def create_key(access: GatewayAccess, body: Mapping[str, Any], as_json: bool) ->
         if sys.stdin.isatty() and sys.stdout.isatty() and not as_json:
             typer.confirm("Create it all the same?", abort=True, err=True)
     print_record(run(access, lambda client: client.call("POST /v1/keys", body=body)), as_json)
+    if body["owner"]:
+        note = SERVICE_AGENT_NOTE.format(agent=body["principal"], owner=body["owner"])
+        print(f"note: {visible(note)}", file=sys.stderr)

@@ -29,13 +29,15 @@ def as_recorded(event: Event) -> tuple[Principal, Subject] | None:
     if (facts := event.facts) is None or event.tool is None:
         return None
     hints = Hints(facts.read_only, facts.destructive, facts.idempotent, facts.open_world)
-    principal = Principal(event.principal, facts.kind, facts.owner, facts.groups, facts.roles)
+    principal = Principal(
+        event.principal, facts.kind, facts.owner, facts.groups, facts.roles, personal=facts.personal
+    )
     return principal, subject_of("tools", event.tool, hints, event.upstream)
 
 
 async def known_rights(name: str, settings: Settings | None, client: Client | None) -> list[Principal]:
     """Groups belong to a credential, so there may be several. The one that was used last comes first.
-    An identity provider's groups are known only from a call."""
+    Those of an identity provider's user, or of a personal agent, are known only from a call."""
     if name == ANONYMOUS.id:
         return [ANONYMOUS]
     found = [token.as_principal().rights for token in (settings.auth.tokens if settings else ())]
@@ -43,7 +45,7 @@ async def known_rights(name: str, settings: Settings | None, client: Client | No
     if client is not None:
         now, event = datetime.now(UTC), await last_event(client, principal=name)
         keys = [typed(item, Key) async for item in client.items("GET /v1/keys")]
-        found += [key.as_principal().rights for key in keys if not key.has_expired(now)]
+        found += [key.as_principal().rights for key in keys if not key.has_expired(now) and not key.personal]
     found = [principal for principal in dict.fromkeys(found) if principal.id == name]
     used = recorded[0] if event and (recorded := as_recorded(event)) else None
     return sorted(found, key=lambda principal: principal != used) or ([used] if used else [])

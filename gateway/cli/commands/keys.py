@@ -10,8 +10,8 @@ from gateway.cli.commands.rest import print_list, print_one
 
 app = typer.Typer(
     no_args_is_help=True,
-    help="Manage keys.\n\nWith --key, through the running gateway. With -c, or with no key, on the store "
-    "itself, which is how an admin who is locked out gets back in.",
+    help="Manage keys.\n\nWith --key or after `login`, through the running gateway. With -c, or with "
+    "neither, on the store itself, which is how an admin who is locked out gets back in.",
 )
 
 KeyId = Annotated[str, typer.Argument(help="The key's id, from `keys list`.")]
@@ -31,7 +31,9 @@ def create(
     ] = None,
     owner: Annotated[str | None, typer.Option(help="An agent's user.")] = None,
     group: Annotated[list[str] | None, typer.Option(help="Repeat for several.")] = None,
-    role: Annotated[list[str] | None, typer.Option(help="admin or approver; repeat for both.")] = None,
+    role: Annotated[
+        list[str] | None, typer.Option(help="admin, approver or auditor; repeat for several.")
+    ] = None,
     expires_in: ExpiresIn = None,
     config: MaybeConfig = None,
     url: Url = None,

@@ -16,11 +16,14 @@ Url = Annotated[
     typer.Option(
         envvar="MCP_GATEWAY_URL",
         help="The running gateway.",
-        show_default=f"that of --config, or {DEFAULT_URL}",
+        show_default=f"that of --config or of your last login, or {DEFAULT_URL}",
     ),
 ]
 Key = Annotated[
-    str | None, typer.Option("--key", "--token", envvar="MCP_GATEWAY_KEY", help="Your key or token.")
+    str | None,
+    typer.Option(
+        "--key", "--token", envvar="MCP_GATEWAY_KEY", help="Your key or token, if you have not run `login`."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Limit = Annotated[int, typer.Option(min=1, help="The most to show.")]

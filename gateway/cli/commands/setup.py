@@ -1,15 +1,13 @@
 """`mcp-gateway init`, `check` and `connect`."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL
+from gateway.cli.access import DEFAULT_CONFIG
 from gateway.cli.commands.options import Config, Json, MaybeConfig, Url
-from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
+from gateway.cli.mcp_clients.snippets import ClientName
 
 app = typer.Typer()
 
@@ -59,34 +57,17 @@ def check(
 def connect(
     client: Annotated[ClientName, typer.Argument(case_sensitive=False)],
     upstream: Annotated[str | None, typer.Option(help="Only this server, under its own tool names.")] = None,
+    oauth: Annotated[
+        bool | None,
+        typer.Option(
+            help="Sign in through the browser, with no key.", show_default="if the gateway has auth.oauth"
+        ),
+    ] = None,
     config: MaybeConfig = None,
     url: Url = None,
     json: Json = False,
 ) -> None:
     """Print the configuration that a client needs."""
-    from gateway.cli.failures import one_line_errors
-    from gateway.cli.output import print_json
-    from gateway.settings.document import Invalid
-    from gateway.settings.loader import load_server
-    from gateway.settings.model import UPSTREAM_NAME
-    from gateway.settings.section import web_url
+    from gateway.cli.actions.connect import run_connect
 
-    config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
-    with one_line_errors():
-        server = load_server(config, os.environ) if config else None
-    base, path = (server.base_url, server.path) if server else (DEFAULT_URL, "/mcp")
-    if upstream is not None and not UPSTREAM_NAME.fullmatch(upstream):
-        sys.exit("error: --upstream: give a name from `upstreams`")
-    try:
-        given = web_url(url or base)
-    except Invalid as error:
-        sys.exit(f"error: --url: {error}")
-    endpoint = f"{given.origin()}{given.raw_path.rstrip('/').removesuffix(path)}{path}"
-    endpoint += f"/{upstream}" if upstream else ""
-    snippet = snippet_for(client, upstream or "gateway", endpoint)
-    if json:
-        print_json({"client": client, "url": endpoint, **snippet._asdict()})
-        return
-    print(f"Add this to {snippet.file}, in place of the servers that the gateway now has:\n", file=sys.stderr)
-    print(snippet.text, flush=True)
-    print(f"\n{snippet.then}", file=sys.stderr)
+    run_connect(client, upstream, oauth, config, url, json)

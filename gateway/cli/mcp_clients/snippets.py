@@ -57,15 +57,35 @@ class ClientName(StrEnum):
     LANGCHAIN = "langchain"
 
 
+_BROWSER = "It opens your browser when it connects. Sign in there, and press Allow."
+_HEADLESS = f"Code cannot open a browser, so set {VARIABLE} to a personal key, from My access in the console."
+_SIGN_IN = {
+    ClientName.CLAUDE_DESKTOP: f"{_BROWSER} The mcp-remote bridge needs Node.",
+    ClientName.CLAUDE_CODE: "Then type /mcp in Claude Code, choose {name}, sign in, and press Allow.",
+    ClientName.CURSOR: "Then press Connect beside it in Cursor's MCP settings, sign in, and press Allow.",
+    ClientName.VSCODE: _BROWSER,
+    ClientName.CODEX: "Then run `codex mcp login {name}`, sign in, and press Allow.",
+    ClientName.GEMINI: "Then type `/mcp auth {name}` in Gemini CLI, sign in, and press Allow.",
+    ClientName.OPENAI_AGENTS: _HEADLESS,
+    ClientName.LANGCHAIN: _HEADLESS,
+}
+
+
 class Snippet(NamedTuple):
     file: str
     text: str
     then: str = f"Set {VARIABLE} to an agent key where you start the client."
 
 
-def snippet_for(client: ClientName, name: str, url: str) -> Snippet:
+def snippet_for(client: ClientName, name: str, url: str, *, oauth: bool = False) -> Snippet:
+    snippet = _snippet(client, name, url, oauth)
+    return snippet._replace(then=_SIGN_IN[client].format(name=name)) if oauth else snippet
+
+
+def _snippet(client: ClientName, name: str, url: str, oauth: bool) -> Snippet:
     def remote(key: str, **more: str) -> dict[str, Any]:
-        return {name: {**more, "url": url, "headers": {"Authorization": f"Bearer ${{{key}}}"}}}
+        headers = {} if oauth else {"headers": {"Authorization": f"Bearer ${{{key}}}"}}
+        return {name: {**more, "url": url, **headers}}
 
     def text(**document: Any) -> str:
         return json.dumps(document, indent=2)
@@ -77,7 +97,9 @@ def snippet_for(client: ClientName, name: str, url: str) -> Snippet:
             return Snippet("~/.cursor/mcp.json", text(mcpServers=remote(f"env:{VARIABLE}")))
         case ClientName.VSCODE:
             asked = {"type": "promptString", "id": "agent-key", "description": "Agent key", "password": True}
-            content = text(inputs=[asked], servers=remote("input:agent-key", type="http"))
+            content = text(
+                **({} if oauth else {"inputs": [asked]}), servers=remote("input:agent-key", type="http")
+            )
             return Snippet(".vscode/mcp.json", content, "VS Code asks for an agent key when it connects.")
         case ClientName.CODEX:
             lines = (
@@ -85,7 +107,7 @@ def snippet_for(client: ClientName, name: str, url: str) -> Snippet:
                 f"url = {json.dumps(url)}",
                 f'bearer_token_env_var = "{VARIABLE}"',
             )
-            return Snippet("~/.codex/config.toml", "\n".join(lines))
+            return Snippet("~/.codex/config.toml", "\n".join(lines[:2] if oauth else lines))
         case ClientName.GEMINI:
             return Snippet("~/.gemini/settings.json", text(mcpServers=remote(VARIABLE, type="http")))
         case ClientName.OPENAI_AGENTS | ClientName.LANGCHAIN:
@@ -93,8 +115,10 @@ def snippet_for(client: ClientName, name: str, url: str) -> Snippet:
             values = {"name": json.dumps(name), "url": json.dumps(url), "timeout": TIMEOUT_SECONDS}
             return Snippet("your agent's Python code", template.format(variable=VARIABLE, **values))
         case ClientName.CLAUDE_DESKTOP:  # its file takes only commands, and splits an argument at a space
-            arguments = ["-y", "mcp-remote", url, "--header", "Authorization:${AUTHORIZATION}"]
+            arguments = ["-y", "mcp-remote", url]
+            arguments += [] if oauth else ["--header", "Authorization:${AUTHORIZATION}"]
             arguments += ["--allow-http"] * url.startswith("http:")
-            bridge = {"command": "npx", "args": arguments, "env": {"AUTHORIZATION": "Bearer AGENT_KEY"}}
+            bridge: dict[str, Any] = {"command": "npx", "args": arguments}
+            bridge |= {} if oauth else {"env": {"AUTHORIZATION": "Bearer AGENT_KEY"}}
             then = "Replace AGENT_KEY with an agent key. The mcp-remote bridge needs Node."
             return Snippet("claude_desktop_config.json", text(mcpServers={name: bridge}), then)

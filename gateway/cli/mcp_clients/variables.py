@@ -21,7 +21,7 @@ _JOINED = re.compile(
     r"(?s).* -p((?=\S*\d)(?=\S*[A-Za-z])[^\s$=]{6,})|(?:-u|--user) [\w.@-]+:(?!\d+$)([^\s$]+)"
 )
 _ORACLE_LOGIN = re.compile(r"(\w+/)([^\s/@]+)(@(?!sha256)[\w.-]+(?::\d+)?/[\w.-]+)")
-_CLIENT_VARIABLE = re.compile(r"\$\{(?:(env|input):([^{}]+)\}|([A-Za-z_]\w*|/)(?::-([^{}]*))?\})?")
+_CLIENT_VARIABLE = re.compile(r"\$\{(?:(env|input|file):([^{}]+)\}|([A-Za-z_]\w*|/)(?::-([^{}]*))?\})?")
 _SECRET_NAME = re.compile(r"(?i)(^|[^a-z])(keys?|pat|pw|auth|dsn|session|sig)([^a-z]|$)|[a-z]key$")
 _PLAIN_NAME = re.compile(
     r"(?i)^--no-|(project|issue|space|sort)[_-]key$|[_-](name|type|mode|url|ur[il]s?|file|path|dir)$"
@@ -90,6 +90,10 @@ class Respeller:
 
         def respell(match: re.Match[str]) -> str:
             kind, scoped, name, default = match.groups()
+            if kind == "file":  # only opencode reads it; to any other client it is text
+                is_read = Path(self._source).name.startswith("opencode")
+                place = Path(self._source).absolute().parent / Path(scoped).expanduser()
+                return f"${{file:{place}}}" if is_read else f"${match[0]}"
             if name in self._known:
                 return self._known[name]
             if name in _PROJECT_NAMES:

@@ -1,13 +1,27 @@
 """Every page, in the order of the navigation."""
 
-from gateway.console.pages import activity, decisions, keys, memories, trust, upstreams, webhooks
+from gateway.console.pages import (
+    access,
+    activity,
+    audit,
+    decisions,
+    keys,
+    memories,
+    people,
+    trust,
+    upstreams,
+    webhooks,
+)
 
 PAGES = (
     *decisions.PAGES,
     *activity.PAGES,
     *upstreams.PAGES,
+    *people.PAGES,
     *keys.PAGES,
     *webhooks.PAGES,
     *trust.PAGES,
     *memories.PAGES,
+    *audit.PAGES,
+    *access.PAGES,
 )

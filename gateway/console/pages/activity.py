@@ -4,12 +4,13 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
+from gateway.activity.events import Event
 from gateway.api.times import moment_in
 from gateway.auth.identities import KnownPrincipal
 from gateway.base.errors import InvalidRequest
 from gateway.console.chart import chart_of
 from gateway.console.names import id_for, known_principals
-from gateway.console.pages.page import ConsolePage, Values
+from gateway.console.pages.page import ConsolePage, Export, Values
 from gateway.console.visit import Visit
 
 FILTERS = ("principal", "owner", "tool", "upstream", "rule", "outcome", "failed")
@@ -17,8 +18,8 @@ DEFAULT_PERIOD = "24h"
 MAX_SUGGESTIONS = 1000
 
 
-async def activity_query(visit: Visit) -> Values:
-    """The page's filters for the routes, for the page and its exports alike."""
+async def _export_query(visit: Visit) -> Values:
+    """The page's filters for the routes, as the page applies them."""
     return _query(visit, await _upstreams(visit), await known_principals(visit))
 
 
@@ -28,7 +29,7 @@ def _query(visit: Visit, upstreams: list[Any], known: list[KnownPrincipal]) -> V
     since = moment_in("since", visit.query.get("since", DEFAULT_PERIOD), until)
     query: Values = {**visit.given(*FILTERS), "since": _as_text(since), "until": _as_text(until)}
     query |= {name: [id_for(each, known) for each in query.get(name, ())] for name in ("principal", "owner")}
-    if not visit.principal.is_admin:
+    if not visit.principal.oversees:
         query["owner"] = visit.principal.id
     renamed = {exposed: name for each in upstreams for exposed, name in each.policy_names.items()}
     renamed |= {
@@ -68,7 +69,7 @@ async def _activity(visit: Visit) -> Values:
         events = await visit.listed("GET /v1/activity", **query)
     except InvalidRequest as error:
         return values | {"refusal": error, "events": None}
-    own = None if visit.principal.is_admin else visit.principal.id
+    own = None if visit.principal.oversees else visit.principal.id
     any_exist = bool(events.items or (await visit.call("GET /v1/activity", owner=own, limit=1)).items)
     values["tools"] = dict.fromkeys(each.tool for each in summary.latency) | values["tools"]
     found = {"events": events, "summary": summary, "chart": chart_of(summary), "any_exist": any_exist}
@@ -79,7 +80,8 @@ async def _event(visit: Visit) -> Values:
     return {"event": await visit.call("GET /v1/activity/{id}", visit.id)}
 
 
+_EXPORT = Export(_export_query, tuple(name for name in Event.__struct_fields__ if name != "facts"))
 PAGES = (
-    ConsolePage("/activity", "activity", "GET /v1/activity", _activity, title="Activity"),
+    ConsolePage("/activity", "activity", "GET /v1/activity", _activity, title="Activity", export=_EXPORT),
     ConsolePage("/events/{id}", "event", "GET /v1/activity", _event, section="Activity"),
 )

@@ -1,6 +1,10 @@
 """Keys: finding, creating and revoking them."""
 
+from typing import get_args
+
+from gateway.auth.keys import SERVICE_AGENT_NOTE
 from gateway.base.errors import WrongState
+from gateway.base.principal import Role
 from gateway.console.names import id_for, known_principals
 from gateway.console.pages.page import ConsolePage, Notice, Values
 from gateway.console.visit import Visit
@@ -23,9 +27,11 @@ async def _create(visit: Visit) -> Notice:
         await _require_known_owner(visit, given["principal"], given["owner"])
     body: Values = {name: value for name, value in given.items() if value or name == "principal"}
     body["groups"] = [group.strip() for group in form.get("groups", "").split(",") if group.strip()]
-    body["roles"] = [role for role in ("admin", "approver") if role in form]
+    body["roles"] = [role for role in get_args(Role) if role in form]
     key = await visit.call("POST /v1/keys", body=body)
     text = f"This is the key for {key.principal}, with the id {key.id}. Copy it now: it cannot be looked up."
+    if key.owner is not None:
+        text += " " + SERVICE_AGENT_NOTE.format(agent=key.principal, owner=key.owner)
     return Notice(text, secret=key.key)
 
 

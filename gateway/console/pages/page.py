@@ -21,6 +21,13 @@ class Notice(Struct, frozen=True):
 Action = Callable[[Visit], Awaitable[Notice]]
 
 
+class Export(Struct, frozen=True):
+    """All that a page's route lists, as a file."""
+
+    query: Callable[[Visit], Awaitable[Values]]
+    columns: tuple[str, ...]
+
+
 class ConsolePage(Struct, frozen=True):
     path: str
     template: str
@@ -29,6 +36,7 @@ class ConsolePage(Struct, frozen=True):
     actions: dict[str, Action] = {}
     title: str | None = None  # in the navigation
     section: str | None = None  # the title that it falls under, if it has none
+    export: Export | None = None
 
 
 def counted(number: int, thing: str) -> str:

@@ -1,4 +1,4 @@
-# ${VAR} and ${VAR:-default} expand inside values, and relative paths start at this file.
+# ${VAR}, ${VAR:-default} and ${file:PATH} expand inside values, and relative paths start at this file.
 # `mcp-gateway schema` describes every key. After a change: mcp-gateway check
 
 server:
@@ -8,6 +8,11 @@ server:
 
 # Keys, approvals, memory and activity. The first start prints a user key and an agent key.
 store: sqlite:///data/gateway.db
+
+# People sign in from their own clients, whose agents get their groups and none of their roles.
+auth:
+  oauth: {enabled: true}
+  personal_keys: {enabled: true}
 
 # Requests to servers, identity providers and webhooks follow HTTPS_PROXY, HTTP_PROXY and NO_PROXY.
 proxy: env

@@ -7,7 +7,7 @@ from msgspec import Struct
 from gateway.base.principal import Principal
 
 
-class Grant(Struct, frozen=True):
+class Access(Struct, frozen=True):
     principal: Principal
     expires: float = math.inf  # from then on, it has to be verified again
     only_for: frozenset[str] | None = None  # upstreams, if its audience is just their own endpoints
@@ -20,3 +20,7 @@ class BadCredential(Exception):
 
 class Expired(BadCredential):
     """A key has run out, perhaps sooner than it was going to when a request began with it."""
+
+
+class Disabled(BadCredential):
+    """The credential is sound, but an admin has disabled its person."""

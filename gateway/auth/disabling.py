@@ -1,0 +1,93 @@
+"""Who is disabled. Every process keeps that in memory, so that a call never waits for the answer."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import msgspec
+import structlog
+from msgspec import Struct
+
+from gateway.audit.log import ITSELF, AuditLog
+from gateway.base.clock import Clock
+from gateway.base.signals import Signal
+from gateway.store.contract import ABSENT, EVEN_IF_FULL, Put, Store, Write
+from gateway.store.retry import retry_on_conflict
+from gateway.store.table import Table
+
+log = structlog.get_logger()
+
+_CHANGED = ("gateway", "disabling-changed")
+
+
+class Status(Struct, frozen=True):
+    """Of someone who has been disabled at some time."""
+
+    person: str
+    disabled: bool
+    # Counts these changes. A sign-in or a grant holds only in the generation that it was made in.
+    generation: int
+    changed_at: datetime
+    changed_by: str
+
+
+class Disabling:
+    def __init__(self, changed: Signal[[]], audit: AuditLog, store: Store, clock: Clock) -> None:
+        self._changed = changed
+        self._audit = audit
+        self._store = store
+        self._table = Table(store, "disabling", Status)
+        self._clock = clock
+        self._version: str | None = None
+        self._known: dict[str, Status] = {}
+
+    def of(self, person: str | None) -> Status | None:
+        """None unless they are disabled now."""
+        status = self._known.get(person or "")
+        return status if status is not None and status.disabled else None
+
+    def generation(self, person: str) -> int:
+        return status.generation if (status := self._known.get(person)) else 0
+
+    async def poll(self) -> None:
+        """One read, unless something has changed."""
+        record = await self._store.get(*_CHANGED)
+        if self._version != (version := record.version if record else ABSENT):
+            self._learn([status async for status in self._table.every("all")])
+            self._version = version
+
+    @retry_on_conflict
+    async def set(self, person: str, disabled: bool, *, by: str, along: Sequence[Write] = ()) -> None:
+        stored, version = await self._table.get(person)
+        self._learn([stored] if stored else [])
+        if disabled != (self.of(person) is not None):
+            status = Status(person, disabled, self.generation(person) + 1, self._clock.moment(), by)
+            await self._store.commit([*self._writes(status, version, by), *along])
+            self._learn([status])
+            log.info("person disabled" if disabled else "person enabled", person=person, by=by)
+
+    @retry_on_conflict
+    async def restore(self) -> None:
+        """Make the changes again that the store no longer has."""
+        kept = {status.person: status.generation async for status in self._table.every("all")}
+        for status in [each for each in self._known.values() if each.generation > kept.get(each.person, 0)]:
+            stored, version = await self._table.get(status.person)
+            if stored is None or stored.generation < status.generation:
+                await self._store.commit(self._writes(status, version, ITSELF, restored=True))
+                log.warning("the store had lost a change to a person; it is back", person=status.person)
+
+    def _learn(self, statuses: Sequence[Status]) -> None:
+        """By generation, since news can come from a store that has gone back."""
+        if newer := {
+            each.person: each for each in statuses if each.generation > self.generation(each.person)
+        }:
+            self._known |= newer
+            self._changed.send()
+
+    def _writes(self, status: Status, version: str, by: str, **details: object) -> list[Write]:
+        action = "person.disabled" if status.disabled else "person.enabled"
+        return [
+            Put(self._table.name, status.person, msgspec.json.encode(status), version, indexes={"all": ""}),
+            Put(*_CHANGED, b""),
+            EVEN_IF_FULL,
+            self._audit.record(by, action, status.person, **details),
+        ]

@@ -1,0 +1,130 @@
+"""Holds a person's agents to what that person may do now."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.auth.access import Access, BadCredential, Disabled
+from gateway.auth.confirmations import Confirmations
+from gateway.auth.disabling import Disabling
+from gateway.auth.keys import ID_PREFIX, Keys
+from gateway.base.clock import Clock
+from gateway.base.principal import Principal
+from gateway.base.signals import Signal
+from gateway.settings.auth import Auth
+
+MAX_CACHED = 10_000
+PROVIDER = "provider"  # stands for all of a person's tokens and sign-ins there
+ISSUED_PREFIXES = ("jwt_", "opaque_", "login")  # of the names of those
+
+
+class _Valid(NamedTuple):
+    principal: Principal
+    until: float
+
+
+class Credentials(Struct, frozen=True):
+    """Those of one person that are valid."""
+
+    by_source: dict[str, Principal]  # see source_of
+    # Of them all together, so that having a second credential escapes no rule about the first one's groups.
+    groups: tuple[str, ...]
+    until: float  # when the first of them runs out
+
+
+class People:
+    def __init__(
+        self,
+        keys: Keys,
+        confirmations: Confirmations,
+        disabling: Disabling,
+        changes: Signal[[]],
+        clock: Clock,
+    ) -> None:
+        self.settings = Auth()
+        self._keys = keys
+        self._confirmations = confirmations
+        self._disabling = disabling
+        self._changes = changes
+        self._clock = clock
+        self._tokens: dict[str, list[Principal]] = {}
+        self._cached: LRUCache[str, Credentials] = LRUCache(MAX_CACHED)
+        changes.connect(self._cached.clear)
+
+    def use(self, settings: Auth, token_holders: Sequence[Principal]) -> None:
+        self.settings, self._tokens = settings, {}
+        for holder in token_holders:
+            self._tokens.setdefault(holder.id, []).append(holder)
+        self._cached.clear()
+
+    async def current(self, principal: Principal, *, afresh: bool = False) -> Principal | None:
+        """None if it has to stop. A personal agent gets its person's groups."""
+        if afresh:
+            await self._disabling.poll()
+        if self._disabling.of(principal.person) is not None:
+            return None
+        if not principal.personal:
+            return principal
+        if (principal.credential or "").startswith(ID_PREFIX) and not self.settings.personal_keys.enabled:
+            return None
+        credentials = await self.credentials(principal.charged_to, afresh=afresh)
+        if not credentials.by_source:
+            return None
+        return (
+            principal
+            if principal.groups == credentials.groups
+            else replace(principal, groups=credentials.groups)
+        )
+
+    async def limited(self, access: Access) -> Access:
+        """Raises BadCredential."""
+        who = access.principal
+        if (current := await self.current(who)) is None:
+            if self._disabling.of(who.person) is not None:
+                raise Disabled(f"'{who.person}' is disabled")
+            raise BadCredential(
+                f"'{who.person}' has no valid credential left, or personal keys are turned off"
+            )
+        if not who.personal:
+            return access
+        until = (await self.credentials(who.charged_to)).until
+        return replace(access, principal=current, expires=min(access.expires, until))
+
+    async def credentials(self, person: str, *, afresh: bool = False) -> Credentials:
+        known = self._cached.get(person)
+        if known is None or afresh or known.until <= self._clock.now():
+            changes, valid = self._changes.count, await self._valid(person)
+            known = Credentials(
+                {source: each.principal for source, each in valid.items()},
+                tuple(dict.fromkeys(group for each in valid.values() for group in each.principal.groups)),
+                min((each.until for each in valid.values()), default=-math.inf),
+            )
+            if changes == self._changes.count:
+                self._cached[person] = known
+        return known
+
+    async def _valid(self, person: str) -> dict[str, _Valid]:
+        valid = {source_of(holder): _Valid(holder, math.inf) for holder in self._tokens.get(person, ())}
+        for key in await self._keys.valid_of(person):
+            valid[key.id] = _Valid(
+                key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf
+            )
+        issuer = next((each for each in self.settings.jwt if person.startswith(f"{each.name}:")), None)
+        if issuer is not None and (said := await self._confirmations.of(person)) is not None:
+            until = said.confirmed_at + self.settings.owner_seen
+            if said.issuer == issuer.issuer and not said.refused and self._clock.now() < until:
+                confirmed = Principal(person, groups=said.groups, roles=issuer.roles.held_by(said.groups))
+                valid[PROVIDER] = _Valid(confirmed, until)
+        return valid
+
+
+def source_of(user: Principal) -> str:
+    """Names a key or a static token for as long as it lasts, and all that a provider issues alike."""
+    credential = user.credential or ""
+    if credential.startswith("token_"):
+        return f"token {user.fingerprint}"
+    return PROVIDER if credential.startswith(ISSUED_PREFIXES) else credential

@@ -1,0 +1,65 @@
+"""What `mcp-gateway connect` does."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+import aiohttp
+
+from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL
+from gateway.cli.failures import one_line_errors
+from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
+from gateway.cli.output import print_json
+from gateway.http.oauth import WELL_KNOWN
+from gateway.settings.document import Invalid
+from gateway.settings.loader import load_oauth, load_server
+from gateway.settings.model import UPSTREAM_NAME
+from gateway.settings.section import web_url
+
+WAIT_SECONDS = 3
+
+
+def run_connect(
+    client: ClientName,
+    upstream: str | None,
+    oauth: bool | None,
+    config: Path | None,
+    url: str | None,
+    as_json: bool,
+) -> None:
+    config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
+    with one_line_errors():
+        server = load_server(config, os.environ) if config else None
+        if oauth is None and config is not None:
+            oauth = load_oauth(config, os.environ).enabled
+    base, path = (server.base_url, server.path) if server else (DEFAULT_URL, "/mcp")
+    if upstream is not None and not UPSTREAM_NAME.fullmatch(upstream):
+        sys.exit("error: --upstream: give a name from `upstreams`")
+    try:
+        given = web_url(url or base)
+    except Invalid as error:
+        sys.exit(f"error: --url: {error}")
+    base = f"{given.origin()}{given.raw_path.rstrip('/').removesuffix(path)}"
+    if oauth is None:
+        oauth = url is not None and asyncio.run(_signs_clients_in(base))
+    endpoint = base + path + (f"/{upstream}" if upstream else "")
+    snippet = snippet_for(client, upstream or "gateway", endpoint, oauth=oauth)
+    if as_json:
+        print_json({"client": client, "url": endpoint, **snippet._asdict()})
+        return
+    print(f"Add this to {snippet.file}, in place of the servers that the gateway now has:\n", file=sys.stderr)
+    print(snippet.text, flush=True)
+    print(f"\n{snippet.then}", file=sys.stderr)
+
+
+async def _signs_clients_in(base: str) -> bool:
+    try:
+        timeout = aiohttp.ClientTimeout(WAIT_SECONDS)
+        async with aiohttp.request(
+            "GET", base + WELL_KNOWN, allow_redirects=False, timeout=timeout
+        ) as response:
+            return response.status == 200
+    except (aiohttp.ClientError, OSError):
+        print(f"warning: {base} does not answer; if it signs clients in, add --oauth", file=sys.stderr)
+        return False

@@ -1,0 +1,56 @@
+"""Signs clients in, as their people's personal agents."""
+
+from dataclasses import dataclass
+
+from gateway.auth.oauth_server.codes import Codes
+from gateway.auth.oauth_server.consents import Consents
+from gateway.auth.oauth_server.documents import ClientDocuments
+from gateway.auth.oauth_server.issuing import Issuing
+from gateway.auth.oauth_server.registrations import Registrations
+from gateway.auth.oauth_server.resources import Resources
+from gateway.auth.provider_tokens import ProviderTokens
+from gateway.features.auth import AuthFeature
+from gateway.features.core import Core
+from gateway.features.feature import Feature
+from gateway.http.oauth import oauth_routes
+from gateway.outbound.addresses import resolve_name
+
+
+@dataclass(kw_only=True)
+class OAuthFeature(Feature):
+    consents: Consents
+    provider_tokens: ProviderTokens
+
+
+async def open_oauth(core: Core, auth: AuthFeature) -> OAuthFeature:
+    server, store, clock, accounts = core.settings.server, core.store, core.clock, auth.accounts
+    resources = Resources(server.base_url, server.path, auth.resource.is_endpoint)
+    registrations, codes = Registrations(store, clock), Codes(store, clock)
+    documents = ClientDocuments(core.proxies, resolve_name, clock, core.background)
+    provider_tokens = ProviderTokens(
+        auth.authenticator, accounts.confirmations, accounts.grants, core.sealer, store, clock, core.calls
+    )
+    consents = Consents(
+        resources,
+        registrations,
+        documents,
+        codes,
+        accounts.people,
+        accounts.agents,
+        accounts.disabling,
+        clock,
+    )
+    issuing = Issuing(
+        resources,
+        registrations,
+        codes,
+        accounts.grants,
+        accounts.holders,
+        accounts.people,
+        accounts.identities,
+        provider_tokens,
+        clock,
+    )
+    return OAuthFeature(
+        http_routes=oauth_routes(consents, issuing), consents=consents, provider_tokens=provider_tokens
+    )
