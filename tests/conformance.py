@@ -1,9 +1,11 @@
-"""Runs the official conformance suite through the gateway, for every pair of eras.
+"""Runs the official conformance suite through the gateway, for every pair of eras, and against its
+authorization server.
 
 Exits with an error if a scenario fails that is not listed below, or one that is listed passes.
 """
 
 import argparse
+import asyncio
 import json
 import subprocess
 import sys
@@ -12,11 +14,16 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
+import aiohttp
 from ruamel.yaml import YAML
 
-from tests.support.processes import NODE_MODULES, GatewayProcess, sdk_http, sdk_stdio
+from tests.support.harness import ALICE
+from tests.support.oauth import OAUTH, OAuthClient, answer_of, press
+from tests.support.processes import NODE_MODULES, GatewayProcess, free_port, sdk_http, sdk_stdio
+from tests.support.visitor import Visitor
 
 SUITE = NODE_MODULES / "@modelcontextprotocol" / "conformance"
+AUTHORIZATION_SCENARIOS = 2
 REVISIONS = {"modern": "2026-07-28", "legacy": "2025-11-25"}
 
 # (client, upstream): {scenario: why the upstream's era cannot express it}
@@ -96,11 +103,45 @@ def report(client, upstream, transport, results):
     return not surprises
 
 
+async def allow_the_suite(gateway, folder):
+    """Runs it as a registered client, and is the person at its browser."""
+    async with asyncio.timeout(120), aiohttp.ClientSession() as gateway.http:
+        client, person = await OAuthClient(gateway).register(), Visitor(gateway.http, gateway)
+        await person.sign_in(ALICE)
+        options = {"url": client.base, "client-id": client.id, "resource": f"{client.base}/mcp"}
+        options |= {"port": free_port(), "output-dir": folder}
+        command = [SUITE / "dist" / "index.js", "authorization", *(f"--{k}={v}" for k, v in options.items())]
+        suite = await asyncio.create_subprocess_exec("node", *command, stdout=subprocess.PIPE)
+        async for line in suite.stdout:
+            if line.startswith(f"{client.base}/oauth/authorize".encode()):
+                await answer_of(gateway.http.get((await press(person, line.decode().strip())).location))
+        await suite.wait()
+
+
+def run_authorization_suite():
+    """True if every check succeeds."""
+    with tempfile.TemporaryDirectory() as name:
+        with GatewayProcess(Path(name), {"upstreams": {}, "auth": OAUTH}).running() as gateway:
+            asyncio.run(allow_the_suite(gateway, name))
+        reports = sorted(Path(name).glob("**/checks.json"))
+        checks = [check for report in reports for check in json.loads(report.read_text())]
+    failed = [check for check in checks if check["status"] != "SUCCESS"]
+    print(
+        f"authorization server: {len(reports)} scenarios, {len(checks) - len(failed)} of {len(checks)} checks"
+    )
+    for check in failed:
+        print(f"  UNEXPECTED {check['id']}: {check.get('errorMessage')}")
+    return len(reports) == AUTHORIZATION_SCENARIOS and not failed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--client", choices=REVISIONS, action="append")
     parser.add_argument("--upstream", choices=REVISIONS, action="append")
     parser.add_argument("--transport", choices=("http", "stdio"), action="append")
+    parser.add_argument(
+        "--authorization", action="store_true", help="only the authorization server's scenarios"
+    )
     options = parser.parse_args()
     runs = [
         (client, upstream, transport)
@@ -108,7 +149,9 @@ def main():
         for client in options.client or REVISIONS
         for upstream in options.upstream or REVISIONS
     ]
-    verdicts = [report(*run, run_suite(*run)) for run in runs]
+    verdicts = [report(*run, run_suite(*run)) for run in runs if not options.authorization]
+    if options.authorization or not (options.client or options.upstream or options.transport):
+        verdicts.append(run_authorization_suite())
     sys.exit(0 if all(verdicts) else 1)
 
 

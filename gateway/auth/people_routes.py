@@ -1,6 +1,6 @@
 """`/v1/people`."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from msgspec import Struct
 
@@ -40,7 +40,7 @@ def people_routes(accounts: Accounts, clock: Clock) -> list[Route]:
 
     async def person_of(known: KnownPrincipal) -> Person:
         valid, said = await accounts.people.credentials(known.id), await accounts.confirmations.of(known.id)
-        confirmed = clock.moment(said.confirmed_at - clock.now()) if said else None
+        confirmed = datetime.fromtimestamp(said.confirmed_at, UTC) if said else None
         status = disabling.of(known.id)
         return Person(
             id=known.id,

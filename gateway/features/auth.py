@@ -67,6 +67,7 @@ async def open_auth(core: Core) -> AuthFeature:
             open_requests.watch_forever,
             Sweeper(accounts.restore, clock, core.rollbacks.noticed).run,
         ],
+        on_reload=[lambda new: authenticator.use(new.auth), resource.use],
         still_authorized=still_authorized(revocations),
         accounts=accounts,
         authenticator=authenticator,

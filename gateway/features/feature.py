@@ -9,6 +9,7 @@ from aiohttp import web
 from gateway.api.routes import Route
 from gateway.catalog.builtin import BuiltinTool
 from gateway.catalog.instructions import Guidance
+from gateway.settings.model import Settings
 from gateway.telemetry.metrics import Gauge
 
 Job = Callable[[], Coroutine[Any, Any, None]]
@@ -26,6 +27,7 @@ class Feature:
     gauges: list[Gauge] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)  # each runs in the background until the gateway stops
     on_start: list[Callable[[], None]] = field(default_factory=list)  # once every feature is there
+    on_reload: list[Callable[[Settings], None]] = field(default_factory=list)  # they neither wait nor raise
     on_drain: list[Callable[[], None]] = field(default_factory=list)  # to end streams, as shutdown begins
 
 

@@ -70,7 +70,7 @@ class Gateway:
             core.background.spawn(job())
 
     async def reload(self, settings: Settings, named: set[Path] | None = None) -> list[str]:
-        """Put new upstreams, policy, auth and instructions in force: all of them, or if it raises, none.
+        """Put the reloaded sections in force: all of them, or if it raises, none.
         Returns which have changed. `named` gets the files that policy takes values from."""
         self._core.redactor.learn(settings.secrets())
         rulebook = await asyncio.to_thread(read_files, settings, named)
@@ -80,13 +80,14 @@ class Gateway:
             "policy": rulebook.source != self.policy.rulebook.source,
             "auth": settings.auth != old.auth,
             "instructions": settings.instructions != old.instructions,
+            "webhooks": settings.webhooks != old.webhooks,
         }
         if any(differs.values()):
             await self.auth.authenticator.check(settings.auth)
             await self._audit.note("config.reloaded", settings, rulebook.source)
             # Nothing below waits, so no call sees a part of the change.
-            self.auth.authenticator.use(settings.auth)
-            self.auth.resource.use(settings)
+            for use in self._features.on_reload:
+                use(settings)
             self.policy.use(rulebook, settings.auth.anonymous)
             self._instructions.operator = settings.instructions
             for upstream in self._upstreams.use(settings.upstreams):

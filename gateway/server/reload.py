@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import structlog
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.auth.identities import IdentityConflict
 from gateway.base.clock import Clock
@@ -25,9 +25,10 @@ Stamps = dict[Path, tuple[int, ...] | None]
 
 
 def merged(running: Settings, read: Settings, file: Path) -> Settings:
-    """`running`, with those sections of `read` that need no restart."""
+    """`running`, with those parts of `read` that need no restart."""
     try:
-        return replace(running, **{name: getattr(read, name) for name in RELOADED})
+        webhooks = replace(running.webhooks, handlers=read.webhooks.handlers)
+        return replace(running, webhooks=webhooks, **{name: getattr(read, name) for name in RELOADED})
     except Invalid as error:
         key = ".".join(map(str, error.path))
         raise ConfigError(f"{file}: until a restart, {key}: {error}") from None
@@ -73,8 +74,8 @@ class Reloader:
             self._named = named  # up to the one that failed, if one did
         if changed or asked:
             log.info("configuration reloaded", changed=changed)
-        fixed = [name for name in Settings.__struct_fields__ if name not in RELOADED]
-        waiting = [name for name in fixed if getattr(self._read, name) != getattr(self._started, name)]
+        in_force = asdict(merged(self._started, self._read, self._file))
+        waiting = [name for name, section in asdict(self._read).items() if section != in_force[name]]
         if waiting and (asked or earlier != self._read):
             log.warning("these sections take effect only after a restart", sections=waiting)
         return True

@@ -131,9 +131,8 @@ class Dispatcher:
             callbacks=Callbacks(f"{here}/complete", f"{here}/reverse"),
         )
         body = encode(slack_message(envelope) if entry.handler.format == "slack" else envelope)
-        return await self._sender.send(
-            url, signed_headers(secrets, trigger.idempotency_key, body, self._clock.now()), body
-        )
+        headers = signed_headers(secrets, trigger.idempotency_key, body, self._clock.now())
+        return await self._sender.send(url, headers, body, declared=entry.handler.declared)
 
     def _after(self, attempt: Attempt, trigger: Trigger) -> Revised:
         trigger = replace(trigger, attempts=(*trigger.attempts, attempt)[-MAX_KEPT_ATTEMPTS:])

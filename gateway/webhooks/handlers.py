@@ -92,6 +92,7 @@ class Handlers:
         self._audit = audit
         self._register = settings.register
         self._declared = {declared.id: declared for declared in settings.handlers}
+        self._stored: dict[str, HandlerRecord] = {}
         self._sealers = sealers
         self._store = store
         self._table = Table(store, "handlers", HandlerRecord)
@@ -215,13 +216,18 @@ class Handlers:
             record = await self._store.get(*_CHANGED)
             if (version := record.version if record else ABSENT) == self._version:
                 return
-            stored = {entry.handler.id: entry async for entry in self._table.every("all")}
-            self.entries = {name: _as_entry(each, stored.get(name)) for name, each in self._declared.items()}
-            self.entries |= {name: entry for name, entry in stored.items() if not entry.handler.declared}
-            self._list_subscribers()
+            self._stored = {entry.handler.id: entry async for entry in self._table.every("all")}
+            self._list_entries()
             await self._check_owners()
             self._version = version
         self.changed.send()
+
+    def declare(self, handlers: Sequence[DeclaredHandler]) -> None:
+        """After a reload, as when a secret was rotated."""
+        if list(handlers) != list(self._declared.values()):
+            self._declared = {declared.id: declared for declared in handlers}
+            self._list_entries()
+            self.changed.send()
 
     async def check_owners(self) -> None:
         """A handler stops with its owner, if that is a disabled person, their agent, or a personal agent
@@ -243,6 +249,13 @@ class Handlers:
         earlier, self.stopped = self.stopped, stopped
         self._list_subscribers()
         return stopped != earlier
+
+    def _list_entries(self) -> None:
+        self.entries = {
+            name: _as_entry(each, self._stored.get(name)) for name, each in self._declared.items()
+        }
+        self.entries |= {name: entry for name, entry in self._stored.items() if not entry.handler.declared}
+        self._list_subscribers()
 
     def _list_subscribers(self) -> None:
         self.subscribers = {}

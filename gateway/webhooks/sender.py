@@ -43,7 +43,6 @@ class Sender:
         self, settings: Webhooks, proxies: Proxies, resolve: Resolve, redactor: Redactor, clock: Clock
     ) -> None:
         self._timeout = settings.timeout
-        self._declared = {handler.url for handler in settings.handlers}
         self._redactor = redactor
         self._clock = clock
         tls = trusting(settings.ca, "webhooks.ca", and_system=True) if settings.ca else None
@@ -52,11 +51,18 @@ class Sender:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def send(self, url: str, headers: dict[str, str], body: bytes) -> Attempt:
+    async def send(
+        self, url: str, headers: dict[str, str], body: bytes, *, declared: bool = False
+    ) -> Attempt:
         moment, started = self._clock.moment(), time.perf_counter()
         status = response = error = wait = None
         try:
-            async with self._clock.timeout(self._timeout), await self._post(url, headers, body) as answer:
+            async with (
+                self._clock.timeout(self._timeout),
+                await self._client.request(
+                    "POST", url, _HEADERS | headers, body, may_be_unknown=declared
+                ) as answer,
+            ):
                 status, wait = answer.status, retry_after(answer.headers, self._clock.now())
                 response = await self._start_of(answer)
         except TimeoutError:
@@ -65,11 +71,6 @@ class Sender:
             error = connection_fault(failure)
         duration = round((time.perf_counter() - started) * 1000, 1)
         return Attempt(moment, duration, status, response, error, wait or UNSET)
-
-    async def _post(self, url: str, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
-        return await self._client.request(
-            "POST", url, _HEADERS | headers, body, may_be_unknown=url in self._declared
-        )
 
     async def _start_of(self, answer: aiohttp.ClientResponse) -> str:
         start = b""

@@ -199,3 +199,11 @@ def test_each_clients_layout(imported, tmp_path, name, content, is_projects):
     assert (local.command, local.args, local.env) == ("run", ("-v",), {"TOKEN": "<T>"})
     assert (remote.url, remote.headers) == (URL, {"X-Key": "<B_X_KEY>"})
     assert local.cwd == tmp_path / ("app" if is_projects else "out")
+
+
+def test_a_value_that_opencode_reads_from_a_file_is_still_read_from_there(imported, tmp_path):
+    (tmp_path / "token.txt").write_text("s3cret\n")
+    entry = {"type": "local", "command": ["run"], "environment": {"TOKEN": "{file:token.txt}"}}
+    other = {"mcpServers": {"b": {"command": "run", "env": {"NOTE": "${file:token.txt}"}}}}
+    upstreams, _ = imported({"opencode.json": {"mcp": {"a": entry}}, "other.json": other})
+    assert (upstreams["a"].env, upstreams["b"].env) == ({"TOKEN": "s3cret"}, {"NOTE": "${file:token.txt}"})

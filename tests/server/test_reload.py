@@ -1,15 +1,19 @@
 import asyncio
+import base64
 import json
 import os
 import signal
+from datetime import UTC, datetime
 
 import pytest
+from standardwebhooks import Webhook
 
 from gateway.server.reload import POLL_SECONDS
 from tests.servers.puppet import text
 from tests.support.harness import ALICE, BOB, TOKENS, Harness, policy_with
 from tests.support.processes import GatewayProcess, is_running, unruly
 from tests.support.waiting import eventually
+from tests.support.webhooks import LOOPBACK
 from tests.support.wire import ERAS, outcome_of, text_of, value_of
 
 FAILED = "reload failed; the earlier configuration stays in force"
@@ -140,3 +144,41 @@ async def test_sighup_reaches_every_worker_and_a_new_one_has_the_new_file(tmp_pa
             (await Harness(http, gateway.url).rest("GET", "/v1/whoami", t))[0] for t in (ALICE, "a-new-token")
         ]
     assert statuses == [401, 200]
+
+
+async def test_a_mounted_secret_rotates_without_a_restart(reloading, puppet, receiver, tmp_path):
+    def mount(version):
+        """As Kubernetes does it: a link to a folder is swapped."""
+        (folder := tmp_path / version).mkdir()
+        (folder / "token").write_text(f"token-of-{version}\n")
+        (folder / "signing").write_text(signing[version])
+        (tmp_path / "next").symlink_to(folder)
+        (tmp_path / "next").rename(tmp_path / "secrets")
+
+    signing = {name: "whsec_" + base64.b64encode(name.encode() * 16).decode() for name in ("one", "two")}
+    mount("one")
+    up, bearer = await puppet("modern"), {"Authorization": "Bearer ${file:secrets/token}"}
+    handler = {"url": receiver.url, "secret": "${file:secrets/signing}", "events": ["tool_call.completed"]}
+    gateway = await reloading(
+        {"up": {"url": up.url, "headers": bearer}},
+        auth={"tokens": [{"token": "${file:secrets/token}", "principal": "ops"}]},
+        webhooks=LOOPBACK | {"handlers": [handler]},
+    )
+    for number, version in enumerate(signing, start=1):
+        await gateway.wire("modern", f"token-of-{version}").call("up__echo")
+        assert up.seen("tools/call")[-1].headers["Authorization"] == f"Bearer token-of-{version}"
+        delivery = await receiver.nth(number)
+        sent = datetime.fromtimestamp(int(delivery.headers["webhook-timestamp"]), UTC)
+        signature = Webhook(signing[version]).sign(
+            delivery.headers["webhook-id"], sent, delivery.body.decode()
+        )
+        assert delivery.headers["webhook-signature"] == signature
+        if version == "one":
+            mount("two")
+            assert (await gateway.noticed())["changed"] == ["upstreams", "auth", "webhooks"]
+    assert (await gateway.rest("GET", "/v1/whoami", "token-of-one"))[0] == 401
+
+    (tmp_path / "two" / "token").unlink()
+    assert "'secrets/token' cannot be read" in (await gateway.noticed())["reason"]
+    (tmp_path / "two" / "token").write_text("token-of-three")
+    assert "auth" in (await gateway.noticed())["changed"]

@@ -49,6 +49,35 @@ def test_variables_expand_and_take_the_type_of_their_key(load):
 
 
 @pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        (b"a b\n", "a b"),
+        (b"\xef\xbb\xbfa b\r\n", "a b"),
+        (b"a\n\n", "a\n"),
+        (b"${N} ${file:x}", "${N} ${file:x}"),
+    ],
+)
+def test_a_value_can_come_from_a_file(load, tmp_path, content, text):
+    (tmp_path / "value").write_bytes(content)
+    assert (
+        load(MINIMAL + "instructions: <${file:value}> ${file:-b} $${file:c}").instructions
+        == f"<{text}> b ${{file:c}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("absent", "No such file"), (".", "regular file"), ("binary", "UTF-8"), ("large", "1 MiB")],
+)
+def test_a_file_that_cannot_be_a_value_is_named(load, tmp_path, name, cause):
+    (tmp_path / "binary").write_bytes(b"s3cret\xff")
+    (tmp_path / "large").write_bytes(b"s3cret" * 200_000)
+    with pytest.raises(ConfigError, match=f"instructions: .*'{name}'.*{cause}") as raised:
+        load(MINIMAL + f"instructions: ${{file:{name}}}")
+    assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
     ("written", "seconds"), [("30s", 30), ("2m", 120), ("1H", 3600), ("30d", 2592000), ("1.5", 1.5)]
 )
 def test_durations(load, written, seconds):

@@ -16,7 +16,8 @@ from gateway.store.contract import Append, StoreError
 from gateway.store.engines import open_store
 from tests.servers.puppet import text
 from tests.support.forwarding import forwarding
-from tests.support.harness import ALICE
+from tests.support.harness import ALICE, FAY
+from tests.support.oauth import OAUTH, signed_in_client, status_with
 from tests.support.processes import RedisServer, free_port, sentinel
 from tests.support.waiting import eventually
 from tests.support.wire import outcome_of, receipt_of, text_of
@@ -98,6 +99,30 @@ async def test_after_a_restart_from_a_snapshot_nothing_runs_twice_and_a_revoked_
     await gateway.decide(afresh := receipt_of(await client.call("up__echo", held=9)))  # trust is gone too
     await client.collect(afresh)
     assert gateway.runs() == [{"held": 0}, {"held": 9}]
+
+
+async def test_after_a_restart_from_a_snapshot_a_person_stays_disabled_and_a_grant_revoked(
+    start_redis, running, serve_on, visit
+):
+    server = start_redis()
+    gateway = await serve_on(server.url, auth=OAUTH)
+    client = await signed_in_client(gateway, await visit(gateway, FAY))
+    server.command("SAVE")
+    await client.post("revoke", token=client.token)
+    await gateway.rest("POST", "/v1/people/alice/disable")
+    server.process.kill()
+    server.process.wait()
+    await asyncio.to_thread(running, server.running())
+
+    async def are_restored():
+        status, body = await gateway.rest("GET", "/v1/audit?actor=gateway")
+        return status == 200 and {"person.disabled", "grant.revoked"} <= {
+            each["action"] for each in body["items"]
+        }
+
+    await eventually(are_restored)
+    fresh = await serve_on(server.url, auth=OAUTH)
+    assert [await status_with(fresh, token) for token in (ALICE, client.token, FAY)] == [401, 401, 200]
 
 
 async def test_a_restart_that_loses_nothing_voids_nothing(start_redis, running, serve_on, logs):

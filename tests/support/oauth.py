@@ -110,7 +110,8 @@ async def signed_in_client(gateway, visitor, **changes):
 async def signed_in_command_line(gateway, visitor):
     client = OAuthClient(gateway, "mcp-gateway-cli")
     started = (await client.post("device")).json
-    assert (await press(visitor, started["verification_uri_complete"])).status == 200
+    answer = await press(visitor, started["verification_uri_complete"])
+    assert answer.status == 200, answer.status
     return client.keep(
         await client.post("token", grant_type=DEVICE_GRANT, device_code=started["device_code"])
     )

@@ -164,12 +164,13 @@ def nginx(folder, port, prefix, gateway_ports):
     (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.pem")
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
     site = (ROOT / "config" / "nginx.conf").read_text()
+    as_it_is = "proxy_pass http://gateways; proxy_set_header Host $http_host;"
     for old, new in {
         "gateway-a:3000": f"127.0.0.1:{gateway_ports[0]} max_fails=0",
         "gateway-b:3000": f"127.0.0.1:{gateway_ports[-1]} max_fails=0",
         "listen 8080;": f"listen 127.0.0.1:{port} ssl; ssl_certificate tls.pem; ssl_certificate_key tls.pem;",
-        "location / ": f"location = {METADATA}{prefix} {{ proxy_pass http://gateways; }} location {prefix}/ ",
         "http://gateways;": "http://gateways/;",
+        "location / ": f"location = {METADATA}{prefix} {{ {as_it_is} }} location {prefix}/ ",
     }.items():
         assert old in site
         site = site.replace(old, new)
