@@ -16,6 +16,10 @@ store: ${REDIS_URL} # redis://:password@host:6379/0, or rediss:// for TLS
 secret: ${GATEWAY_SECRET}
 
 auth:
+  # For engineers to sign in from their own clients; docs/sign-in.md adds your identity provider.
+  # oauth: {enabled: true}
+  # personal_keys: {enabled: true}
+
   # With a token here no key is printed into the logs. Use it to mint keys: POST /v1/keys.
   tokens:
     - {name: ops, token: "${ADMIN_TOKEN}", principal: ops, roles: [admin]}

@@ -12,7 +12,7 @@ from subprocess import PIPE
 
 import httpx2
 from mcp import Client
-from mcp.client.oauth import BrowserAuth
+from mcp.client.oauth import BrowserAuth, ServerSettings
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.processes import ROOT, free_port, node_package
@@ -26,7 +26,9 @@ async def python_client(url, folder, pages, document=None):
     def http(**options):
         return httpx2.AsyncClient(verify=trusted, trust_env=False, timeout=30, **options)
 
-    auth = BrowserAuth("Python", open_url=pages.put, client_metadata_url=document, http_client_factory=http)
+    fixed = ServerSettings(redirect_uri="http://127.0.0.1:0/callback", allow_fixed_redirect_uri=True)
+    published = {"client_metadata_url": document, "server_settings": {url: fixed}} if document else {}
+    auth = BrowserAuth("Python", open_url=pages.put, http_client_factory=http, **published)
 
     async def call(tool):
         async with (
