@@ -36,6 +36,7 @@ class Facts(Struct, omit_defaults=True):
     groups: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
     personal: bool = False
+    owner_roles: tuple[Role, ...] = ()
     read_only: bool = False
     destructive: bool = True
     idempotent: bool = False

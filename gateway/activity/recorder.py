@@ -173,7 +173,7 @@ class Recorder:
             response_bytes=size_of(result.fields) if result else 0,
             trace_id=trace[1] if trace else None,
             arguments=raw(self._arguments(call, tool)),
-            facts=Facts(*who, *astuple(record.hints)) if record.hints else None,
+            facts=Facts(*who, principal.owner_roles, *astuple(record.hints)) if record.hints else None,
             owner=principal.owner,
             guards=record.guards,
             shadow=record.shadow,

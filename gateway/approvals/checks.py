@@ -48,7 +48,10 @@ class ApprovalChecks:
 
     async def requester(self, record: DecisionRecord, *, afresh: bool = True) -> Principal:
         """With the rights that its credential now gives."""
-        if (requester := await self._revocations.current(record.requester, afresh=afresh)) is None:
+        requester = await self._revocations.current(record.requester, afresh=afresh)
+        if self._revocations.was_disabled(record.requester, since=record.decision.created_at):
+            raise Stale("The person behind it was disabled")
+        if requester is None:
             raise Stale("The credential that asked for it was revoked or removed")
         return requester
 

@@ -45,6 +45,11 @@ def for_approvers(state: State | None, groups: Sequence[str]) -> list[str]:
     return [f"{state or 'any'}/{group}" for group in groups]
 
 
+def _of_personal_agents(person: str) -> str:
+    """The index of their undecided calls, which share one bound, since a person can have many agents."""
+    return f"personal pending:{person}"
+
+
 class DecisionStore:
     def __init__(
         self,
@@ -97,17 +102,20 @@ class DecisionStore:
 
     async def open(self, new: DecisionRecord) -> DecisionRecord:
         """The new record, or the one that an identical call has opened meanwhile."""
-        async with self._openers.setdefault(new.decision.principal, asyncio.Lock()):
+        async with self._openers.setdefault(new.requester.charged_to, asyncio.Lock()):
             return await self._open(new)
 
     @retry_on_conflict
     async def _open(self, new: DecisionRecord) -> DecisionRecord:
-        principal = new.decision.principal
+        principal = new.requester.charged_to
         # Every opening rewrites this record, so that two cannot both find themselves the first.
         turn = await self._store.get("decision-turns", principal)
         if existing := await self.attachable(new.binding):
             return existing
-        if await self.records.count(index("pending_approval", principal)) >= self.settings.max_pending:
+        waiting = (
+            _of_personal_agents(principal) if new.requester.personal else index("pending_approval", principal)
+        )
+        if await self.records.count(waiting) >= self.settings.max_pending:
             cause = f"You already have {self.settings.max_pending} calls waiting for approval"
             advice = "This one has not run. Wait for those, or withdraw some with action__cancel."
             raise Refusal("rate_limited", cause, advice, rule=new.decision.rule)
@@ -174,6 +182,8 @@ class DecisionStore:
             names += for_approvers(state, decision.approvers or [ANY_GROUP])
             names += [for_owner(state, decision.owner)] if decision.owner else []
         names += [index("open", decision.principal)] * decision.is_open
+        if record.requester.personal and decision.status == "pending_approval":
+            names.append(_of_personal_agents(record.requester.charged_to))
         # After these, an identical call starts afresh: it has no result, and nobody decided against it.
         if decision.status not in ("expired", "cancelled") and not (
             decision.status == "failed" and decision.note

@@ -62,10 +62,10 @@ def profile_in(claims: Claims) -> Profile:
     return Profile(storable(name), None if _is_unverified(claims) else storable(text("email")))
 
 
-def issued_at(claims: Claims, now: float) -> float:
+def issued_at(claims: Claims, now: float) -> float | None:
     """A time that lies ahead must not outrank what the provider says next."""
     stated = claims.get("iat")
-    return min(stated, int(now)) if isinstance(stated, int | float) else int(now)
+    return min(stated, int(now)) if isinstance(stated, int | float) else None
 
 
 def claim_at(claims: Any, path: str) -> Any:

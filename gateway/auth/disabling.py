@@ -6,6 +6,7 @@ from datetime import datetime
 import msgspec
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.audit.log import ITSELF, AuditLog
 from gateway.base.clock import Clock
@@ -26,8 +27,8 @@ class Status(Struct, frozen=True):
     disabled: bool
     # Counts these changes. A sign-in or a grant holds only in the generation that it was made in.
     generation: int
-    changed_at: datetime
-    changed_by: str
+    disabled_at: datetime  # the last time
+    disabled_by: str
 
 
 class Disabling:
@@ -45,6 +46,9 @@ class Disabling:
         status = self._known.get(person or "")
         return status if status is not None and status.disabled else None
 
+    def was_disabled(self, person: str | None, since: datetime) -> bool:
+        return (status := self._known.get(person or "")) is not None and status.disabled_at >= since
+
     def generation(self, person: str) -> int:
         return status.generation if (status := self._known.get(person)) else 0
 
@@ -60,7 +64,9 @@ class Disabling:
         stored, version = await self._table.get(person)
         self._learn([stored] if stored else [])
         if disabled != (self.of(person) is not None):
-            status = Status(person, disabled, self.generation(person) + 1, self._clock.moment(), by)
+            status = Status(person, True, self.generation(person) + 1, self._clock.moment(), by)
+            if not disabled:
+                status = replace(self._known[person], disabled=False, generation=status.generation)
             await self._store.commit([*self._writes(status, version, by), *along])
             self._learn([status])
             log.info("person disabled" if disabled else "person enabled", person=person, by=by)

@@ -35,6 +35,7 @@ class KnownPrincipal(Struct, frozen=True):
     email: str | None = None
     has_had_credential: bool = True  # if not, it has only been named as an agent's owner
     personal: bool = False
+    client: str | None = None  # for the agent of an OAuth client: see Client.origin
 
 
 class Identities:
@@ -42,10 +43,14 @@ class Identities:
         self.records = Table(store, "principals", KnownPrincipal)
         self._store = store
 
-    async def register(self, principal: Principal, profile: Profile = NO_PROFILE) -> list[Put]:
+    async def register(
+        self, principal: Principal, profile: Profile = NO_PROFILE, client: str | None = None
+    ) -> list[Put]:
         """The writes that record this principal and its owner. They conflict if another gets there first."""
         who = principal.id, principal.kind, principal.owner
-        claims = [KnownPrincipal(*who, profile.name, profile.email, personal=principal.personal)]
+        claims = [
+            KnownPrincipal(*who, profile.name, profile.email, personal=principal.personal, client=client)
+        ]
         if principal.owner is not None:
             claims.append(KnownPrincipal(principal.owner, "user", has_had_credential=False))
         writes = []
@@ -78,6 +83,8 @@ def agents_of(owner: str) -> str:
 def _merged(known: KnownPrincipal, claimed: KnownPrincipal) -> KnownPrincipal:
     if (known.kind, known.owner, known.personal) != (claimed.kind, claimed.owner, claimed.personal):
         raise IdentityConflict(f"'{known.id}' is already {_role(known)}, and cannot also be {_role(claimed)}")
+    if claimed.client not in (None, known.client):
+        raise IdentityConflict(f"'{known.id}' is already another client's agent")
     return msgspec.structs.replace(
         known,
         name=claimed.name or known.name,

@@ -8,8 +8,8 @@ from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
 from gateway.auth.access import Access, BadCredential
-from gateway.auth.claims import Claims, access_for, issued_at, profile_in
-from gateway.auth.confirmations import Confirmations
+from gateway.auth.claims import Claims, access_for, claim_at, issued_at, profile_in
+from gateway.auth.confirmations import Confirmations, Statement
 from gateway.auth.identities import IdentityConflict, Profile
 from gateway.auth.provider import Provider
 from gateway.base.background import Background
@@ -63,19 +63,20 @@ class Issuers:
         return access
 
     async def admit(
-        self, principal: Principal, claims: Claims, issuer: Issuer, *, is_latest: bool = False
+        self, principal: Principal, claims: Claims, issuer: Issuer, *, is_direct: bool = False
     ) -> None:
         """Notes that the provider vouches for someone. A token states their groups only when first seen,
         or two that disagree would take turns."""
         stated = replace(principal.rights, roles=()), profile_in(claims)
-        is_seen = principal.credential in self._seen and not is_latest
-        issued = 0 if is_seen else issued_at(claims, self._clock.now())
+        is_seen = principal.credential in self._seen and not is_direct
+        issued = -1 if is_seen else issued_at(claims, self._clock.now())
+        has_groups = claim_at(claims, issuer.groups_claim) is not None
         try:
-            await self._confirmations.note(*stated, issuer.issuer, issued, is_latest=is_latest)
+            await self._confirmations.note(Statement(*stated, issuer.issuer, issued, has_groups, is_direct))
         except IdentityConflict as error:
             raise BadCredential(str(error)) from None
-        except StoreError:
-            if is_latest or not (is_seen or self._last.get(principal.id) == stated):
+        except StoreError:  # which need not stop someone of whom there is nothing new to note
+            if is_direct or not (is_seen or self._last.get(principal.id) == stated):
                 raise
         else:
             self._last[principal.id], self._seen[principal.credential] = stated, True

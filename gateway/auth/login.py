@@ -35,6 +35,7 @@ class VerifiedLogin(Struct, frozen=True):
     name: str
     claims: dict[str, Any]  # of the ID token
     access_claims: dict[str, Any] = {}  # of the access token that came with it, if they can be read
+    has_userinfo: bool = False  # among its claims
 
 
 class SplitIdentity(BadCredential):
@@ -48,6 +49,13 @@ class ProviderToken(Struct, frozen=True):
     issuer: str
     client_id: str
     subject: str
+    needs_userinfo: bool  # for the groups
+    expires: float | None = None  # if the provider has said
+
+    def after(self, tokens: "Tokens", now: float) -> "ProviderToken":
+        life = tokens.refresh_expires_in or tokens.refresh_token_expires_in
+        expires = now + life if life else None if tokens.refresh_token else self.expires
+        return replace(self, value=tokens.refresh_token or self.value, expires=expires)
 
     def is_from(self, issuer: Issuer) -> bool:
         return issuer.login is not None and (issuer.issuer, issuer.login.client_id) == (
@@ -60,6 +68,9 @@ class Tokens(Struct):
     id_token: str = ""
     access_token: str = ""
     refresh_token: str | None = None
+    # Neither is standard. Keycloak has the first, which is short unless it has given offline access.
+    refresh_expires_in: float | None = None
+    refresh_token_expires_in: float | None = None
 
 
 def login_providers(authenticator: Authenticator) -> dict[str, "Provider"]:
@@ -127,7 +138,8 @@ async def redeem(
     subject = str(verified.claims.get("sub"))
     if not tokens.refresh_token:
         return verified, None
-    return verified, ProviderToken(tokens.refresh_token, issuer.issuer, login.client_id, subject)
+    token = ProviderToken("", issuer.issuer, login.client_id, subject, verified.has_userinfo)
+    return verified, token.after(tokens, now)
 
 
 async def refresh(provider: "Provider", token: ProviderToken) -> Tokens:
@@ -139,14 +151,25 @@ async def refresh(provider: "Provider", token: ProviderToken) -> Tokens:
 
 
 async def confirm(
-    authenticator: Authenticator, provider: "Provider", person: str, subject: str, tokens: Tokens, now: float
+    authenticator: Authenticator,
+    provider: "Provider",
+    person: str,
+    token: ProviderToken,
+    tokens: Tokens,
+    now: float,
 ) -> None:
     """Takes in what a refresh has brought. Raises BadCredential if that does not say who they are now."""
     issuer = provider.settings
     if tokens.id_token:
         verified = await _verified(authenticator, provider, tokens, now)
+        if (
+            token.needs_userinfo
+            and not verified.has_userinfo
+            and claim_at(verified.claims, issuer.groups_claim) is None
+        ):
+            raise BadCredential("its userinfo endpoint, which has their groups, gives no answer")
     else:  # which OpenID Connect allows
-        claims = await _userinfo(provider, tokens, subject)
+        claims = await _userinfo(provider, tokens, token.subject)
         if claim_at(claims, issuer.groups_claim) is None:
             raise BadCredential("its answer has neither an ID token nor groups")
         verified = VerifiedLogin(issuer.name, claims, _readable_claims(tokens.access_token, issuer))
@@ -162,11 +185,13 @@ async def _verified(
     assert login is not None
     if not tokens.id_token:
         raise BadCredential("the provider gave no ID token")
-    claims = dict(await provider.verify(tokens.id_token))
+    claims, more = dict(await provider.verify(tokens.id_token)), {}
     # A provider may keep groups out of ID tokens, and a personal agent must not escape a rule by that.
     if authenticator.settings.has_personal_agents and claim_at(claims, issuer.groups_claim) is None:
-        claims = await _userinfo(provider, tokens, str(claims.get("sub"))) | claims
-    verified = VerifiedLogin(issuer.name, claims, _readable_claims(tokens.access_token, issuer))
+        more = await _userinfo(provider, tokens, str(claims.get("sub")))
+    verified = VerifiedLogin(
+        issuer.name, more | claims, _readable_claims(tokens.access_token, issuer), bool(more)
+    )
     access = access_for(
         _as_in_access_tokens(verified, issuer), replace(issuer, audience=login.client_id), "login", now
     )
@@ -191,7 +216,7 @@ async def _userinfo(provider: "Provider", tokens: Tokens, subject: str) -> dict[
 async def _admit(authenticator: Authenticator, verified: VerifiedLogin, issuer: Issuer) -> None:
     assert authenticator.issuers is not None
     claims = {**verified.access_claims, **verified.claims}
-    await authenticator.issuers.admit(principal_of(verified, issuer), claims, issuer, is_latest=True)
+    await authenticator.issuers.admit(principal_of(verified, issuer), claims, issuer, is_direct=True)
 
 
 def principal_of(verified: VerifiedLogin, issuer: Issuer) -> Principal:

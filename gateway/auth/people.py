@@ -13,7 +13,7 @@ from gateway.auth.confirmations import Confirmations
 from gateway.auth.disabling import Disabling
 from gateway.auth.keys import ID_PREFIX, Keys
 from gateway.base.clock import Clock
-from gateway.base.principal import Principal
+from gateway.base.principal import Principal, Role
 from gateway.base.signals import Signal
 from gateway.settings.auth import Auth
 
@@ -33,6 +33,7 @@ class Credentials(Struct, frozen=True):
     by_source: dict[str, Principal]  # see source_of
     # Of them all together, so that having a second credential escapes no rule about the first one's groups.
     groups: tuple[str, ...]
+    roles: tuple[Role, ...]
     until: float  # when the first of them runs out
 
 
@@ -74,11 +75,9 @@ class People:
         credentials = await self.credentials(principal.charged_to, afresh=afresh)
         if not credentials.by_source:
             return None
-        return (
-            principal
-            if principal.groups == credentials.groups
-            else replace(principal, groups=credentials.groups)
-        )
+        if (principal.groups, principal.owner_roles) == (credentials.groups, credentials.roles):
+            return principal
+        return replace(principal, groups=credentials.groups, owner_roles=credentials.roles)
 
     async def limited(self, access: Access) -> Access:
         """Raises BadCredential."""
@@ -101,6 +100,7 @@ class People:
             known = Credentials(
                 {source: each.principal for source, each in valid.items()},
                 tuple(dict.fromkeys(group for each in valid.values() for group in each.principal.groups)),
+                tuple(sorted({role for each in valid.values() for role in each.principal.roles})),
                 min((each.until for each in valid.values()), default=-math.inf),
             )
             if changes == self._changes.count:

@@ -47,13 +47,13 @@ def people_routes(accounts: Accounts, clock: Clock) -> list[Route]:
             name=known.name,
             email=known.email,
             groups=said.groups if said and not valid.by_source else valid.groups,
-            roles=tuple(sorted({role for each in valid.by_source.values() for role in each.roles})),
+            roles=valid.roles,
             confirmed_at=clock.moment() if valid.by_source.keys() - {PROVIDER} else confirmed,
             has_credential=bool(valid.by_source),
             agents=await identities.records.count(agents_of(known.id)),
             disabled=status is not None,
-            disabled_at=status.changed_at if status else None,
-            disabled_by=status.changed_by if status else None,
+            disabled_at=status.disabled_at if status else None,
+            disabled_by=status.disabled_by if status else None,
         )
 
     async def user(person: str) -> KnownPrincipal:

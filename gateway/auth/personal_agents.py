@@ -7,7 +7,7 @@ from gateway.base.errors import InvalidRequest, WrongState
 from gateway.base.principal import Principal
 
 MAX_PER_PERSON = 1000  # names, which are never forgotten
-MAX_SUFFIX = 9
+MAX_SUFFIX = 20
 
 
 class PersonalAgents:
@@ -31,9 +31,11 @@ class PersonalAgents:
             raise WrongState("principal_conflict", f"'{agent.id}' is taken, and is not your personal agent")
         return agent
 
-    async def like(self, person: Principal, name: str) -> Principal:
-        """For a client, which cannot be asked for another name if a service agent has that one."""
+    async def of_client(self, person: Principal, name: str, origin: str) -> Principal:
+        """With a number after it if the name is another's, whose held calls and trust it must not get."""
         names = [name, *(f"{name}-{number}" for number in range(2, MAX_SUFFIX + 1))]
         known = await self._identities.among([f"{person.id}/{each}" for each in names])
-        taken = {each.id for each in known.values() if not (each.personal and each.owner == person.id)}
-        return await self.named(person, next((n for n in names if f"{person.id}/{n}" not in taken), name))
+        taken = {each.id for each in known.values() if (each.owner, each.client) != (person.id, origin)}
+        if len(taken) == len(names):
+            raise WrongState("too_many_agents", f"You have had {MAX_SUFFIX} different clients of that name")
+        return await self.named(person, next(each for each in names if f"{person.id}/{each}" not in taken))

@@ -1,6 +1,7 @@
 """The refresh token from each person's last sign-in, with which their provider can be asked about them."""
 
 import asyncio
+from contextlib import suppress
 
 import msgspec
 import structlog
@@ -28,6 +29,7 @@ log = structlog.get_logger()
 KEPT_SECONDS = 365 * 86400.0
 LEASE_SECONDS = 3 * WAIT_SECONDS  # for its metadata, the refresh, and to spare
 POLL_SECONDS = 0.05
+SAVE_SECONDS, RETRY_SECONDS = 600.0, 0.2
 
 
 class _Kept(Struct, frozen=True):
@@ -68,7 +70,11 @@ class ProviderTokens:
     async def confirm(self, person: str) -> bool:
         """Has the provider confirm or refuse them, if it can be asked. False if it failed to answer."""
         # Shielded, since the provider's new token must be kept even if the client has hung up.
-        return await asyncio.shield(self._background.spawn(self._confirm(person), expected=(StoreError,)))
+        asking = self._background.spawn(self._confirm(person), expected=(StoreError,))
+        with suppress(TimeoutError):
+            async with self._clock.timeout(LEASE_SECONDS):
+                return await asyncio.shield(asking)
+        return False
 
     @retry_on_conflict
     async def _confirm(self, person: str) -> bool:
@@ -78,31 +84,42 @@ class ProviderTokens:
         token = msgspec.json.decode(opened, type=ProviderToken) if opened else None
         if kept is None or provider is None or token is None or not token.is_from(provider.settings):
             return True
+        if token.expires is not None and token.expires <= self._clock.now() + WAIT_SECONDS:
+            return True  # its end would look like a refusal
         if self._clock.now() < kept.in_use_until:
             return await self._answer_to_another(person, version)
         lease = self._put(person, replace(kept, in_use_until=self._clock.now() + LEASE_SECONDS), version)
         await self._store.commit([lease])
-        try:
-            after = await self._ask(provider, person, token, lease.version)
-            if after is not None:
-                await self._store.commit([self._put(person, after, lease.version)])
-        except Conflict:  # they have signed in meanwhile, which says more
-            return True
-        return after is None or after.answered
+        return await self._ask(provider, person, token, lease.version)
 
-    async def _ask(self, provider: Provider, person: str, token: ProviderToken, version: str) -> _Kept | None:
-        """What to keep, unless the provider refuses them."""
+    async def _ask(self, provider: Provider, person: str, token: ProviderToken, version: str) -> bool:
+        answered = False
         try:
             tokens = await refresh(provider, token)
-            token = replace(token, value=tokens.refresh_token or token.value)
-            await confirm(self._authenticator, provider, person, token.subject, tokens, self._clock.now())
+            token = token.after(tokens, self._clock.now())
+            await confirm(self._authenticator, provider, person, token, tokens, self._clock.now())
+            answered = True
         except (ProviderError, BadCredential) as error:
             if isinstance(error, ProviderError) and error.code == "invalid_grant":
                 await self._refused(person, version)
-                return None
-            log.warning("cannot confirm a person with their provider", person=person, reason=str(error))
-            return replace(self._sealed(person, token), answered=False)
-        return self._sealed(person, token)
+                answered = True
+            else:
+                log.warning("cannot confirm a person with their provider", person=person, reason=str(error))
+        finally:
+            await self._release(
+                self._put(person, replace(self._sealed(person, token), answered=answered), version)
+            )
+        return answered
+
+    async def _release(self, kept: Put) -> None:
+        """It outwaits an outage of the store, since the token that is there may no longer work."""
+        for _ in range(int(SAVE_SECONDS / RETRY_SECONDS)):
+            try:
+                with suppress(Conflict):  # they were refused, or have signed in meanwhile
+                    await self._store.commit([kept])
+                return
+            except StoreError:
+                await self._clock.sleep(RETRY_SECONDS)
 
     @retry_on_conflict
     async def _refused(self, person: str, version: str) -> None:

@@ -7,6 +7,7 @@ Expiry and rotation withdraw nothing: the principal's next credential goes on wi
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import datetime
 
 from gateway.auth.accounts import Accounts
 from gateway.auth.authenticator import Authenticator
@@ -36,6 +37,10 @@ class Revocations:
                 held = await verifier.current(principal, afresh=afresh)
                 return held and await self._accounts.people.current(held, afresh=afresh)
         return None
+
+    def was_disabled(self, principal: Principal, since: datetime) -> bool:
+        """Whether its person has been, even if they are enabled again."""
+        return self._accounts.disabling.was_disabled(principal.person, since)
 
     async def is_withdrawn(self, principal: Principal) -> bool:
         return await self.current(principal) is None

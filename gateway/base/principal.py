@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Kind = Literal["user", "agent"]
 Role = Literal["admin", "approver", "auditor"]
@@ -20,11 +21,12 @@ class Principal(Struct, frozen=True):
     # Of the static token or the issuer that vouched for it, to tell later whether that is still configured.
     fingerprint: str | None = None
     personal: bool = False  # an agent that acts with its owner's rights, and has none of its own
+    owner_roles: tuple[Role, ...] = ()  # of such an agent: only for policy to judge its owner by
 
     @property
     def rights(self) -> "Principal":
         """All that policy or an upstream can know of it: itself, whichever credential it came with."""
-        return Principal(self.id, self.kind, self.owner, self.groups, self.roles, personal=self.personal)
+        return replace(self, credential=None, fingerprint=None)
 
     @property
     def is_admin(self) -> bool:

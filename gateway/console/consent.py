@@ -68,7 +68,7 @@ class ConsentPages:
             destination=destination_of(asked.redirect_uri),
             is_local=is_local(asked.redirect_uri),
             resource=asked.resource or self._consents.resources.main,
-            agent=await self._consents.agent_for(person, asked.client),
+            agent=await self._consents.agent_for(person, asked),
             groups=(await self._people.credentials(person.id)).groups,
         )
         response.headers.update(FORM_MAY_LEAVE)

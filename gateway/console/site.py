@@ -150,6 +150,9 @@ class Console:
         except RequestError as error:
             template, fault, values = "error", error, {"fault": as_http_error(error)}
         people = await self._identities.among({session.principal.id, *principals_in(values)})
+        people |= await self._identities.among(
+            {each.owner for each in people.values() if each.personal} - {*people}
+        )
         status = as_http_error(fault).status if fault else 200
         return await self._browser.page(
             template, status, people=people, now=self._clock.moment(), **shared, **values

@@ -57,13 +57,13 @@ def explain(rulebook: Rulebook, example: Example) -> Explanation:
 def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments) -> Explanation:
     category, name = plan.subject.category, plan.subject.name
     verdict, outcomes = plan.verdict(arguments), dict(plan.outcomes(arguments))
-    if plan.of_person is not None and verdict != plan.settle(iter(outcomes.items())):
+    if plan.of_person is not None and verdict.effect != plan.settle(iter(outcomes.items())).effect:
         found = explain_plan(rulebook, plan.of_person, arguments)
         return replace(found, listed=plan.usable, as_person=True)
     considered, reached = [], True
     for rule in rulebook.rules:
         outcome = outcomes.get(rule, False)
-        if rule is verdict.rule:
+        if verdict.rule is not None and rule.name == verdict.rule.name:
             why = (
                 f"it fails closed: {outcome.why}"
                 if isinstance(outcome, Unknown)

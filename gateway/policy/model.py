@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gateway.base.principal import Kind, Principal, Role
 from gateway.policy.conditions import compiled
@@ -95,13 +95,14 @@ class Who(Section, frozen=True, kw_only=True):
     groups: tuple[str, ...] = ()
     roles: tuple[Role, ...] = ()
     personal: bool = False
+    owner_roles: tuple[Role, ...] = ()
 
     def __post_init__(self) -> None:
         if self.personal and (self.kind != "agent" or self.owner is None):
             raise Invalid("personal", because="needs `kind: agent` and an owner")
 
     def as_principal(self) -> Principal:
-        return Principal(self.id, self.kind, self.owner, self.groups, self.roles, personal=self.personal)
+        return Principal(**asdict(self))
 
 
 class Example(Section, frozen=True, kw_only=True):

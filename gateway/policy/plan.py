@@ -97,11 +97,28 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
 
 def stricter(of_agent: Verdict, of_person: Verdict) -> Verdict:
     """A personal agent may do only what the rules allow both it and its person."""
+    if of_agent.effect == "deny" or of_person.effect == "allow":
+        return of_agent
+    if of_person.effect == "deny" or of_agent.effect == "allow":
+        return of_person
+    assert of_agent.rule is not None and of_person.rule is not None
+    doubt = of_agent.unevaluated or of_person.unevaluated
+    return Verdict("approve", _with_terms_of(of_person.rule, of_agent.rule), doubt)
 
-    def severity(verdict: Verdict) -> tuple[int, int]:
-        return ("allow", "approve", "deny").index(verdict.effect), verdict.rule.quorum if verdict.rule else 1
 
-    return max(of_agent, of_person, key=severity) if of_person.effect != "allow" else of_agent
+def _with_terms_of(other: Rule, rule: Rule) -> Rule:
+    """If the two name different approvers, the other's decide. No trust is earned, unless it has all of
+    the other's terms already."""
+    if rule is other:
+        return rule
+    shared = tuple(group for group in rule.approvers if group in other.approvers)
+    both = replace(
+        rule,
+        approvers=shared or other.approvers or rule.approvers,
+        quorum=max(rule.quorum, other.quorum),
+        owner_may_approve=rule.owner_may_approve and other.owner_may_approve,
+    )
+    return rule if both == rule and rule.earn_trust == other.earn_trust else replace(both, earn_trust=None)
 
 
 def denial(verdict: Verdict) -> Refusal:

@@ -135,7 +135,7 @@ class Rulebook:
 
 
 def _person_of(agent: Principal) -> Principal:
-    return Principal(agent.charged_to, groups=agent.groups)
+    return Principal(agent.charged_to, groups=agent.groups, roles=agent.owner_roles)
 
 
 def _at_best(plan: Plan) -> Iterator[tuple[Rule, bool | Unknown]]:

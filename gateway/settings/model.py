@@ -115,7 +115,9 @@ class ApprovalSettings(Section, frozen=True, kw_only=True):
     dedupe: Annotated[
         Duration, about("How long after its result or denial an identical call gets the same again.")
     ] = Duration(60)
-    max_pending: Annotated[int, about("Undecided calls per principal.", ge=1)] = 100
+    max_pending: Annotated[
+        int, about("Undecided calls per principal. One person's personal agents share it.", ge=1)
+    ] = 100
 
 
 class Embeddings(Section, frozen=True, kw_only=True):

@@ -142,7 +142,7 @@ class Handlers:
         secret = _new_secret()
 
         def add() -> list[Write]:
-            own = sum(entry.handler.owner == caller.id for entry in self.entries.values())
+            own = sum(entry.viewer.charged_to == caller.charged_to for entry in self.entries.values())
             if own >= MAX_PER_OWNER or len(self.entries) >= MAX_HANDLERS:
                 message = f"The limit is {MAX_PER_OWNER} handlers for each owner, and {MAX_HANDLERS} in all"
                 raise WrongState("too_many_handlers", message)

@@ -279,6 +279,25 @@ async def test_a_client_does_not_take_the_name_of_a_service_agent(gateway, fay):
     assert (await gateway.get("/v1/whoami", client.token))["id"] == "fay/test-client-2"
 
 
+async def test_a_client_keeps_its_agent_and_one_from_elsewhere_gets_another(gateway, fay):
+    names = []
+    for uri in (
+        CALLBACK,
+        "https://a.example/cb",
+        "http://localhost:5/other",
+        "https://b.example/cb",
+        "https://a.example/",
+    ):
+        client = await (await OAuthClient(gateway, redirect_uri=uri).register()).sign_in(fay)
+        names.append((await gateway.get("/v1/whoami", client.token))["id"].removeprefix("fay/test-client"))
+    assert names == ["", "-2", "", "-3", "-2"]
+
+
+async def test_a_token_request_need_not_repeat_the_redirect_uri(gateway, fay):
+    client = await OAuthClient(gateway).register()
+    assert (await client.redeem(await client.code(fay), redirect_uri=None)).status == 200
+
+
 async def test_a_person_has_only_so_many_grants(gateway, fay, monkeypatch):
     monkeypatch.setattr("gateway.auth.oauth_server.grants.MAX_PER_PERSON", 2)
     first, second = await signed_in_client(gateway, fay), await signed_in_client(gateway, fay)

@@ -156,3 +156,19 @@ async def test_the_command_works_on_the_store_and_a_running_gateway_follows(serv
     await eventually(is_stopped)
     listed = (await cli("people", "list", "--search", "fay", "-c", gateway.file)).out
     assert "fay\t-\t-\tfinance\tapprover\t0" in listed
+
+
+async def test_a_held_call_stays_ended_even_if_no_gateway_ran_in_between(serve, puppet):
+    config = {
+        "upstreams": {"up": await puppet("modern", [tool("held")])},
+        "rules": [HOLD],
+        "approvals": {"hold": "1ms"},
+    }
+    gateway = await serve(**config)
+    held = receipt_of(await gateway.wire("modern", BOB).call("up__held"))
+    await gateway.stop()
+    for action in ("disable", "enable"):
+        assert (await cli("people", action, "alice", "-c", gateway.file)).status == 0
+    gateway = await serve(**config)
+    assert await gateway.decide(held) == 409
+    assert await gateway.decide(receipt_of(await gateway.wire("modern", BOB).call("up__held"))) == 200

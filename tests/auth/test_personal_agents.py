@@ -274,3 +274,47 @@ async def test_creating_a_service_agent_says_that_it_takes_no_groups(serve, visi
     )
     assert ran.json["groups"] == []
     assert all("does not take the groups of fay" in text for text in (ran.err, page.text))
+
+
+async def test_a_rule_against_a_role_holds_for_that_persons_agent(serve, puppet):
+    rule = {"tools": ["*"], "when": '"approver" in principal.roles', "effect": "deny"}
+    gateway = await serve({"up": await puppet("modern")}, [rule], auth=OAUTH)
+    keys = [(await personal_key(gateway, token))["key"] for token in (FAY, ALICE)]
+    assert [await gateway.wire("modern", key).tool_names() for key in keys] == [[], ["up__echo"]]
+
+
+@pytest.mark.parametrize(
+    ("of_agents", "of_people", "terms"),
+    [
+        ({"owner_may_approve": True}, {"approvers": ["security"]}, (["security"], 1, False, None)),
+        ({"quorum": 2, "approvers": ["a", "b"]}, {"approvers": ["b", "c"]}, (["b"], 2, False, None)),
+        ({"approvers": ["a"]}, {"quorum": 3}, (["a"], 3, False, None)),
+        ({"approvers": ["a"]}, {"approvers": ["b"]}, (["b"], 1, False, None)),
+        ({"earn_trust": {"after": 1}}, {}, ([], 1, False, None)),
+        (*[{"earn_trust": {"after": 2}, "owner_may_approve": True}] * 2, ([], 1, True, 2)),
+    ],
+)
+async def test_a_call_that_two_rules_hold_has_the_terms_of_both(serve, puppet, of_agents, of_people, terms):
+    rules = [HOLD | of_agents | {"when": 'principal.kind == "agent"'}, HOLD | of_people]
+    gateway = await serve({"up": await puppet("modern")}, rules, auth=OAUTH, approvals={"hold": "1ms"})
+    held = receipt_of(
+        await gateway.wire("modern", (await personal_key(gateway, FAY))["key"]).call("up__echo")
+    )
+    decision = await gateway.get(f"/v1/decisions/{held}")
+    assert (
+        tuple(decision[name] for name in ("approvers", "quorum", "owner_may_approve", "trust_after")) == terms
+    )
+    assert decision["status"] == "pending_approval"
+
+
+@pytest.mark.every_store
+async def test_a_persons_agents_share_the_bound_on_held_calls(serve, puppet):
+    approvals = {"hold": "1ms", "max_pending": 1}
+    gateway = await serve({"up": await puppet("modern")}, [HOLD], auth=OAUTH, approvals=approvals)
+    first, second = [
+        gateway.wire("modern", (await personal_key(gateway, ALICE, name))["key"]) for name in "ab"
+    ]
+    held = receipt_of(await first.call("up__echo"))
+    assert outcome_of(await second.call("up__echo")) == "rate_limited"
+    await gateway.decide(held, "deny")
+    assert outcome_of(await second.call("up__echo")) == "pending_approval"

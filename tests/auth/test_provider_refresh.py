@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import pytest
 
+from gateway.store.contract import StoreError
 from tests.servers.identity_provider import CLIENT
 from tests.support.oauth import OAUTH, audit, signed_in_client, signed_in_command_line, status_with
 
@@ -115,3 +116,51 @@ async def test_a_released_configuration_asks_the_provider_for_nothing_more(serve
     ada = await visit(await serve(auth={"jwt": [provider.settings(login=CLIENT)]}))
     assert (await ada.get("/sign-in/sso", next=quote("/keys"))).path == "/console/keys"
     assert provider.refresh_tokens == {} and provider.hits["userinfo"] == 0
+
+
+async def test_groups_that_are_only_in_userinfo_outlast_a_token_or_an_answer_without_them(
+    signed_in, provider
+):
+    provider.user, provider.userinfo = {"sub": "ada"}, {"sub": "ada", "groups": ["contractors"]}
+    gateway, _, client = await signed_in()
+    assert (await gateway.get("/v1/whoami", provider.jwt()))["groups"] == []
+    assert (await gateway.get("/v1/whoami", client.token))["groups"] == ["contractors"]
+    provider.userinfo = None
+    assert await groups_after_refresh(gateway, client) == ["contractors"]
+    provider.userinfo = {"sub": "ada"}
+    assert await groups_after_refresh(gateway, client) == []
+
+
+async def test_a_token_with_no_date_does_not_undo_a_refusal(signed_in, provider):
+    gateway, _, client = await signed_in()
+    _, key = await gateway.rest("POST", "/v1/me/keys", provider.jwt(), json={"name": "laptop"})
+    provider.refresh_tokens.clear()
+    await client.try_to_refresh()
+    provider.clock.advance(5)
+    assert [await status_with(gateway, token) for token in (provider.jwt(), key["key"])] == [200, 401]
+
+
+async def test_a_token_that_was_said_to_expire_is_not_taken_for_a_refusal(signed_in, provider, clock):
+    provider.beside_tokens = {"refresh_expires_in": 1800}
+    gateway, _, client = await signed_in()
+    clock.advance(3600)
+    provider.refresh_tokens.clear()
+    assert await groups_after_refresh(gateway, client) == ["finance"]
+
+
+async def test_the_providers_new_token_outlasts_an_outage_of_the_store(
+    signed_in, provider, store_class, monkeypatch
+):
+    gateway, _, client = await signed_in()
+    commit, issued, failures = store_class.commit, len(provider.issued), iter(range(3))
+
+    async def failing(store, writes, **options):
+        tables = {getattr(write, "table", None) for write in writes}
+        is_ours = len(provider.issued) > issued and tables & {"confirmations", "provider-tokens"}
+        if is_ours and next(failures, None) is not None:
+            raise StoreError("it is down")
+        await commit(store, writes, **options)
+
+    monkeypatch.setattr(store_class, "commit", failing)
+    assert (await client.try_to_refresh()).status == 503
+    assert await groups_after_refresh(gateway, client) == ["finance"]

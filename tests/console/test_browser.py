@@ -16,18 +16,7 @@ from tests.support.processes import free_port
 from tests.support.waiting import eventually
 from tests.support.wire import receipt_of
 
-SECTIONS = (
-    "",
-    "/activity",
-    "/upstreams",
-    "/keys",
-    "/webhooks",
-    "/trust",
-    "/memories",
-    "/people",
-    "/audit",
-    "/access",
-)
+SECTIONS = ("", "/activity", "/upstreams", "/people", "/keys", "/webhooks", "/trust", "/memories", "/audit")
 
 
 async def test_a_held_call_arrives_live_and_its_approval_gives_the_agent_its_result(

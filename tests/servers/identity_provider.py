@@ -120,6 +120,7 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
         self.codes, self.opaque, self.issued, self.hits = {}, {}, [], Counter()
         self.register_grant(CodeGrant, [CodeChallenge()])
         self.refresh_tokens, self.userinfo, self.refreshes_id_tokens = {}, None, True
+        self.beside_tokens = {}
         self.register_grant(CredentialsGrant)
         self.register_grant(RefreshGrant)
         self.register_token_generator("default", lambda **_: {"token_type": "Bearer"})
@@ -155,6 +156,7 @@ class IdentityProvider(LoopbackServer, AuthorizationServer):
             self.refresh_tokens[token["refresh_token"]] = RefreshToken(scope=scope, nonce=None)
         if "refresh_token" in asked and not self.refreshes_id_tokens:
             del token["id_token"]
+        token |= self.beside_tokens
         self.issued.append(SimpleNamespace(token=token["access_token"], asked=asked))
 
     def create_oauth2_request(self, request):

@@ -19,7 +19,7 @@ const provider = new Provider(`http://127.0.0.1:${port}`, {
   claims: { openid: ["sub"], profile: ["name", "groups"], email: ["email"] },
   features: { registration: { enabled: false }, devInteractions: { enabled: false } },
   rotateRefreshToken: true,
-  findAccount: (_, sub) => accounts.has(sub) && { accountId: sub, claims: () => ({ sub, ...accounts.get(sub) }) },
+  findAccount: (_, sub) => accounts.get(sub) && { accountId: sub, claims: () => ({ sub, ...accounts.get(sub) }) },
 });
 
 // Its own pages would load a font from the internet.

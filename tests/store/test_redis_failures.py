@@ -189,7 +189,7 @@ async def test_sentinels_lead_to_the_primary_and_to_its_successor(
     assert [event["arguments"]["n"] for event in await gateway.events()] == [1, 2]
 
 
-async def test_a_gateway_starts_on_a_full_redis_and_makes_room(start_redis, serve_on, clock):
+async def test_a_gateway_starts_on_a_full_redis_and_makes_room(start_redis, serve_on, clock, provider):
     server = start_redis()
     first = await serve_on(server.url)
     key = await first.mint(principal="carol")
@@ -201,7 +201,8 @@ async def test_a_gateway_starts_on_a_full_redis_and_makes_room(start_redis, serv
     await store.close()
     server.command("CONFIG", "SET", "maxmemory", server.command("INFO")["used_memory"] - 4_000_000)
 
-    full = await serve_on(server.url)
+    full = await serve_on(server.url, auth=OAUTH | {"jwt": [provider.settings()]})
+    assert await status_with(full, provider.jwt()) == 200
     assert (await full.rest("GET", "/ready"))[0] == 503
     assert (await full.rest("DELETE", f"/v1/keys/{key['id']}"))[0] == 204
     assert (await full.rest("POST", "/v1/people/carol/disable"))[0] == 200

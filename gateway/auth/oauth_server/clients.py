@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.auth.oauth_server.redirects import flaw_in, is_allowed
+from gateway.auth.oauth_server.redirects import destination_of, flaw_in, is_allowed, is_local
 from gateway.base.errors import InvalidRequest
 
 MAX_METADATA_BYTES = 16 << 10
@@ -28,6 +28,12 @@ class Client(Struct, frozen=True):
         """What follows the person's id in that of the agent."""
         plain = unicodedata.normalize("NFKD", self.name).encode("ascii", "ignore").decode().lower()
         return "-".join(re.findall(r"[a-z0-9]+", plain))[:MAX_AGENT_NAME_LENGTH].rstrip("-") or "client"
+
+    def origin(self, redirect_uri: str) -> str:
+        """What it cannot make up, unlike its name. It stays the same when it registers again."""
+        if is_document(self.id):
+            return self.id
+        return "localhost" if is_local(redirect_uri) else destination_of(redirect_uri)
 
 
 # The only client of the device flow, and the only one whose tokens are the person's own.

@@ -26,12 +26,12 @@ class Consent(Struct, frozen=True):
     client_name: str
     redirect_uri: str | None = None
     resource: str | None = None
+    origin: str | None = None  # the client's
 
 
 class Code(Struct, frozen=True):
     consent: Consent
     challenge: str
-    stated_redirect_uri: str | None  # which the token request must repeat
     expires: float
     grant_id: str | None = None  # once it is redeemed
 

@@ -37,6 +37,10 @@ class Authorization(Struct, frozen=True):
     resource: str | None
 
     @property
+    def origin(self) -> str:
+        return self.client.origin(self.redirect_uri)
+
+    @property
     def query(self) -> str:
         """All of the request that matters."""
         return urlencode({name: self.request.get(name) for name in _CARRIED if self.request.get(name)})
@@ -83,18 +87,19 @@ class Consents:
         """If not, they have to sign in again before a token would work."""
         return bool((await self._people.credentials(person.id, afresh=True)).by_source)
 
-    async def agent_for(self, person: Principal, client: Client) -> Principal:
-        return await self._agents.like(person, client.agent_name)
+    async def agent_for(self, person: Principal, asked: Authorization) -> Principal:
+        return await self._agents.of_client(person, asked.client.agent_name, asked.origin)
 
     async def allow(self, asked: Authorization, person: Principal) -> str:
         """Returns where to send the browser."""
         consent = replace(
-            self._consent(person, (await self.agent_for(person, asked.client)).id, asked.client),
+            self._consent(person, (await self.agent_for(person, asked)).id, asked.client),
             redirect_uri=asked.redirect_uri,
             resource=asked.resource,
+            origin=asked.origin,
         )
         secret, request, expires = secrets.token_urlsafe(32), asked.request, self._clock.now() + CODE_SECONDS
-        code = Code(consent, request.get("code_challenge"), request.get("redirect_uri") or None, expires)
+        code = Code(consent, request.get("code_challenge"), expires)
         await self._codes.add(secret, code)
         return self.answer_url(asked.redirect_uri, request, code=secret)
 

@@ -117,7 +117,7 @@ class Issuing:
             raise OAuthError("invalid_grant", "The code has expired")
         record, pair = self._new(code.consent, self._resource(request, code.consent.resource))
         spent = self._codes.put(request.get("code"), replace(code, grant_id=record.grant.id), version)
-        return await self._create(record, pair, [spent])
+        return await self._create(record, pair, [spent], code.consent.origin)
 
     @retry_on_conflict
     async def _for_device(self, request: ClientRequest, client: Client | None) -> IssuedTokens:
@@ -202,11 +202,13 @@ class Issuing:
         endpoint = self._resources.endpoint_of(resource)
         return GrantRecord(grant, consent.signed_in, consent.generation, endpoint, tokens), pair
 
-    async def _create(self, record: GrantRecord, pair: Pair, along: Sequence[Write]) -> IssuedTokens:
+    async def _create(
+        self, record: GrantRecord, pair: Pair, along: Sequence[Write], origin: str | None = None
+    ) -> IssuedTokens:
         try:
             if (holder := await self._holders.of(record, afresh=True)) is None:
                 raise _sign_in_again()
-            known = await self._identities.register(holder)
+            known = await self._identities.register(holder, client=origin)
         except IdentityConflict:
             raise _sign_in_again() from None
         await self._grants.create(

@@ -111,12 +111,13 @@ class _Client(ClientMixin):
 class _Code(AuthorizationCodeMixin):
     code_challenge_method = "S256"
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, request: OAuth2Request[Any, Any]) -> None:
         self.code_challenge = code.challenge
-        self._code = code
+        # OAuth 2.1 has a token request leave it out, and has it checked for the clients that still send it.
+        self._redirect_uri = code.consent.redirect_uri if request.payload.redirect_uri else None
 
     def get_redirect_uri(self) -> str | None:
-        return self._code.stated_redirect_uri
+        return self._redirect_uri
 
 
 class _RefreshToken(TokenMixin):
@@ -155,8 +156,9 @@ class _CodeGrant(grants.AuthorizationCodeGrant[Any, Any, _Code]):
 
     def query_authorization_code(self, code: str, client: _Client) -> _Code | None:
         found = self.server.found
-        is_own = isinstance(found, Code) and found.consent.client_id == client.get_client_id()
-        return _Code(found) if isinstance(found, Code) and is_own else None
+        if isinstance(found, Code) and found.consent.client_id == client.get_client_id():
+            return _Code(found, self.request)
+        return None
 
 
 class _RefreshGrant(grants.RefreshTokenGrant[Any, Any, _RefreshToken]):

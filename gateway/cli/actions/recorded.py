@@ -30,7 +30,13 @@ def as_recorded(event: Event) -> tuple[Principal, Subject] | None:
         return None
     hints = Hints(facts.read_only, facts.destructive, facts.idempotent, facts.open_world)
     principal = Principal(
-        event.principal, facts.kind, facts.owner, facts.groups, facts.roles, personal=facts.personal
+        event.principal,
+        facts.kind,
+        facts.owner,
+        facts.groups,
+        facts.roles,
+        personal=facts.personal,
+        owner_roles=facts.owner_roles,
     )
     return principal, subject_of("tools", event.tool, hints, event.upstream)
 
