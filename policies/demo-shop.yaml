@@ -13,6 +13,7 @@ rules:
     when: args.amount > 100
     effect: approve
     reason: Refunds over 100 need a second look.
+    owner_may_approve: true # the demo has one person, who must be able to approve their own client's calls
     # After five approvals in a row, this caller's refunds of up to 200 pass unheld.
     earn_trust: {after: 5, when: args.amount <= 200, expire: 30d}
 

@@ -120,7 +120,7 @@ class Decision(Struct, frozen=True, kw_only=True):
         if decider.id == self.principal:
             return "Nobody decides their own request"
         if decider.id == self.owner and not self.owner_may_approve:
-            return "Under this rule, an agent's own user does not decide"
+            return "An agent's own user decides only under a rule that has owner_may_approve: true"
         if self.approvers and set(self.approvers).isdisjoint(decider.groups):
             return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
         return None

@@ -36,7 +36,7 @@ class AuditLog:
         moment = datetime.fromtimestamp(now, UTC)
         record = AuditRecord(f"aud_{secrets.token_hex(12)}", moment, actor, action, target, details)
         names = [
-            _index(by, what) for by in (None, actor) for what in (None, action, action.split(".")[0] + ".*")
+            _index(by, what) for by in (None, actor) for what in (None, action, action.partition(".")[0])
         ]
         indexes = dict.fromkeys(names, time_rank(moment.timestamp()))
         return Put(
@@ -52,4 +52,4 @@ class AuditLog:
 
 
 def _index(actor: str | None, action: str | None) -> str:
-    return f"{action or 'any'} by {actor or ''}"
+    return f"{(action or '*').removesuffix('.*')} by {actor or ''}"

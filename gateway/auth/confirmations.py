@@ -69,6 +69,7 @@ class Confirmations:
         writes: list[Write] = [self._put(new, version), *renamed, EVEN_IF_FULL]
         if renamed or regrouped:
             details = {"name": said.profile.name, "email": said.profile.email, "groups": new.groups}
+            details |= {"earlier_groups": known.groups} if known and regrouped else {}
             action = "person.updated" if known else "person.created"
             writes.append(self._audit.record(said.issuer, action, person.id, **details))
         await (

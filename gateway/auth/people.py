@@ -18,6 +18,7 @@ from gateway.base.signals import Signal
 from gateway.settings.auth import Auth
 
 MAX_CACHED = 10_000
+UNSEEN_SECONDS = 0.9  # in the cache
 PROVIDER = "provider"  # stands for all of a person's tokens and sign-ins there
 ISSUED_PREFIXES = ("jwt_", "opaque_", "login")  # of the names of those
 
@@ -53,7 +54,7 @@ class People:
         self._changes = changes
         self._clock = clock
         self._tokens: dict[str, list[Principal]] = {}
-        self._cached: LRUCache[str, Credentials] = LRUCache(MAX_CACHED)
+        self._cached: LRUCache[str, tuple[Credentials, float]] = LRUCache(MAX_CACHED)
         changes.connect(self._cached.clear)
 
     def use(self, settings: Auth, token_holders: Sequence[Principal]) -> None:
@@ -93,32 +94,53 @@ class People:
         until = (await self.credentials(who.charged_to)).until
         return replace(access, principal=current, expires=min(access.expires, until))
 
+    async def signed_in(self, user: Principal) -> Principal:
+        """Someone who signed in at their provider a while ago, less what it has taken from them since.
+        Raises BadCredential."""
+        if self._disabling.of(user.id) is not None:
+            raise Disabled(f"'{user.id}' is disabled")
+        if not self.settings.oauth.enabled:  # and so it is not asked again
+            return user
+        if (now := (await self.credentials(user.id, afresh=True)).by_source.get(PROVIDER)) is None:
+            raise BadCredential("their provider no longer confirms them")
+        groups = tuple(group for group in user.groups if group in now.groups)
+        return replace(user, groups=groups, roles=tuple(role for role in user.roles if role in now.roles))
+
     async def credentials(self, person: str, *, afresh: bool = False) -> Credentials:
-        known = self._cached.get(person)
-        if known is None or afresh or known.until <= self._clock.now():
-            changes, valid = self._changes.count, await self._valid(person)
+        known, fresh_until = self._cached.get(person, (None, 0.0))
+        if known is None or afresh or fresh_until <= self._clock.now():
+            changes, said = self._changes.count, await self._confirmation(person)
+            valid = await self._valid(person, said)
             known = Credentials(
                 {source: each.principal for source, each in valid.items()},
                 tuple(dict.fromkeys(group for each in valid.values() for group in each.principal.groups)),
                 tuple(sorted({role for each in valid.values() for role in each.principal.roles})),
                 min((each.until for each in valid.values()), default=-math.inf),
             )
+            # No process is told when someone who had gone unseen is merely seen again.
+            is_unseen = said is not None and PROVIDER not in valid
+            fresh_until = min(known.until, self._clock.now() + UNSEEN_SECONDS) if is_unseen else known.until
             if changes == self._changes.count:
-                self._cached[person] = known
+                self._cached[person] = known, fresh_until
         return known
 
-    async def _valid(self, person: str) -> dict[str, _Valid]:
+    async def _confirmation(self, person: str) -> _Valid | None:
+        """What their provider has last said, even if that was too long ago."""
+        issuer = next((each for each in self.settings.jwt if person.startswith(f"{each.name}:")), None)
+        said = await self._confirmations.of(person) if issuer else None
+        if issuer is None or said is None or said.issuer != issuer.issuer or said.refused:
+            return None
+        confirmed = Principal(person, groups=said.groups, roles=issuer.roles.held_by(said.groups))
+        return _Valid(confirmed, said.confirmed_at + self.settings.owner_seen)
+
+    async def _valid(self, person: str, said: _Valid | None) -> dict[str, _Valid]:
         valid = {source_of(holder): _Valid(holder, math.inf) for holder in self._tokens.get(person, ())}
         for key in await self._keys.valid_of(person):
             valid[key.id] = _Valid(
                 key.as_principal(), key.expires_at.timestamp() if key.expires_at else math.inf
             )
-        issuer = next((each for each in self.settings.jwt if person.startswith(f"{each.name}:")), None)
-        if issuer is not None and (said := await self._confirmations.of(person)) is not None:
-            until = said.confirmed_at + self.settings.owner_seen
-            if said.issuer == issuer.issuer and not said.refused and self._clock.now() < until:
-                confirmed = Principal(person, groups=said.groups, roles=issuer.roles.held_by(said.groups))
-                valid[PROVIDER] = _Valid(confirmed, until)
+        if said is not None and self._clock.now() < said.until:
+            valid[PROVIDER] = said
         return valid
 
 

@@ -11,7 +11,7 @@ from gateway.auth.accounts import Accounts
 from gateway.auth.identities import PEOPLE, KnownPrincipal, agents_of
 from gateway.auth.people import PROVIDER
 from gateway.base.clock import Clock
-from gateway.base.errors import WrongState, not_found
+from gateway.base.errors import NotFound, WrongState
 from gateway.base.principal import Principal, Role
 
 ANY_ID = ".+"  # a provider's ids hold colons, bars and even slashes
@@ -59,7 +59,9 @@ def people_routes(accounts: Accounts, clock: Clock) -> list[Route]:
     async def user(person: str) -> KnownPrincipal:
         known, _ = await identities.records.get(person[:1000])
         if known is None or known.kind != "user":
-            raise not_found("person")
+            raise NotFound(
+                "There is no person with that id. Search the list of people for their name or email"
+            )
         return known
 
     async def list_people(caller: Principal, query: PeopleQuery) -> Listed[Person]:

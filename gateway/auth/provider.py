@@ -17,7 +17,7 @@ from gateway.base.clock import Clock, Timer
 from gateway.outbound.oauth import Metadata, ProviderClient, ProviderError
 from gateway.outbound.proxies import Proxies
 from gateway.outbound.tls import trusting
-from gateway.settings.auth import Issuer
+from gateway.settings.auth import Issuer, Login
 
 log = structlog.get_logger()
 
@@ -95,10 +95,21 @@ class Provider:
         introspection, login = self.settings.introspection, self.settings.login
         if login:
             await self.endpoint("authorization_endpoint")
+            await self._check_client(login)
         if introspection and not introspection.url:
             await self.endpoint("introspection_endpoint")
         if login or not introspection:
             await self._keys_for(None)
+
+    async def _check_client(self, login: Login) -> None:
+        """By a code that is none, since a token endpoint looks at the client first."""
+        form = {"grant_type": "authorization_code", "code": "none", "redirect_uri": "http://localhost/"}
+        url = await self.endpoint("token_endpoint")
+        try:
+            await self.client.post(url, login, form, dict[str, Any])
+        except ProviderError as error:
+            if error.code == "invalid_client" or error.status == 401:
+                raise ProviderError("refuses the client_id or client_secret of `login`") from None
 
     async def verify(self, token: str) -> Claims:
         """The claims of a JWT that this issuer has signed."""

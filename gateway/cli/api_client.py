@@ -84,7 +84,7 @@ def base_url(access: GatewayAccess) -> str:
     """A key is never sent to the gateway of a saved login unless that is named."""
     if access.url or access.config:
         base = access.url or load_server(access.config or DEFAULT_CONFIG, os.environ).base_url
-        return base.rstrip("/").removesuffix("/mcp")
+        return base.rstrip("/").removesuffix("/mcp").removesuffix("/console")
     return DEFAULT_URL if access.key else next(reversed(saved_logins()), DEFAULT_URL)
 
 

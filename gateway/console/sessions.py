@@ -7,11 +7,12 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct
 
-from gateway.auth.access import BadCredential, Disabled
+from gateway.auth.access import BadCredential
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.disabling import Disabling
 from gateway.auth.keys import digest
 from gateway.auth.login import VerifiedLogin, login_provider, principal_of
+from gateway.auth.people import People
 from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden
 from gateway.base.principal import Principal
@@ -46,12 +47,14 @@ class ConsoleSessions:
     def __init__(
         self,
         authenticator: Authenticator,
+        people: People,
         disabling: Disabling,
         fingerprints: Fingerprints,
         store: Store,
         clock: Clock,
     ) -> None:
         self._authenticator = authenticator
+        self._people = people
         self._disabling = disabling
         self._fingerprints = fingerprints
         self._store = store
@@ -103,9 +106,7 @@ class ConsoleSessions:
             provider = login_provider(self._authenticator, proof.name)
             if provider.settings.issuer != proof.claims["iss"]:
                 raise BadCredential("its issuer has changed")
-            if self._disabling.of((principal := principal_of(proof, provider.settings)).id) is not None:
-                raise Disabled(f"'{principal.id}' is disabled")
-            return principal
+            return await self._people.signed_in(principal_of(proof, provider.settings))
         access = await self._authenticator.verify(proof, afresh=True)
         if access.principal.kind != "user" or access.only_for is not None or access.missing_scopes:
             raise BadCredential("it is not a user's, or not for the whole gateway")

@@ -30,7 +30,9 @@ async def open_operators(
     """`offered` has the routes and gauges of all other features."""
     server, clock, accounts = core.settings.server, core.clock, auth.accounts
     browser = Browser(server.base_url)
-    sessions = ConsoleSessions(auth.authenticator, accounts.disabling, core.fingerprints, core.store, clock)
+    sessions = ConsoleSessions(
+        auth.authenticator, accounts.people, accounts.disabling, core.fingerprints, core.store, clock
+    )
     console = Console(
         browser,
         sessions,

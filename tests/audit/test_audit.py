@@ -121,7 +121,12 @@ async def test_filters_pages_and_retention(serve, clock):
         return "".join(names)
 
     assert await found() == "dcba-"
-    assert await found(action="key.*") == await found(action="key.created") == "dcba"
+    assert (
+        await found(action="key.*")
+        == await found(action="key")
+        == await found(action="key.created")
+        == "dcba"
+    )
     assert (await found(actor="alice"), await found(actor="alice", action="key.revoked")) == ("ba", "")
     assert (await found(since=times[1], until=times[3]), await found(since="36h")) == ("cb", "dc")
     assert (await gateway.rest("GET", "/v1/audit?since=yesterday"))[0] == 400

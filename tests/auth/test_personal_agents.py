@@ -318,3 +318,17 @@ async def test_a_persons_agents_share_the_bound_on_held_calls(serve, puppet):
     assert outcome_of(await second.call("up__echo")) == "rate_limited"
     await gateway.decide(held, "deny")
     assert outcome_of(await second.call("up__echo")) == "pending_approval"
+
+
+async def test_a_person_with_a_key_gets_their_providers_groups_back_once_they_are_seen_again(
+    serve, provider, clock
+):
+    gateway = await serve(auth=OAUTH | {"jwt": [provider.settings()], "owner_seen": "7d"})
+    await gateway.mint(principal="sso:ada", groups=["own"])
+    key = (await personal_key(gateway, provider.jwt()))["key"]
+    for _ in range(2):  # the second time, no news of the steps above is left to empty a cache
+        clock.advance(8 * DAY)
+        assert await groups_of(gateway, key) == ["own"]
+        await groups_of(gateway, provider.jwt())
+        clock.advance(1)
+        assert await groups_of(gateway, key) == ["own", "finance"]

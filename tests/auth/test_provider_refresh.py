@@ -164,3 +164,14 @@ async def test_the_providers_new_token_outlasts_an_outage_of_the_store(
     monkeypatch.setattr(store_class, "commit", failing)
     assert (await client.try_to_refresh()).status == 503
     assert await groups_after_refresh(gateway, client) == ["finance"]
+
+
+async def test_a_console_session_loses_what_the_provider_has_taken_away(signed_in, provider):
+    _, ada, client = await signed_in()
+    assert ">approver<" in (await ada.get("/access")).text
+    provider.user = {"sub": "ada", "groups": ["ops"]}
+    await client.refresh()
+    assert ">approver<" not in (await ada.get("/access")).text and await ada.is_signed_in()
+    provider.refresh_tokens.clear()
+    await client.try_to_refresh()
+    assert not await ada.is_signed_in()

@@ -39,6 +39,18 @@ def test_there_is_a_warning_where_mcp_clients_would_hold_roles(issuer, oauth, wa
     assert any("role_scope" in warning for warning in auth.warnings()) == warns
 
 
+@pytest.mark.parametrize(
+    ("login", "faults"), [({}, 0), ({"client_secret": "wrong"}, 1), ({"client_id": "gatway"}, 1)]
+)
+@pytest.mark.slow
+async def test_check_tries_the_client_of_the_sign_in(provider, tmp_path, login, faults):
+    config = {"upstreams": {}, "auth": {"jwt": [provider.settings(login=CLIENT | login)]}}
+    (tmp_path / "gateway.yaml").write_text(json.dumps(config | {"server": {"public_url": AUDIENCE}}))
+    report = json.loads((await cli_process("check", "--json", cwd=tmp_path)).out)
+    assert ["client_id or client_secret" in fault for fault in report["faults"]] == [True] * faults
+    assert any("/mcp/mcp" in warning for warning in report["warnings"])
+
+
 async def test_check_gives_that_warning(provider, tmp_path):
     config = {"upstreams": {}, "auth": {"jwt": [provider.settings(roles={"approver": ["leads"]})]}}
     (tmp_path / "gateway.yaml").write_text(json.dumps(config))

@@ -41,7 +41,7 @@ async def test_it_signs_in_as_the_person_and_keeps_that_fresh_until_logout(serve
     rule = {"tools": ["up__echo"], "effect": "approve"}
     gateway = await serve({"up": await puppet("modern")}, [rule], auth=OAUTH, approvals={"hold": "1ms"})
     status, said, page = await login(gateway, await visit(gateway, FAY))
-    assert status == 0 and "as fay, with the role approver" in said
+    assert status == 0 and "as fay. Roles: approver" in said
     assert "not an agent" in page and "approve and deny held calls" in page
     assert re.search(r"[A-Z]{4}-[A-Z]{4}", said)[0] in page
     assert stat.S_IMODE(logins_file().stat().st_mode) == 0o600
@@ -117,4 +117,5 @@ async def test_connect_leaves_the_key_out_when_the_gateway_signs_clients_in(serv
             found = (await cli("connect", client, *source, "--json", cwd=tmp_path / "empty")).json
             is_code = client in (ClientName.OPENAI_AGENTS, ClientName.LANGCHAIN)
             assert ("key" in found["text"].lower()) == (is_code or not oauth), client
+    assert (found["url"] == f"http://localhost:{gateway.port}/mcp") == oauth  # and not 127.0.0.1
     assert "KEY" in (await cli("connect", "cursor", "-c", gateway.file, "--no-oauth")).out

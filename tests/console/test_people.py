@@ -73,7 +73,7 @@ async def test_a_person_types_the_command_lines_code(serve, page):
         await expect(page.get_by_text("not waiting" if code[0] == "B" else "with your roles")).to_be_visible()
     await look_at(page, page.url, "device")
     await button(page, "Allow").click()
-    await expect(page.locator("h1")).to_have_text("The command line is signed in")
+    await expect(page.locator("h1")).to_have_text("The command line may sign in")
     assert (
         await client.post("token", grant_type=DEVICE_GRANT, device_code=started["device_code"])
     ).status == 200

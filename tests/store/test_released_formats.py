@@ -17,6 +17,7 @@ from gateway.store.engines import open_store
 from tests.servers.puppet import tool
 from tests.support.cli import cli
 from tests.support.harness import ADMIN, ALICE, BOB, FAY
+from tests.support.oauth import OAUTH, personal_key
 from tests.support.processes import free_port
 from tests.support.waiting import eventually
 from tests.support.wire import TASKS, outcome_of, receipt_of, text_of
@@ -96,6 +97,15 @@ async def test_its_work_goes_on(upgraded):
     session = upgraded.wire("legacy", FACTS["key"], path="/mcp/up")
     session.session = FACTS["session"]
     assert json.loads(text_of(await session.call("echo", n=0))) == {"n": 0}
+
+
+@every_way
+async def test_its_users_are_people_whose_keys_count(upgraded):
+    await upgraded.reconfigure(auth=OAUTH)
+    (carol,) = (await upgraded.get("/v1/people", q="carol"))["items"]
+    assert (carol["groups"], carol["has_credential"]) == (["finance"], True)
+    key = (await personal_key(upgraded, FACTS["key"]))["key"]
+    assert (await upgraded.get("/v1/whoami", key))["groups"] == ["finance"]
 
 
 @every_way

@@ -127,9 +127,7 @@ class Consents:
     async def _waiting_device(self, user_code: str) -> tuple[DeviceCode, str]:
         device, version = await self._codes.find_typed(user_code)
         if device is None or device.consent or device.denied or device.expires <= self._clock.now():
-            raise NotFound(
-                "That code is not waiting for an answer. Check it, or run `mcp-gateway login` again"
-            )
+            raise NotFound("That code is not waiting for an answer. Check it, or log in again")
         return device, version
 
     def _consent(self, person: Principal, principal: str, client: Client) -> Consent:

@@ -55,6 +55,9 @@ class Check:
         self.warnings += [f"auth.jwt: {warning}" for warning in settings.auth.warnings()]
         if warning := ignored_variables(settings.proxy, os.environ):
             self.warnings.append(f"proxy: {warning}")
+        if settings.server.base_url.endswith(settings.server.path):
+            url = settings.server.base_url + settings.server.path
+            self.warnings.append(f"server.public_url: the endpoint's path is added to it, which makes {url}")
         await self._try_handlers()
         async with trial_gateway(settings, secret) as gateway:
             with counting("upstreams checked") as progress:

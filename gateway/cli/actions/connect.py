@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import aiohttp
+import msgspec
 
 from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL
 from gateway.cli.failures import one_line_errors
 from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
 from gateway.cli.output import print_json
 from gateway.http.oauth import WELL_KNOWN
+from gateway.outbound.oauth import Metadata
 from gateway.settings.document import Invalid
 from gateway.settings.loader import load_oauth, load_server
 from gateway.settings.model import UPSTREAM_NAME
@@ -41,10 +43,10 @@ def run_connect(
     except Invalid as error:
         sys.exit(f"error: --url: {error}")
     base = f"{given.origin()}{given.raw_path.rstrip('/').removesuffix(path)}"
-    if oauth is None:
-        oauth = url is not None and asyncio.run(_signs_clients_in(base))
+    if oauth is None and url is not None and (issuer := asyncio.run(_issuer_at(base))):
+        oauth, base = True, issuer  # a client signs in only at the gateway's public URL
     endpoint = base + path + (f"/{upstream}" if upstream else "")
-    snippet = snippet_for(client, upstream or "gateway", endpoint, oauth=oauth)
+    snippet = snippet_for(client, upstream or "gateway", endpoint, oauth=bool(oauth))
     if as_json:
         print_json({"client": client, "url": endpoint, **snippet._asdict()})
         return
@@ -53,13 +55,16 @@ def run_connect(
     print(f"\n{snippet.then}", file=sys.stderr)
 
 
-async def _signs_clients_in(base: str) -> bool:
+async def _issuer_at(base: str) -> str | None:
+    """None unless it signs clients in."""
     try:
         timeout = aiohttp.ClientTimeout(WAIT_SECONDS)
         async with aiohttp.request(
             "GET", base + WELL_KNOWN, allow_redirects=False, timeout=timeout
         ) as response:
-            return response.status == 200
-    except (aiohttp.ClientError, OSError):
+            if response.status != 200:
+                return None
+            return str(web_url(msgspec.json.decode(await response.read(), type=Metadata).issuer)).rstrip("/")
+    except (aiohttp.ClientError, OSError, ValueError, Invalid):
         print(f"warning: {base} does not answer; if it signs clients in, add --oauth", file=sys.stderr)
-        return False
+        return None

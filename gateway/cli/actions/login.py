@@ -42,8 +42,8 @@ def run_login(access: GatewayAccess, open_browser: bool, as_json: bool) -> None:
     if as_json:
         print_json(who)
     else:
-        roles = f"the role {' and '.join(who['roles'])}" if who["roles"] else "no role"
-        print(visible(f"Signed in to {base} as {who['id']}, with {roles}."))
+        roles = ", ".join(who["roles"]) or "none"
+        print(visible(f"Signed in to {base} as {who['id']}. Roles: {roles}"))
     if access.key:
         print(
             "warning: other commands use MCP_GATEWAY_KEY instead, for as long as it is set", file=sys.stderr

@@ -15,13 +15,18 @@ def welcome(settings: Settings, running: Running) -> str:
     if keys:
         lines += [
             "These keys are shown only once:",
-            f"  user key   {keys.user}  ({FIRST_USER.id}, with both roles)",
+            f"  user key   {keys.user}  ({FIRST_USER.id}, an admin and approver)",
             f"  agent key  {keys.agent}  ({FIRST_AGENT.id}, owned by {FIRST_USER.id})",
         ]
     elif settings.auth.tokens or settings.auth.jwt:
         lines += ["Set KEY to a token, or to a key."]
     else:
         lines += ["Set KEY to a key from the first start. If those are lost: mcp-gateway keys create --help"]
+    if settings.auth.oauth.enabled:
+        lines += [
+            "",
+            f"A client needs only that first URL. To sign in here: mcp-gateway login --url {running.url}",
+        ]
     body = json.dumps({"jsonrpc": "2.0", "id": 1, **_sample_request(settings)}, separators=(",", ":"))
     lines += [
         "",

@@ -14,7 +14,7 @@ app = typer.Typer(
 )
 
 PersonId = Annotated[str, typer.Argument(help="The person's id, from `people list`.")]
-_COLUMNS = ("id", "name", "email", "groups", "roles", "agents", "confirmed_at", "disabled")
+_COLUMNS = ("id", "name", "email", "groups", "roles", "agents", "confirmed_at", "has_credential", "disabled")
 
 
 @app.command("list")

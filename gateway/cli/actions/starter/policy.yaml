@@ -11,6 +11,8 @@ rules:
     when: tool.destructive # by the server's own annotations; a tool with none counts as destructive
     effect: approve
     reason: This tool may change or delete something for good.
+    # Someone other than its person must approve a personal agent's call. If you work alone, add:
+    # owner_may_approve: true
 
 tests:
   - {tool: any__lookup, read_only: true, expect: allow}
