@@ -36,6 +36,10 @@ class Rulebook:
         if not (principal.personal and self.reads_principal):
             return own
         other = self._plan_alone(subject, _person_of(principal))
+        if other.rules == own.rules and not any(
+            isinstance(when, Condition) and when.reads_principal for _, when in own.rules
+        ):
+            return own  # as usual, so that no call evaluates its conditions twice
         barring = [plan.barred_by for plan in (own, other) if not plan.usable]
         return replace(
             own,
