@@ -81,7 +81,10 @@ async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeatu
             Sweeper(handlers.check_owners, clock, auth.authenticator.changes).run,
             Sweeper(partial(add_users, triggers, identities, store), clock).run,
         ],
-        on_reload=[lambda new: handlers.declare(new.webhooks.handlers)],
+        on_reload=[
+            lambda new: sender.declare(new.webhooks.handlers),
+            lambda new: handlers.declare(new.webhooks.handlers),
+        ],
         on_start=[dispatcher.start, due_replays.start],
         triggers=triggers,
         on_call=partial(call_triggers, triggers, handlers),

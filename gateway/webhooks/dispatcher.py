@@ -132,7 +132,7 @@ class Dispatcher:
         )
         body = encode(slack_message(envelope) if entry.handler.format == "slack" else envelope)
         headers = signed_headers(secrets, trigger.idempotency_key, body, self._clock.now())
-        return await self._sender.send(url, headers, body, declared=entry.handler.declared)
+        return await self._sender.send(url, headers, body)
 
     def _after(self, attempt: Attempt, trigger: Trigger) -> Revised:
         trigger = replace(trigger, attempts=(*trigger.attempts, attempt)[-MAX_KEPT_ATTEMPTS:])

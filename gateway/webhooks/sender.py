@@ -1,6 +1,7 @@
 """Makes one attempt at a delivery."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -17,7 +18,7 @@ from gateway.outbound.guarded import GuardedClient
 from gateway.outbound.proxies import Proxies
 from gateway.outbound.retry_after import retry_after
 from gateway.outbound.tls import trusting
-from gateway.settings.webhooks import Webhooks
+from gateway.settings.webhooks import DeclaredHandler, Webhooks
 
 RESPONSE_BYTES = 1024
 # The status has decided by then, so a body that dawdles is not waited for.
@@ -47,20 +48,22 @@ class Sender:
         self._clock = clock
         tls = trusting(settings.ca, "webhooks.ca", and_system=True) if settings.ca else None
         self._client = GuardedClient(settings.networks(), tls, proxies, resolve)
+        self.declare(settings.handlers)
+
+    def declare(self, handlers: Sequence[DeclaredHandler]) -> None:
+        self._declared = {handler.url for handler in handlers}
 
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def send(
-        self, url: str, headers: dict[str, str], body: bytes, *, declared: bool = False
-    ) -> Attempt:
+    async def send(self, url: str, headers: dict[str, str], body: bytes) -> Attempt:
         moment, started = self._clock.moment(), time.perf_counter()
         status = response = error = wait = None
         try:
             async with (
                 self._clock.timeout(self._timeout),
                 await self._client.request(
-                    "POST", url, _HEADERS | headers, body, may_be_unknown=declared
+                    "POST", url, _HEADERS | headers, body, may_be_unknown=url in self._declared
                 ) as answer,
             ):
                 status, wait = answer.status, retry_after(answer.headers, self._clock.now())
