@@ -213,6 +213,8 @@ async def test_the_starters_policy_is_shown_by_the_tools_that_it_would_hold(tmp_
 
 async def test_the_starter_passes_its_check_and_is_never_overwritten_silently(tmp_path):
     assert (await cli("init", "--policy", cwd=tmp_path)).status == 0
+    auth = load_settings(tmp_path / "gateway.yaml", {}).auth
+    assert auth.oauth.enabled and auth.personal_keys.enabled
     report = (await cli_process("check", "--json", cwd=tmp_path)).json
     assert report["ok"] and "refund" in report["upstreams"][0]["held"] and not (tmp_path / "data").exists()
     (tmp_path / "gateway.yaml").write_text("server: {port: 4000}\nsecret: ${UNSET}")
