@@ -1,7 +1,8 @@
 """Verifies a token with whichever configured issuer it is from."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jwt
 from cachetools import LRUCache, TTLCache
@@ -15,6 +16,7 @@ from gateway.auth.provider import Provider
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
+from gateway.base.signals import Signal
 from gateway.outbound.oauth import ProviderError
 from gateway.outbound.proxies import Proxies
 from gateway.settings.auth import Issuer
@@ -27,6 +29,12 @@ MAX_INTROSPECTING = 256
 MAX_REMEMBERED = 10_000
 
 
+class _Noted(NamedTuple):
+    stated: tuple[Principal, Profile]
+    time: float
+    changes: int  # after another, the store may say something else
+
+
 class Issuers:
     def __init__(
         self,
@@ -34,16 +42,18 @@ class Issuers:
         proxies: Proxies,
         confirmations: Confirmations,
         clock: Clock,
-        on_new_keys: Callable[[], None],
+        changes: Signal[[]],
     ) -> None:
-        self.providers = [Provider(issuer, proxies, clock, on_new_keys) for issuer in settings]
+        self.providers = [Provider(issuer, proxies, clock, changes.send) for issuer in settings]
+        self.note_seconds = 0.0  # between writes that say nothing new of a person
+        self._changes = changes
         self._confirmations = confirmations
         self._clock = clock
         self._background = Background()
         self._introspecting: dict[str, asyncio.Task[Access]] = {}
         self._answers: TTLCache[str, Access | str] = TTLCache(MAX_REMEMBERED, INACTIVE_SECONDS, clock.now)
         self._seen: LRUCache[str | None, bool] = LRUCache(MAX_REMEMBERED)  # tokens
-        self._last: LRUCache[str, tuple[Principal, Profile]] = LRUCache(MAX_REMEMBERED)
+        self._noted: LRUCache[str, _Noted] = LRUCache(MAX_REMEMBERED)
 
     async def close(self) -> None:
         await self._background.close()
@@ -67,19 +77,25 @@ class Issuers:
     ) -> None:
         """Notes that the provider vouches for someone. A token states their groups only when first seen,
         or two that disagree would take turns."""
-        stated = replace(principal.rights, roles=()), profile_in(claims)
+        stated, now = (replace(principal.rights, roles=()), profile_in(claims)), self._clock.now()
         is_seen = principal.credential in self._seen and not is_direct
-        issued = -1 if is_seen else issued_at(claims, self._clock.now())
+        last = self._noted.get(principal.id)
+        is_known = last is not None and not is_direct and (is_seen or last.stated == stated)
+        if last and is_known and last.changes == self._changes.count and now < last.time + self.note_seconds:
+            return  # or a client that brings a new token with each call would cost a write each time
+        issued = -1 if is_seen else issued_at(claims, now)
         has_groups = claim_at(claims, issuer.groups_claim) is not None
         try:
             await self._confirmations.note(Statement(*stated, issuer.issuer, issued, has_groups, is_direct))
         except IdentityConflict as error:
             raise BadCredential(str(error)) from None
-        except StoreError:  # which need not stop someone of whom there is nothing new to note
-            if is_direct or not (is_seen or self._last.get(principal.id) == stated):
+        except StoreError:
+            if not is_known:
                 raise
-        else:
-            self._last[principal.id], self._seen[principal.credential] = stated, True
+        self._seen[principal.credential] = True
+        self._noted[principal.id] = _Noted(
+            last.stated if last and is_seen else stated, now, self._changes.count
+        )
 
     async def _signed(self, token: str, stated: object, credential: str) -> tuple[Access, Issuer]:
         fault = BadCredential("its issuer is not in auth.jwt")
@@ -88,12 +104,8 @@ class Issuers:
             if provider.settings.issuer == stated:
                 try:
                     claims = await provider.verify(token)
-                    found.append(
-                        (
-                            access_for(claims, provider.settings, credential, self._clock.now()),
-                            provider.settings,
-                        )
-                    )
+                    access = access_for(claims, provider.settings, credential, self._clock.now())
+                    found.append((access, provider.settings))
                 except BadCredential as error:
                     fault = BadCredential(f"{error} (issuer '{provider.settings.name}')")
         if not found:

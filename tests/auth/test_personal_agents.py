@@ -332,3 +332,18 @@ async def test_a_person_with_a_key_gets_their_providers_groups_back_once_they_ar
         await groups_of(gateway, provider.jwt())
         clock.advance(1)
         assert await groups_of(gateway, key) == ["own", "finance"]
+
+
+async def test_a_new_token_for_each_call_does_not_cost_a_write_each_time(
+    serve, provider, store_class, monkeypatch
+):
+    gateway, commit, tables = await serve(auth={"jwt": [provider.settings()]}), store_class.commit, []
+
+    def noting(store, writes, **options):
+        tables.extend(getattr(write, "table", None) for write in writes)
+        return commit(store, writes, **options)
+
+    monkeypatch.setattr(store_class, "commit", noting)
+    for number in range(30):
+        assert await status_with(gateway, provider.jwt(jti=str(number))) == 200
+    assert 1 <= tables.count("confirmations") <= 4  # the first, and one after each change that it hears of

@@ -52,11 +52,13 @@ class IssuedTokenVerifier:
             self._replace_issuers(settings)
         # A token in steady use must confirm its person again well before they count as unseen.
         self.cache_seconds = min(CACHE_SECONDS, owner_seen / 4)
+        if self.issuers is not None:
+            self.issuers.note_seconds = self.cache_seconds
 
     def _replace_issuers(self, settings: Sequence[Issuer]) -> None:
         from gateway.auth.issuers import Issuers  # its library takes a while to import
 
-        issuers = Issuers(settings, self._proxies, self._confirmations, self._clock, self._changes.send)
+        issuers = Issuers(settings, self._proxies, self._confirmations, self._clock, self._changes)
         replaced, self.issuers = self.issuers, issuers
         self._settings = settings
         self._by_name = {each.name: self._fingerprints.of(each.issuer) for each in settings}
