@@ -15,7 +15,7 @@ class Holders:
         self._disabling = disabling
 
     async def of(self, record: GrantRecord, *, afresh: bool = False) -> Principal | None:
-        """None if the grant does not hold now."""
+        """None if the grant does not hold now. As with any credential, `People.current` comes next."""
         grant, settings = record.grant, self._people.settings.oauth
         if afresh:
             await self._disabling.poll()
@@ -28,13 +28,11 @@ class Holders:
         ):
             return None
         if grant.principal != grant.person:
-            agent = Principal(grant.principal, "agent", grant.person, credential=grant.id, personal=True)
-            return await self._people.current(agent, afresh=afresh)
+            return Principal(grant.principal, "agent", grant.person, credential=grant.id, personal=True)
         # Roles belong to a credential, so the command line has those of the one that let it in.
         source, then = source_of(record.signed_in), record.signed_in
-        if (
-            now := (await self._people.credentials(grant.person, afresh=afresh)).by_source.get(source)
-        ) is None:
+        valid = await self._people.credentials(grant.person, afresh=afresh)
+        if (now := valid.by_source.get(source)) is None:
             return None
         was_access_token = source == PROVIDER and then.credential != "login"  # see role_scope
         roles = tuple(role for role in now.roles if role in then.roles or not was_access_token)

@@ -21,6 +21,7 @@ from gateway.auth.oauth_server.tokens import Pair, first_tokens, grant_named_in
 from gateway.auth.people import People
 from gateway.auth.provider_tokens import ProviderTokens
 from gateway.base.clock import Clock
+from gateway.base.principal import Principal
 from gateway.store.contract import Write
 from gateway.store.retry import retry_on_conflict
 
@@ -139,7 +140,7 @@ class Issuing:
         self, request: ClientRequest, client: Client | None, arrived: float, *, provider_is_down: bool
     ) -> IssuedTokens:
         record, version = await self._presented(request, client, arrived)
-        if await self._holders.of(record, afresh=True) is None:
+        if await self._holder(record) is None:
             if provider_is_down:
                 raise OAuthError("temporarily_unavailable", "The identity provider cannot be reached", 503)
             raise _sign_in_again()
@@ -171,6 +172,10 @@ class Issuing:
             raise _sign_in_again()
         self._resource(request, record.grant.resource)
         return record, version
+
+    async def _holder(self, record: GrantRecord) -> Principal | None:
+        holder = await self._holders.of(record, afresh=True)
+        return holder and await self._people.current(holder, afresh=True)
 
     def _check(
         self, request: ClientRequest, client: Client | None, found: Code | Grant | DeviceCode | None
@@ -206,7 +211,7 @@ class Issuing:
         self, record: GrantRecord, pair: Pair, along: Sequence[Write], origin: str | None = None
     ) -> IssuedTokens:
         try:
-            if (holder := await self._holders.of(record, afresh=True)) is None:
+            if (holder := await self._holder(record)) is None:
                 raise _sign_in_again()
             known = await self._identities.register(holder, client=origin)
         except IdentityConflict:

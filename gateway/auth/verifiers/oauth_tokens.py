@@ -52,7 +52,8 @@ class OAuthTokenVerifier:
     async def current(self, principal: Principal, *, afresh: bool) -> Principal | None:
         record = None if afresh else self._records.get(principal.credential or "")
         record = record or await self._load(principal.credential)
-        return await self._holders.of(record, afresh=afresh) if record else None
+        holder = await self._holders.of(record, afresh=afresh) if record else None
+        return principal if holder and holder.personal else holder  # which has its groups already
 
     async def _load(self, grant_id: str | None) -> GrantRecord | None:
         changes, (record, _) = self._changes.count, await self._grants.get(grant_id)
