@@ -180,9 +180,8 @@ class Keys:
 
     async def valid_of(self, user: str) -> list[Key]:
         now = self._clock.moment()
-        return (await self.newest(MAX_OF_PERSON, keep=lambda key: not key.has_expired(now), index=_of(user)))[
-            0
-        ]
+        keys, _ = await self.newest(MAX_OF_PERSON, None, lambda key: not key.has_expired(now), _of(user))
+        return keys
 
     async def find(self, key_id: str) -> Key | None:
         stored, _ = await self._table.get(key_id)

@@ -65,7 +65,7 @@ def auth_routes(keys: Keys, identities: Identities) -> list[Route]:
         return listed(*await identities.records.newest(index, query.limit, query.position()))
 
     async def create_key(caller: Principal, body: NewKey) -> MintedKey:
-        """Mint a key. It is shown only in this answer."""
+        """Mint a key, shown only in this answer. An agent made here does not take its owner's groups."""
         principal = Principal(body.principal, body.kind, body.owner, body.groups, body.roles)
         if flaw := principal.flaw():
             raise InvalidRequest(f"{flaw[0]}: {flaw[1]}")

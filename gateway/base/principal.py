@@ -58,8 +58,6 @@ class Principal(Struct, frozen=True):
             return "roles", "an agent cannot hold roles"
         if self.kind == "user" and self.owner is not None:
             return "owner", "only an agent has an owner; set kind to agent"
-        if self.personal and self.owner is None:
-            return "owner", "a personal agent needs one"
         if self.owner == self.id:
             return "owner", "an agent's owner is a user, not the agent itself"
         return None
