@@ -50,18 +50,19 @@ class Confirmations:
         return (await self._table.get(person))[0]
 
     @retry_on_conflict
-    async def note(self, said: Statement) -> None:
-        """Raises IdentityConflict. A full store takes it too, so that people can still get in."""
+    async def note(self, said: Statement) -> bool:
+        """False if its groups are out of date. Raises IdentityConflict.
+        A full store takes it too, so that people can still get in."""
         person, now = said.principal, self._clock.now()
         if person.kind != "user":
             await self._identities.enrol(person, said.profile)
-            return
+            return True
         known, version = await self._table.get(person.id)
         if known is not None and known.issuer == said.issuer and not _outranks(said, known):
             if not known.refused:
                 again = self._put(replace(known, confirmed_at=now), version)
                 await self._store.commit([again, EVEN_IF_FULL], durable=False)
-            return
+            return not said.has_groups_claim or set(person.groups) == set(known.groups)
         issued_at = int(now) if said.issued_at is None else said.issued_at
         new = Confirmation(person.id, said.issuer, person.groups, issued_at, now, said.is_direct)
         renamed = await self._identities.register(person, said.profile)
@@ -75,6 +76,7 @@ class Confirmations:
         await (
             self._changes.commit(writes) if regrouped else self._store.commit(writes, durable=bool(renamed))
         )
+        return True
 
     async def refusal(self, person: str) -> list[Put]:
         """The writes after which only a later token or sign-in confirms them."""

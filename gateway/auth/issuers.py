@@ -30,7 +30,7 @@ MAX_REMEMBERED = 10_000
 
 
 class _Noted(NamedTuple):
-    stated: tuple[Principal, Profile]
+    stated: tuple[Principal, Profile] | None  # if that is what the store says
     time: float
     changes: int  # after another, the store may say something else
 
@@ -86,16 +86,16 @@ class Issuers:
         issued = -1 if is_seen else issued_at(claims, now)
         has_groups = claim_at(claims, issuer.groups_claim) is not None
         try:
-            await self._confirmations.note(Statement(*stated, issuer.issuer, issued, has_groups, is_direct))
+            said = Statement(*stated, issuer.issuer, issued, has_groups, is_direct)
+            is_current = await self._confirmations.note(said)
         except IdentityConflict as error:
             raise BadCredential(str(error)) from None
         except StoreError:
             if not is_known:
                 raise
+            return
         self._seen[principal.credential] = True
-        self._noted[principal.id] = _Noted(
-            last.stated if last and is_seen else stated, now, self._changes.count
-        )
+        self._noted[principal.id] = _Noted(stated if is_current else None, now, self._changes.count)
 
     async def _signed(self, token: str, stated: object, credential: str) -> tuple[Access, Issuer]:
         fault = BadCredential("its issuer is not in auth.jwt")

@@ -148,6 +148,14 @@ async def test_it_follows_its_persons_newest_token_and_stops_once_they_are_unsee
     assert await status_with(gateway, key) == 401
 
 
+async def test_an_old_token_does_not_hide_a_return_to_its_groups(serve, provider, clock):
+    gateway, now = await serve(auth=OAUTH | {"jwt": [provider.settings()]}), clock.now()
+    key = (await personal_key(gateway, provider.jwt(groups=["b"], iat=now - 50)))["key"]
+    for age, groups in ((90, ["b"]), (10, ["a"])):
+        await groups_of(gateway, provider.jwt(groups=["a"], iat=now - age))
+        assert await groups_of(gateway, key) == groups
+
+
 async def test_two_tokens_that_disagree_do_not_take_turns(serve, provider):
     gateway = await serve(auth=OAUTH | {"jwt": [provider.settings()]})
     for token in [provider.jwt(groups=["a"]), provider.jwt(groups=["b"])] * 5:
