@@ -7,6 +7,7 @@ from gateway.base.clock import Clock
 from gateway.features.activity import open_activity
 from gateway.features.approvals import open_approvals
 from gateway.features.auth import open_auth
+from gateway.features.connections import open_accounts, open_connections
 from gateway.features.core import open_core
 from gateway.features.feature import Features
 from gateway.features.frontend import open_frontend
@@ -34,7 +35,9 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         oauth = await add(open_oauth(core, auth))
         telemetry = await add(open_telemetry(core))
         policy = await add(open_policy(core, rulebook))
-        upstreams = await add(open_upstreams(core, auth, policy, telemetry, filters=[]))
+        accounts = await add(open_accounts(core, auth))
+        upstreams = await add(open_upstreams(core, auth, accounts, policy, telemetry, filters=[]))
+        connections = await add(open_connections(core, auth, policy, accounts, upstreams.registry))
 
         # A feature with tools goes here, ahead of those that record and hold their calls.
         await add(open_memory(core, policy))
@@ -65,8 +68,8 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             open_router(core, auth, policy, upstreams, activity, approvals, features, admit, execute)
         )
         await add(open_frontend(core, auth, upstreams, approvals, mcp))
-        await add(open_operators(core, auth, oauth, upstreams, approvals, telemetry, features))
+        await add(open_operators(core, auth, oauth, upstreams, connections, approvals, telemetry, features))
 
-        gateway = Gateway(core, auth, policy, mcp, features)
+        gateway = Gateway(core, auth, policy, mcp, connections, features)
         await gateway.start()
         yield gateway

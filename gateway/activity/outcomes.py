@@ -8,7 +8,7 @@ from gateway.activity.events import Outcome, Ran
 from gateway.base.errors import RequestError
 from gateway.base.redaction import MAX_DOCUMENT_BYTES
 from gateway.protocol.call import Result
-from gateway.protocol.errors import Denied, NoAnswer, PeerError, Refusal, RpcError
+from gateway.protocol.errors import UNSENT, Denied, NoAnswer, PeerError, Refusal, RpcError
 from gateway.protocol.fields import raw, read
 from gateway.store.contract import StoreError
 
@@ -73,11 +73,7 @@ def ran_of(outcome: Outcome, failure: Failure | None, *, invoked: bool) -> Ran:
     code = failure.code if failure else None
     if code == "outcome_unknown":
         return "maybe"
-    if (
-        not invoked
-        or code == "upstream_unavailable"
-        or (outcome == "tool_error" and failure and not failure.is_servers)
-    ):
+    if not invoked or code in UNSENT or (outcome == "tool_error" and failure and not failure.is_servers):
         return "no"
     return "yes" if outcome in ("ok", "tool_error", "input_required", "task") else "maybe"
 

@@ -30,6 +30,7 @@ from gateway.activity.outcomes import Failure, failure_of, ran_of
 from gateway.base.clock import Clock
 from gateway.base.redaction import MASK, Redactor
 from gateway.protocol.call import Call, Result
+from gateway.protocol.errors import UNSENT
 from gateway.protocol.fields import encode, opened, raw, read, size_of
 from gateway.protocol.tools import Hints
 from gateway.settings.model import Activity
@@ -214,7 +215,7 @@ class Recorder:
 def _ran(record: CallRecord, outcome: Outcome, failure: Failure | None) -> Ran | None:
     """A request that only waited for a held call cannot say, unless it was told of an attempt to run it."""
     only_waited = record.follow_up or (record.held_at and not record.invoked and outcome != "denied")
-    if only_waited and not (failure and failure.code in ("upstream_unavailable", "outcome_unknown")):
+    if only_waited and not (failure and failure.code in (*UNSENT, "outcome_unknown")):
         return None
     return ran_of(outcome, failure, invoked=record.invoked)
 

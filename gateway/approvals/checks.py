@@ -74,7 +74,7 @@ class ApprovalChecks:
         found = await self._check_locally(record, caller)
         if isinstance(found, UpstreamTool):
             async with self._content.errors(caller, found.unlisted().subject):
-                await found.require_up()
+                found = await found.reached_by(caller)
                 tool: Tool = _unchanged(record, await _as_listed(record, found, caller))
             await self.requester(record)  # all of it again, since that list may have taken a while
             await self._check_locally(record, caller)

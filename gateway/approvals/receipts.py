@@ -4,7 +4,7 @@ from msgspec import Raw
 
 from gateway.approvals.decision import DecisionRecord, StoredResult
 from gateway.protocol.call import Result
-from gateway.protocol.errors import Refusal, RefusalCode
+from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import fields_of, raw, read, with_meta
 
 DECISION_KEY = "mcp-gateway/decision"
@@ -58,16 +58,16 @@ def refusal_for(record: DecisionRecord) -> Refusal:
     return Refusal("expired", f"The result of {held.id} is no longer kept", advice, **details)
 
 
-def not_sent(record: DecisionRecord, code: RefusalCode, cause: str, remedy: str | None = None) -> Refusal:
-    """For an approved call that could not be sent just now. `remedy` is for a lasting cause."""
+def not_sent(record: DecisionRecord, refusal: Refusal) -> Refusal:
+    """For an approved call that could not be sent just now. Advice of its own is for a lasting cause."""
     held = record.decision
     collect = f'action__wait with {{"decision_id": "{held.id}"}}'
     advice = (
-        f"{remedy} The approval stands: after that, call {collect}."
-        if remedy
+        f"{refusal.advice} The approval stands: after that, call {collect}."
+        if refusal.advice
         else f"The approval stands. Call {collect} shortly."
     )
-    return Refusal(code, cause, advice, decision_id=held.id)
+    return Refusal(cause=refusal.cause, advice=advice, decision_id=held.id, **refusal.details)
 
 
 def result_of(record: DecisionRecord, stored: StoredResult | None, *, repeated_call: bool = False) -> Result:

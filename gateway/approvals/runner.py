@@ -32,7 +32,7 @@ from gateway.pipeline.chain import Pipeline
 from gateway.pipeline.router import as_rpc_error
 from gateway.protocol.call import Call, Caller
 from gateway.protocol.capabilities import client_capabilities
-from gateway.protocol.errors import PeerError, Refusal
+from gateway.protocol.errors import UNSENT, PeerError, Refusal
 from gateway.protocol.fields import Fields, fields_of, opened, read
 from gateway.protocol.messages import ErrorBody
 from gateway.store.contract import StoreError, Write
@@ -46,7 +46,7 @@ STORE_RETRIES, STORE_RETRY_SECONDS = 600, 1.0
 _LOST = "The gateway process that was running it stopped"
 _STOPPED = "The credential that was running it was revoked or removed"
 _STORE_FAILED = "The gateway's store failed while it ran"
-_UNSENT = ("upstream_unavailable", "denied")  # the refusals of a call that certainly did not run
+_UNSENT = (*UNSENT, "denied")  # the refusals of a call that certainly did not run
 
 
 class DecisionState(Struct, frozen=True):
@@ -104,7 +104,7 @@ class Runner:
         except Stale as stale:
             raise refusal_for(await self._voiding.cancel(record, stale)) from None
         except Refusal as refusal:
-            raise not_sent(record, refusal.code, refusal.cause, refusal.advice) from None
+            raise not_sent(record, refusal) from None
         with self._in_flight.reservation(caller.principal.id) as reservation:
             checked.request = replace(checked.request, reservation=reservation)
             reservation.keep_for(self._calls.spawn(self._round(checked, record, original, ended)))
@@ -140,7 +140,7 @@ class Runner:
                 try:
                     revised, stored, outcome = await self._perform(call, record)
                 except Refusal as refusal:
-                    unsent = not_sent(record, refusal.code, refusal.cause, refusal.advice)
+                    unsent = not_sent(record, refusal)
                     restored = replace(
                         record.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
                     )

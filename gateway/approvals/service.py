@@ -206,7 +206,7 @@ class Approvals:
         patience: float | None = None,
     ) -> DecisionState | None:
         if await self._keys.has_expired(call.caller.principal):
-            raise not_sent(record, "denied", "The key of this request has expired")
+            raise not_sent(record, Refusal("denied", "The key of this request has expired"))
         ended = await self._runner.advance(call, record, original, answers)
         await asyncio.wait([ended], timeout=patience)
         return ended.result() if ended.done() else None
@@ -220,7 +220,7 @@ class Approvals:
                     await call.reservation.add(record.result_bytes)
             except NoRoom as error:
                 raise not_sent(
-                    record, "rate_limited", f"The result cannot be sent just now: {error}"
+                    record, Refusal("rate_limited", f"The result cannot be sent just now: {error}")
                 ) from None
             stored = await self._decisions.results.get(record.decision.id)
         if not record.decision.is_open and record.sent_at is None:

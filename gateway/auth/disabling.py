@@ -52,6 +52,11 @@ class Disabling:
     def generation(self, person: str) -> int:
         return status.generation if (status := self._known.get(person)) else 0
 
+    @property
+    def generations(self) -> dict[str, int]:
+        """Of everyone who has ever been disabled."""
+        return {person: status.generation for person, status in self._known.items()}
+
     async def poll(self) -> None:
         """One read, unless something has changed."""
         record = await self._store.get(*_CHANGED)

@@ -11,14 +11,13 @@ from gateway.auth.access import BadCredential
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.claims import access_for, claim_at, principal_for
 from gateway.base.principal import Principal
-from gateway.outbound.oauth import ProviderError
+from gateway.outbound.oauth import OFFLINE, ProviderError, code_request_url
 from gateway.settings.auth import Issuer
 
 if TYPE_CHECKING:
     from gateway.auth.provider import Provider
 
 OKTA_USER_PREFIX = "00u"
-OFFLINE = "offline_access"
 
 
 class Flow(Struct, frozen=True):
@@ -85,9 +84,6 @@ def login_provider(authenticator: Authenticator, name: str) -> "Provider":
 
 
 async def authorization_url(authenticator: Authenticator, flow: Flow, callback: str) -> str:
-    from authlib.oauth2.rfc6749.parameters import prepare_grant_uri  # it takes a while to import
-    from authlib.oauth2.rfc7636 import create_s256_code_challenge
-
     provider = login_provider(authenticator, flow.name)
     login = provider.settings.login
     assert login is not None
@@ -98,19 +94,10 @@ async def authorization_url(authenticator: Authenticator, flow: Flow, callback: 
         scopes += [OFFLINE] * (login.offline_access and OFFLINE in offered)
         # OpenID Connect wants the prompt with that scope. Entra does not, and would then ask for an admin.
         more = {"prompt": "consent"} if OFFLINE in scopes and not provider.settings.is_entra else {}
-    url: str = prepare_grant_uri(
-        await provider.endpoint("authorization_endpoint"),
-        login.client_id,
-        "code",
-        callback,
-        list(dict.fromkeys(scopes)),
-        flow.state,
-        nonce=flow.nonce,
-        code_challenge=create_s256_code_challenge(flow.verifier),
-        code_challenge_method="S256",
-        **more,
+    endpoint, scopes = await provider.endpoint("authorization_endpoint"), list(dict.fromkeys(scopes))
+    return code_request_url(
+        endpoint, login.client_id, callback, scopes, flow.state, flow.verifier, nonce=flow.nonce, **more
     )
-    return url
 
 
 async def redeem(

@@ -21,7 +21,7 @@ from gateway.base.clock import Clock
 from gateway.base.sealing import Sealer
 from gateway.outbound.oauth import WAIT_SECONDS, ProviderError
 from gateway.store.contract import Conflict, Delete, Put, Store, StoreError, Write
-from gateway.store.retry import retry_on_conflict
+from gateway.store.retry import outwait_outage, retry_on_conflict
 from gateway.store.table import Table
 
 log = structlog.get_logger()
@@ -29,7 +29,6 @@ log = structlog.get_logger()
 KEPT_SECONDS = 365 * 86400.0
 LEASE_SECONDS = 3 * WAIT_SECONDS  # for its metadata, the refresh, and to spare
 POLL_SECONDS = 0.05
-SAVE_SECONDS, RETRY_SECONDS = 600.0, 0.2
 
 
 class _Kept(Struct, frozen=True):
@@ -112,14 +111,8 @@ class ProviderTokens:
         return answered
 
     async def _release(self, kept: Put) -> None:
-        """It outwaits an outage of the store, since the token that is there may no longer work."""
-        for _ in range(int(SAVE_SECONDS / RETRY_SECONDS)):
-            try:
-                with suppress(Conflict):  # they were refused, or have signed in meanwhile
-                    await self._store.commit([kept])
-                return
-            except StoreError:
-                await self._clock.sleep(RETRY_SECONDS)
+        with suppress(Conflict):  # they were refused, or have signed in meanwhile
+            await outwait_outage(lambda: self._store.commit([kept]), self._clock)
 
     @retry_on_conflict
     async def _refused(self, person: str, version: str) -> None:

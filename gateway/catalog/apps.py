@@ -57,7 +57,7 @@ class Apps:
         self._policy = policy
 
     async def listings(self, kind: ListKind, caller: Caller, freshness: Freshness = "known") -> Listings:
-        upstreams = self._upstreams.serving(caller.endpoint)
+        upstreams = await self._upstreams.serving_caller(caller)
         found = await asyncio.gather(
             *(self._visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
         )

@@ -31,7 +31,8 @@ class Changes:
         for principal in [notice.principal] if notice.principal is not None else list(self._listeners):
             for caller, notify in list(self._listeners.get(principal, {}).values()):
                 served = notice.upstream is None or caller.endpoint.serves(notice.upstream)
-                if served and notice.session in (None, caller.session):
+                is_theirs = notice.holder in (None, caller.principal.charged_to)
+                if served and is_theirs and notice.session in (None, caller.session):
                     notify(notice.notification)
 
     def builtins_changed(self) -> None:

@@ -25,6 +25,7 @@ from gateway.settings.model import ListCache
 from gateway.upstream.lists.cache import LOOKS
 from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListItem, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.lists.unconnected import CONNECT
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
@@ -66,13 +67,14 @@ class Catalog:
         return Endpoint.of_upstream(name) if name in self.upstreams.by_name else None
 
     def visible(self, caller: Caller) -> Sequence[Upstream]:
-        return self.upstreams.serving(caller.endpoint)
+        return [upstream.as_last_used_by(caller) for upstream in self.upstreams.serving(caller.endpoint)]
 
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
         return CacheHints.strictest([self._hints, *upstreams])
 
     async def merged(self, kind: ListKind, caller: Caller) -> Result:
-        upstreams, rulebook, principal = self.visible(caller), self._policy.rulebook, caller.principal
+        upstreams = await self.upstreams.serving_caller(caller)
+        rulebook, principal = self._policy.rulebook, caller.principal
         found = await asyncio.gather(
             *(self.visibility.listing(upstream, kind, caller, "current") for upstream in upstreams)
         )
@@ -101,7 +103,9 @@ class Catalog:
             if len(items) < MAX_MERGED_BYTES / 2:
                 self._merged[key] = items
         varies = self._policy.differs_by_caller or any(tool.personal for tool in builtins)
-        private = CacheHints(private=varies or any(up.lists.differs_by_caller(kind) for up in upstreams))
+        private = CacheHints(
+            private=varies or any(up.per_principal or up.lists.differs_by_caller(kind) for up in upstreams)
+        )
         return Result({kind.field: items, **self.hints([private, *(c.hints for c in found)]).as_fields()})
 
     async def find(self, kind: ListKind, caller: Caller, name: str) -> Target:
@@ -116,14 +120,17 @@ class Catalog:
             candidates = self.upstreams.serving(endpoint)
         for freshness in LOOKS:
             listings = {}
-            for upstream in candidates:
+            for each in candidates:
+                upstream = each if each.settings.connect is None else await each.for_caller(caller)
                 listing = listings[upstream] = (
                     await self.visibility.listing(upstream, kind, caller, freshness)
                 ).listing
                 if listing and (entry := (listing.by_exposed if prefixed else listing.by_name).get(name)):
-                    return Target(kind, upstream, entry.name, entry)
+                    return Target(
+                        kind, upstream, entry.name, entry, "callable" if entry.governed else "unknown"
+                    )
         # One that the name points to by its prefix goes before one that takes any name.
-        for upstream in sorted(candidates, key=lambda upstream: not upstream.prefix):
+        for upstream in sorted(listings, key=lambda upstream: not upstream.prefix):
             own = name.partition(SEPARATOR)[2] if prefixed and upstream.prefix else name
             if target := _unlisted(kind, upstream, listings[upstream], own, name if prefixed else None):
                 return target
@@ -136,7 +143,7 @@ class Catalog:
         """Each rule and glob that matches no tool. An upstream that is down may have any."""
         names, silent = [tool.name for tool in self.builtins.all], []
         for upstream in list(self.upstreams.by_name.values()):
-            listing = (await upstream.listing(TOOLS, GATEWAY, "known")).listing
+            listing = (await (await upstream.for_caller(GATEWAY)).listing(TOOLS, GATEWAY, "known")).listing
             names += [upstream.name + SEPARATOR + name for name in (listing or EMPTY).by_name]
             silent += [upstream.name] * (listing is None)
         return list(rulebook.idle_globs(names, silent))
@@ -157,7 +164,7 @@ class Catalog:
         for number, (upstream, entry) in enumerate(entries, start=1):
             if kind is TOOLS and self.builtins.find(caller, entry.exposed if renamed else entry.name):
                 clashes[upstream.name, entry.name] = "the gateway"
-            elif not rulebook.restricts or _is_usable(
+            elif not (rulebook.restricts and entry.governed) or _is_usable(
                 rulebook, Target(kind, upstream, entry.name, entry), caller.principal, allowed_pages
             ):
                 definition = entry.definition(caller.era, renamed=renamed)
@@ -188,6 +195,10 @@ def _with_pages_exposed(definition: Raw, kind: ListKind, expose: Callable[[str],
 def _unlisted(
     kind: ListKind, upstream: Upstream, listing: Listing | None, own: str, exposed: str | None
 ) -> Target | None:
+    if listing is not None and listing.needs_connection:
+        return Target(kind, upstream, own, status="unknown")
+    if listing is not None and kind is TOOLS and own == CONNECT and upstream.account is not None:
+        return Target(kind, upstream, own, status="connected")
     if listing is not None:
         own = listing.withheld_exposed.get(exposed or "", own)
         if own in listing.withheld:

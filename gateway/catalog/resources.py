@@ -61,7 +61,7 @@ class ResourceRoutes:
         self._stored: TTLCache[str, str] = TTLCache(MAX_REMEMBERED, HANDOUT_SECONDS / 7, clock.now)
 
     async def find(self, caller: Caller, uri: str) -> Target:
-        upstreams = self._upstreams.serving(caller.endpoint)
+        upstreams = await self._upstreams.serving_caller(caller)
         if len(upstreams) == 1:
             await upstreams[0].health.settled()
             return Target(RESOURCES, upstreams[0], uri)
@@ -110,7 +110,7 @@ class ResourceRoutes:
         record = await self._store.get(_TABLE, _key(caller, uri))
         giver = self._upstreams.by_name.get(record.value.decode()) if record else None
         if giver is not None and caller.endpoint.serves(giver.name):
-            return giver
+            return await giver.for_caller(caller)
         best, best_fit = None, -1
         for upstream, listing in await listings(TEMPLATES):
             for template in listing.by_name:

@@ -6,7 +6,7 @@ from itertools import dropwhile
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gateway.api.paging import Listed, PageQuery, bad_cursor, listed
 from gateway.api.routes import Route
@@ -17,7 +17,7 @@ from gateway.catalog.apps import app_tools
 from gateway.catalog.lists import Catalog, merge
 from gateway.catalog.target import Target
 from gateway.policy.current import CurrentPolicy
-from gateway.protocol.call import GATEWAY
+from gateway.protocol.call import GATEWAY, Caller
 from gateway.protocol.fields import opened, read
 from gateway.protocol.versions import Era
 from gateway.upstream.health import State
@@ -37,6 +37,7 @@ class UpstreamStatus(Struct):
     transport: str
     era: Era | Literal["both"] | None
     health: State
+    connect: Literal["user", "admin"] | None  # who connects an account. Under `user`, the tools are your own
     last_error: str | None
     last_error_at: datetime | None
     last_output: list[str]  # of a child, up to that error
@@ -64,22 +65,26 @@ async def survey(
 ) -> tuple[UpstreamStatus, list[Target]]:
     """An admin is shown the tools that anyone may use, and why no others. Others see those that they may."""
     upstreams, rulebook = catalog.upstreams, policy.rulebook
-    own, withheld = await _offered(catalog, upstream)
+    connect, health = upstream.settings.connect, (await upstream.for_caller(GATEWAY)).health
+    lister = replace(GATEWAY, principal=caller) if connect and connect.by == "user" else GATEWAY
+    upstream = await upstream.for_caller(lister)
+    own, withheld = await _offered(catalog, upstream, lister)
+    eras = upstream.health.offers
     if caller.is_admin:
         hidden = {tool.name: why for tool in own if (why := rulebook.hides_from_all(tool.subject))}
         shown = [tool for tool in own if tool.name not in hidden]
     else:
         withheld, hidden, shown = {}, {}, [tool for tool in own if rulebook.plan(tool.subject, caller).usable]
     names = {tool.entry.exposed: tool.subject.name for tool in shown if tool.entry}
-    health = upstream.health
     error, error_at = (caller.is_admin and health.last_failure) or (None, 0)
     output = "\n".join(error.output if error else ())  # masked as one text, since a key has several lines
     status = UpstreamStatus(
         id=upstream.name,
         name=upstream.name,
         transport=upstream.dialer.kind,
-        era="both" if len(health.offers) > 1 else next(iter(health.offers), None),
+        era="both" if len(eras) > 1 else next(iter(eras), None),
         health=health.state,
+        connect=connect.by if connect else None,
         last_error=redactor.text(error.explanation) if error else None,
         last_error_at=datetime.fromtimestamp(error_at, UTC) if error else None,
         last_output=redactor.text(output, 2 * len(output)).split("\n") if output else [],
@@ -92,15 +97,19 @@ async def survey(
     return status, shown
 
 
-async def _offered(catalog: Catalog, upstream: Upstream) -> tuple[list[Target], dict[str, str]]:
+async def _offered(
+    catalog: Catalog, upstream: Upstream, lister: Caller
+) -> tuple[list[Target], dict[str, str]]:
     """Its tools that /mcp has, and why it has not the others."""
-    every = catalog.upstreams.by_name.values()
+    every = [upstream if each.name == upstream.name else each for each in catalog.upstreams.by_name.values()]
     rivals = [each for each in every if not upstream.prefix or each.prefix in (upstream.prefix, "")]
-    found = await asyncio.gather(*(rival.listing(TOOLS, GATEWAY, "known") for rival in rivals))
+    found = await asyncio.gather(
+        *(rival.listing(TOOLS, lister if rival is upstream else GATEWAY, "known") for rival in rivals)
+    )
     listings = {rival: cached.listing or EMPTY for rival, cached in zip(rivals, found, strict=True)}
     entries, clashes = merge(rivals, list(listings.values()))
     winners = {name: f"'{first}'" for (loser, name), first in clashes.items() if loser == upstream.name}
-    own = [entry for owner, entry in entries if owner is upstream]
+    own = [entry for owner, entry in entries if owner is upstream and entry.governed]
     winners |= {entry.name: "a built-in tool" for entry in own if catalog.builtins.has(entry.exposed)}
     lost = {
         name: f"{first} has the name, so it is only at /mcp/{upstream.name}"
@@ -113,6 +122,8 @@ async def _offered(catalog: Catalog, upstream: Upstream) -> tuple[list[Target], 
 def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
     """By the lists as last seen."""
     warnings, own = upstream.warnings(), upstream.known_tools()
+    if upstream.settings.connect and upstream.settings.connect.by == "admin" and upstream.account is None:
+        warnings.append("Nobody can use it until an admin connects an account, under Connections")
     if not own.pages:
         return warnings
     listings = [(each, each.known_tools()) for each in upstreams.by_name.values()]
@@ -120,7 +131,7 @@ def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
         f"{tool.upstream.name} also has {name}"
         for name, item in own.by_name.items()
         for tool in (app_tools(listings, name) if item.for_apps else ())
-        if tool.upstream is not upstream
+        if tool.upstream.name != upstream.name
     ]
     if rivals:
         warnings.append(f"Its app needs this upstream's own endpoint, since {' and '.join(rivals[:10])}")

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from gateway.base.principal import Principal
 from gateway.policy.plan import Plan, Subject
 from gateway.policy.rulebook import Rulebook
+from gateway.protocol.call import Caller
 from gateway.protocol.errors import INVALID_PARAMS, Denied
 from gateway.protocol.tools import Hints, ToolTraits
 from gateway.upstream.lists.listing import ListItem, ListKind
@@ -20,7 +21,8 @@ class Target(Struct, frozen=True):
     name: str  # the upstream's own, or a URI
     entry: ListItem | None = None  # if it is listed
     # unknown: the name points to an upstream that could not say what it has.
-    status: Literal["callable", "withheld", "unknown"] = "callable"
+    # connected: it is the `connect` tool, of a caller who no longer needs it.
+    status: Literal["callable", "withheld", "unknown", "connected"] = "callable"
     governed: ClassVar[bool] = True  # see BuiltinTool
 
     @property
@@ -43,12 +45,14 @@ class Target(Struct, frozen=True):
     def plan(self, rulebook: Rulebook, principal: Principal) -> Plan:
         return rulebook.plan(self.subject, principal)
 
-    def require_callable(self, asked_for: str, rulebook: Rulebook, principal: Principal) -> None:
-        """That a server is away is told only to those who might use it."""
-        if self.status == "withheld" or (
-            self.status == "unknown"
-            and not rulebook.granting_globs(self.kind.feature, self.upstream.name, principal)
+    async def require_callable(self, asked_for: str, rulebook: Rulebook, caller: Caller) -> None:
+        """That a server is away, or needs a connection, is told only to those who might use it."""
+        if self.status == "callable":
+            return
+        upstream, principal = self.upstream, caller.principal
+        if self.status == "withheld" or not rulebook.granting_globs(
+            self.kind.feature, upstream.name, principal
         ):
             raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
         if self.status == "unknown":
-            raise self.upstream.refusal(self.upstream.health.unavailable(self.kind.field))
+            raise upstream.refusal(await upstream.why_unlisted(self.kind, caller), principal)

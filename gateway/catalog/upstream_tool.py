@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from gateway.catalog.target import Target
 from gateway.protocol.call import Caller
-from gateway.upstream.errors import Unavailable
+from gateway.upstream.connectable import ConnectableUpstream
+from gateway.upstream.errors import Unavailable, connection_needed
 from gateway.upstream.lists.listing import EMPTY, TOOLS, Listing
 from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.registry import UpstreamRegistry
@@ -21,25 +22,33 @@ class UpstreamTool(Struct, frozen=True):
     def destination(self) -> str:
         return self.upstream.destination
 
-    async def require_up(self) -> None:
-        await self.upstream.health.settled()
-        if self.upstream.health.unreachable:
-            raise self.upstream.worded(self.upstream.health.unavailable())
+    async def reached_by(self, caller: Caller) -> "UpstreamTool":
+        """Through the caller's own connection, if it takes one. Raises Refusal if it is down."""
+        upstream = await self.upstream.for_caller(caller)
+        if isinstance(upstream, ConnectableUpstream):
+            raise upstream.worded(connection_needed(), caller.principal)
+        await upstream.health.settled()
+        if upstream.health.unreachable:
+            raise upstream.worded(upstream.health.unavailable(), caller.principal)
+        return UpstreamTool(upstream, self.name)
 
     async def listed_since(self, caller: Caller, since: float, *, own: bool) -> Target | None:
         """By a list from that time or later. None unless one is to be had promptly, and starts no process."""
-        listing = await self.upstream.tools_since(caller, since, own=own)
+        listing = await self.upstream.as_last_used_by(caller).tools_since(caller, since, own=own)
         return None if listing is None else self._in(listing)
 
     async def last_listed(self, caller: Caller) -> Target:
-        return self._in((await self.upstream.listing(TOOLS, caller, "known")).listing or EMPTY)
+        listing = (await self.upstream.listing(TOOLS, caller, "known")).listing or EMPTY
+        if listing.needs_connection:
+            raise self.upstream.worded(await self.upstream.why_unlisted(TOOLS, caller), caller.principal)
+        return self._in(listing)
 
     async def listed_now(self, caller: Caller) -> Target:
         """By the process that would take the caller's call. Raises Refusal if that gives no list."""
         try:
             return self._in(await self.upstream.tools_for_call(caller))
         except Unavailable as error:
-            raise self.upstream.worded(error) from None
+            raise self.upstream.worded(error, caller.principal) from None
 
     def unlisted(self) -> Target:
         return self._in(EMPTY)

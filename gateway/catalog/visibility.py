@@ -35,14 +35,14 @@ class Visibility:
     ) -> Cached:
         """For a caller who may use none of it, the gateway's own, which policy then filters to nothing."""
         if self._policy.rulebook.restricts:
-            if upstream.dialer.spawns:
+            if upstream.per_principal and not self._granting(upstream, kind, caller.principal):
+                caller = GATEWAY
+            elif upstream.dialer.spawns:
                 await upstream.health.settled()
                 if upstream.lists_in_another_process(caller):
                     access = await self._access(upstream, kind, caller)
                     if access == "none" or (access == "empty" and await self.hides(upstream, caller)):
                         caller = GATEWAY
-            elif upstream.credentials.per_principal and not self._granting(upstream, kind, caller.principal):
-                caller = GATEWAY
         return await upstream.listing(kind, caller, freshness)
 
     async def hides(self, upstream: Upstream, caller: Caller) -> bool:

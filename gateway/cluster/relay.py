@@ -77,6 +77,15 @@ class _Awaited(Struct):
     fetching: asyncio.Task[None] | None = None
 
 
+def _register(handlers: dict[str, T], topic: str, handler: T) -> Callable[[], None]:
+    def stop() -> None:
+        if handlers.get(topic) is handler:  # or a successor has the topic by now
+            del handlers[topic]
+
+    handlers[topic] = handler
+    return stop
+
+
 class Relay:
     def __init__(self, store: Store, in_flight: BytesInFlight, clock: Clock) -> None:
         self.node = secrets.token_hex(8)
@@ -119,9 +128,10 @@ class Relay:
         await self._tasks.close()
         await self._bus.close(grace=1)
 
-    def on(self, topic: str, kind: type[T], listener: Callable[[T], None]) -> None:
+    def on(self, topic: str, kind: type[T], listener: Callable[[T], None]) -> Callable[[], None]:
+        """Returns the function that stops it, as `serve` does."""
         decode = msgspec.json.Decoder(kind).decode
-        self._listeners[topic] = lambda body: listener(decode(body))
+        return _register(self._listeners, topic, lambda body: listener(decode(body)))
 
     def tell(self, topic: str, value: Any, node: str | None = None) -> None:
         """A note to one node or to all others. It may be lost, and a large one may be overtaken."""
@@ -130,9 +140,11 @@ class Relay:
         if body := self._blobs.offer(msgspec.json.encode(value), to_one=node is not None):
             self._bus.send(node or EVERYONE, Note(topic, body))
 
-    def serve(self, topic: str, kind: type[T], service: Callable[[T, Serving], Awaitable[Any]]) -> None:
+    def serve(
+        self, topic: str, kind: type[T], service: Callable[[T, Serving], Awaitable[Any]]
+    ) -> Callable[[], None]:
         decode = msgspec.json.Decoder(kind).decode
-        self._services[topic] = lambda body, serving: service(decode(body), serving)
+        return _register(self._services, topic, lambda body, serving: service(decode(body), serving))
 
     async def request(
         self,
@@ -266,6 +278,8 @@ class Relay:
             receiver(await self._blobs.fetch(node, body, reservation))
 
     def _start_serving(self, sender: str, begin: Begin) -> None:
+        service = self._services[begin.topic]
+
         def emit(item: Any) -> None:
             if body := self._blobs.offer(msgspec.json.encode(item), to_one=True):
                 self._bus.send(sender, Item(begin.id, body))
@@ -274,7 +288,7 @@ class Relay:
             request = await self._blobs.fetch(sender, begin.body, reservation, "request")
             if not await self._claim(begin.id):
                 return None
-            return msgspec.json.encode(await self._services[begin.topic](request, Serving(emit, reservation)))
+            return msgspec.json.encode(await service(request, Serving(emit, reservation)))
 
         async def serve() -> bytes | None:
             with self._in_flight.reservation(begin.principal) as reservation:

@@ -18,6 +18,7 @@ _FIELDS = (
     "by",
     "decided_by",
     "created_by",
+    "connected_by",
     "disabled_by",
     "actor",
     "target",

@@ -34,7 +34,7 @@ log = structlog.get_logger()
 FLOW_COOKIE = "mcp_gateway_login_"  # starts the name of one for each sign-in, since several tabs may have one
 FLOW_SECONDS = 600
 MAX_FLOW_BYTES = 5000  # of them all; servers and proxies refuse a header of about 8 KB
-_NOT_TYPED = ("token", "once", "do", "id")
+_NOT_TYPED = ("token", "once", "do", "id", "pasted")
 _PLACE = re.compile(rf"(/[\w-]+)*(\?[!-~]{{0,{MAX_QUERY_LENGTH}}})?", re.ASCII)
 
 

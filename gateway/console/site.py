@@ -13,13 +13,15 @@ from gateway.api.routes import ID_PATTERN, Api
 from gateway.auth.identities import Identities
 from gateway.base.clock import Clock
 from gateway.base.errors import NotFound, RequestError
-from gateway.console.browser import HEADERS, PATH, SESSION_COOKIE, Browser, forged
+from gateway.connections.flows import Flows
+from gateway.console.browser import FORM_MAY_LEAVE, HEADERS, PATH, SESSION_COOKIE, Browser, forged
 from gateway.console.changes import ChangeStream
 from gateway.console.consent import ConsentPages
 from gateway.console.export import FORMATS, export
 from gateway.console.names import principals_in
 from gateway.console.pages import PAGES
-from gateway.console.pages.page import ConsolePage, Values
+from gateway.console.pages.connections import CONNECT, named_in
+from gateway.console.pages.page import ConsolePage, Notice, Values
 from gateway.console.sessions import ConsoleSession, ConsoleSessions
 from gateway.console.sign_in import SignIn, place_in, provider_fault
 from gateway.console.submissions import Submissions
@@ -55,7 +57,7 @@ class Console:
         self._clock = clock
         self._pages = [page for page in PAGES if page.needs in api.routes]
 
-    def routes(self, changes: ChangeStream, consent: ConsentPages) -> list[web.RouteDef]:
+    def routes(self, changes: ChangeStream, consent: ConsentPages, flows: Flows) -> list[web.RouteDef]:
         files = "|".join(file.name for file in _STATIC.iterdir())
         handlers: list[tuple[str, str, Handler]] = [
             ("GET", f"/static/{{name:{files}}}", _static),
@@ -69,6 +71,11 @@ class Console:
         for method in ("GET", "POST"):
             handlers.append((method, "/authorize", self._signed_in(consent.client)))
             handlers.append((method, "/device", self._signed_in(consent.device)))
+        connect = f"/connect/{{id:{ID_PATTERN}}}"
+        handlers += [
+            ("POST", f"{connect}/authorize", self._signed_in(partial(self._begin_connecting, flows))),
+            ("GET", f"{connect}/callback", self._signed_in(partial(self._finish_connecting, flows))),
+        ]
         for page in self._pages:
             path = page.path.replace("{id}", f"{{id:{ID_PATTERN}}}")
             handlers.append(("GET", path, self._signed_in(partial(self._show, page))))
@@ -110,6 +117,8 @@ class Console:
 
     async def _to_sign_in(self, request: web.Request) -> web.Response:
         here = _place_of(request.rel_url).removeprefix("/sign-out")
+        if here.startswith("/connect/"):  # a flow ends with its session, and its code must go no further
+            here = f"/connect/{request.match_info['id']}"
         if "format" in request.match_info:
             here = _place_of(request.rel_url.parent.with_query(request.query))
         if request.method == "POST" and here:
@@ -133,6 +142,34 @@ class Console:
             return await self._render(page, visit, session, {"refusal": error})
         return self._browser.send_to(_place_of(request.rel_url.update_query(done=done)))
 
+    async def _begin_connecting(
+        self, flows: Flows, request: web.Request, session: ConsoleSession
+    ) -> web.Response:
+        visit = self._visit(request, session, await self._browser.form(request))
+        try:
+            session.require_token(visit.form)
+            async with self._throttle.listing(session.principal.id):
+                url = await flows.begin(session.principal, session.cookie, visit.id or "", named_in(visit))
+        except RequestError as error:
+            return await self._render(CONNECT, visit, session, {"refusal": error})
+        return self._browser.send_to(url)
+
+    async def _finish_connecting(
+        self, flows: Flows, request: web.Request, session: ConsoleSession
+    ) -> web.Response:
+        """The browser is sent on either way, so that the code stays out of its address bar."""
+        name, answer = request.match_info["id"], dict(request.query)
+
+        async def finish() -> Notice:
+            try:
+                await flows.finish(session.principal, session.cookie, name, answer)
+            except RequestError as error:
+                return Notice(f"{error}.", "bad")
+            return Notice(f"{name} is connected. You can go back to your agent.")
+
+        done = await self._submissions.once(session, f"{PATH}/connect/{name}", answer, finish)
+        return self._browser.send_to(f"/connect/{name}?done={done}")
+
     async def _render(
         self, page: ConsolePage, visit: Visit, session: ConsoleSession, told: Values
     ) -> web.Response:
@@ -154,9 +191,11 @@ class Console:
             {each.owner for each in people.values() if each.personal} - {*people}
         )
         status = as_http_error(fault).status if fault else 200
-        return await self._browser.page(
+        response = await self._browser.page(
             template, status, people=people, now=self._clock.moment(), **shared, **values
         )
+        response.headers.update(FORM_MAY_LEAVE if page.form_may_leave else {})
+        return response
 
     def _visit(self, request: web.Request, session: ConsoleSession, form: dict[str, str]) -> Visit:
         stated: dict[str, list[str]] = {}

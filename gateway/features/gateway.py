@@ -8,6 +8,7 @@ from aiohttp import web
 
 from gateway.audit.configuration import ConfigurationAudit
 from gateway.features.auth import AuthFeature
+from gateway.features.connections import ConnectionsFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
@@ -31,11 +32,18 @@ def read_files(settings: Settings, named: set[Path] | None = None) -> Rulebook:
 
 class Gateway:
     def __init__(
-        self, core: Core, auth: AuthFeature, policy: PolicyFeature, mcp: RouterFeature, features: Feature
+        self,
+        core: Core,
+        auth: AuthFeature,
+        policy: PolicyFeature,
+        mcp: RouterFeature,
+        connections: ConnectionsFeature,
+        features: Feature,
     ) -> None:
         self.settings = core.settings
         self.routes = features.routes
         self.auth = auth
+        self.connections = connections
         self.policy = policy.current
         self.catalog = mcp.catalog
         self.resources = mcp.resources

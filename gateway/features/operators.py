@@ -10,6 +10,7 @@ from gateway.console.site import Console
 from gateway.console.submissions import Submissions
 from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
+from gateway.features.connections import ConnectionsFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.oauth import OAuthFeature
@@ -23,6 +24,7 @@ async def open_operators(
     auth: AuthFeature,
     oauth: OAuthFeature,
     upstreams: UpstreamsFeature,
+    connections: ConnectionsFeature,
     approvals: ApprovalsFeature,
     telemetry: TelemetryFeature,
     offered: Feature,
@@ -50,6 +52,8 @@ async def open_operators(
             telemetry.metrics.route(
                 upstreams.registry, offered.gauges, auth.authentication, public=server.metrics == "public"
             ),
-            *console.routes(ChangeStream(approvals.feed, sessions, auth.throttle, clock), consent),
+            *console.routes(
+                ChangeStream(approvals.feed, sessions, auth.throttle, clock), consent, connections.flows
+            ),
         ]
     )

@@ -17,6 +17,7 @@ from gateway.features.policy import PolicyFeature
 from gateway.features.upstreams import UpstreamsFeature
 from gateway.pipeline.call import Steps
 from gateway.pipeline.chain import Pipeline, pass_on
+from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.router import Router
 from gateway.pipeline.task_methods import TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
@@ -66,6 +67,7 @@ async def open_router(
         resources,
         tasks,
         composer,
+        ConnectRequests(registry, core.sealer),
         upstreams.traced,
     )
     return RouterFeature(

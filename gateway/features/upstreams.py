@@ -8,7 +8,9 @@ from gateway.catalog.apps import Apps
 from gateway.catalog.changes import Changes
 from gateway.catalog.resources import ResourceRoutes
 from gateway.catalog.visibility import Visibility
+from gateway.connections.lookup import AccountLookup
 from gateway.features.auth import AuthFeature
+from gateway.features.connections import AccountsFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
@@ -43,6 +45,7 @@ class UpstreamsFeature(Feature):
 async def open_upstreams(
     core: Core,
     auth: AuthFeature,
+    accounts: AccountsFeature,
     policy: PolicyFeature,
     telemetry: TelemetryFeature,
     filters: Sequence[ContentFilter],
@@ -60,6 +63,8 @@ async def open_upstreams(
             session_timeout=settings.sessions.timeout,
             announce=partial(content.announce, changes.announce),
             signer=signer,
+            open_accounts=partial(AccountLookup, accounts.context),
+            connect_link=accounts.clients.link,
             proxies=core.proxies,
             redactor=core.redactor,
             fingerprints=core.fingerprints,

@@ -1,4 +1,4 @@
-"""Where a delivery may go: over HTTPS to a public address, or into `webhooks.allow_networks`."""
+"""Where a request that others direct may go: over HTTPS to a public address, or into `allow_networks`."""
 
 import asyncio
 import socket
@@ -19,11 +19,15 @@ _SPECIAL = [
 ]
 
 
+def address_rule(section: str = "webhooks") -> str:
+    return f"must be https:// on a public address, or within {section}.allow_networks"
+
+
 class ForbiddenDestination(OSError):
     """It names no address, since that would let a caller map the gateway's network."""
 
     def __init__(self) -> None:
-        super().__init__(None, "must be https:// on a public address, or within webhooks.allow_networks")
+        super().__init__(None, address_rule())
 
 
 def is_public(text: str) -> bool:
@@ -79,7 +83,7 @@ async def check_url(text: str, allowed: Networks, resolve: Resolve, *, may_be_un
     try:
         await allowed_addresses(url, allowed, resolve, may_be_unknown=may_be_unknown)
     except (OSError, UnicodeError):
-        raise ValueError(f"must resolve, and {ForbiddenDestination().strerror}") from None
+        raise ValueError(f"must resolve, and {address_rule()}") from None
 
 
 async def resolve_name(host: str) -> list[str]:

@@ -4,12 +4,12 @@ import socket
 
 import aiohttp
 
-from gateway.outbound.addresses import ForbiddenDestination
+from gateway.outbound.addresses import ForbiddenDestination, address_rule
 from gateway.outbound.proxies import proxy_fault
 
 
-def connection_fault(failure: Exception) -> str:
-    """Never the library's text, which may quote the URL."""
+def connection_fault(failure: Exception, section: str = "webhooks") -> str:
+    """Never the library's text, which may quote the URL. `section` has the `allow_networks` that applies."""
     if isinstance(failure, aiohttp.ClientConnectorCertificateError):
         return "its TLS certificate is not trusted"
     if fault := proxy_fault(failure):
@@ -17,6 +17,5 @@ def connection_fault(failure: Exception) -> str:
     if isinstance(failure, aiohttp.ClientConnectorDNSError | socket.gaierror):
         return "its name does not resolve"
     if isinstance(failure, aiohttp.ClientConnectorError | ForbiddenDestination):
-        forbidden = str(ForbiddenDestination().strerror)
-        return f"its address {forbidden}" if forbidden in str(failure) else "cannot connect"
+        return f"its address {address_rule(section)}" if address_rule() in str(failure) else "cannot connect"
     return "the connection broke, or the answer was not HTTP"

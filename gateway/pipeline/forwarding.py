@@ -45,7 +45,7 @@ class Forwarder:
                 return await self._tasks.adopt(call.caller, subject, result)
             except StoreError:
                 raise upstream.refusal(
-                    OutcomeUnknown("started a task that the gateway could not store")
+                    OutcomeUnknown("started a task that the gateway could not store"), call.caller.principal
                 ) from None
         return await self._resources.hand_out(call.caller, upstream, result)
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from msgspec.structs import replace
 
 from gateway.protocol.call import Call, Handler, Result
-from gateway.protocol.errors import INTERNAL_ERROR, PeerError, Refusal
+from gateway.protocol.errors import INTERNAL_ERROR, UNSENT, PeerError, Refusal
 from gateway.protocol.fields import opened, raw, without
 from gateway.upstream.adapters.answers import gather_answers
 
@@ -34,7 +34,7 @@ async def _rounds(call: Call, send: Handler) -> Result:
         try:
             result = await send(replace(call, params=params))
         except Refusal as refusal:  # this round may not have run, but an earlier one did
-            if refusal.code != "upstream_unavailable" or "decision_id" in refusal.details:
+            if refusal.code not in UNSENT or "decision_id" in refusal.details:
                 raise
             raise Refusal("outcome_unknown", refusal.cause) from None
     if result.kind == "input_required":

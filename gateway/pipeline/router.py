@@ -11,6 +11,7 @@ from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
 from gateway.catalog.resources import ResourceRoutes, resource_not_found
 from gateway.catalog.target import Target
+from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.forwarding import Forwarder
 from gateway.pipeline.resource_access import Page, ReadableUpdates, may_read
@@ -70,6 +71,7 @@ class Router:
         resources: ResourceRoutes,
         tasks: TaskMethods,
         instructions: Instructions,
+        connect: ConnectRequests,
         traced: Traced,
     ) -> None:
         self.handle = traced(self._handle)
@@ -80,9 +82,9 @@ class Router:
         self._resources = resources
         self._instructions = instructions
         self._handlers: dict[str, Handler] = {
-            "tools/call": tool_calls.call,
-            "prompts/get": self._get_prompt,
-            "resources/read": self._read,
+            "tools/call": connect.around(tool_calls.call),
+            "prompts/get": connect.around(self._get_prompt),
+            "resources/read": connect.around(self._read),
             "completion/complete": self._complete,
             **dict.fromkeys(_LISTS, self._list),
             **dict.fromkeys(TASK_METHODS, tasks.handle),
@@ -100,7 +102,8 @@ class Router:
         offers = {upstream.name: offer for upstream, offer in (await self._offers(caller)).items()}
         every = list(offers.values())
         features = frozenset({"tools"}).union(*(offer.features for offer in every))
-        personal = CacheHints(private=self._policy.differs_by_caller)
+        connects = any(upstream.settings.connect for upstream in self._catalog.visible(caller))
+        personal = CacheHints(private=self._policy.differs_by_caller or connects)
         return Offer(
             features=features,
             announces=features & {kind.feature for kind in KINDS},  # an upstream can always come or go
@@ -122,11 +125,11 @@ class Router:
 
         async def offer_of(upstream: Upstream) -> Offer:
             await upstream.health.settled()
-            offer = upstream.offer(caller)
+            offer = replace(upstream.offer(caller), features=upstream.possible_features(caller))
             bare = replace(offer, instructions="", extensions={}, experimental={})
             return bare if bare == offer or await self._catalog.visibility.hides(upstream, caller) else offer
 
-        upstreams = self._catalog.visible(caller)
+        upstreams = await self._catalog.upstreams.serving_caller(caller)
         return dict(zip(upstreams, await asyncio.gather(*map(offer_of, upstreams)), strict=True))
 
     def offers_tasks(self, caller: Caller) -> bool:
@@ -152,13 +155,13 @@ class Router:
 
     def end_session(self, caller: Caller) -> None:
         for upstream in self._catalog.upstreams.by_name.values():
-            upstream.end_session(caller)
+            upstream.as_last_used_by(caller).end_session(caller)
 
     async def _require(self, call: Call, feature: str) -> None:
         """A feature that is not advertised has no methods, unless an upstream that may have it is away."""
         for upstream in self._catalog.visible(call.caller):
             await upstream.health.settled()
-            if upstream.era_for(call.caller) is None or feature in upstream.offer(call.caller).features:
+            if upstream.era_for(call.caller) is None or feature in upstream.possible_features(call.caller):
                 return
         raise method_not_found(call.method)
 
@@ -173,7 +176,7 @@ class Router:
     async def _prompt(self, caller: Caller, name: str) -> Target:
         target = await self._catalog.find(PROMPTS, caller, name)
         async with self._content.errors(caller, target.subject):
-            target.require_callable(name, self._policy.rulebook, caller.principal)
+            await target.require_callable(name, self._policy.rulebook, caller)
         if not self._policy.rulebook.plan(target.subject, caller.principal).usable:
             raise Denied(INVALID_PARAMS, PROMPTS.unknown(name))
         return target
@@ -203,7 +206,7 @@ class Router:
         fields = CacheHints(private=True).as_fields() | result.fields
         # A cache may give what is "public" to anyone (2026-07-28 caching, "Security Considerations").
         if not CacheHints.of(fields).private and (
-            target.upstream.credentials.per_principal
+            target.upstream.per_principal
             or self._policy.rulebook.differs_by_principal(target.subject)
             or (target.name.startswith(APP_SCHEME) and self._policy.rulebook.default == "deny")
         ):

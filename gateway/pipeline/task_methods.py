@@ -53,6 +53,7 @@ class TaskMethods:
             return Result(task.final | named if call.method == "tasks/get" else {}, boxed=task.boxed)
         if (upstream := self._upstreams.by_name.get(task.upstream or "")) is None:
             raise unknown_task(task_id)
+        upstream = await upstream.for_caller(call.caller)
         await upstream.health.settled()
         capabilities = client_capabilities(task.capabilities, "modern")
         creator = replace(call.caller, version=task.version, capabilities=capabilities, session=task.session)
@@ -75,7 +76,7 @@ class TaskMethods:
                     with suppress(RpcError):  # its server has ended or forgotten it
                         await self.handle(Call(caller, "tasks/cancel", fields_of(taskId=running.id)))
                     await self._tasks.mark_ended(running.id)
-                except Refusal:
-                    unreached = True
+                except Refusal as refusal:
+                    unreached |= refusal.code != "connection_required"
         if unreached:
             raise Unfinished

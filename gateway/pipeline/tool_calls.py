@@ -6,6 +6,7 @@ from gateway.activity.outcomes import failure_of, outcome_of
 from gateway.activity.recorder import CallRecord, Recorder
 from gateway.base.errors import RequestError
 from gateway.catalog.builtin import error_result
+from gateway.catalog.connect_tool import connect_tool
 from gateway.catalog.lists import Catalog
 from gateway.catalog.target import Target
 from gateway.pipeline.call import ToolCall
@@ -35,18 +36,21 @@ class ToolCalls:
         self._recorder = recorder
 
     async def call(self, request: Call) -> Result:
-        """However the steps end, one event is stored before the caller hears of it."""
+        """However the steps end, one event is stored before the caller hears of it.
+        A refusal that the caller's person may be asked to put right is raised, for ConnectRequests."""
         if not self._recorder.has_room(request):
             return refusal_result(
                 Refusal("upstream_unavailable", "The gateway cannot record calls right now")
             )
-        record = CallRecord(request)
+        record, raised = CallRecord(request), None
         try:
             result = await self._pipeline.run(await self._resolve(request, record))
             outcome = outcome_of(result)
         except Refusal as refusal:
             result, outcome = refusal_result(refusal), outcome_of(refusal)
             record.failure = failure_of(refusal)
+            if refusal.code == "connection_required" and request.caller.capabilities.url:
+                raised = refusal
         except RequestError as error:
             result, outcome = error_result(error), "tool_error"
             record.failure = failure_of(error)
@@ -60,6 +64,8 @@ class ToolCalls:
             raise
         if record.event is None:
             await self._recorder.record(record, outcome, result)
+        if raised is not None:
+            raise raised
         return result
 
     async def turned_away(self, requests: list[Call], outcome: Outcome, error: Exception) -> None:
@@ -79,7 +85,9 @@ class ToolCalls:
         record.hints, record.listed = subject.hints, subject.listed
         if isinstance(tool, Target) and tool.status != "callable":
             async with self._content.errors(caller, subject):
-                tool.require_callable(name, rulebook, caller.principal)
+                await tool.require_callable(name, rulebook, caller)
+            tool = connect_tool(tool.upstream.name)
+            plan = tool.plan(rulebook, caller.principal)
         if not plan.usable:
             record.rule = plan.barred_by
             raise Denied(INVALID_PARAMS, TOOLS.unknown(name))

@@ -33,10 +33,14 @@ RefusalCode = Literal[
     "cancelled",
     "rate_limited",
     "upstream_unavailable",
+    "connection_required",
     "outcome_unknown",
 ]
+# The server was never reached, or turned the request away unrun.
+UNSENT: tuple[RefusalCode, ...] = ("upstream_unavailable", "connection_required")
 _ADVICE: dict[RefusalCode, str] = {
     "denied": "It did not run. Tell the user, and do not try to get the same effect another way.",
+    "rate_limited": "Try again shortly.",
     "upstream_unavailable": "The request did not run, so it is safe to try again shortly.",
     "outcome_unknown": "The request may have run. Check whether it took effect before you repeat it.",
 }

@@ -14,7 +14,8 @@ from gateway.settings.section import Section, about, networks_in, protected_url
 
 MIN_HMAC_BYTES = 32  # RFC 7518, 3.2
 _SCOPE = r"[!#-\[\]-~]+"  # RFC 6749, 3.3
-_ENTRA_ISSUERS = ("https://login.microsoftonline.", "https://sts.windows.net/")
+SecretMethod = Literal["client_secret_basic", "client_secret_post"]
+ENTRA_ISSUERS = ("https://login.microsoftonline.", "https://sts.windows.net/")
 Algorithm = Literal[
     "RS256",
     "RS384",
@@ -58,9 +59,7 @@ class Token(Section, frozen=True, kw_only=True):
 class OAuthClient(Section, frozen=True, kw_only=True):
     client_id: Annotated[str, about("The gateway's client id there.")]
     client_secret: Annotated[str | None, about("Its secret.")] = None
-    auth_method: Annotated[
-        Literal["client_secret_basic", "client_secret_post"], about("How the secret is sent.")
-    ] = "client_secret_basic"
+    auth_method: Annotated[SecretMethod, about("How the secret is sent.")] = "client_secret_basic"
 
 
 class Introspection(OAuthClient, frozen=True, kw_only=True):
@@ -147,7 +146,7 @@ class Issuer(Section, frozen=True, kw_only=True):
 
     @property
     def is_entra(self) -> bool:
-        return self.issuer.startswith(_ENTRA_ISSUERS)
+        return self.issuer.startswith(ENTRA_ISSUERS)
 
     @property
     def serves_clients(self) -> bool:

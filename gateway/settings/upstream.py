@@ -10,6 +10,7 @@ from yarl import URL
 
 from gateway.base.redaction import is_secret_key
 from gateway.settings.auth import OAuthClient, check_scopes
+from gateway.settings.connect import Connect
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, check_proxy, protected_url, url_secrets, web_url
 
@@ -62,6 +63,7 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
     url: Annotated[str | None, about("Address of an HTTP server. Give this or `command`.")] = None
     headers: Annotated[dict[str, str], about("Sent with every request to `url`.")] = {}
     oauth: Annotated[UpstreamOAuth | None, about("Get an access token by client credentials.")] = None
+    connect: Annotated[Connect | None, about("People connect their own accounts.")] = None
     forward_identity: Annotated[
         bool, about("Name the caller in a short-lived signed JWT, in `X-Gateway-Identity`.")
     ] = False
@@ -115,6 +117,8 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
             raise Invalid("protocol", because="'sse' is an HTTP transport; use 'legacy' for a stdio server")
         elif not self.command or "\0" in "".join((self.command, *self.args, *self.env, *self.env.values())):
             raise Invalid("command", because="must name a program, with no NUL in it, its args or its env")
+        if self.connect is not None:
+            self._check_connect(self.connect)
 
     @property
     def relays_roots(self) -> bool:
@@ -139,10 +143,43 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
             if name.lower() == "authorization" and (url.user or url.password):
                 raise Invalid("headers", name, because="the URL has a user name too; remove one of them")
 
+    def _check_connect(self, connect: Connect) -> None:
+        token = connect.token
+        if self.url is None:
+            if connect.oauth or token is None or token.env is None or token.header:
+                raise Invalid("connect", because="a stdio server takes only `token: {env: NAME}`")
+            if token.env in self.env:
+                raise Invalid("env", token.env, because="is set by `connect`; remove it")
+            if connect.by == "user" and self.isolation == "shared":
+                raise Invalid("isolation", because="people with their own tokens cannot share a process")
+            return
+        if token and token.env:
+            raise Invalid("connect", "token", "env", because="is for `command`; use `header` with `url`")
+        if token and (
+            not _HEADER_NAME.fullmatch(token.header_name) or token.header_name.lower() in OWN_HEADERS
+        ):
+            raise Invalid("connect", "token", "header", because="is not a header that a token can go in")
+        filled = {token and token.header_name, connect.oauth and "Authorization"}
+        written = {*map(str.title, self.headers)}
+        if filled & (written | {"Authorization"} if self.oauth or URL(self.url).user else written):
+            raise Invalid(
+                "connect", because="the URL, `headers` or `oauth` has that credential too; remove it"
+            )
+
+    @property
+    def token_recipient(self) -> object:
+        """Who gets a connection's token. A token is never given to any other."""
+        plain = {name: value for name, value in self.env.items() if not _is_secret_variable(name)}
+        return self.url or (self.command, self.args, plain)
+
     def secrets(self) -> Iterator[str]:
-        if self.oauth is not None:
-            yield self.oauth.client_secret or ""
+        for client in (self.oauth, self.connect and self.connect.oauth):
+            yield (client and client.client_secret) or ""
         for value in self.headers.values():
             yield from (value, value.rpartition(" ")[2])
-        yield from (value for name, value in self.env.items() if is_secret_key(name) or "KEY" in name)
+        yield from (value for name, value in self.env.items() if _is_secret_variable(name))
         yield from (*url_secrets(self.url), *url_secrets(self.proxy))
+
+
+def _is_secret_variable(name: str) -> bool:
+    return is_secret_key(name) or "KEY" in name

@@ -17,6 +17,7 @@ from gateway.auth.open_requests import OpenRequest
 from gateway.base.errors import Forbidden
 from gateway.base.in_flight import BytesInFlight
 from gateway.http.authentication import Authentication
+from gateway.protocol.call import GATEWAY
 from gateway.store.contract import StoreError
 from gateway.upstream.adapters.connection import WhenFull
 from gateway.upstream.registry import UpstreamRegistry
@@ -114,7 +115,7 @@ class Metrics:
     async def _scrape(self, upstreams: UpstreamRegistry, gauges: Sequence[Gauge]) -> web.Response:
         health = GaugeMetricFamily("mcp_gateway_upstream_up", "1 while it answers.", labels=["upstream"])
         for name, upstream in upstreams.by_name.items():
-            health.add_metric([name], upstream.health.state == "healthy")
+            health.add_metric([name], (upstream.as_last_used_by(GATEWAY)).health.state == "healthy")
         try:
             stored = [GaugeMetricFamily(gauge.name, gauge.help, await gauge.read()) for gauge in gauges]
         except StoreError:

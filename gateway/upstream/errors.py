@@ -6,6 +6,8 @@ Messages complete the sentence "The server ...". Callers may see them, so they h
 from collections.abc import Sequence
 from typing import Self
 
+from gateway.outbound.challenges import Challenge
+
 NEEDS_OPERATOR = (
     "The request did not run. Trying again will not help until the gateway's operator has put this right, "
     "so tell the user."
@@ -23,6 +25,8 @@ class UpstreamError(Exception):
         self.said = ""  # the message of a JSON-RPC error that came with that status
         self.retry_after = 0.0  # the seconds that the server asked for
         self.speaks_sse = False  # it announced an endpoint, as only a server on HTTP+SSE does
+        self.challenge: Challenge | None = None  # what it asked for with a 401 or 403
+        self.needs_connection = False  # someone has to connect an account, or connect it again
         # Only admins see these two, masked.
         self.detail = detail  # a sentence, which may hold an address or the server's own words
         self.output: Sequence[str] = ()  # a child's last lines
@@ -56,3 +60,9 @@ class Declined(Unavailable):
 
 class SessionLost(Unavailable):
     """The session or process is gone. A new one can take the request."""
+
+
+def connection_needed(message: str = "needs a connected account", status: int | None = None) -> Unavailable:
+    error = Unavailable(message, status)
+    error.needs_connection = True
+    return error

@@ -9,6 +9,7 @@ from typing import Literal
 import structlog
 from msgspec.structs import replace
 
+from gateway.base.clock import Timer
 from gateway.base.signals import Signal
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.versions import Era
@@ -120,13 +121,16 @@ class Health:
             self._context.dialer.explain(failure)
             self._failed_at = self._context.clock.now()
             self._last_failure = failure, self._failed_at
-        cause, name = self._cause, self._context.name
+        cause = self._cause
         if self.state != "connecting" and self._logged != (logged := str(cause) if cause else None):
             self._logged = logged
-            if cause is None:
-                log.info("upstream is up", upstream=name, eras=tuple(self.offers))
-            else:
-                log.warning("upstream is down", upstream=name, reason=cause.explanation)
+            self._log(cause)
+
+    def _log(self, cause: UpstreamError | None) -> None:
+        if cause is None:
+            log.info("upstream is up", upstream=self._context.name, eras=tuple(self.offers))
+        else:
+            log.warning("upstream is down", upstream=self._context.name, reason=cause.explanation)
 
     def _stop_waiting(self) -> None:
         if not self._settled.is_set():
@@ -134,10 +138,12 @@ class Health:
             self.failed(self.unavailable())
             log.warning("upstream has not answered yet; going on without it", upstream=self._context.name)
 
+    def _start_grace(self) -> Timer:
+        seconds = PROCESS_GRACE_SECONDS if self._context.dialer.spawns else HTTP_GRACE_SECONDS
+        return self._context.clock.call_later(seconds, self._stop_waiting)
+
     async def run(self) -> None:
-        clock, spawns = self._context.clock, self._context.dialer.spawns
-        grace = clock.call_later(PROCESS_GRACE_SECONDS if spawns else HTTP_GRACE_SECONDS, self._stop_waiting)
-        failures = 0
+        grace, failures = self._start_grace(), 0
         try:
             while True:
                 self._suspected.clear()

@@ -29,6 +29,7 @@ class Notice(Struct, frozen=True):
     notification: Notification
     principal: str | None = None
     session: str | None = None
+    holder: str | None = None  # of a connected account: it is only for those who use that
 
 
 class ChangeNotifier:
@@ -57,9 +58,10 @@ class ChangeNotifier:
             )
             for kind in KINDS
         }
-        self._notice, self._changed = f"notice {upstream}", f"list changed {upstream}"
-        relay.on(self._notice, Notice, announce)
-        relay.serve(self._changed, tuple[str, SessionKey], self._changed_elsewhere)
+        self._notice, self._changed = f"notice {upstream}", f"list changed {context.topic}"
+        context.on_close.callback(relay.serve(self._changed, tuple[str, SessionKey], self._changed_elsewhere))
+        if context.topic == upstream:  # for all of its connected accounts too
+            relay.on(self._notice, Notice, announce)
         context.events.list_changed.connect(self._heard_of_change)
         context.events.notified.connect(self._notified)
         context.events.interrupted.connect(self._interrupted)
@@ -81,7 +83,7 @@ class ChangeNotifier:
                 self._tell_everyone(feature)
 
     def _tell_everyone(self, feature: str) -> None:
-        self._announce(Notice(self._upstream, _list_changed(feature)))
+        self._announce(Notice(self._upstream, list_changed(feature)))
 
     def _heard_of_change(self, connection: Connection, feature: str) -> None:
         self._lists.outdate(feature, connection.key)
@@ -117,7 +119,7 @@ class ChangeNotifier:
                 self._spreading[feature, key] = False
                 await self._router.save(key)
                 await self._relay.tell_and_confirm(self._changed, (feature, key))
-                self._tell(key, _list_changed(feature))
+                self._tell(key, list_changed(feature))
         finally:
             del self._spreading[feature, key]
 
@@ -140,5 +142,5 @@ class ChangeNotifier:
         self._relay.tell(self._notice, notice)
 
 
-def _list_changed(feature: str) -> Notification:
+def list_changed(feature: str) -> Notification:
     return Notification(f"notifications/{feature}/list_changed")

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from gateway.base.background import Background
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
-from gateway.protocol.call import GATEWAY
+from gateway.protocol.call import GATEWAY, Caller
 from gateway.protocol.endpoint import Endpoint
-from gateway.protocol.messages import Notification
 from gateway.settings.upstream import UpstreamSettings
+from gateway.upstream.connectable import ConnectableUpstream
 from gateway.upstream.network import own_proxies, tls_context
-from gateway.upstream.notifier import Notice
+from gateway.upstream.notifier import Notice, list_changed
+from gateway.upstream.retiring import Retiring
 from gateway.upstream.server import Upstream, UpstreamContext
 
 Wanted = Mapping[str, UpstreamSettings]
@@ -22,16 +23,19 @@ class UpstreamRegistry:
         self.by_name: dict[str, Upstream] = {}  # in the order of the configuration
         self.changed: Signal[[]] = Signal()
         self._shared = shared
-        self._retiring: set[Upstream] = set()
-        self._waits, self._closings = Background(), Background()
+        self._retiring, self._waits = Retiring(), Background()
 
     @property
     def running(self) -> list[Upstream]:
-        return [*self.by_name.values(), *self._retiring]
+        return [*self.by_name.values(), *self._retiring.upstreams]
 
     def serving(self, endpoint: Endpoint) -> list[Upstream]:
         names = self.by_name if endpoint.upstreams is None else endpoint.upstreams
         return [self.by_name[name] for name in names if name in self.by_name]
+
+    async def serving_caller(self, caller: Caller) -> list[Upstream]:
+        """Those of its endpoint, each as the caller's own connection reaches it."""
+        return [await upstream.for_caller(caller) for upstream in self.serving(caller.endpoint)]
 
     def start(self) -> None:
         for upstream in self.by_name.values():
@@ -48,13 +52,11 @@ class UpstreamRegistry:
         """Returns the new ones, to be started. One whose settings are the same keeps its sessions."""
         before = dict(self.by_name)
         kept = {name: old for name, old in before.items() if old.settings == wanted.get(name)}
-        new = {name: Upstream(name, wanted[name], self._shared) for name in wanted if name not in kept}
+        new = {name: self._upstream(name, wanted[name]) for name in wanted if name not in kept}
         self.by_name = {name: kept.get(name) or new[name] for name in wanted}
         self.changed.send()
         for name in before.keys() - kept.keys():
-            self._retiring.add(before[name])
-            before[name].retire(new.get(name))
-            self._waits.spawn(self._close_when_idle(before[name]))
+            self._retiring.add(before[name], new.get(name))
         return list(new.values())
 
     def announce_change(self, earlier: list[Upstream]) -> None:
@@ -64,9 +66,9 @@ class UpstreamRegistry:
             upstreams = [*earlier, *self.by_name.values()]
             for upstream in upstreams:
                 await upstream.health.settled()
-            offered = {"tools"}.union(*(upstream.offer(GATEWAY).features for upstream in upstreams))
+            offered = {"tools"}.union(*(upstream.possible_features(GATEWAY) for upstream in upstreams))
             for feature in sorted(offered & {"tools", "prompts", "resources"}):
-                self._shared.announce(Notice(None, Notification(f"notifications/{feature}/list_changed")))
+                self._shared.announce(Notice(None, list_changed(feature)))
 
         self._waits.spawn(announce())
 
@@ -76,9 +78,7 @@ class UpstreamRegistry:
 
     async def close(self) -> None:
         await self._waits.close()
-        await asyncio.gather(self._closings.finish(), *(upstream.close() for upstream in self.running))
+        await asyncio.gather(self._retiring.close(), *(each.close() for each in self.by_name.values()))
 
-    async def _close_when_idle(self, upstream: Upstream) -> None:
-        await upstream.finish_calls()
-        self._retiring.remove(upstream)
-        self._closings.spawn(upstream.close())
+    def _upstream(self, name: str, settings: UpstreamSettings) -> Upstream:
+        return (ConnectableUpstream if settings.connect else Upstream)(name, settings, self._shared)

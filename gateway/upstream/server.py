@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from gateway.base.sealing import Fingerprints
 from gateway.cluster.relay import Relay
 from gateway.outbound.proxies import Proxies
 from gateway.protocol.call import ANSWER_SECONDS, GATEWAY, Call, Caller, Notify, Result, Traced
-from gateway.protocol.capabilities import Offer
+from gateway.protocol.capabilities import CacheHints, Offer
 from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode, RpcError
 from gateway.protocol.fields import Fields, fields_of, read
 from gateway.protocol.messages import Notification
@@ -26,19 +27,22 @@ from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import Store, StoreError
+from gateway.upstream.account_health import OnDemandHealth
 from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, WhenFull, backoff
 from gateway.upstream.adapters.legacy import LegacyConnection
+from gateway.upstream.auth.accounts import EVERYONE, Account, OpenAccounts, connection_required
 from gateway.upstream.auth.configured import ConfiguredCredentials
-from gateway.upstream.auth.contract import CredentialSource
 from gateway.upstream.auth.identity import IdentitySigner
-from gateway.upstream.errors import Unavailable, UpstreamError
+from gateway.upstream.errors import NEEDS_OPERATOR, Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Cached, Freshness, Lists
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import exposed_name
+from gateway.upstream.lists.unconnected import unconnected_listings
 from gateway.upstream.network import own_proxies
 from gateway.upstream.notifier import ChangeNotifier, Notice
 from gateway.upstream.session_keys import SessionKey, SessionKeys
+from gateway.upstream.sessions.pool import Pool
 from gateway.upstream.sessions.router import SessionRouter
 from gateway.upstream.transports.dialer import Dialer
 
@@ -60,6 +64,8 @@ class UpstreamContext(Struct, frozen=True):
     session_timeout: float
     announce: Callable[[Notice], None]
     signer: IdentitySigner
+    open_accounts: OpenAccounts
+    connect_link: Callable[[str], str]  # by the upstream's name
     proxies: Proxies
     redactor: Redactor
     fingerprints: Fingerprints
@@ -87,7 +93,14 @@ class Subscription(Struct, eq=False):
 
 
 class Upstream:
-    def __init__(self, name: str, settings: UpstreamSettings, shared: UpstreamContext) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: UpstreamSettings,
+        shared: UpstreamContext,
+        connected: "tuple[Upstream, Account] | None" = None,
+    ) -> None:
+        """With `connected`, it is that configured upstream as one account reaches it."""
         self.name = name
         self.settings = settings
         self.prefix = name if settings.prefix is None else settings.prefix
@@ -98,43 +111,77 @@ class Upstream:
         self._watches: set[Subscription] = set()
         self._calls = 0
         self.call = shared.traced(self._call, name)
-        self._background, self._supervisor = Background(), Background()
-        proxies = own_proxies(settings) or shared.proxies
-        self.credentials: CredentialSource = ConfiguredCredentials(
-            name, settings, proxies, shared.signer, shared.clock, self._background
-        )
-        self.dialer = Dialer(
-            name,
-            settings,
-            proxies,
-            shared.response_bytes,
-            shared.in_flight,
-            self.credentials,
-            self._background,
-        )
+        self._background, self._supervisor, self._on_close = Background(), Background(), ExitStack()
+        rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
+        self._link = shared.connect_link(name)
+        self._pools: set[Pool]
+        self._built: WeakValueDictionary[bytes, Listing]
+        self._unconnected: dict[ListKind, Cached]
+        self.credentials: ConfiguredCredentials
+        self.dialer: Dialer
+        if connected is None:
+            proxies = own_proxies(settings) or shared.proxies
+            self.credentials = ConfiguredCredentials(
+                name, settings, proxies, shared.signer, shared.clock, self._background
+            )
+            limits = shared.response_bytes, shared.in_flight
+            self.dialer = Dialer(name, settings, proxies, *limits, self.credentials, self._background)
+            self._pools, self._built = set(), WeakValueDictionary()
+            listings = unconnected_listings(name, rename) if settings.connect else {}
+            self._unconnected = {
+                kind: Cached(listing, CacheHints(0, True)) for kind, listing in listings.items()
+            }
+        else:
+            parent = connected[0]
+            self.credentials = parent.credentials.with_account(connected[1])
+            self.dialer = parent.dialer.with_credentials(self.credentials, self._background)
+            self._pools, self._built, self._unconnected = parent._pools, parent._built, parent._unconnected
+        account = self.account = self.credentials.account
+        self.per_principal = self.credentials.per_principal
+        self._on_demand = account is not None and account.holder != EVERYONE
         context = ConnectionContext(
             name=name,
+            topic=f"{name} {account.id}" if account else name,
             settings=settings,
             destination=self.destination,
-            per_principal=self.credentials.per_principal,
+            per_principal=self.per_principal,
+            on_demand=self._on_demand,
             dialer=self.dialer,
             events=ConnectionEvents(),
             gateway_info=shared.gateway_info,
             clock=shared.clock,
             background=self._background,
+            on_close=self._on_close,
         )
         context.events.full.connect(partial(shared.on_full, name))
         self._keys = SessionKeys(settings, context.per_principal)
         router = self._router = SessionRouter(
-            context, self._keys, shared.session_timeout, shared.store, shared.relay
+            context, self._keys, shared.session_timeout, shared.store, shared.relay, self._pools
         )
         self._route = in_lockstep(router.call, and_after=True)
-        rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
-        self.lists = Lists(context, router, self._keys, rename, shared.list_ttl, shared.on_tools_fetched)
-        self.health = Health(context, router.pool, router.probe_connection)
+        self.lists = Lists(
+            context, router, self._keys, rename, shared.list_ttl, shared.on_tools_fetched, self._built
+        )
+        self.health = self._health_of(context)
         self._notifier = ChangeNotifier(
             context, self.lists, self.health, router, shared.announce, shared.relay
         )
+
+    def _health_of(self, context: ConnectionContext) -> Health:
+        kind = OnDemandHealth if context.on_demand else Health
+        return kind(context, self._router.pool, self._router.probe_connection)
+
+    async def for_caller(self, caller: Caller) -> "Upstream":
+        """The one that serves this caller, which differs only under `connect`."""
+        return self
+
+    def as_last_used_by(self, caller: Caller) -> "Upstream":
+        """The same, without asking the store."""
+        return self
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self._calls or self._watches or self._router.pool.connections)
 
     def start(self) -> None:
         self._supervisor.spawn(self.health.run())
@@ -173,8 +220,10 @@ class Upstream:
         await self._router.close()
         self._notifier.close()
         await self._background.close(grace=CLOSE_SECONDS)
-        await self.dialer.close()
-        await self.credentials.close()
+        self._on_close.close()
+        if self.account is None:
+            await self.dialer.close()
+            await self.credentials.close()
 
     def era_for(self, caller: Caller) -> Era | None:
         """The caller's own if the server speaks it. None until the server has been reached."""
@@ -184,6 +233,11 @@ class Upstream:
     def offer(self, caller: Caller) -> Offer:
         era = self.era_for(caller)
         return self.health.offers[era] if era else Offer()
+
+    def possible_features(self, caller: Caller) -> frozenset[str]:
+        """A legacy client learns of them only once, and may connect an account after that."""
+        later = {kind.feature for kind in KINDS} if self.settings.connect else set()
+        return self.offer(caller).features | later
 
     def known_tools(self) -> Listing:
         era = self.era_for(GATEWAY)
@@ -211,11 +265,29 @@ class Upstream:
         return era is not None and self.lists.has_own_tools(self._as_shown(caller), era)
 
     async def listing(self, kind: ListKind, caller: Caller, freshness: Freshness) -> Cached:
-        if (era := await self._era_for_lists(caller)) is None:
-            return _UNKNOWN
-        if kind.feature not in self.health.offers[era].features:
+        if self._on_demand and caller is GATEWAY:
             return _NOTHING
-        return await self.lists.get(kind, self._as_shown(caller), era, freshness)
+        failure: UpstreamError | None
+        if (era := await self._era_for_lists(caller)) is None:
+            cached, failure = _UNKNOWN, self.health.unreachable
+        elif kind.feature not in self.health.offers[era].features:
+            return _NOTHING
+        else:
+            cached = await self.lists.get(kind, self._as_shown(caller), era, freshness)
+            failure = cached.failure
+        if cached.listing is None and failure and failure.needs_connection and caller is not GATEWAY:
+            return self._unconnected[kind]
+        return cached
+
+    async def why_unlisted(self, kind: ListKind, caller: Caller) -> Unavailable:
+        """For a caller whose list could not be had."""
+        era = self.era_for(caller)
+        own = (
+            era
+            and self.account
+            and (await self.lists.get(kind, self._as_shown(caller), era, "known")).failure
+        )
+        return own or self.health.unavailable(kind.field)
 
     async def tools_since(self, caller: Caller, since: float, *, own: bool) -> Listing | None:
         if not self.health.is_reachable or (era := await self._era_for_lists(caller)) is None:
@@ -252,7 +324,7 @@ class Upstream:
                     raise
             return await self._route(key, call, newer)  # refused unrun, for an old schema's headers
         except UpstreamError as error:
-            raise self.refusal(error) from None
+            raise self.refusal(error, caller.principal) from None
         finally:
             self._calls -= 1
 
@@ -271,14 +343,18 @@ class Upstream:
         try:
             return await self._router.watch(self._key(self._as_shown(caller)), caller.principal, uri, notify)
         except UpstreamError as error:
-            raise self.refusal(error) from None
+            raise self.refusal(error, caller.principal) from None
 
     def _take_over(self, watch: Subscription) -> None:
         async def keep() -> None:
             for failures in itertools.count(2):
-                await self.health.settled()
                 with suppress(Refusal, RpcError, StoreError):
-                    watch.stop = await self._subscribe(watch.caller, watch.uri, watch.notify)
+                    upstream = await self.for_caller(watch.caller)
+                    await upstream.health.settled()
+                    watch.stop = await upstream._subscribe(watch.caller, watch.uri, watch.notify)
+                    self._watches.remove(watch)
+                    upstream._watches.add(watch)
+                    watch.among = upstream._watches
                     watch.notify(Notification("notifications/resources/updated", fields_of(uri=watch.uri)))
                     return
                 await self._clock.sleep(backoff(failures))
@@ -298,15 +374,21 @@ class Upstream:
         if isinstance(connection, LegacyConnection):
             connection.roots_changed()
 
-    def refusal(self, error: UpstreamError) -> Refusal:
-        self.health.failed(error)
-        self.health.suspect()
-        return self.worded(error)
+    def refusal(self, error: UpstreamError, principal: Principal) -> Refusal:
+        if not (error.needs_connection and self.per_principal):  # which is one holder's own affair
+            self.health.failed(error)
+            self.health.suspect()
+        return self.worded(error, principal)
 
-    def worded(self, error: UpstreamError) -> Refusal:
+    def worded(self, error: UpstreamError, principal: Principal) -> Refusal:
         """It may quote what the server said of the gateway's own credential."""
+        cause, advice = self._redactor.text(f"The server '{self.name}' {error}"), error.advice
+        if error.needs_connection and self.settings.connect:
+            return connection_required(self.name, self.settings.connect, self._link, principal, cause)
+        if self._on_demand and self.dialer.spawns and advice == NEEDS_OPERATOR:
+            advice = f"The request did not run. Tell the user to check their token, at {self._link} ."
         code: RefusalCode = "upstream_unavailable" if isinstance(error, Unavailable) else "outcome_unknown"
-        return Refusal(code, self._redactor.text(f"The server '{self.name}' {error}"), error.advice)
+        return Refusal(code, cause, advice)
 
     def _as_shown(self, caller: Caller) -> Caller:
         if self.settings.roots == "never" and caller.capabilities.roots:

@@ -67,10 +67,9 @@ class ClientDocuments:
                 document, seconds = await self._download(url, settings)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             # The cause is only logged, since it would let anyone map the gateway's network.
-            reason = "no answer in time" if isinstance(error, TimeoutError) else connection_fault(error)
-            log.info(
-                "cannot fetch a client's metadata", url=url, reason=reason.replace("webhooks.", "auth.oauth.")
-            )
+            is_late = isinstance(error, TimeoutError)
+            reason = "no answer in time" if is_late else connection_fault(error, "auth.oauth")
+            log.info("cannot fetch a client's metadata", url=url, reason=reason)
             raise _refused(
                 "The client's metadata document cannot be fetched. It must be on a public https:// address, "
                 "or within auth.oauth.allow_networks"

@@ -4,6 +4,7 @@ from gateway.console.pages import (
     access,
     activity,
     audit,
+    connections,
     decisions,
     keys,
     memories,
@@ -23,5 +24,6 @@ PAGES = (
     *trust.PAGES,
     *memories.PAGES,
     *audit.PAGES,
+    *connections.PAGES,
     *access.PAGES,
 )

@@ -14,7 +14,7 @@ class Notice(Struct, frozen=True):
     """What a form has done, going by its route's answer. In the past tense, since the page may change."""
 
     text: str
-    tone: Literal["good", "warn"] = "good"
+    tone: Literal["good", "warn", "bad"] = "good"
     secret: str | None = None  # for the person to copy
 
 
@@ -37,6 +37,7 @@ class ConsolePage(Struct, frozen=True):
     title: str | None = None  # in the navigation
     section: str | None = None  # the title that it falls under, if it has none
     export: Export | None = None
+    form_may_leave: bool = False  # one of its forms sends the browser to another site
 
 
 def counted(number: int, thing: str) -> str:

@@ -6,7 +6,7 @@ The two era adapters, `modern` and `legacy`, fill in the handshake and the trans
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Literal
 
@@ -80,14 +80,17 @@ class ConnectionContext(Struct, frozen=True):
     """What all connections to one upstream share."""
 
     name: str
+    topic: str  # what other processes know it by: its name, with the id of a connected account
     settings: UpstreamSettings
     destination: str  # a fingerprint of the settings that decide where calls go
     per_principal: bool  # see CredentialSource
+    on_demand: bool  # it serves one holder's account, so the gateway keeps nothing open for itself
     dialer: Dialer
     events: ConnectionEvents
     gateway_info: Raw
     clock: Clock
     background: Background
+    on_close: ExitStack
 
 
 class Connection(ABC):

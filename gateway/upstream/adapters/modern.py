@@ -21,7 +21,7 @@ from gateway.protocol.errors import (
     quoted,
 )
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read, with_meta, without
-from gateway.protocol.messages import Notification, Request, RequestId
+from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
 from gateway.upstream.adapters.connection import (
     SEND_SECONDS,
@@ -39,17 +39,19 @@ _VERSION = raw(versions.MODERN)
 _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 
-async def discover(transport: Transport, gateway_info: Raw) -> Offer:
-    """Raises Declined if the server answers, but not as one that speaks our modern revision."""
+async def request_of_our_own(transport: Transport, method: str, gateway_info: Raw) -> Response:
     meta = {
         versions.VERSION_KEY: _VERSION,
         versions.CAPABILITIES_KEY: {},
         versions.CLIENT_INFO_KEY: gateway_info,
     }
-    request = Request(next(request_ids), "server/discover", fields_of(_meta=meta))
-    response = await transport.request(
-        request, {names.VERSION: versions.MODERN, names.METHOD: request.method}
-    )
+    request = Request(next(request_ids), method, fields_of(_meta=meta))
+    return await transport.request(request, {names.VERSION: versions.MODERN, names.METHOD: method})
+
+
+async def discover(transport: Transport, gateway_info: Raw) -> Offer:
+    """Raises Declined if the server answers, but not as one that speaks our modern revision."""
+    response = await request_of_our_own(transport, "server/discover", gateway_info)
     if response.error is not None:
         raise Declined(f"refused server/discover: {quoted(response.error.message)}")
     result = response.unwrap()

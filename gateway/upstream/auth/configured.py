@@ -1,6 +1,7 @@
 """An upstream's credentials as its settings have them: those written there, and those from each source."""
 
 import base64
+from copy import copy
 
 from yarl import URL
 
@@ -11,6 +12,7 @@ from gateway.outbound.oauth import ProviderClient
 from gateway.outbound.proxies import Proxies
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.auth.access_tokens import AccessTokens
+from gateway.upstream.auth.accounts import EVERYONE, Account
 from gateway.upstream.auth.contract import Credential, CredentialSource
 from gateway.upstream.auth.identity import ForwardedIdentity, IdentitySigner
 from gateway.upstream.network import tls_context
@@ -38,16 +40,26 @@ class ConfiguredCredentials:
         if settings.forward_identity:
             self._sources.append(ForwardedIdentity(signer, address))
         self.per_principal = any(source.per_principal for source in self._sources)
+        self.account: Account | None = None
+
+    def with_account(self, account: Account) -> "ConfiguredCredentials":
+        """It shares these sources, and is not closed itself."""
+        both = copy(self)
+        both.account, both.per_principal = account, self.per_principal or account.holder != EVERYONE
+        return both
 
     async def get(self, principal: Principal) -> Credential:
         credential = self._written
         for source in self._sources:
-            more = await source.get(principal)
-            credential = Credential({**credential.headers, **more.headers}, {**credential.env, **more.env})
-        return credential
+            credential |= await source.get(principal)
+        return credential if self.account is None else credential | await self.account.credential()
 
     def rejected(self, credential: Credential) -> bool:
-        return any(source.rejected(credential) for source in self._sources)
+        renewed = any(source.rejected(credential) for source in self._sources)
+        return (self.account is not None and self.account.rejected(credential)) or renewed
+
+    def masked(self, data: bytearray) -> bytearray:
+        return data if self.account is None else self.account.masked(data)
 
     async def close(self) -> None:
         for source in self._sources:

@@ -12,6 +12,9 @@ class Credential(Struct, frozen=True):
     headers: Mapping[str, str] = {}  # of each HTTP request
     env: Mapping[str, str] = {}  # of a child process
 
+    def __or__(self, other: "Credential") -> "Credential":
+        return Credential({**self.headers, **other.headers}, {**self.env, **other.env})
+
 
 class CredentialSource(Protocol):
     # The server can tell callers apart, so they share no session, process, list or cached result.

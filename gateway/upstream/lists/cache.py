@@ -77,6 +77,7 @@ class Lists:
         rename: Callable[[str], str],
         default_ttl: float,
         on_tools_fetched: Callable[[], None],
+        built: WeakValueDictionary[bytes, Listing],
     ) -> None:
         self._context = context
         self._router = router
@@ -89,7 +90,7 @@ class Lists:
         self._spawns = context.dialer.spawns
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
-        self._built: WeakValueDictionary[bytes, Listing] = WeakValueDictionary()  # equal lists are one object
+        self._built = built  # equal lists are one object
         self._personal = context.per_principal
         self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
@@ -185,7 +186,7 @@ class Lists:
         """Fetch the gateway's own view in the background."""
         for era, offer in offers.items():
             for kind in kinds:
-                if kind.feature in offer.features:
+                if kind.feature in offer.features and not self._context.on_demand:
                     self._refresh_plain(kind, era, announce=announce)
 
     def keep_tools_fresh(self, offers: dict[Era, Offer]) -> None:
@@ -303,7 +304,7 @@ class Lists:
             return (await send(view.key, Call(asker, kind.method, params), None)).fields
 
         pages = await read_pages(kind, fetch)
-        tasks = view.key.era == "modern" and self._router.probe_connection("modern").offer.tasks
+        tasks = view.key.era == "modern" and self._router.probed_offer("modern").tasks
         return self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
 
     def _listing(self, kind: ListKind, pages: Pages, tasks: bool) -> Listing:

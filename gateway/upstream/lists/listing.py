@@ -40,6 +40,7 @@ class ListItem(Struct, frozen=True):
     traits: ToolTraits | None = None
     pages: tuple[str, ...] = ()  # of MCP Apps: the one that it is, or those that it names
     for_apps: bool = True  # whether its server's apps may call it
+    governed: bool = True  # if not, it is the gateway's own, and outside the rules
 
     def definition(self, era: Era, *, renamed: bool) -> Raw:
         if renamed or self.name == self.exposed:
@@ -55,6 +56,7 @@ class Listing:
     withheld_exposed: dict[str, str] = field(default_factory=dict)  # exposed name: name
     pages: dict[str, list[ListItem]] = field(default_factory=dict)  # by URI
     warning: str | None = None  # about the list as a whole
+    needs_connection: bool = False  # it stands in for the server's own, until the caller has an account there
 
 
 EMPTY = Listing()

@@ -10,11 +10,10 @@ from cachetools import TTLCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.base.background import Background
-from gateway.base.clock import Clock
 from gateway.cluster.relay import Relay
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError
 from gateway.store.retry import retry_on_conflict
+from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Resumable
 
@@ -39,32 +38,29 @@ class _StoredLease(Struct, frozen=True):
 class SessionLeases:
     def __init__(
         self,
-        upstream: str,
-        address: str | None,
+        context: ConnectionContext,
         life: float,
         store: Store,
         relay: Relay,
-        clock: Clock,
-        background: Background,
         on_gained: Callable[[SessionKey, Lease, bool], None],
         on_lost: Callable[[SessionKey], None],
     ) -> None:
         """A lease is kept for `life` seconds after its process has gone, for another to take over.
         `on_gained` is also told whether an earlier session's state has been lost."""
-        self._server = upstream, address  # so that a session id never goes to another address
+        self._server = context.topic, context.settings.url  # so that a session id never goes elsewhere
         self._life = life
         self._store = store
         self._relay = relay
-        self._clock = clock
-        self._background = background
+        self._clock = context.clock
+        self._background = context.background
         self._on_gained = on_gained
         self._on_lost = on_lost
         self._mine: dict[SessionKey, _StoredLease] = {}
         self._theirs: TTLCache[SessionKey, _StoredLease | None] = TTLCache(MAX_CACHED, CACHE_SECONDS)
         self._claims: dict[SessionKey, asyncio.Task[str]] = {}
         self._releases: dict[SessionKey, asyncio.Task[None]] = {}
-        self._topic = f"seat taken {upstream}"
-        relay.on(self._topic, SessionKey, self._taken)
+        self._topic = f"seat taken {context.topic}"
+        context.on_close.callback(relay.on(self._topic, SessionKey, self._taken))
 
     def is_mine(self, key: SessionKey) -> bool:
         return key in self._mine

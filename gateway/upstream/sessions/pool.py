@@ -27,8 +27,10 @@ class Pool:
         permanent: set[SessionKey],
         session_timeout: float,
         on_end: Callable[[SessionKey, bool], None],
+        pools: set["Pool"],
     ) -> None:
-        """`on_end` is also told whether a caller has lost state that they may still count on."""
+        """`on_end` is also told whether a caller has lost state that they may still count on.
+        It joins `pools`, which share one capacity: an upstream has one for each connected account."""
         self.connections: dict[SessionKey, Connection] = {}
         self._context = context
         self._permanent = permanent
@@ -36,13 +38,16 @@ class Pool:
         self._session_timeout = session_timeout
         self._capacity = context.dialer.capacity
         self._closed = False
+        self._ended_probes: dict[SessionKey, Connection] = {}
+        self._pools = pools
+        pools.add(self)
 
     def get(self, key: SessionKey, client_info: Raw | None = None) -> Connection:
         connection = self.connections.get(key)
         if connection is None:
             if self._closed:
                 raise Unavailable("is being disconnected, as the gateway is shutting down")
-            if len(self.connections) >= self._capacity:
+            if sum(len(pool.connections) for pool in self._pools) >= self._capacity:
                 self._make_room(key)
             if key.era == "modern":
                 connection = ModernConnection(key, self._context)
@@ -52,6 +57,15 @@ class Pool:
             if self.is_lister(key):
                 self._end_lister_when_idle(connection)
         return connection
+
+    def probed(self, key: SessionKey) -> Connection | None:
+        """The gateway's own connection, only for what it has found out."""
+        return self._ended_probes.get(key) or self.connections.get(key)
+
+    def end_probes(self) -> None:
+        probes = {key: each for key, each in self.connections.items() if key in self._permanent}
+        self._ended_probes |= {key: each for key, each in probes.items() if each.is_open}
+        self.end(lambda each: each.key in probes)
 
     def is_lister(self, key: SessionKey) -> bool:
         """Whether it is a child that is started only to list for clients with certain capabilities."""
@@ -82,6 +96,7 @@ class Pool:
 
     async def close(self) -> None:
         self._closed = True
+        self._pools.discard(self)
         connections, self.connections = self.connections, {}
         await asyncio.gather(*(connection.close() for connection in connections.values()))
 
@@ -102,17 +117,16 @@ class Pool:
         """What is open only for lists goes first. Then whoever has the most gives up their oldest, so one
         principal cannot push out the rest. A list pushes out nobody."""
         is_needed = key.principal is not None or key in self._permanent
-        idle = [
-            c for c in self.connections.values() if self._can_end(c) and (is_needed or not c.key.principal)
-        ]
-        held = Counter(each.principal for each in self.connections)
+        pool_of = {c: pool for pool in self._pools for c in pool.connections.values()}
+        idle = [c for c in pool_of if self._can_end(c) and (is_needed or not c.key.principal)]
+        held = Counter(each.key.principal for each in pool_of)
         victim = min(
             idle, key=lambda c: (bool(c.key.principal), -held[c.key.principal], c.last_used), default=None
         )
         if victim is not None:
             if victim.key.principal is not None:
                 self._report("evicted", victim.key.principal)
-            self.end(partial(operator.is_, victim), untimely=True)
+            pool_of[victim].end(partial(operator.is_, victim), untimely=True)
         elif key not in self._permanent:
             self._report("refused", key.principal)
             raise Unavailable(f"is busy on all of its {self._capacity} sessions (max_sessions)")

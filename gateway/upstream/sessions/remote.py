@@ -19,6 +19,7 @@ from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody, Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.store.contract import StoreError
+from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.errors import OutcomeUnknown, TimedOut, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.inflow import no_room
@@ -73,6 +74,7 @@ class _Answer(Struct, omit_defaults=True):
     advice: str | None = None
     detail: str = ""
     output: tuple[str, ...] = ()
+    needs_connection: bool = False
 
 
 async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
@@ -83,7 +85,12 @@ async def _answer_of(work: Awaitable[Result | None]) -> _Answer:
     except UpstreamError as error:
         kind: _Kind = next((name for name, each in _FAILURES.items() if isinstance(error, each)), "unknown")
         return _Answer(
-            kind, reason=str(error), advice=error.advice, detail=error.detail, output=tuple(error.output)
+            kind,
+            reason=str(error),
+            advice=error.advice,
+            detail=error.detail,
+            output=tuple(error.output),
+            needs_connection=error.needs_connection,
         )
     except Moved:
         return _Answer("moved")
@@ -99,21 +106,23 @@ def _unwrap(encoded: bytes) -> Result:
         raise Moved
     if answer.kind != "result":
         failure = _FAILURES[answer.kind](answer.reason, advice=answer.advice, detail=answer.detail)
-        failure.output = answer.output
+        failure.output, failure.needs_connection = answer.output, answer.needs_connection
         raise failure
     return answer.result or Result({})
 
 
 class RemoteCalls:
-    def __init__(self, upstream: str, destination: str, relay: Relay, host: Host) -> None:
-        self._destination = destination
+    def __init__(self, context: ConnectionContext, relay: Relay, host: Host) -> None:
+        self._destination = context.destination
         self._relay = relay
         self._host = host
         self._askers: dict[str, Ask] = {}
-        self._call, self._ask, self._watch = (f"{verb} {upstream}" for verb in ("call", "ask", "watch"))
-        relay.serve(self._call, _Call, self._serve_call)
-        relay.serve(self._ask, tuple[str, Question], self._serve_question)
-        relay.serve(self._watch, tuple[SessionKey, Principal, str], self._serve_watch)
+        self._call, self._ask, self._watch = (f"{verb} {context.topic}" for verb in ("call", "ask", "watch"))
+        context.on_close.callback(relay.serve(self._call, _Call, self._serve_call))
+        context.on_close.callback(relay.serve(self._ask, tuple[str, Question], self._serve_question))
+        context.on_close.callback(
+            relay.serve(self._watch, tuple[SessionKey, Principal, str], self._serve_watch)
+        )
 
     async def call(self, node: str, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result:
         caller, name = call.caller, secrets.token_hex(8)

@@ -10,6 +10,7 @@ from gateway.base.background import Background
 from gateway.base.principal import Principal
 from gateway.cluster.relay import Relay
 from gateway.protocol.call import Call, Notify, Result
+from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import fields_of
 from gateway.protocol.messages import Notification
@@ -39,26 +40,17 @@ class SessionRouter:
         session_timeout: float,
         store: Store,
         relay: Relay,
+        pools: set[Pool],
     ) -> None:
         self._context = context
         self._keys = keys
         self._relay = relay
         self._tasks = Background()
         permanent = {keys.for_lists("modern"), keys.for_lists("legacy")}
-        self.pool = Pool(context, permanent, session_timeout, self._connection_ended)
+        self.pool = Pool(context, permanent, session_timeout, self._connection_ended, pools)
         life = 2 * max(session_timeout, context.settings.idle_timeout)
-        self._leases = SessionLeases(
-            context.name,
-            context.settings.url,
-            life,
-            store,
-            relay,
-            context.clock,
-            context.background,
-            self._gained,
-            self._lost,
-        )
-        self._remote = RemoteCalls(context.name, context.destination, relay, self)
+        self._leases = SessionLeases(context, life, store, relay, self._gained, self._lost)
+        self._remote = RemoteCalls(context, relay, self)
         self.suspended_calls = SuspendedCalls(relay.node, context.clock, self._tasks)
         self._as_modern = LegacyAsModern(self.suspended_calls)
         self._diverged: set[SessionKey] = set()
@@ -99,6 +91,10 @@ class SessionRouter:
     def probe_connection(self, era: Era) -> Connection:
         """The gateway's own connection, from which it learns what the server offers."""
         return self.pool.get(self._keys.for_lists(era))
+
+    def probed_offer(self, era: Era) -> Offer:
+        probed = self.pool.probed(self._keys.for_lists(era))
+        return probed.offer if probed else Offer()
 
     def holds(self, key: SessionKey) -> bool:
         """Whether callers' state is on this process's connection for the session key."""
@@ -213,9 +209,7 @@ class SessionRouter:
     def _has_state(self, key: SessionKey) -> bool:
         if self._context.dialer.kind != "http":
             return True
-        probe_connection = (
-            self.pool.connections.get(self._keys.for_lists("legacy")) if key.era == "legacy" else None
-        )
+        probe_connection = self.pool.probed(self._keys.for_lists("legacy")) if key.era == "legacy" else None
         return probe_connection is not None and (
             probe_connection.resumable is not None or probe_connection.offer.tasks
         )
@@ -274,7 +268,7 @@ class SessionRouter:
         if lost_state:
             self._lost_state[key] = True
         if lease.resumable is not None and isinstance(connection := self.pool.get(key), LegacyConnection):
-            connection.inherit(lease.resumable, self.probe_connection("legacy").offer)
+            connection.inherit(lease.resumable, self.probed_offer("legacy"))
 
     def _lost(self, key: SessionKey) -> None:
         if key.principal is not None and (connection := self.pool.connections.get(key)):

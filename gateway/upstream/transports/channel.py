@@ -15,7 +15,7 @@ from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, Request, RequestId, Response
 from gateway.protocol.sse import EventParser
 from gateway.upstream.errors import OutcomeUnknown, SessionLost, UpstreamError
-from gateway.upstream.transports.contract import Headers, Peer, Resumable
+from gateway.upstream.transports.contract import Headers, Mask, Peer, Resumable
 from gateway.upstream.transports.inflow import ArrivingMessage, no_room
 from gateway.upstream.transports.last_output import LastOutput
 
@@ -36,13 +36,14 @@ class Channel(ABC):
     multiplexed = True
     session = None
 
-    def __init__(self, upstream: str, arriving: ArrivingMessage) -> None:
+    def __init__(self, upstream: str, arriving: ArrivingMessage, mask: Mask) -> None:
         self.peer: Peer | None = None
         self.responses = 0
         self._upstream = upstream
         self._pending: dict[RequestId | None, asyncio.Future[Response]] = {}
         self._reservations: dict[RequestId | None, Reservation | None] = {}
         self._arriving = arriving
+        self._mask = mask
         self._discarded_because = TOO_LARGE
         self._end: UpstreamError | None = None
         self._output = LastOutput()
@@ -113,7 +114,7 @@ class Channel(ABC):
             self._discarded_because = TOO_LARGE
             return
         try:
-            messages = read_messages(data)
+            messages = read_messages(data := self._mask(data))
         except Rejection as error:
             self._unreadable(data, unreadable(error))
             return

@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 
 from gateway.base.background import Background
 from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
 from gateway.outbound.proxies import Proxies
+from gateway.outbound.urls import as_written
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
-from gateway.upstream.auth.contract import CredentialSource
+from gateway.upstream.auth.configured import ConfiguredCredentials
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.network import tls_context
 from gateway.upstream.transports.contract import Transport
 from gateway.upstream.transports.http_client import HttpClient
+from gateway.upstream.transports.http_pool import HttpPool
 from gateway.upstream.transports.http_sse import HttpSse
 from gateway.upstream.transports.inflow import ArrivingMessage
 from gateway.upstream.transports.stdio import StdioTransport
@@ -35,7 +38,7 @@ class Dialer:
         proxies: Proxies,
         limit: int,
         in_flight: BytesInFlight,
-        credentials: CredentialSource,
+        credentials: ConfiguredCredentials,
         background: Background,
     ) -> None:
         self._name = name
@@ -46,8 +49,9 @@ class Dialer:
         self._background = background
         self._http: HttpClient | None = None
         if settings.url:
-            tls = tls_context(name, settings)
-            self._http = HttpClient(settings.url, limit, in_flight, tls, proxies, credentials)
+            url = as_written(settings.url).with_user(None)
+            pool = HttpPool(url.origin(), tls_context(name, settings), proxies.for_url(url))
+            self._http = HttpClient(url, pool, limit, in_flight, credentials)
         self.spawns = self._http is None
         self.capacity = settings.max_sessions or (MAX_PROCESSES if self.spawns else MAX_HTTP_SESSIONS)
         self._processes = asyncio.Semaphore(self.capacity)  # a child that is being stopped still counts
@@ -57,6 +61,13 @@ class Dialer:
         self.patience = (
             PROCESS_START_SECONDS if self.spawns else min(HTTP_HANDSHAKE_SECONDS, settings.timeout)
         )
+
+    def with_credentials(self, credentials: ConfiguredCredentials, background: Background) -> "Dialer":
+        """Its processes count against this one's capacity. It is not closed itself."""
+        other = copy(self)
+        other._credentials, other._background = credentials, background
+        other._http = self._http and self._http.with_credentials(credentials)
+        return other
 
     @property
     def kind(self) -> str:
@@ -78,7 +89,9 @@ class Dialer:
         except TimeoutError:
             raise Unavailable(f"is busy on all of its {self.capacity} processes (max_sessions)") from None
         try:
-            transport = await StdioTransport.start(self._name, self._settings, env, self._limit, arriving)
+            transport = await StdioTransport.start(
+                self._name, self._settings, env, self._limit, arriving, self._credentials.masked
+            )
         except BaseException:
             self._processes.release()
             raise

@@ -1,7 +1,6 @@
 """Requests to one HTTP upstream: with a credential, after its redirects, and with its refusals raised."""
 
 import math
-import ssl
 import time
 from contextlib import suppress
 
@@ -9,10 +8,11 @@ from yarl import URL
 
 from gateway.base.in_flight import BytesInFlight
 from gateway.base.principal import Principal
-from gateway.outbound.proxies import Proxies
+from gateway.outbound.challenges import bearer_challenge
 from gateway.outbound.retry_after import retry_after
 from gateway.outbound.urls import as_written, without_secrets
-from gateway.upstream.auth.contract import CredentialSource
+from gateway.protocol import headers as names
+from gateway.upstream.auth.configured import ConfiguredCredentials
 from gateway.upstream.errors import (
     NEEDS_OPERATOR,
     WOULD_BE_REFUSED,
@@ -58,19 +58,23 @@ def status_error(status: int, said: str = "") -> UpstreamError:
 class HttpClient:
     def __init__(
         self,
-        url: str,
+        url: URL,
+        pool: HttpPool,
         limit: int,
         in_flight: BytesInFlight,
-        tls: ssl.SSLContext | None,
-        proxies: Proxies,
-        credentials: CredentialSource,
+        credentials: ConfiguredCredentials,
     ) -> None:
-        self.url = self._moved_to = as_written(url).with_user(None)
+        self.url = self._moved_to = url
         self.limit = limit
         self.in_flight = in_flight
+        self.masked = credentials.masked
         self.answers_on_get = False  # it has sent a response on a session's GET stream
         self._credentials = credentials
-        self._pool = HttpPool(self.url.origin(), tls, proxies.for_url(self.url))
+        self._pool = pool
+
+    def with_credentials(self, credentials: ConfiguredCredentials) -> "HttpClient":
+        """It shares only this one's sockets, and is not closed itself."""
+        return HttpClient(self.url, self._pool, self.limit, self.in_flight, credentials)
 
     async def open(
         self,
@@ -80,15 +84,23 @@ class HttpClient:
         cookies: Cookies | None,
         body: bytes = b"",
         url: URL | None = None,
+        *,
+        is_retry: bool = False,
     ) -> HttpResponse:
         credential = await self._credentials.get(principal)
+        # Some servers turn down every GET or DELETE within a session, which says nothing about the account.
+        account = self._credentials.account if names.SESSION not in headers or method == "POST" else None
         try:
-            return await self._open(method, {**credential.headers, **headers}, cookies, body, url)
+            response = await self._open(method, {**credential.headers, **headers}, cookies, body, url)
         except Unavailable as error:
-            if error.status != 401 or not self._credentials.rejected(credential):
-                raise
-        credential = await self._credentials.get(principal)
-        return await self._open(method, {**credential.headers, **headers}, cookies, body, url)
+            if error.status == 401 and not is_retry and self._credentials.rejected(credential):
+                return await self.open(principal, method, headers, cookies, body, url, is_retry=True)
+            raise (
+                await account.refused(error) if account and error.status in (401, 403) else error
+            ) from None
+        if account is not None and response.status < 300:
+            account.accepted()
+        return response
 
     async def _open(
         self, method: str, headers: Headers, cookies: Cookies | None, body: bytes, url: URL | None
@@ -150,6 +162,7 @@ def _refusal(response: HttpResponse) -> UpstreamError:
     error.retry_after = min(asked, MAX_RETRY_AFTER_SECONDS)
     if error.status == 429 and asked:
         error.advice = f"The request did not run. Wait {math.ceil(asked)} s before you try again."
-    if "resource_metadata" in response.headers.get("WWW-Authenticate", ""):
+    error.challenge = bearer_challenge(response.headers.getall("WWW-Authenticate", ()))
+    if error.challenge and error.challenge.resource_metadata:
         error.detail = "It asks for an OAuth access token"
     return error

@@ -31,7 +31,7 @@ class HttpSse(Channel):
         cookies: Cookies,
         stream: HttpResponse,
     ) -> None:
-        super().__init__(upstream, ArrivingMessage(client.in_flight, owner().id))
+        super().__init__(upstream, ArrivingMessage(client.in_flight, owner().id), client.masked)
         self._client = client
         self._owner = owner
         self._cookies = cookies

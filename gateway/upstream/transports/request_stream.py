@@ -13,6 +13,7 @@ from gateway.protocol.lines import Oversized
 from gateway.protocol.messages import Message, Notification, Request, RequestId, Response
 from gateway.upstream.errors import OutcomeUnknown
 from gateway.upstream.transports.channel import TOO_LARGE, unreadable
+from gateway.upstream.transports.contract import Mask
 from gateway.upstream.transports.http_pool import Broken, HttpResponse
 from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
 
@@ -28,6 +29,7 @@ class RequestStream:
         request: Request,
         limit: int,
         arriving: ArrivingMessage,
+        mask: Mask,
         pass_on: Callable[[Request | Notification, RequestId], None],
         background: Background,
     ) -> None:
@@ -35,6 +37,7 @@ class RequestStream:
         self._is_handshake = request.method in ("initialize", "server/discover")
         self._limit = limit
         self._arriving = arriving
+        self._mask = mask
         self._pass_on = pass_on
         self._background = background
         self._fault = "ended its stream without an answer"
@@ -85,7 +88,7 @@ class RequestStream:
                 error = OutcomeUnknown("answered as a server on HTTP+SSE does")
                 error.speaks_sse = True
                 raise error
-            for message in messages_in(event):
+            for message in messages_in(event, self._mask):
                 if not isinstance(message, Response):
                     self._pass_on(message, self._id)
                 elif message.id in (self._id, None):
@@ -96,13 +99,13 @@ class RequestStream:
         return None
 
 
-def messages_in(event: sse.SseEvent) -> Sequence[Message]:
+def messages_in(event: sse.SseEvent, mask: Mask) -> Sequence[Message]:
     """None for a keep-alive, a log line and the like. Raises for a response that cannot be read."""
     if event.name != "message":
         return ()
     try:
         if not isinstance(event.data, Oversized):
-            return read_messages(event.data)
+            return read_messages(mask(event.data))
         reason = TOO_LARGE
     except Rejection as error:
         reason = unreadable(error)

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import shutil
 import signal
 import sys
 import time
@@ -14,11 +15,12 @@ import structlog
 
 from gateway.base.background import Background
 from gateway.base.signals import Signal
-from gateway.protocol.lines import LineSplitter
+from gateway.protocol.lines import LineSplitter, Oversized
 from gateway.protocol.messages import Message, one_line
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.errors import NEEDS_OPERATOR, Unavailable
 from gateway.upstream.transports.channel import MAX_OUTPUT_LINE, Channel, line_text
+from gateway.upstream.transports.contract import Mask
 from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
 
 log = structlog.get_logger()
@@ -34,9 +36,14 @@ _EXHAUSTED = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 class StdioTransport(Channel):
     def __init__(
-        self, upstream: str, process: asyncio.subprocess.Process, limit: int, arriving: ArrivingMessage
+        self,
+        upstream: str,
+        process: asyncio.subprocess.Process,
+        limit: int,
+        arriving: ArrivingMessage,
+        mask: Mask,
     ) -> None:
-        super().__init__(upstream, arriving)
+        super().__init__(upstream, arriving, mask)
         self.closed: Signal[[]] = Signal()  # once the process has gone
         assert process.stdin and process.stdout and process.stderr
         self._process = process
@@ -55,12 +62,12 @@ class StdioTransport(Channel):
         env: Mapping[str, str],
         limit: int,
         arriving: ArrivingMessage,
+        mask: Mask,
     ) -> "StdioTransport":
         assert settings.command
         command = os.path.expanduser(settings.command)  # noqa: ASYNC240, PTH111  (Path would drop a ./)
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        # Servers installed beside the gateway are found even if its environment was never activated.
-        environment["PATH"] = os.pathsep.join((*os.get_exec_path(), str(Path(sys.executable).parent)))
+        environment["PATH"] = _search_path()
         try:
             process = await asyncio.create_subprocess_exec(
                 command,
@@ -78,7 +85,7 @@ class StdioTransport(Channel):
             advice = None if error.errno in _EXHAUSTED else NEEDS_OPERATOR
             raise Unavailable(f"could not be started: {cause}", advice=advice) from None
         log.debug("upstream process started", upstream=upstream, pid=process.pid)
-        return cls(upstream, process, limit, arriving)
+        return cls(upstream, process, limit, arriving, mask)
 
     async def _write(self, message: Message) -> None:
         try:
@@ -119,7 +126,9 @@ class StdioTransport(Channel):
                 if second != (second := int(time.monotonic())):
                     logged = 0
                 for line in filter(None, lines.feed(chunk or b"\n")):  # the last may have no line break
-                    self._output.add(text := line_text(line))
+                    self._output.add(
+                        text := line_text(line if isinstance(line, Oversized) else self._mask(line))
+                    )
                     if (logged := logged + 1) <= MAX_STDERR_LINES_PER_SECOND:
                         log.info("upstream stderr", upstream=self._upstream, text=text)
                 await asyncio.sleep(0)
@@ -147,6 +156,20 @@ class StdioTransport(Channel):
         if not self.closed.count:
             self.closed.send()
         await self._readers.close(grace=0.02)
+
+
+def require_command(settings: UpstreamSettings) -> None:
+    """Raises Unavailable if it plainly could not be started. It reads files."""
+    command = os.path.expanduser(settings.command or "")  # noqa: PTH111
+    program = Path(settings.cwd or "", command).absolute() if "/" in command else command
+    if not shutil.which(program, path=settings.env.get("PATH", _search_path())):
+        cause = _why_not_started(command, settings.cwd, FileNotFoundError())
+        raise Unavailable(f"could not be started: {cause}", advice=NEEDS_OPERATOR)
+
+
+def _search_path() -> str:
+    """Servers installed beside the gateway are found even if its environment was never activated."""
+    return os.pathsep.join((*os.get_exec_path(), str(Path(sys.executable).parent)))
 
 
 def _why_not_started(command: str, cwd: Path | None, error: OSError) -> str:

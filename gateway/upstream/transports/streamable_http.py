@@ -90,8 +90,10 @@ class StreamableHttp:
         try:
             status, answer = await self._post(request, headers, principal, reservation)
         except UpstreamError as error:
-            if error.status is not None:
-                await self._check_session(request, Failure(error.status, error.said), headers, principal)
+            if error.status is not None and not (error.challenge and error.needs_connection):
+                await self._check_session(
+                    request, Failure(error.status, error.said), headers, principal, error
+                )
             raise
         finally:
             del self._awaited[request.id]
@@ -111,7 +113,14 @@ class StreamableHttp:
             self._session = {names.SESSION: session}
         with ArrivingMessage(self._client.in_flight, principal.id) as arriving:
             if response.is_stream:
-                stream = RequestStream(request, self._client.limit, arriving, self._pass_on, self._background)
+                stream = RequestStream(
+                    request,
+                    self._client.limit,
+                    arriving,
+                    self._client.masked,
+                    self._pass_on,
+                    self._background,
+                )
                 reopen = partial(self._reopen, principal, headers) if self._cookies else None
                 answer = await stream.follow(response, reopen)
             else:
@@ -119,7 +128,7 @@ class StreamableHttp:
                     body = await response.read(self._client.limit, arriving)
                 if response.status == 202 and not body.startswith(b"{") and request.id in self._awaited:
                     return response.status, await self._answer_on_get(request.id)
-                answer = self._answer_in(response, body, request.id)
+                answer = self._answer_in(response, self._client.masked(body), request.id)
             arriving.finish(reservation)
         return response.status, answer
 
@@ -158,7 +167,12 @@ class StreamableHttp:
         return await answer
 
     async def _check_session(
-        self, request: Request, failure: Failure, headers: Headers, principal: Principal
+        self,
+        request: Request,
+        failure: Failure,
+        headers: Headers,
+        principal: Principal,
+        cause: UpstreamError | None = None,
     ) -> None:
         """If the session is lost, raises SessionLost. If the request may have run even so, only the next
         gets a new session."""
@@ -180,8 +194,8 @@ class StreamableHttp:
         ):
             return
         lost = SessionLost(_FORGOTTEN, failure.status, detail=failure.said and f"It said: {failure.said}")
-        if failure.status in (401, 403):  # if a new session fares no better, that is the cause
-            lost = SessionLost(str(cause := status_error(failure.status)), cause.status, advice=cause.advice)
+        if cause and failure.status in (401, 403):  # if a new session fares no better, that is the cause
+            lost = SessionLost(str(cause)).like(cause)
         if failure.did_not_run:
             raise lost
         if self.peer is not None:
@@ -233,7 +247,7 @@ class StreamableHttp:
                     started, events = time.perf_counter(), parser.feed(chunk)
                     for event in events:
                         with suppress(OutcomeUnknown), arriving:
-                            for message in messages_in(event):
+                            for message in messages_in(event, self._client.masked):
                                 self._heard(message, arriving)
                     await pause_after(len(events), started)
                     await arriving.grow_to(parser.unfinished)

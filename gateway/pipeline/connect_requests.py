@@ -1,0 +1,121 @@
+"""Asks a client that takes URL elicitation to open the page where its person connects an account, and then
+makes the call again. The link is the same for everyone, so passing it on gains nobody anything."""
+
+import secrets
+from collections.abc import Awaitable
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.base.sealing import Sealer
+from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result, answers_in, refusal_result
+from gateway.protocol.errors import INVALID_PARAMS, PeerError, Refusal, RpcError
+from gateway.protocol.fields import Fields, fields_of, read, without
+from gateway.protocol.messages import Notification
+from gateway.upstream.auth.accounts import has_person_to_connect
+from gateway.upstream.connectable import ConnectableUpstream
+from gateway.upstream.registry import UpstreamRegistry
+
+# A round ends within the official clients' timeout, and there are fewer than the ten that they allow.
+WAIT_SECONDS, MAX_ROUNDS = 30.0, 8
+MAX_QUESTIONS = 2  # to connect, and perhaps once more for a scope
+_PREFIX, _KEY = "connect.", "connect"
+
+
+class _Asked(Struct, frozen=True):
+    upstream: str
+    account: str | None  # the one that would not do
+    questions: int
+    rounds: int
+
+
+class ConnectRequests:
+    def __init__(self, upstreams: UpstreamRegistry, sealer: Sealer) -> None:
+        self._upstreams = upstreams
+        self._sealer = sealer
+
+    def around(self, handler: Handler) -> Handler:
+        def handle(call: Call) -> Awaitable[Result]:
+            return self._call(call, handler) if call.caller.capabilities.url else handler(call)
+
+        return handle
+
+    async def _call(self, call: Call, handler: Handler) -> Result:
+        if (asked := self._resumed(call)) is not None:
+            answer = answers_in(call).get(_KEY)
+            call = replace(call, params=without(call.params, "requestState", "inputResponses"))
+            asked = await self._wait(call, asked, answer is None or _accepts(answer), WAIT_SECONDS)
+        while True:
+            try:
+                return await handler(call)
+            except Refusal as refusal:
+                if refusal.code != "connection_required":
+                    raise
+                if (after := self._next(call, refusal, asked)) is None:
+                    if call.method == "tools/call":
+                        return refusal_result(refusal)
+                    raise
+                question = None if asked and after.questions == asked.questions else _question(refusal)
+            if call.ask is None:
+                state = self._sealer.seal(msgspec.json.encode(after).decode(), _purpose(call), ANSWER_SECONDS)
+                asking = fields_of(inputRequests=question and {_KEY: question}, requestState=_PREFIX + state)
+                return Result(asking, "input_required")
+            asked = await self._ask(call, after, question)
+
+    def _next(self, call: Call, refusal: Refusal, asked: _Asked | None) -> _Asked | None:
+        """None if the caller is to have the refusal."""
+        upstream = self._upstreams.by_name.get(refusal.details["upstream"])
+        is_later_round = "requestState" in call.params or "inputResponses" in call.params  # of the server's
+        if is_later_round or not isinstance(upstream, ConnectableUpstream):
+            return None
+        if not has_person_to_connect(upstream.connect, call.caller.principal):
+            return None
+        account = upstream.as_last_used_by(call.caller).account
+        now = _Asked(upstream.name, account.id if account else None, 1, 1)
+        if asked is None:
+            return now
+        questions = asked.questions + (now.account not in (None, asked.account))
+        is_over = questions > MAX_QUESTIONS or asked.rounds >= MAX_ROUNDS
+        return None if is_over else replace(now, questions=questions, rounds=asked.rounds + 1)
+
+    async def _ask(self, call: Call, asked: _Asked, question: Question | None) -> _Asked:
+        """A legacy client, which is also told when it is over (2025-11-25 elicitation)."""
+        assert call.ask is not None
+        named, accepted = fields_of(elicitationId=secrets.token_hex(16)), False
+        if question is not None:
+            with suppress(PeerError):
+                accepted = _accepts(await call.ask(replace(question, params=question.params | named)))
+        asked = await self._wait(call, asked, accepted, WAIT_SECONDS * MAX_ROUNDS)
+        if accepted:
+            call.notify(Notification("notifications/elicitation/complete", named))
+        return asked
+
+    async def _wait(self, call: Call, asked: _Asked, accepted: bool, seconds: float) -> _Asked:
+        upstream = self._upstreams.by_name.get(asked.upstream)
+        if not accepted or not isinstance(upstream, ConnectableUpstream):
+            return replace(asked, rounds=MAX_ROUNDS)
+        connected = await upstream.until_connected(call.caller, asked.account, seconds)
+        return asked if connected or call.ask is None else replace(asked, rounds=MAX_ROUNDS)
+
+    def _resumed(self, call: Call) -> _Asked | None:
+        state = read(call.params.get("requestState"), str)
+        if state is None or not state.startswith(_PREFIX):
+            return None
+        if (opened := self._sealer.open(state.removeprefix(_PREFIX), _purpose(call))) is None:
+            raise RpcError(INVALID_PARAMS, "The requestState has expired, or was not issued for this request")
+        return msgspec.json.decode(opened, type=_Asked)
+
+
+def _question(refusal: Refusal) -> Question:
+    message = f"{refusal.cause}. Open this page to connect."
+    return Question("elicitation/create", fields_of(mode="url", url=refusal.details["url"], message=message))
+
+
+def _accepts(answer: Fields) -> bool:
+    return read(answer.get("action"), str) == "accept"
+
+
+def _purpose(call: Call) -> tuple[str, ...]:
+    return "connect", call.caller.principal.id, call.method
