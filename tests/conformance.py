@@ -1,5 +1,5 @@
-"""Runs the official conformance suite through the gateway, for every pair of eras, and against its
-authorization server.
+"""Runs the official conformance suite through the gateway, for every pair of eras; against its
+authorization server; and with the gateway as the client.
 
 Exits with an error if a scenario fails that is not listed below, or one that is listed passes.
 """
@@ -10,7 +10,9 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -19,11 +21,12 @@ from ruamel.yaml import YAML
 
 from tests.support.harness import ALICE
 from tests.support.oauth import OAUTH, OAuthClient, answer_of, press
-from tests.support.processes import NODE_MODULES, GatewayProcess, free_port, sdk_http, sdk_stdio
+from tests.support.processes import NODE_MODULES, ROOT, GatewayProcess, free_port, sdk_http, sdk_stdio
 from tests.support.visitor import Visitor
 
 SUITE = NODE_MODULES / "@modelcontextprotocol" / "conformance"
 AUTHORIZATION_SCENARIOS = 2
+CLIENTS_AT_ONCE = 3
 REVISIONS = {"modern": "2026-07-28", "legacy": "2025-11-25"}
 
 # (client, upstream): {scenario: why the upstream's era cannot express it}
@@ -134,6 +137,36 @@ def run_authorization_suite():
     return len(reports) == AUTHORIZATION_SCENARIOS and not failed
 
 
+def run_client_scenario(revision, scenario):
+    """Its checks that failed or warned, with the suite's own verdict."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"command": f"{sys.executable} -m tests.conformance_client", "scenario": scenario}
+        options |= {"spec-version": revision, "timeout": 90_000, "output-dir": folder}
+        command = ["node", SUITE / "dist" / "index.js", "client", *(f"--{k}={v}" for k, v in options.items())]
+        finished = subprocess.run(command, capture_output=True, text=True, timeout=180, cwd=ROOT)
+        checks = [c for report in Path(folder).glob("**/checks.json") for c in json.loads(report.read_text())]
+    faults = [
+        f"{c['id']}: {c.get('errorMessage') or c['description']}"
+        for c in checks
+        if c["status"] in ("FAILURE", "WARNING")
+    ]
+    if not faults and (finished.returncode or not checks):
+        return [(finished.stdout + finished.stderr)[-3000:]]
+    return faults
+
+
+def run_client_suite(revision):
+    """True if every scenario that the revision requires passes, without a warning."""
+    required = YAML(typ="safe").load(SUITE / "requirements" / f"{revision}.yaml")["client"]
+    with ThreadPoolExecutor(CLIENTS_AT_ONCE) as pool:
+        faults = dict(zip(required, pool.map(partial(run_client_scenario, revision), required), strict=True))
+    failed = {scenario: found for scenario, found in faults.items() if found}
+    print(f"as a client of {revision}: {len(required) - len(failed)} of {len(required)}")
+    for scenario, found in failed.items():
+        print(f"  UNEXPECTED {scenario}: {'; '.join(found)}")
+    return not failed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--client", choices=REVISIONS, action="append")
@@ -142,6 +175,7 @@ def main():
     parser.add_argument(
         "--authorization", action="store_true", help="only the authorization server's scenarios"
     )
+    parser.add_argument("--as-client", action="store_true", help="only those with the gateway as the client")
     options = parser.parse_args()
     runs = [
         (client, upstream, transport)
@@ -149,9 +183,14 @@ def main():
         for client in options.client or REVISIONS
         for upstream in options.upstream or REVISIONS
     ]
-    verdicts = [report(*run, run_suite(*run)) for run in runs if not options.authorization]
-    if options.authorization or not (options.client or options.upstream or options.transport):
+    is_all = not any(vars(options).values())
+    verdicts = [
+        report(*run, run_suite(*run)) for run in runs if not (options.authorization or options.as_client)
+    ]
+    if options.authorization or is_all:
         verdicts.append(run_authorization_suite())
+    if options.as_client or is_all:
+        verdicts += map(run_client_suite, REVISIONS.values())
     sys.exit(0 if all(verdicts) else 1)
 
 

@@ -15,6 +15,7 @@ from gateway.connections.provider import UpstreamProvider
 from gateway.connections.store import FOREVER_SECONDS
 from gateway.outbound.challenges import usable_scopes
 from gateway.outbound.oauth import Metadata, ProviderError
+from gateway.protocol.errors import quoted
 from gateway.settings.auth import OAuthClient
 from gateway.settings.connect import ConnectOAuth
 from gateway.settings.section import is_loopback
@@ -132,7 +133,9 @@ class Clients:
         try:
             registered = await provider.post_json(server.registration_endpoint or "", asked, _Registered)
         except ProviderError as error:
-            raise fault_of(error, "The gateway could not register: the authorization server") from None
+            who = "The gateway could not register: the authorization server"
+            said = f" ({quoted(error.description)})" if error.description else ""
+            raise fault_of(ProviderError(f"{error}{said}", error.status), who) from None
         return replace(registered, asked_scopes=scopes, asked_at=self._clock.now())
 
     @retry_on_conflict
@@ -148,11 +151,12 @@ class Clients:
             )
 
     def _metadata(self, upstream: str, method: str) -> dict[str, Any]:
+        base = URL(self._base_url)
         return {
             "client_name": self._name,
             "software_id": "mcp-gateway",
             "software_version": __version__,
-            "application_type": "native" if is_loopback(URL(self._base_url).host or "") else "web",
+            "application_type": "native" if base.scheme == "http" and is_loopback(base.host or "") else "web",
             "redirect_uris": [self.callback(upstream)],
             "grant_types": ["authorization_code", "refresh_token"],
             "response_types": ["code"],

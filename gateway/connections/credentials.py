@@ -65,15 +65,11 @@ class AccountCredentials:
             self._credential = (
                 Credential(env={place.env: value}) if place.env else Credential({place.header_name: value})
             )
-            escaped = json.dumps(token)[1:-1]
-            spellings = (
-                {token, escaped, escaped.replace("/", "\\/")} if len(token) >= MIN_KNOWN_SECRET else ()
-            )
-            self._spellings = (*(each.encode() for each in spellings), *self._spellings[:3])
+            self._spellings = (*_spellings_of(token), *self._spellings[:4])
 
     @property
     def has_ended(self) -> bool:
-        return self._credential is None
+        return self._credential is None or self._context.accounts.is_void(self._account)
 
     async def credential(self) -> Credential:
         if self._was_rejected or (self._account.renew_at and self._clock.now() >= self._account.renew_at):
@@ -157,3 +153,10 @@ class AccountCredentials:
     async def _note(self, change: Callable[[ConnectedAccount], ConnectedAccount]) -> None:
         with suppress(StoreError):
             self.use(await self._context.accounts.update(self._account, change))
+
+
+def _spellings_of(token: str) -> set[bytes]:
+    """As it is, in JSON, and in the JSON that a tool may give as its text."""
+    once = json.dumps(token)[1:-1]
+    spellings = token, once, once.replace("/", "\\/"), json.dumps(once)[1:-1]
+    return {each.encode() for each in spellings} if len(token) >= MIN_KNOWN_SECRET else set()

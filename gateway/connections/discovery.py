@@ -38,6 +38,10 @@ class SetupFault(Exception):
         self.is_passing = is_passing
 
 
+class NoMetadata(SetupFault):
+    """The server may know nothing of OAuth."""
+
+
 async def discover(provider: UpstreamProvider, url: str, challenge: Challenge | None) -> Discovered:
     """Raises SetupFault."""
     written, challenge = provider.settings, challenge or Challenge()
@@ -114,17 +118,17 @@ async def _server_metadata(provider: UpstreamProvider, issuer: str) -> Metadata:
     except ValueError:
         raise SetupFault("The server names an authorization server that is not a URL") from None
     except ProviderError as error:
-        fault = fault_of(error)
-        if not error.is_passing:
-            fault = SetupFault(f"{fault}. Write client_id, authorize_url and token_url under connect.oauth")
-        raise fault from None
+        if error.is_passing:
+            raise fault_of(error) from None
+        remedy = "Write client_id, authorize_url and token_url under connect.oauth"
+        raise NoMetadata(f"{fault_of(error)}. {remedy}") from None
     if not is_same:
         raise SetupFault(f"The authorization server {issuer[:200]!r} calls itself {found.issuer[:200]!r}")
     return found
 
 
 async def _beside_endpoints(provider: UpstreamProvider, issuer: str | None) -> Metadata:
-    """The operator's client belongs to the endpoints that they wrote, so no other server's metadata counts."""
+    """The operator's client belongs to the endpoints that they wrote, so no other's metadata counts."""
     written = provider.settings
     if issuer and any(same_origin(issuer, url) for url in written.written_urls):
         with suppress(SetupFault):

@@ -107,7 +107,7 @@ def connection_routes(connections: Connections, clients: Clients, clock: Clock) 
 
     async def put_connection(caller: Principal, id: str, body: PastedToken) -> Connection:
         """Connect with a token, in place of any earlier connection. An admin may name another `principal`."""
-        token = body.token.strip()
+        token = body.token.removeprefix("\ufeff").strip()
         if len(token) > MAX_TOKEN_LENGTH or not re.fullmatch("[ -~]+", token):
             raise InvalidRequest(f"The token must be one line of 1 to {MAX_TOKEN_LENGTH:,} ASCII characters")
         account = await connections.paste(caller, id, body.principal, token)

@@ -10,7 +10,7 @@ from gateway.http.errors import HttpError
 from gateway.settings.model import Server
 from gateway.settings.section import is_loopback
 
-METHODS = "GET, POST, DELETE, OPTIONS"
+METHODS = "GET, POST, PUT, DELETE, OPTIONS"
 ALLOWED_HEADERS = (
     "Content-Type, Authorization, x-api-key, mcp-session-id, MCP-Protocol-Version, Last-Event-ID, "
     "Mcp-Method, Mcp-Name"

@@ -27,10 +27,13 @@ OFFLINE = "offline_access"
 class ProviderError(Exception):
     """Completes the sentence "The provider ...", and holds no secret."""
 
-    def __init__(self, message: str, status: int | None = None, code: str = "") -> None:
+    def __init__(
+        self, message: str, status: int | None = None, code: str = "", description: str = ""
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code  # the `error` of RFC 6749
+        self.description = description  # in its own words, which may repeat what it was sent
 
     @property
     def is_passing(self) -> bool:
@@ -56,6 +59,7 @@ class Metadata(Struct, frozen=True):
 
 class _Fault(Struct):
     error: str
+    error_description: str | None = None
 
 
 class ProviderClient:
@@ -188,9 +192,11 @@ def _read(body: bytearray, kind: type[T]) -> T:
 
 def _refusal(status: int, body: bytearray) -> ProviderError:
     try:
-        code = msgspec.json.decode(body, type=_Fault).error
+        fault = msgspec.json.decode(body, type=_Fault)
     except (ValueError, RecursionError):
-        code = ""
-    said = code if len(code) < 40 and code.isprintable() else ""
+        fault = _Fault("")
+    said = fault.error if len(fault.error) < 40 and fault.error.isprintable() else ""
     said = said or "not in the expected form" * (status == 200)
-    return ProviderError(f"answered HTTP {status}{', ' * bool(said)}{said}", status, code)
+    return ProviderError(
+        f"answered HTTP {status}{', ' * bool(said)}{said}", status, fault.error, fault.error_description or ""
+    )

@@ -25,7 +25,7 @@ class Reachability(Health):
         return "down" if self.unreachable else "healthy" if self._has_answered else "connecting"
 
     async def challenge(self) -> Challenge | None:
-        """What it asks of a request without a token. Raises UpstreamError if it is away."""
+        """What it asks of a request without a token, if anything. Raises UpstreamError if it is away."""
         dialer = self._context.dialer
         try:
             async with asyncio.timeout(dialer.patience):
@@ -40,7 +40,7 @@ class Reachability(Health):
         except UpstreamError as error:
             if error.status in (None, 407, 502, 503, 504) and not error.speaks_sse:
                 raise
-            return error.challenge
+            return error.challenge or (Challenge() if error.status == 401 else None)
         return None
 
     async def _check(self) -> None:

@@ -26,6 +26,7 @@ def imported(tmp_path, capsys, monkeypatch):
             False,
             True,
             True,
+            offline=True,
         )
         printed = capsys.readouterr().out
         assert "s3cret" not in printed + config.read_text()

@@ -66,7 +66,7 @@ def imported(folder, capsys, name, content):
     source = folder / name
     source.parent.mkdir(exist_ok=True)
     source.write_bytes(content.encode())
-    run_init(folder / "gateway.yaml", [source], False, False, True)
+    run_init(folder / "gateway.yaml", [source], False, False, True, offline=True)
     printed = capsys.readouterr().out
     assert "s3cret" not in printed + (folder / "gateway.yaml").read_text()
     report = json.loads(printed)

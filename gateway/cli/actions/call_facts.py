@@ -74,6 +74,10 @@ class CallFacts:
             if builtin.name == named.name:
                 return builtin.subject
         if upstream := catalog.upstreams.by_name.get(named.upstream):
+            if upstream.settings.connect:
+                return await self._as_last_called(
+                    named, "the server lists its tools only to a connected account"
+                )
             if (listing := (await upstream.listing(TOOLS, caller, "known")).listing) is None:
                 return await self._as_last_called(named, f"the server {upstream.health.unavailable()}")
             if own in listing.by_name:

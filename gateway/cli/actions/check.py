@@ -17,9 +17,11 @@ from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
 from gateway.catalog.routes import survey
 from gateway.cli.actions.policy import example_results
+from gateway.cli.actions.sign_in_probe import sign_in_needs
 from gateway.cli.actions.trial import held_tools, trial_gateway, until_known
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
+from gateway.connections.discovery import SetupFault
 from gateway.features.gateway import Gateway
 from gateway.outbound.addresses import check_url, resolve_name
 from gateway.outbound.oauth import ProviderError
@@ -33,6 +35,7 @@ from gateway.settings.model import Settings
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
 from gateway.store.secret import earlier_secret
+from gateway.upstream.connectable import ConnectableUpstream
 from gateway.upstream.errors import UpstreamError
 from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES, TOOLS, ListKind
 from gateway.upstream.server import Upstream
@@ -46,6 +49,7 @@ class Check:
         self.faults: list[str] = []
         self.warnings: list[str] = []
         self.upstreams: list[dict[str, Any]] = []
+        self.additions: dict[str, dict[str, Any]] = {}  # to upstreams that want a sign-in
         self._settings = settings
         self._patience = patience
         self._redactor = Redactor(settings.secrets())
@@ -80,6 +84,14 @@ class Check:
                     await provider.check()
                 except ProviderError as error:
                     self.faults.append(f"auth.jwt: the issuer '{provider.settings.name}' {error}")
+            refusing = [
+                name
+                for name, upstream in gateway.catalog.upstreams.by_name.items()
+                if (failure := upstream.health.last_failure) and failure[0].status == 401
+            ]
+        for name, need in (await sign_in_needs(settings, refusing)).items():
+            self.additions[name] = {"connect": need.connect}
+            self.warnings += [f"{name}: {need.remaining}"] * bool(need.remaining)
 
     async def _try_handlers(self) -> None:
         webhooks, proxies = self._settings.webhooks, Proxies.of(self._settings.proxy, os.environ)
@@ -115,17 +127,28 @@ class Check:
 
     async def _report(self, gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
         name = upstream.name
+        if (
+            isinstance(upstream, ConnectableUpstream)
+            and upstream.connect.oauth
+            and not upstream.health.unreachable
+        ):
+            try:
+                await gateway.connections.flows.check(upstream)
+            except SetupFault as fault:
+                self.faults.append(self._redactor.text(f"{name}: nobody can connect. {fault}"))
         status, _ = await survey(gateway.catalog, gateway.policy, self._redactor, _OPERATOR, upstream)
         if status.health == "down":
             self.faults.append(f"{name}: {status.last_error}")
         elif status.health == "connecting":
             self.faults.append(self._redactor.text(f"{name}: {upstream.health.unavailable().explanation}"))
-        self.warnings += [f"{name}: {warning}" for warning in status.warnings]
+        if not status.connect:  # the scratch store has no connections
+            self.warnings += [f"{name}: {warning}" for warning in status.warnings]
         self.warnings += [f"{name}: {tool.name} is withheld: {tool.reason}" for tool in status.withheld]
         shown = {"name": name, "health": status.health, "era": status.era, "transport": status.transport}
         return shown | {
             "tools": len(status.tools) + len(status.hidden),
             "held": held_tools(gateway, upstream),
+            "connect": status.connect,
         }
 
     async def _try_list(self, upstream: Upstream, kind: ListKind) -> None:
@@ -133,7 +156,7 @@ class Check:
             cached = await upstream.listing(kind, GATEWAY, "known")
             if kind is TOOLS and cached.failure and upstream.health.state == "healthy":  # see Health.listed
                 self.faults.append(self._redactor.text(f"{upstream.name}: {cached.failure.explanation}"))
-        elif kind in (PROMPTS, RESOURCES) and upstream.health.state == "healthy":
+        elif kind in (PROMPTS, RESOURCES) and upstream.health.offers and upstream.health.state == "healthy":
             with suppress(RpcError, UpstreamError, TimeoutError):
                 async with asyncio.timeout(UNDECLARED_SECONDS):
                     page = await upstream.ask_itself(kind.method)
@@ -159,14 +182,26 @@ def run_check(config: Path, patience: float, as_json: bool) -> None:
         asyncio.run(check.run())
     if as_json:
         found = {"upstreams": check.upstreams, "faults": check.faults, "warnings": check.warnings}
-        print_json({"ok": not check.faults, **found})
+        print_json({"ok": not check.faults, **found, "add": check.additions})
     else:
-        rows = [upstream | {"held": len(upstream["held"])} for upstream in check.upstreams]
+        rows = [
+            upstream
+            | (
+                {"tools": "by connection", "held": None}
+                if upstream["connect"]
+                else {"held": len(upstream["held"])}
+            )
+            for upstream in check.upstreams
+        ]
         print_rows(rows, ("name", "health", "era", "transport", "tools", "held"), False, "No upstreams.")
         print()
         for kind, lines in (("warning", check.warnings), ("fault", check.faults)):
             for line in lines:
                 print(f"{kind}: {visible(line)}")
+        for name, addition in check.additions.items():
+            print(f"\n{name} wants a sign-in. For each person to connect their own account, add `connect`:\n")
+            (method,) = addition["connect"]
+            print(f"  upstreams:\n    {name}:\n      connect:\n        {method}: {{}}\n")
         count = len(check.faults)
         print(f"{config} has {count} fault{'s' * (count > 1)}." if count else f"{config} is in order.")
     sys.exit(1 if check.faults else 0)

@@ -4,12 +4,17 @@ from gateway.cli.access import GatewayAccess
 
 
 def print_one(
-    access: GatewayAccess, as_json: bool, route: str, record_id: str | None = None, body: object = None
+    access: GatewayAccess,
+    as_json: bool,
+    route: str,
+    record_id: str | None = None,
+    body: object = None,
+    **query: object,
 ) -> None:
     from gateway.cli.api_client import run
     from gateway.cli.output import print_record
 
-    answer = run(access, lambda client: client.call(route, record_id, body))
+    answer = run(access, lambda client: client.call(route, record_id, body, **query))
     print_record(answer or {"removed": record_id}, as_json)
 
 

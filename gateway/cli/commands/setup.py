@@ -30,7 +30,12 @@ def init(
             "and start the servers to show which tools those are.",
         ),
     ] = False,
-    offline: Annotated[bool, typer.Option("--offline", help="Start and contact no server.")] = False,
+    offline: Annotated[
+        bool,
+        typer.Option(
+            "--offline", help="Start and contact no server, not even to see whether it wants a sign-in."
+        ),
+    ] = False,
     config: Annotated[Path, typer.Option("--config", "-c", help="The file to write.")] = DEFAULT_CONFIG,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
     json: Json = False,

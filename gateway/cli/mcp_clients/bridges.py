@@ -7,9 +7,11 @@ from pathlib import PureWindowsPath
 from msgspec.structs import replace
 
 from gateway.cli.mcp_clients.entries import Server
+from gateway.cli.mcp_clients.sign_ins import SignIn
 
 _BRIDGES = ("mcp-remote", "mcp-proxy", "supergateway")
 _LAUNCHING = ("cmd", "c", "npx", "bunx", "npm", "pnpm", "pnpx", "yarn", "dlx", "exec", "uvx", "pipx", "run")
+_SIGN_IN_FLAGS = ("--static-oauth-client", "--auth-timeout", "--authorize-param", "--resource")
 _URL = re.compile(r"(?i)https?://")
 
 
@@ -51,6 +53,7 @@ def _direct(server: Server, bridge: str, arguments: list[str]) -> Server | None:
     unused = [word.partition("=")[0] for word in rest if word.startswith("--")]
     return replace(
         server,
+        sign_in=SignIn() if any(flag.startswith(_SIGN_IN_FLAGS) for flag in unused) else None,
         url=re.sub(r"\$\{(\w+)\}", expanded, url),
         is_sse=bool(given.sse) or given.transport in ("sse", "sse-only"),
         headers=headers,

@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from gateway.cli.mcp_clients import sign_ins
+from gateway.cli.mcp_clients.sign_ins import SignIn
 from gateway.settings.document import Invalid
 
 Scalar = str | int | float | bool | None
@@ -26,6 +28,7 @@ class Server(Struct):
     inherited: list[str] = []  # the variables that it gets if they are set
     cwd: str = ""
     timeout: float | None = None
+    sign_in: SignIn | None = None
     unused: list[str] = []  # what the gateway has no setting for
 
 
@@ -73,9 +76,9 @@ def read_entry(given: Any) -> Server:
     variables = [_Variable(each) if isinstance(each, str) else each for each in entry.env_vars]
     command = entry.command if isinstance(entry.command, list) else _words(entry.command or "")
     timeout = _seconds(entry)
-    unused = [
-        key for key in fields if key not in (*_Entry.__struct_encode_fields__, *_COSMETIC) and fields[key]
-    ]
+    sign_in = sign_ins.sign_in_of(fields) if url else None
+    taken = (*_Entry.__struct_encode_fields__, *_COSMETIC, *(sign_ins.KEYS if sign_in else ()))
+    unused = [key for key in fields if key not in taken and fields[key]]
     unused += [f"the remote variable {each.name}" for each in variables if each.source.lower() != "local"]
     return Server(
         enabled=entry.enabled and not entry.disabled,
@@ -87,6 +90,7 @@ def read_entry(given: Any) -> Server:
         inherited=[each.name for each in variables if each.source.lower() == "local"],
         cwd=entry.cwd or "",
         timeout=timeout,
+        sign_in=sign_in,
         unused=unused + ["timeout"] * bool(entry.timeout and not timeout),
     )
 

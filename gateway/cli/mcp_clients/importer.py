@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from gateway.cli.mcp_clients.bridges import without_bridge
 from gateway.cli.mcp_clients.entries import Server, read_entry
 from gateway.cli.mcp_clients.layouts import Place, places_in
+from gateway.cli.mcp_clients.sign_ins import SignIn
 from gateway.cli.mcp_clients.variables import WORKSPACE, Respeller, Variables
 from gateway.settings.document import Invalid
 from gateway.settings.model import RESERVED_NAMES
 from gateway.settings.upstream import OWN_HEADERS, UpstreamSettings
 
 MAX_NAME = 24
+BRIDGE_NOTE = "if its bridge signed in through a browser, it now needs `connect: {oauth: {}}`"
 
 
 class Found(Struct):
@@ -56,6 +58,8 @@ class Importer:
         settings = {key: value for key, value in settings.items() if value}
         url = "https://example.com" if "${" in server.url else server.url
         UpstreamSettings(**{**settings, "url": url or None})
+        if server.sign_in and "authorization" not in map(str.lower, server.headers):
+            settings["connect"] = {"oauth": _oauth(server.sign_in, respeller)}
         found = Found(base, was, server.enabled and was not in place.disabled, settings)
         if any(replace(earlier, name=base) == found for earlier in self.servers.values()):
             return
@@ -77,8 +81,12 @@ def _notes(server: Server, settings: dict[str, Any], *, bridged: bool) -> list[s
         )
     elif "command" in settings and "cwd" not in settings and any(map(_is_relative, server.words)):
         notes.append("it has a relative path, and no project's folder to start in; give it a `cwd`")
-    if bridged and not server.headers:
-        notes.append("if its bridge signed in through a browser, it now needs `headers` or `oauth`")
+    if bridged and not server.headers and "connect" not in settings:
+        notes.append(BRIDGE_NOTE)
+    if "client_id" in settings.get("connect", {}).get("oauth", ()):
+        notes.append(
+            "its OAuth client needs the redirect URI <public_url>/console/connect/<upstream>/callback"
+        )
     return notes
 
 
@@ -96,6 +104,13 @@ def _http(server: Server, respeller: Respeller) -> dict[str, Any]:
             if key.lower() not in OWN_HEADERS
         },
     }
+
+
+def _oauth(sign_in: SignIn, respeller: Respeller) -> dict[str, Any]:
+    texts = {key: respeller.value(text, key) for key, text in sign_in.texts.items()}
+    if "client_id" not in texts:
+        texts.pop("client_secret", None)
+    return texts | ({"scopes": sign_in.scopes} if sign_in.scopes else {})
 
 
 def _stdio(server: Server, respeller: Respeller, place: Place) -> dict[str, Any]:

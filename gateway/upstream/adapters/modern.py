@@ -16,6 +16,7 @@ from gateway.protocol.errors import (
     INVALID_PARAMS,
     MISSING_CAPABILITY,
     RESOURCE_NOT_FOUND,
+    UNSUPPORTED_VERSION,
     PeerError,
     RpcError,
     quoted,
@@ -52,6 +53,10 @@ async def request_of_our_own(transport: Transport, method: str, gateway_info: Ra
 async def discover(transport: Transport, gateway_info: Raw) -> Offer:
     """Raises Declined if the server answers, but not as one that speaks our modern revision."""
     response = await request_of_our_own(transport, "server/discover", gateway_info)
+    error = response.error
+    if error and error.code == UNSUPPORTED_VERSION and versions.MODERN in _supported(error.data):
+        # It is to be tried again with a version from that list (2026-07-28 versioning).
+        response = await request_of_our_own(transport, "server/discover", gateway_info)
     if response.error is not None:
         raise Declined(f"refused server/discover: {quoted(response.error.message)}")
     result = response.unwrap()
@@ -224,6 +229,10 @@ def _headers(call: Call, tool: ToolTraits | None) -> dict[str, str]:
     if tool is None:  # with no schema to go by, the server can check them itself
         return {k: v for k, v in (call.mirrored or {}).items() if v.isascii() and v.isprintable()} | headers
     return headers | names.param_headers(tool.mirrored, call.params) if tool.mirrored else headers
+
+
+def _supported(data: Raw) -> list[str]:
+    return read(opened(data).get("supported"), list[str]) or []
 
 
 def _needs_only_tasks(error: PeerError) -> bool:

@@ -17,6 +17,7 @@ from mcp.shared.exceptions import MCPError
 from starlette.responses import JSONResponse
 
 from tests.servers.sdk import changes, content, jobs
+from tests.servers.sdk.eras import http_app, refuse_legacy
 from tests.servers.sdk.talk import Talk
 from tests.servers.sdk.tools import TOOLS
 
@@ -78,15 +79,8 @@ def build(era):
         for method in ("tasks/get", "tasks/update", "tasks/cancel"):
             server.add_request_handler(method, types.RequestParams, handler(jobs.task_method))
 
-    async def only_modern(context, call_next):
-        if context.protocol_version < "2026":
-            raise MCPError(
-                code=-32022, message="Modern only", data={"supported": ["2026-07-28"], "requested": ""}
-            )
-        return await call_next(context)
-
     if era == "modern":
-        server.middleware.append(only_modern)
+        server.middleware.append(refuse_legacy)
     return server
 
 
@@ -101,22 +95,6 @@ async def serve_streams(server, era, streams):
 async def serve_stdio(server, era):
     async with stdio_server() as streams:
         await serve_streams(server, era, streams)
-
-
-def http_app(server, era):
-    app = server.streamable_http_app()
-
-    async def guarded(scope, receive, send):
-        if era == "legacy" and dict(scope.get("headers", ())).get(b"mcp-protocol-version", b"") >= b"2026":
-            error = {
-                "jsonrpc": "2.0",
-                "id": None,
-                "error": {"code": -32600, "message": "Unsupported version"},
-            }
-            return await JSONResponse(error, 400)(scope, receive, send)
-        return await app(scope, receive, send)
-
-    return guarded
 
 
 def sse_app(server):
