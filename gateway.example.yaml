@@ -37,6 +37,10 @@ upstreams:
   #   url: https://billing.example.com/mcp
   #   headers: {Authorization: "Bearer ${BILLING_TOKEN}"}
 
+  # wiki: # each person signs in there, with their own account
+  #   url: https://wiki.example.com/mcp
+  #   connect: {oauth: {}}
+
 # Refunds over 100 wait for a person. policies/ has more to start from.
 policy:
   files: [policies/demo-shop.yaml]

@@ -25,7 +25,9 @@ SCENARIO = os.environ["MCP_CONFORMANCE_SCENARIO"]
 CONTEXT = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
 ERA = "modern" if os.environ["MCP_CONFORMANCE_PROTOCOL_VERSION"] == MODERN else "legacy"
 MAX_SIGN_INS = 10  # more than the suite allows, so that it is the gateway that has to stop asking
-# A legacy agent sends no Mcp-Param headers, so those that the suite sees are the gateway's own.
+# These count any `initialize` as a fault, and `auto` sends one to learn whether a server has both eras.
+ONLY_MODERN = ("request-metadata", "http-standard-headers")
+# Here the agent is a legacy one, so that the Mcp-Param headers which the suite sees are the gateway's own.
 MIRRORING = ("http-custom-headers", "http-invalid-tool-headers")
 SAMPLES = {"number": 2, "integer": 2, "string": "text", "boolean": True}
 
@@ -37,8 +39,7 @@ def upstream_for(url):
         if SCENARIO == "auth/basic-cimd":  # it expects this address, and does not fetch it
             oauth["client_metadata_url"] = "https://conformance-test.local/client-metadata.json"
         return upstream | {"connect": {"oauth": oauth | {"allow_networks": ["127.0.0.0/8", "::1/128"]}}}
-    # Two scenarios count any `initialize` as a fault, and `auto` sends one to learn whether both eras work.
-    return upstream | ({"protocol": "modern"} if ERA == "modern" else {})
+    return upstream | ({"protocol": "modern"} if SCENARIO in ONLY_MODERN + MIRRORING else {})
 
 
 def answer(question):
@@ -99,8 +100,9 @@ async def main(url, folder):
         gateway.port = server.port
         await gateway.until_health("fixture", "healthy")
         is_auth = SCENARIO.startswith("auth/")
-        era = "legacy" if SCENARIO in MIRRORING else ERA
-        agent = await gateway.connect(era, capabilities={} if is_auth else ASKABLE)
+        agent = await gateway.connect(
+            "legacy" if SCENARIO in MIRRORING else ERA, capabilities={} if is_auth else ASKABLE
+        )
         await (sign_in_until_it_works(gateway, agent) if is_auth else use_everything(agent))
 
 
