@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gateway.audit.log import ITSELF
 from gateway.auth.disabling import Disabling
 from gateway.auth.identities import Identities
+from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden, InvalidRequest, NotFound, WrongState
 from gateway.base.principal import Principal
@@ -32,6 +33,7 @@ class Connections:
         identities: Identities,
         disabling: Disabling,
         clock: Clock,
+        background: Background,
     ) -> None:
         self.accounts = accounts
         self.upstreams = upstreams
@@ -40,6 +42,7 @@ class Connections:
         self._identities = identities
         self._disabling = disabling
         self._clock = clock
+        self._background = background
         self._swept: dict[str, int] = {}  # each person's generation
 
     def offered_to(self, caller: Principal) -> dict[str, ConnectableUpstream]:
@@ -154,5 +157,6 @@ class Connections:
     ) -> bool:
         if (removed := await self.accounts.remove(name, holder, by=by, only=only, **details)) is not None:
             upstream = self.upstreams.by_name.get(name)
-            await self._refresher.revoke(removed, upstream.settings if upstream else None)
+            revoking = self._refresher.revoke(removed, upstream.settings if upstream else None)
+            await asyncio.shield(self._background.spawn(revoking))  # even if the caller hangs up
         return removed is not None

@@ -33,8 +33,6 @@ class AccountsFeature(Feature):
 @dataclass(kw_only=True)
 class ConnectionsFeature(Feature):
     flows: Flows
-    providers: Providers
-    clients: Clients
 
 
 async def open_accounts(core: Core, auth: AuthFeature) -> AccountsFeature:
@@ -64,6 +62,7 @@ async def open_connections(
         people.identities,
         people.disabling,
         core.clock,
+        core.calls,
     )
 
     async def client_document(request: web.Request) -> web.Response:
@@ -79,6 +78,4 @@ async def open_connections(
         http_routes=[web.get(DOCUMENTS + "/{name}", client_document)],
         jobs=[Sweeper(connections.remove_those_of_the_disabled, core.clock, people.changes.signal).run],
         flows=Flows(connections, stored.providers, clients, context.refresher, core.store, core.clock),
-        providers=stored.providers,
-        clients=clients,
     )

@@ -24,8 +24,8 @@ from gateway.pipeline.steps.invoke import invoke
 from gateway.pipeline.tasks import TaskStore
 from gateway.protocol.call import Traced
 from gateway.upstream.auth.identity import IdentitySigner
+from gateway.upstream.context import UpstreamContext
 from gateway.upstream.registry import UpstreamRegistry
-from gateway.upstream.server import UpstreamContext
 
 
 @dataclass(kw_only=True)

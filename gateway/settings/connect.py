@@ -1,7 +1,7 @@
 """An upstream's `connect`: how people give it their own accounts."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from gateway.settings.auth import SecretMethod, check_scopes
 from gateway.settings.document import Invalid
@@ -63,6 +63,8 @@ class ConnectToken(Section, frozen=True, kw_only=True):
     ] = None
     help: Annotated[str, about("Tells people where to get a token.")] = ""
 
+    SENTENCE: ClassVar[str] = "help"
+
     def __post_init__(self) -> None:
         if self.format is not None and (PLACEHOLDER not in self.format or not self.format.isprintable()):
             raise Invalid(
@@ -91,4 +93,4 @@ class Connect(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.oauth is None and self.token is None:
-            raise Invalid(because="needs `oauth: {}` for a sign-in, or `token` for a pasted token")
+            raise Invalid(because="needs `oauth: {}` for a sign-in, or `token: {}` for a pasted token")

@@ -156,9 +156,14 @@ class _Reader:
             and (main := getattr(kind, "SHORTHAND", None))
         ):
             return kind(**{main: self.value(node, fields[main].type, path)})
-        values = {}
+        values: dict[str, Any] = {}
         for key, child in self.entries(node, path).items():
             if key not in fields:
+                # Inside braces, YAML takes what follows a sentence's comma for a key with no value.
+                is_clause = child.tag == _NULL_TAG and isinstance(node, MappingNode) and node.flow_style
+                if is_clause and (last := next(reversed(values), "")) == getattr(kind, "SENTENCE", None):
+                    values[last] += f", {key}"
+                    continue
                 raise self._error((*path, key), f"unknown key; {_suggestion(key, list(fields))}")
             if child.tag != _NULL_TAG:  # a key left empty keeps its default
                 values[fields[key].name] = self.value(child, fields[key].type, (*path, key))

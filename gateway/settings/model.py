@@ -228,7 +228,7 @@ class Settings(Section, frozen=True, kw_only=True):
                 raise Invalid("upstreams", name, because="use lower case, digits, - and single _ in a name")
             if name in RESERVED_NAMES or (name == "memory" and self.memory.enabled):
                 raise Invalid("upstreams", name, because="is reserved for built-in tools; pick another name")
-            if len(name if upstream.prefix is None else upstream.prefix) > longest:
+            if len(upstream.prefix_for(name)) > longest:
                 raise Invalid(
                     "upstreams", name, "prefix", because=f"set a prefix of at most {longest} characters"
                 )

@@ -120,6 +120,9 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
         if self.connect is not None:
             self._check_connect(self.connect)
 
+    def prefix_for(self, name: str) -> str:
+        return name if self.prefix is None else self.prefix
+
     @property
     def relays_roots(self) -> bool:
         """A server on the gateway's own machine may take the roots it asks for at start-up as

@@ -16,13 +16,14 @@ from gateway.store.contract import StoreError
 from gateway.upstream.account_health import Reachability
 from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.auth.accounts import EVERYONE, Account, holder_for
+from gateway.upstream.context import UpstreamContext
 from gateway.upstream.errors import Unavailable, connection_needed
 from gateway.upstream.health import CHECK_SECONDS
 from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import ListKind
 from gateway.upstream.notifier import Notice, list_changed
 from gateway.upstream.retiring import Retiring
-from gateway.upstream.server import Upstream, UpstreamContext
+from gateway.upstream.server import Upstream
 from gateway.upstream.session_keys import SessionKey
 
 MAX_IN_USE = 5000  # accounts, in one process
@@ -83,7 +84,7 @@ class ConnectableUpstream(Upstream):
             self._accounts.changed.disconnect(wake)
 
     async def listing(self, kind: ListKind, caller: Caller, freshness: Freshness) -> Cached:
-        return Cached() if caller is GATEWAY else self._unconnected[kind]
+        return Cached() if caller is GATEWAY else self._parts.unconnected[kind]
 
     async def why_unlisted(self, kind: ListKind, caller: Caller) -> Unavailable:
         return connection_needed()
@@ -132,7 +133,7 @@ class ConnectableUpstream(Upstream):
         if len(self._by_holder) >= MAX_IN_USE:
             self._release(min(self._used_at, key=self._used_at.__getitem__))
         shared = replace(self._shared, announce=partial(self._announce, account.holder))
-        upstream = Upstream(self.name, self.settings, shared, (self, account))
+        upstream = Upstream(self.name, self.settings, shared, self._parts.for_account(account))
         self._by_holder[account.holder] = upstream
         upstream.start()
         return upstream

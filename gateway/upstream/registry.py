@@ -10,10 +10,11 @@ from gateway.protocol.call import GATEWAY, Caller
 from gateway.protocol.endpoint import Endpoint
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.connectable import ConnectableUpstream
+from gateway.upstream.context import UpstreamContext
 from gateway.upstream.network import own_proxies, tls_context
 from gateway.upstream.notifier import Notice, list_changed
 from gateway.upstream.retiring import Retiring
-from gateway.upstream.server import Upstream, UpstreamContext
+from gateway.upstream.server import Upstream
 
 Wanted = Mapping[str, UpstreamSettings]
 

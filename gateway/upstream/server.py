@@ -4,77 +4,40 @@ import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from weakref import WeakValueDictionary
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.base.background import Background
-from gateway.base.clock import Clock
-from gateway.base.in_flight import BytesInFlight
 from gateway.base.lockstep import in_lockstep
 from gateway.base.principal import Principal
-from gateway.base.redaction import Redactor
-from gateway.base.sealing import Fingerprints
-from gateway.cluster.relay import Relay
-from gateway.outbound.proxies import Proxies
-from gateway.protocol.call import ANSWER_SECONDS, GATEWAY, Call, Caller, Notify, Result, Traced
-from gateway.protocol.capabilities import CacheHints, Offer
+from gateway.protocol.call import ANSWER_SECONDS, GATEWAY, Call, Caller, Notify, Result
+from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import HEADER_MISMATCH, PeerError, Refusal, RefusalCode, RpcError
 from gateway.protocol.fields import Fields, fields_of, read
 from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
-from gateway.store.contract import Store, StoreError
+from gateway.store.contract import StoreError
 from gateway.upstream.account_health import OnDemandHealth
-from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, WhenFull, backoff
+from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, backoff
 from gateway.upstream.adapters.legacy import LegacyConnection
-from gateway.upstream.auth.accounts import EVERYONE, Account, OpenAccounts, connection_required
-from gateway.upstream.auth.configured import ConfiguredCredentials
-from gateway.upstream.auth.identity import IdentitySigner
+from gateway.upstream.auth.accounts import EVERYONE, connection_required
+from gateway.upstream.context import UpstreamContext, UpstreamParts
 from gateway.upstream.errors import NEEDS_OPERATOR, Unavailable, UpstreamError
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Cached, Freshness, Lists
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
-from gateway.upstream.lists.naming import exposed_name
-from gateway.upstream.lists.unconnected import unconnected_listings
-from gateway.upstream.network import own_proxies
-from gateway.upstream.notifier import ChangeNotifier, Notice
+from gateway.upstream.notifier import ChangeNotifier
 from gateway.upstream.session_keys import SessionKey, SessionKeys
-from gateway.upstream.sessions.pool import Pool
 from gateway.upstream.sessions.router import SessionRouter
-from gateway.upstream.transports.dialer import Dialer
 
 CLOSE_SECONDS = 5.0
 IDLE_POLL_SECONDS = 1.0
 MAX_WARNINGS = 100
 _UNKNOWN = Cached()
 _NOTHING = Cached(EMPTY)
-
-
-class UpstreamContext(Struct, frozen=True):
-    """What all upstreams have in common."""
-
-    gateway_info: Raw
-    max_tool_name: int
-    response_bytes: int
-    in_flight: BytesInFlight
-    list_ttl: float
-    session_timeout: float
-    announce: Callable[[Notice], None]
-    signer: IdentitySigner
-    open_accounts: OpenAccounts
-    connect_link: Callable[[str], str]  # by the upstream's name
-    proxies: Proxies
-    redactor: Redactor
-    fingerprints: Fingerprints
-    on_tools_fetched: Callable[[], None]  # when they differ from those that it had
-    on_full: Callable[[str, WhenFull], None]  # with the upstream's name
-    store: Store
-    relay: Relay
-    clock: Clock
-    traced: Traced
 
 
 class Subscription(Struct, eq=False):
@@ -98,12 +61,12 @@ class Upstream:
         name: str,
         settings: UpstreamSettings,
         shared: UpstreamContext,
-        connected: "tuple[Upstream, Account] | None" = None,
+        parts: UpstreamParts | None = None,
     ) -> None:
-        """With `connected`, it is that configured upstream as one account reaches it."""
+        """With an account's `parts`, it is the configured upstream as that account reaches it."""
         self.name = name
         self.settings = settings
-        self.prefix = name if settings.prefix is None else settings.prefix
+        self.prefix = settings.prefix_for(name)
         self.destination = shared.fingerprints.of(settings.destination)
         self._relay = shared.relay
         self._clock = shared.clock
@@ -111,31 +74,10 @@ class Upstream:
         self._watches: set[Subscription] = set()
         self._calls = 0
         self.call = shared.traced(self._call, name)
-        self._background, self._supervisor, self._on_close = Background(), Background(), ExitStack()
-        rename = partial(exposed_name, self.prefix, limit=shared.max_tool_name)
+        parts = self._parts = parts or UpstreamParts.of(name, settings, shared)
+        self._background, self._supervisor, self._on_close = parts.background, Background(), ExitStack()
         self._link = shared.connect_link(name)
-        self._pools: set[Pool]
-        self._built: WeakValueDictionary[bytes, Listing]
-        self._unconnected: dict[ListKind, Cached]
-        self.credentials: ConfiguredCredentials
-        self.dialer: Dialer
-        if connected is None:
-            proxies = own_proxies(settings) or shared.proxies
-            self.credentials = ConfiguredCredentials(
-                name, settings, proxies, shared.signer, shared.clock, self._background
-            )
-            limits = shared.response_bytes, shared.in_flight
-            self.dialer = Dialer(name, settings, proxies, *limits, self.credentials, self._background)
-            self._pools, self._built = set(), WeakValueDictionary()
-            listings = unconnected_listings(name, rename) if settings.connect else {}
-            self._unconnected = {
-                kind: Cached(listing, CacheHints(0, True)) for kind, listing in listings.items()
-            }
-        else:
-            parent = connected[0]
-            self.credentials = parent.credentials.with_account(connected[1])
-            self.dialer = parent.dialer.with_credentials(self.credentials, self._background)
-            self._pools, self._built, self._unconnected = parent._pools, parent._built, parent._unconnected
+        self.credentials, self.dialer = parts.credentials, parts.dialer
         account = self.account = self.credentials.account
         self.per_principal = self.credentials.per_principal
         self._on_demand = account is not None and account.holder != EVERYONE
@@ -156,11 +98,17 @@ class Upstream:
         context.events.full.connect(partial(shared.on_full, name))
         self._keys = SessionKeys(settings, context.per_principal)
         router = self._router = SessionRouter(
-            context, self._keys, shared.session_timeout, shared.store, shared.relay, self._pools
+            context, self._keys, shared.session_timeout, shared.store, shared.relay, parts.pools
         )
         self._route = in_lockstep(router.call, and_after=True)
         self.lists = Lists(
-            context, router, self._keys, rename, shared.list_ttl, shared.on_tools_fetched, self._built
+            context,
+            router,
+            self._keys,
+            parts.rename,
+            shared.list_ttl,
+            shared.on_tools_fetched,
+            parts.listings,
         )
         self.health = self._health_of(context)
         self._notifier = ChangeNotifier(
@@ -276,7 +224,7 @@ class Upstream:
             cached = await self.lists.get(kind, self._as_shown(caller), era, freshness)
             failure = cached.failure
         if cached.listing is None and failure and failure.needs_connection and caller is not GATEWAY:
-            return self._unconnected[kind]
+            return self._parts.unconnected[kind]
         return cached
 
     async def why_unlisted(self, kind: ListKind, caller: Caller) -> Unavailable:

@@ -44,6 +44,15 @@ def test_a_setting_that_cannot_work_is_refused_by_name(tmp_path, upstream, said)
     assert said in str(refusal.value) and "upstreams.up" in str(refusal.value)
 
 
+def test_help_may_have_commas_even_inside_braces(tmp_path):
+    upstream = "upstreams: {up: {command: x, connect: {token: {help: Go to Settings, API, New, env: T%s}}}}"
+    (file := tmp_path / "gateway.yaml").write_text(upstream % "")
+    assert load_settings(file, {}).upstreams["up"].connect.token.help == "Go to Settings, API, New"
+    file.write_text(upstream % ", U")
+    with pytest.raises(ConfigError, match="U: unknown key"):
+        load_settings(file, {})
+
+
 async def test_check_prints_the_lines_to_add_and_tries_those_that_are_there(tmp_path, hosted, authorizer):
     oauth, plain = await hosted(), await hosted("legacy")
     plain.metadata.clear()

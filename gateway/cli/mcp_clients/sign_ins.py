@@ -33,6 +33,6 @@ def sign_in_of(entry: dict[str, Any]) -> SignIn | None:
         return None
     scopes = words.get("scopes") or words.get("scope") or entry.get("scopes") or []
     return SignIn(
-        {key: str(words[word]) for key, word in _SPELLINGS.items() if words.get(word)},
+        {key: str(words[word]).strip() for key, word in _SPELLINGS.items() if words.get(word)},
         [scope for each in (scopes if isinstance(scopes, list) else [scopes]) for scope in str(each).split()],
     )

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.fields import fields_of, raw
+from gateway.upstream.lists.cache import Cached
 from gateway.upstream.lists.listing import KINDS, TOOLS, Listing, ListKind, build_listing
 
 CONNECT = "connect"
 
 
-def unconnected_listings(upstream: str, rename: Callable[[str], str]) -> dict[ListKind, Listing]:
+def unconnected_lists(upstream: str, rename: Callable[[str], str]) -> dict[ListKind, Cached]:
     definition = fields_of(
         name=CONNECT,
         title=f"Connect {upstream}",
@@ -23,4 +25,5 @@ def unconnected_listings(upstream: str, rename: Callable[[str], str]) -> dict[Li
         build_listing(TOOLS, [raw(definition)], rename, tasks=False).by_name[CONNECT], governed=False
     )
     tools = Listing({CONNECT: tool}, {tool.exposed: tool}, needs_connection=True)
-    return dict.fromkeys(KINDS, Listing(needs_connection=True)) | {TOOLS: tools}
+    hints = CacheHints(ttl_ms=0, private=True)  # for a client that does not listen for changes
+    return {kind: Cached(tools if kind is TOOLS else Listing(needs_connection=True), hints) for kind in KINDS}
