@@ -26,7 +26,7 @@ async def connect_people(gateway, era, count):
             key = (await harness.rest("POST", "/v1/keys", gateway.admin, json=person))[1]["key"]
             await paste(harness, key, f"the-token-of-{number}", era)
             client, started = await harness.connect("modern", key), time.perf_counter()
-            assert "isError" not in await client.call(f"{era}__echo")
+            assert "isError" not in await client.call(f"{era}__echo", text="hello", times=1)
             seconds.append(time.perf_counter() - started)
     return key, seconds
 

@@ -65,7 +65,9 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         ]
 
         mcp = await add(
-            open_router(core, auth, policy, upstreams, activity, approvals, features, admit, execute)
+            open_router(
+                core, auth, policy, upstreams, connections, activity, approvals, features, admit, execute
+            )
         )
         await add(open_frontend(core, auth, upstreams, approvals, mcp))
         await add(open_operators(core, auth, oauth, upstreams, connections, approvals, telemetry, features))

@@ -17,7 +17,7 @@ from gateway.catalog.builtin import ADDS, READS, BuiltinTool
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import Call, Result
 from gateway.protocol.errors import Refusal
-from gateway.protocol.fields import opened, require
+from gateway.protocol.fields import Fields, fields_of, opened, require
 from gateway.store.table import index
 
 MAX_LISTED = 200
@@ -100,17 +100,22 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
     if call.method == "tasks/update":
         record = await decisions.change(decision_id, lambda now: _answered(now, call)) or record
     run = record.run if record.decision.status == "awaiting_input" else None
+    told: Fields = {}
     try:
         if run is not None and run.questions.keys() <= run.answers.keys():
             await approvals.advance(call, record, original, run.answers, POLL_PATIENCE_SECONDS)
         state = await approvals.collect(call, decision_id, original, 0, POLL_PATIENCE_SECONDS)
-    except Refusal:  # it cannot run just now, or no longer may; its status tells which
+    except Refusal as refusal:  # it cannot run just now, or no longer may; its status tells which
         state = DecisionState(await decisions.get(decision_id) or record)
+        if "url" in refusal.details:
+            told = fields_of(
+                statusMessage=f"{refusal.cause}. This call goes on after a visit to {refusal.details['url']}"
+            )
     if call.method == "tasks/update":
         return Result({})
     state = await approvals.hand_over(call, state)
     return Result(
-        as_task(state),
+        as_task(state) | told,
         boxed=bool(state.stored and state.stored.result and state.stored.result.boxed),
     )
 

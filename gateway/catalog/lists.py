@@ -69,11 +69,15 @@ class Catalog:
     def visible(self, caller: Caller) -> Sequence[Upstream]:
         return [upstream.as_last_used_by(caller) for upstream in self.upstreams.serving(caller.endpoint)]
 
+    async def reached_by(self, caller: Caller) -> list[Upstream]:
+        """The same, once their connections have been looked up."""
+        return await self.visibility.all_reached_by(caller, self.upstreams.serving(caller.endpoint))
+
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
         return CacheHints.strictest([self._hints, *upstreams])
 
     async def merged(self, kind: ListKind, caller: Caller) -> Result:
-        upstreams = await self.upstreams.serving_caller(caller)
+        upstreams = await self.reached_by(caller)
         rulebook, principal = self._policy.rulebook, caller.principal
         found = await asyncio.gather(
             *(self.visibility.listing(upstream, kind, caller, "current") for upstream in upstreams)
@@ -121,7 +125,9 @@ class Catalog:
         for freshness in LOOKS:
             listings = {}
             for each in candidates:
-                upstream = each if each.settings.connect is None else await each.for_caller(caller)
+                upstream = (
+                    each if each.settings.connect is None else await self.visibility.reached_by(caller, each)
+                )
                 listing = listings[upstream] = (
                     await self.visibility.listing(upstream, kind, caller, freshness)
                 ).listing

@@ -61,10 +61,10 @@ class ResourceRoutes:
         self._stored: TTLCache[str, str] = TTLCache(MAX_REMEMBERED, HANDOUT_SECONDS / 7, clock.now)
 
     async def find(self, caller: Caller, uri: str) -> Target:
-        upstreams = await self._upstreams.serving_caller(caller)
-        if len(upstreams) == 1:
-            await upstreams[0].health.settled()
-            return Target(RESOURCES, upstreams[0], uri)
+        if len(configured := self._upstreams.serving(caller.endpoint)) == 1:
+            only = await configured[0].for_caller(caller)
+            await only.health.settled()
+            return Target(RESOURCES, only, uri)
         for freshness in LOOKS:
             if uri.startswith(APP_SCHEME) and (
                 page := (await self._apps.page_uris(caller, freshness)).find(uri)
@@ -72,7 +72,9 @@ class ResourceRoutes:
                 return page
             if upstream := await self._claimant(caller, uri, freshness):
                 return Target(RESOURCES, upstream, uri)
+        upstreams = await self._apps.upstreams_of(caller)
         serving = [upstream for upstream in upstreams if "resources" in upstream.offer(caller).features]
+        serving = serving or [each for each in upstreams if each.settings.connect and each.account is None]
         if len(serving) == 1:
             return Target(RESOURCES, serving[0], uri)
         raise resource_not_found(caller, uri)

@@ -10,6 +10,7 @@ from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import Caller
 from gateway.protocol.errors import INVALID_PARAMS, Denied
 from gateway.protocol.tools import Hints, ToolTraits
+from gateway.upstream.errors import CONNECT_AGAIN, connection_needed
 from gateway.upstream.lists.listing import ListItem, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.server import Upstream
@@ -56,3 +57,5 @@ class Target(Struct, frozen=True):
             raise Denied(INVALID_PARAMS, self.kind.unknown(asked_for))
         if self.status == "unknown":
             raise upstream.refusal(await upstream.why_unlisted(self.kind, caller), principal)
+        if upstream.account is not None and upstream.account.is_rejected:
+            raise upstream.worded(connection_needed(CONNECT_AGAIN), principal)

@@ -2,6 +2,8 @@
 
 import asyncio
 import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 
 from cachetools import LRUCache
@@ -11,6 +13,7 @@ from gateway.catalog.target import Target
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.globs import matches_any
 from gateway.protocol.call import GATEWAY, Caller
+from gateway.store.contract import StoreError
 from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
@@ -29,6 +32,21 @@ class Visibility:
     def __init__(self, policy: CurrentPolicy) -> None:
         self._policy = policy
         self._judged: LRUCache[object, Access] = LRUCache(MAX_CACHED)
+
+    async def reached_by(self, caller: Caller, upstream: Upstream) -> Upstream:
+        """Through the caller's own connection, if it takes one and they may use any of it."""
+        is_granted = upstream.settings.connect and self._policy.rulebook.grants_anything(
+            upstream.name, caller.principal
+        )
+        return await upstream.for_caller(caller) if is_granted else upstream
+
+    async def all_reached_by(self, caller: Caller, upstreams: Sequence[Upstream]) -> list[Upstream]:
+        """Without those whose connections cannot be read just now."""
+        found = []
+        for upstream in upstreams:
+            with suppress(StoreError):
+                found.append(await self.reached_by(caller, upstream))
+        return found
 
     async def listing(
         self, upstream: Upstream, kind: ListKind, caller: Caller, freshness: Freshness

@@ -39,6 +39,10 @@ class _Registered(Struct, frozen=True):
     asked_at: float = 0
 
 
+class NotRegistered(SetupFault):
+    pass
+
+
 class Clients:
     def __init__(
         self, name: str, base_url: str, store: Store, sealer: Sealer, fingerprints: Fingerprints, clock: Clock
@@ -95,7 +99,7 @@ class Clients:
         settings, server = provider.settings, found.server
         self.require_a_way(upstream, settings, server)
         if settings.client_id:
-            if not (settings.issuer or settings.token_url):
+            if not (settings.issuer or (settings.authorize_url and settings.token_url)):
                 await self._require_same_issuer(upstream, settings.client_id, server.issuer)
             return _client(
                 settings.client_id, settings.client_secret, settings.auth_method or _method(server)
@@ -133,9 +137,9 @@ class Clients:
         try:
             registered = await provider.post_json(server.registration_endpoint or "", asked, _Registered)
         except ProviderError as error:
-            who = "The gateway could not register: the authorization server"
+            fault = fault_of(error, "The gateway could not register: the authorization server")
             said = f" ({quoted(error.description)})" if error.description else ""
-            raise fault_of(ProviderError(f"{error}{said}", error.status), who) from None
+            raise NotRegistered(f"{fault}{said}", is_passing=fault.is_passing) from None
         return replace(registered, asked_scopes=scopes, asked_at=self._clock.now())
 
     @retry_on_conflict

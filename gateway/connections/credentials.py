@@ -21,7 +21,13 @@ from gateway.settings.connect import ConnectToken
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import StoreError
 from gateway.upstream.auth.contract import Credential
-from gateway.upstream.errors import NEEDS_OPERATOR, WOULD_BE_REFUSED, Unavailable, connection_needed
+from gateway.upstream.errors import (
+    CONNECT_AGAIN,
+    NEEDS_OPERATOR,
+    WOULD_BE_REFUSED,
+    Unavailable,
+    connection_needed,
+)
 
 HOPELESS_SECONDS = 30.0  # after a fresh token was refused too, no 401 leads to a refresh
 _BEARER, _MASK = ConnectToken(), MASK.encode()
@@ -31,7 +37,7 @@ class AccountContext(Struct, frozen=True):
     accounts: AccountStore
     refresher: Refresher
     clock: Clock
-    background: Background  # finished at shutdown, so that a new refresh token is not lost
+    background: Background  # given time at shutdown, so that a new refresh token is not lost
 
 
 class AccountCredentials:
@@ -45,7 +51,9 @@ class AccountCredentials:
         self._clock = context.clock
         self._place = (account.method == "token" and settings.connect.token) or _BEARER
         self._account = account
-        self._credential: Credential | None = None  # None once it has ended
+        self.has_ended = False
+        self._is_stopping = False
+        self._credential: Credential | None = None
         self._spellings: tuple[bytes, ...] = ()  # of the last few tokens
         self._was_rejected = False
         self._hopeless_until = self._retry_at = -math.inf
@@ -54,28 +62,35 @@ class AccountCredentials:
 
     def use(self, account: ConnectedAccount | None) -> None:
         """As it has just been read from the store."""
-        is_new = account is None or self._credential is None or account.sealed != self._account.sealed
-        self._account = account or self._account
-        if not is_new:
+        if account is None:
+            self.has_ended = True
             return
-        self._credential, self._was_rejected = None, False
-        if account and (secrets := self._context.accounts.secrets_of(account)):
+        is_new, self._account = self._credential is None or account.sealed != self._account.sealed, account
+        if is_new and (secrets := self._context.accounts.secrets_of(account)):
             token, place = secrets.access_token, self._place
             value = place.value(token)
             self._credential = (
                 Credential(env={place.env: value}) if place.env else Credential({place.header_name: value})
             )
-            self._spellings = (*_spellings_of(token), *self._spellings[:4])
+            self._spellings, self._was_rejected = (*_spellings_of(token), *self._spellings[:4]), False
+        self.has_ended |= self._credential is None
+
+    def stop_refreshing(self) -> None:
+        self._is_stopping = True
 
     @property
-    def has_ended(self) -> bool:
-        return self._credential is None or self._context.accounts.is_void(self._account)
+    def is_void(self) -> bool:
+        return self._context.accounts.is_void(self._account)
+
+    @property
+    def is_rejected(self) -> bool:
+        return self._account.rejected
 
     async def credential(self) -> Credential:
         if self._was_rejected or (self._account.renew_at and self._clock.now() >= self._account.renew_at):
             await self._renew()
-        if self._credential is None:
-            raise connection_needed("needs its account to be connected again")
+        if self._credential is None or (self.has_ended and self._is_spent):
+            raise connection_needed(CONNECT_AGAIN)
         return self._credential
 
     def rejected(self, credential: Credential) -> bool:
@@ -96,7 +111,7 @@ class AccountCredentials:
                 self._hopeless_until = self._clock.now() + HOPELESS_SECONDS
             if not self._account.rejected:
                 await self._note(lambda stored: replace(stored, rejected=True))
-            return connection_needed("no longer accepts the connected account's token (HTTP 401)", 401)
+            return connection_needed("does not accept the connected account's token (HTTP 401)", 401)
         if refusal.challenge is None or refusal.challenge.error != "insufficient_scope":
             return refusal
         scopes = refusal.challenge.scopes
@@ -117,7 +132,7 @@ class AccountCredentials:
 
     async def _renew(self) -> None:
         """While the present token lasts, nobody waits for the next."""
-        if self._credential is None:
+        if self.has_ended or self._is_stopping:
             return
         if not self._account.refreshable:
             if self._is_spent:
@@ -128,7 +143,7 @@ class AccountCredentials:
             self._refreshing = self._context.background.spawn(self._refresh())
         if self._is_spent and self._refreshing is not None:
             await asyncio.wait([self._refreshing], timeout=2 * LEASE_SECONDS)
-        if self._credential is not None and self._is_spent and self._account.sealed == spent:
+        if not self.has_ended and self._is_spent and self._account.sealed == spent:
             _, why, is_operators = self._account.refresh_failure or (0, "has not given one in time", False)
             raise Unavailable(
                 f"needs a new access token, and its authorization server {why}",

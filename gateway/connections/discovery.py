@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from gateway.connections.provider import UpstreamProvider, same_origin
+from gateway.outbound.addresses import address_rule
 from gateway.outbound.challenges import Challenge, usable_scopes
 from gateway.outbound.oauth import Metadata, ProviderError, metadata_urls
 from gateway.outbound.urls import as_written, without_secrets
@@ -70,8 +71,10 @@ async def discover(provider: UpstreamProvider, url: str, challenge: Challenge | 
     except ProviderError as error:
         raise fault_of(error) from None
     named = challenge.scopes or usable_scopes(protected.scopes_supported or ())
+    # A token is revoked only where it was issued.
+    revoke_url = server.revocation_endpoint if written.issuer or token_url == server.token_endpoint else None
     return Discovered(
-        replace(server, revocation_endpoint=written.revoke_url or server.revocation_endpoint),
+        replace(server, revocation_endpoint=written.revoke_url or revoke_url),
         authorize_url,
         token_url,
         protected.resource if written.resource is None else written.resource,
@@ -104,7 +107,9 @@ async def resource_metadata(
 
 
 def fault_of(error: ProviderError, who: str = "The authorization server") -> SetupFault:
-    return SetupFault(f"{who} {error}", is_passing=error.is_passing and "allow_networks" not in str(error))
+    if address_rule(UpstreamProvider.section) in str(error):
+        return SetupFault(f"{who} {error}. An `issuer` that the operator writes is exempt")
+    return SetupFault(f"{who} {error}", is_passing=error.is_passing)
 
 
 async def _server_metadata(provider: UpstreamProvider, issuer: str) -> Metadata:
@@ -119,7 +124,7 @@ async def _server_metadata(provider: UpstreamProvider, issuer: str) -> Metadata:
         raise SetupFault("The server names an authorization server that is not a URL") from None
     except ProviderError as error:
         if error.is_passing:
-            raise fault_of(error) from None
+            raise fault_of(error, f"The authorization server {issuer[:200]!r}") from None
         remedy = "Write client_id, authorize_url and token_url under connect.oauth"
         raise NoMetadata(f"{fault_of(error)}. {remedy}") from None
     if not is_same:

@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Mapping
+from functools import partial
 
 import msgspec
 import structlog
@@ -15,11 +16,12 @@ from gateway.base.errors import Busy, InvalidRequest, RequestError, WrongState
 from gateway.base.principal import Principal
 from gateway.base.sealing import Sealer
 from gateway.connections.account import Authorizer, ConnectedAccount, Secrets
-from gateway.connections.clients import Clients
+from gateway.connections.clients import Clients, NotRegistered
 from gateway.connections.discovery import Discovered, SetupFault, discover, fault_of
 from gateway.connections.provider import Providers, UpstreamProvider, same_origin
 from gateway.connections.refresh import BAD_CLIENT, Refresher
 from gateway.connections.service import Connections
+from gateway.connections.step_up import given_up
 from gateway.outbound.challenges import usable_scopes
 from gateway.outbound.oauth import OFFLINE, ProviderError, code_request_url
 from gateway.settings.auth import ENTRA_ISSUERS
@@ -27,7 +29,7 @@ from gateway.store.contract import Put, Store
 from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 from gateway.upstream.connectable import ConnectableUpstream
-from gateway.upstream.errors import UpstreamError
+from gateway.upstream.errors import Declined, UpstreamError
 
 log = structlog.get_logger()
 
@@ -89,6 +91,8 @@ class Flows:
                 scopes, doubted = _scopes(found, earlier), bool((await self._open_flows(session, name))[0])
                 client = await self._clients.client(name, provider, found, scopes, doubted=doubted)
         except (SetupFault, ProviderError) as error:
+            if isinstance(error, NotRegistered) and not error.is_passing:
+                await self._drop_added_scopes(earlier)
             raise _failure(name, error) from None
         server = found.server
         authorizer = Authorizer(
@@ -114,12 +118,23 @@ class Flows:
     ) -> ConnectedAccount:
         """`answer` is the callback's query."""
         flow, connections = await self._take(session, name, answer.get("state", "")), self._connections
-        _require_code(flow, answer)
+        _require_issuer(flow, answer)
         holder, upstream = (
             await connections.holder(caller, name, flow.principal),
             connections.upstream(caller, name),
         )
-        account, _ = await connections.new_account(caller, upstream, holder, "oauth")
+        account, earlier = await connections.new_account(caller, upstream, holder, "oauth")
+        if "code" not in answer:
+            if (said := answer.get("error", "nothing")[:60]) == "invalid_scope":
+                await self._drop_added_scopes(earlier)
+            if said != "access_denied":
+                log.warning("cannot connect an account", upstream=name, reason=f"its provider said {said!r}")
+            cause = (
+                "Access was not granted"
+                if said == "access_denied"
+                else f"The authorization server said {said!r}"
+            )
+            raise InvalidRequest(f"{cause}, so nothing was connected")
         if account.binding != flow.binding:
             raise WrongState("changed", "The upstream's settings have changed meanwhile. Connect again")
         authorizer, asked_at = flow.authorizer, self._clock.now()
@@ -140,6 +155,11 @@ class Flows:
         account = self._refresher.with_tokens(account, Secrets("", None, authorizer), tokens, asked_at)
         await connections.accounts.add(account)
         return account
+
+    async def _drop_added_scopes(self, account: ConnectedAccount | None) -> None:
+        if account is not None:
+            change = partial(given_up, now=self._clock.now())
+            await self._connections.accounts.update(account, change, even_if_expired=True)
 
     @retry_on_conflict
     async def _keep(self, session: str, name: str, flow: _Flow) -> None:
@@ -174,7 +194,9 @@ async def _discover(upstream: ConnectableUpstream, provider: UpstreamProvider) -
     try:
         challenge = await upstream.health.challenge()
     except UpstreamError as error:
-        raise SetupFault(f"The server {error}", is_passing=True) from None
+        if not (isinstance(error, Declined) and provider.settings.token_url):  # some hide behind a 404
+            raise SetupFault(f"The server {error}", is_passing=error.advice is None) from None
+        challenge = None
     return await discover(provider, upstream.settings.url or "", challenge)
 
 
@@ -188,7 +210,7 @@ def _scopes(found: Discovered, earlier: ConnectedAccount | None) -> tuple[str, .
     return usable_scopes(scopes, [OFFLINE] if has_offline else ())
 
 
-def _require_code(flow: _Flow, answer: Mapping[str, str]) -> None:
+def _require_issuer(flow: _Flow, answer: Mapping[str, str]) -> None:
     """RFC 9207, before anything else in the answer is believed."""
     iss, authorizer = answer.get("iss"), flow.authorizer
     if iss is None:
@@ -201,13 +223,6 @@ def _require_code(flow: _Flow, answer: Mapping[str, str]) -> None:
         raise InvalidRequest(
             "That answer is not from the authorization server that was asked, so it was not used"
         )
-    if "code" not in answer:
-        said = answer.get("error", "nothing")[:60]
-        raise InvalidRequest(
-            "Access was not granted, so nothing was connected"
-            if said == "access_denied"
-            else f"The authorization server said {said!r}, so nothing was connected"
-        )
 
 
 def _failure(upstream: str, error: SetupFault | ProviderError) -> RequestError:
@@ -215,4 +230,4 @@ def _failure(upstream: str, error: SetupFault | ProviderError) -> RequestError:
     log.warning("cannot connect an account", upstream=upstream, reason=str(fault))
     if fault.is_passing:
         return Busy("provider_unavailable", f"{fault}. Try again shortly")
-    return WrongState("cannot_connect", f"{fault}. Tell the gateway's operator")
+    return WrongState("cannot_connect", f"Tell the gateway's operator: {fault}".removesuffix("?"))

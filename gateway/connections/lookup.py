@@ -17,6 +17,7 @@ FRESH_SECONDS = 5.0
 class _Found(Struct):
     credentials: AccountCredentials | None
     fresh_until: float
+    has_expired: bool
 
 
 class AccountLookup:
@@ -30,6 +31,9 @@ class AccountLookup:
 
     def close(self) -> None:
         self._context.accounts.changed.disconnect(self._changed)
+        for found in self._found.values():
+            if found.credentials is not None:
+                found.credentials.stop_refreshing()
 
     async def find(self, holder: str) -> AccountCredentials | None:
         found = self._found.get(holder)
@@ -41,12 +45,16 @@ class AccountLookup:
                     raise
         return None if found.credentials is None or found.credentials.has_ended else found.credentials
 
+    def has_expired(self, holder: str) -> bool:
+        return (found := self._found.get(holder)) is not None and found.has_expired
+
     async def _read(self, holder: str) -> _Found:
         accounts, changes = self._context.accounts, -1
         while changes != self.changed.count:
             changes = self.changed.count
-            account = await accounts.get(self._upstream, holder)
-        if account is not None and (account.sealed is None or not accounts.fits(account, self._settings)):
+            account = await accounts.get(self._upstream, holder, even_if_void=True)
+        account = account if account and accounts.fits(account, self._settings) else None
+        if has_expired := account is not None and account.sealed is None:
             account = None
         earlier = self._found.get(holder)
         credentials = earlier.credentials if earlier else None
@@ -55,7 +63,9 @@ class AccountLookup:
             credentials.use(account if is_same else None)
         if not is_same:
             credentials = AccountCredentials(account, self._settings, self._context) if account else None
-        found = self._found[holder] = _Found(credentials, self._context.clock.now() + FRESH_SECONDS)
+        found = self._found[holder] = _Found(
+            credentials, self._context.clock.now() + FRESH_SECONDS, has_expired
+        )
         if earlier is not None and not is_same:
             self.changed.send(holder, account.id if account else None)
         return found

@@ -1,6 +1,7 @@
 """Renews an account's access token. One process does so at a time, since providers rotate refresh tokens."""
 
 import math
+from typing import Literal
 
 import structlog
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ POLL_SECONDS, RETRY_SECONDS = 0.05, 1.0
 RENEW_EARLY_SECONDS, MAX_LIFE_SECONDS = 300.0, 10 * 365 * 86400.0
 _NO_VERDICT = ("", "temporarily_unavailable", "server_error", "slow_down", "ratelimited", "internal_error")
 BAD_CLIENT = ("invalid_client", "unauthorized_client", "incorrect_client_credentials", "bad_client_secret")
+
+Revocation = Literal["done", "failed", "not_possible"]
 
 
 class Refresher:
@@ -49,38 +52,43 @@ class Refresher:
 
     async def refresh(self, seen: ConnectedAccount, settings: UpstreamSettings) -> ConnectedAccount | None:
         """The account with newer tokens than `seen` has, or with why there are none. None if it has ended."""
-        lease = 0.0
+        lease = lapsed_at = 0.0
 
         def claim(stored: ConnectedAccount) -> ConnectedAccount:
-            nonlocal lease
+            nonlocal lease, lapsed_at
             now, lease = self._clock.now(), 0.0
             has_just_failed = stored.refresh_failure and now < stored.refresh_failure[0] + RETRY_SECONDS
             is_renewed = stored.sealed != seen.sealed and now < (stored.renew_at or math.inf)
             if is_renewed or has_just_failed or now < stored.refreshing_until:
                 return stored
+            if stored.refreshing_until:  # its holder may have only been waiting for the store, as we have
+                lapsed_at = lapsed_at or now
+                if now < lapsed_at + RETRY_SECONDS:
+                    return stored
             return replace(stored, refreshing_until=(lease := now + LEASE_SECONDS))
 
+        deadline = self._clock.now() + 2 * LEASE_SECONDS
         while (account := await self._accounts.update(seen, claim)) is not None:
             if lease:
                 return await self._ask(account, settings)
-            if self._clock.now() >= account.refreshing_until:
+            if not account.refreshing_until or self._clock.now() > deadline:
                 break
             await self._clock.sleep(POLL_SECONDS)
         return account
 
-    async def revoke(self, account: ConnectedAccount, settings: UpstreamSettings | None) -> bool:
-        """Whether the provider has confirmed it."""
+    async def revoke(self, account: ConnectedAccount, settings: UpstreamSettings | None) -> Revocation:
         secrets = self._secrets(account, settings)
         if secrets is None or secrets.authorizer is None:
-            return False
+            return "not_possible"
         # For an upstream that is gone, only the rule for public addresses is left.
         settings = settings or UpstreamSettings(command="none")
         try:
             async with self._providers.of(account.upstream, settings) as provider:
-                return await provider.revoke(secrets)
+                return "done" if await provider.revoke(secrets) else "not_possible"
         except ProviderError as error:
-            log.warning("cannot revoke a connection's tokens", upstream=account.upstream, reason=str(error))
-            return False
+            whose = {"upstream": account.upstream, "principal": account.holder.strip() or None}
+            log.warning("cannot revoke a connection's tokens", **whose, reason=str(error))
+            return "failed"
 
     async def _ask(self, account: ConnectedAccount, settings: UpstreamSettings) -> ConnectedAccount | None:
         secrets, asked_at = self._secrets(account, settings), self._clock.now()

@@ -11,11 +11,14 @@ from gateway.api.routes import ADMINS, Route
 from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
 from gateway.base.principal import Principal
+from gateway.base.redaction import Redactor
 from gateway.connections.account import MAX_TOKEN_LENGTH, ConnectedAccount, Method
 from gateway.connections.clients import Clients
+from gateway.connections.refresh import Revocation
 from gateway.connections.service import Connections
 from gateway.connections.store import of_holder, of_upstream
 from gateway.upstream.auth.accounts import EVERYONE
+from gateway.upstream.connectable import ConnectableUpstream
 
 # expired: its provider has ended it. rejected: the server answers it with 401. needs_scopes: or with 403.
 # obsolete: it was made for other settings, and is not used.
@@ -39,9 +42,14 @@ class Connection(Struct, kw_only=True):
     wanted_scopes: tuple[str, ...] = ()  # which the next sign-in asks for too
     connected_at: datetime | None = None
     connected_by: str | None = None
+    error: str | None = None  # why the server cannot be used with it, if this gateway process has found that
 
 
-class Whose(Struct):
+class Disconnected(Struct):
+    revocation: Revocation  # at the provider
+
+
+class Whose(Struct, forbid_unknown_fields=True):
     principal: str | None = None
 
 
@@ -54,7 +62,9 @@ class PastedToken(Struct, forbid_unknown_fields=True):
     principal: str | None = None
 
 
-def connection_routes(connections: Connections, clients: Clients, clock: Clock) -> list[Route]:
+def connection_routes(
+    connections: Connections, clients: Clients, redactor: Redactor, clock: Clock
+) -> list[Route]:
     accounts = connections.accounts
 
     def shown(caller: Principal, name: str, holder: str, account: ConnectedAccount | None) -> Connection:
@@ -79,6 +89,13 @@ def connection_routes(connections: Connections, clients: Clients, clock: Clock) 
             connection.method, connection.issuer = account.method, account.issuer
             connection.scopes, connection.wanted_scopes = account.scopes, account.wanted or ()
             connection.connected_at, connection.connected_by = account.connected_at, account.connected_by
+            failure = upstream.failure_of(holder) if isinstance(upstream, ConnectableUpstream) else None
+            if upstream and failure and status == "connected":
+                # A child's last words are for the person whose token it has, and not for their agents.
+                may_read = caller.is_admin or (
+                    upstream.dialer.spawns and caller.kind == "user" and holder == caller.id
+                )
+                connection.error = redactor.text(failure.explanation if may_read else f"The server {failure}")
         return connection
 
     async def list_connections(caller: Principal, query: ConnectionsQuery) -> Listed[Connection]:
@@ -106,7 +123,7 @@ def connection_routes(connections: Connections, clients: Clients, clock: Clock) 
         return listed([shown(caller, id, account.holder, account) for account in found], position)
 
     async def put_connection(caller: Principal, id: str, body: PastedToken) -> Connection:
-        """Connect with a token, in place of any earlier connection. An admin may name another `principal`."""
+        """Save a token in place of any earlier connection, and try it. An admin may name a `principal`."""
         token = body.token.removeprefix("\ufeff").strip()
         if len(token) > MAX_TOKEN_LENGTH or not re.fullmatch("[ -~]+", token):
             raise InvalidRequest(f"The token must be one line of 1 to {MAX_TOKEN_LENGTH:,} ASCII characters")
@@ -117,11 +134,16 @@ def connection_routes(connections: Connections, clients: Clients, clock: Clock) 
         """Delete its tokens, and revoke them at the provider where that can be done."""
         await connections.disconnect(caller, id, query.principal)
 
+    async def disconnect(caller: Principal, id: str, body: Whose) -> Disconnected:
+        """The same as DELETE, and it says whether the tokens were revoked."""
+        return Disconnected(await connections.disconnect(caller, id, body.principal))
+
     return [
         Route("GET", "/v1/connections", list_connections),
         Route("GET", "/v1/connections/{id}", list_holders, roles=ADMINS),
         Route("PUT", "/v1/connections/{id}", put_connection),
         Route("DELETE", "/v1/connections/{id}", delete_connection),
+        Route("POST", "/v1/connections/{id}/disconnect", disconnect),
     ]
 
 

@@ -13,7 +13,7 @@ from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden, InvalidRequest, NotFound, WrongState
 from gateway.base.principal import Principal
 from gateway.connections.account import ConnectedAccount, Method, Secrets
-from gateway.connections.refresh import Refresher
+from gateway.connections.refresh import Refresher, Revocation
 from gateway.connections.step_up import succeeding
 from gateway.connections.store import AccountStore, of_holder
 from gateway.outbound.challenges import usable_scopes
@@ -47,15 +47,12 @@ class Connections:
 
     def offered_to(self, caller: Principal) -> dict[str, ConnectableUpstream]:
         """Those of which policy might leave them something."""
-        granting = self._policy.rulebook.granting_globs
+        rulebook = self._policy.rulebook
         return {
             name: upstream
             for name, upstream in self.upstreams.by_name.items()
             if isinstance(upstream, ConnectableUpstream)
-            and (
-                caller.is_admin
-                or any(granting(kind, name, caller) for kind in ("tools", "prompts", "resources"))
-            )
+            and (caller.is_admin or rulebook.grants_anything(name, caller))
         }
 
     def upstream(self, caller: Principal, name: str) -> ConnectableUpstream:
@@ -123,16 +120,19 @@ class Connections:
             token = token.removeprefix("Bearer ")
         account = replace(account, requested=usable_scopes((earlier and earlier.wanted) or ()))
         await self.accounts.add(account := self.accounts.with_secrets(account, Secrets(token)))
-        return account
+        await upstream.try_account(holder)
+        return await self.accounts.get(name, holder) or account
 
-    async def disconnect(self, caller: Principal, name: str, principal: str | None) -> None:
+    async def disconnect(self, caller: Principal, name: str, principal: str | None) -> Revocation:
         holder = await self.holder(caller, name, principal)
-        removed = await self._remove(name, holder, by=caller.id)
-        if not removed and principal is None and (caller.is_admin or holder == EVERYONE):
-            # It may be from before `by` was changed.
-            removed = await self._remove(name, caller.id if holder == EVERYONE else EVERYONE, by=caller.id)
-        if not removed:
+        revocation = await self._remove(name, holder, by=caller.id)
+        if (
+            revocation is None and principal is None and caller.is_admin
+        ):  # it may be from before `by` was changed
+            revocation = await self._remove(name, caller.id if holder == EVERYONE else EVERYONE, by=caller.id)
+        if revocation is None:
             raise NotFound("There is no such connection")
+        return revocation
 
     async def remove_those_of_the_disabled(self) -> None:
         for person, generation in self._disabling.generations.items():
@@ -154,9 +154,10 @@ class Connections:
 
     async def _remove(
         self, name: str, holder: str, *, by: str, only: str | None = None, **details: object
-    ) -> bool:
-        if (removed := await self.accounts.remove(name, holder, by=by, only=only, **details)) is not None:
-            upstream = self.upstreams.by_name.get(name)
-            revoking = self._refresher.revoke(removed, upstream.settings if upstream else None)
-            await asyncio.shield(self._background.spawn(revoking))  # even if the caller hangs up
-        return removed is not None
+    ) -> Revocation | None:
+        """None if there was none to remove."""
+        if (removed := await self.accounts.remove(name, holder, by=by, only=only, **details)) is None:
+            return None
+        upstream = self.upstreams.by_name.get(name)
+        revoking = self._refresher.revoke(removed, upstream.settings if upstream else None)
+        return await asyncio.shield(self._background.spawn(revoking))  # even if the caller hangs up

@@ -26,5 +26,10 @@ def succeeding(earlier: ConnectedAccount | None, account: ConnectedAccount, now:
     )
 
 
+def given_up(account: ConnectedAccount, now: float) -> ConnectedAccount:
+    """After the provider has refused the scopes. Or every later sign-in would ask for them, and fail."""
+    return replace(account, requested=(), wanted=None, step_ups=(*_recent(account, now), now)[-MAX_STEP_UPS:])
+
+
 def _recent(account: ConnectedAccount, now: float) -> list[float]:
     return [time for time in account.step_ups if now - time < WINDOW_SECONDS]

@@ -78,9 +78,9 @@ class AccountStore:
         """It is only waiting to be removed."""
         return account.id in self._ended or account.generation < self._disabling.generation(account.holder)
 
-    async def get(self, upstream: str, holder: str) -> ConnectedAccount | None:
+    async def get(self, upstream: str, holder: str, *, even_if_void: bool = False) -> ConnectedAccount | None:
         account, _ = await self.records.get(_key(upstream, holder))
-        return None if account is None or self.is_void(account) else account
+        return None if account is None or (self.is_void(account) and not even_if_void) else account
 
     def with_secrets(self, account: ConnectedAccount, secrets: Secrets) -> ConnectedAccount:
         sealed = self._sealer.seal(msgspec.json.encode(secrets).decode(), _purpose(account), FOREVER_SECONDS)
@@ -104,15 +104,21 @@ class AccountStore:
 
     @retry_on_conflict
     async def update(
-        self, account: ConnectedAccount, change: Callable[[ConnectedAccount], ConnectedAccount]
+        self,
+        account: ConnectedAccount,
+        change: Callable[[ConnectedAccount], ConnectedAccount],
+        *,
+        even_if_expired: bool = False,
     ) -> ConnectedAccount | None:
         """Changes it as it is now. None if it is gone, or has expired."""
         stored, version = await self.records.get(_key(account.upstream, account.holder))
-        if stored is None or stored.id != account.id or stored.sealed is None or self.is_void(stored):
+        if stored is None or stored.id != account.id or stored.id in self._ended:
+            return None
+        if stored.sealed is None and not even_if_expired:
             return None
         if (changed := change(stored)) == stored:
             return stored
-        if changed.sealed is not None:
+        if changed.sealed is not None or stored.sealed is None:
             await self._store.commit([self._put(changed, version), EVEN_IF_FULL])
             return changed
         await self._store.commit(

@@ -59,6 +59,10 @@ class Browser:
             name, value, max_age=life, path=self.root, httponly=True, secure=secure, samesite="Lax"
         )
 
+    def is_elsewhere(self, request: web.Request) -> bool:
+        """Whether a form was opened under another name for the gateway, such as 127.0.0.1 for localhost."""
+        return request.headers.get("Origin", self._origin) != self._origin
+
     async def form(self, request: web.Request) -> dict[str, str]:
         """SameSite is not enough, since it counts another port or subdomain as the same site."""
         site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")

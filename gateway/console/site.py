@@ -118,7 +118,7 @@ class Console:
     async def _to_sign_in(self, request: web.Request) -> web.Response:
         here = _place_of(request.rel_url).removeprefix("/sign-out")
         if here.startswith("/connect/"):  # a flow ends with its session, and its code must go no further
-            here = f"/connect/{request.match_info['id']}"
+            here = f"/connect/{request.match_info['id']}" + "?again=1" * request.path.endswith("/callback")
         if "format" in request.match_info:
             here = _place_of(request.rel_url.parent.with_query(request.query))
         if request.method == "POST" and here:
@@ -148,6 +148,10 @@ class Console:
         visit = self._visit(request, session, await self._browser.form(request))
         try:
             session.require_token(visit.form)
+            if self._browser.is_elsewhere(
+                request
+            ):  # the provider would send it back to where it has no session
+                return self._browser.send_to(f"{self._browser.url}/connect/{visit.id}?again=1")
             async with self._throttle.listing(session.principal.id):
                 url = await flows.begin(session.principal, session.cookie, visit.id or "", named_in(visit))
         except RequestError as error:
@@ -162,10 +166,11 @@ class Console:
 
         async def finish() -> Notice:
             try:
-                await flows.finish(session.principal, session.cookie, name, answer)
+                account = await flows.finish(session.principal, session.cookie, name, answer)
             except RequestError as error:
                 return Notice(f"{error}.", "bad")
-            return Notice(f"{name} is connected. You can go back to your agent.")
+            whose = account.holder.strip() or "everyone"
+            return Notice(f"{name} is connected{f' for {whose}' * (whose != session.principal.id)}.")
 
         done = await self._submissions.once(session, f"{PATH}/connect/{name}", answer, finish)
         return self._browser.send_to(f"/connect/{name}?done={done}")

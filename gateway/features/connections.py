@@ -1,14 +1,16 @@
 """People's own accounts at upstreams. The upstreams need the stored accounts, and the rest needs them."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
 
+from gateway.base.background import Background
 from gateway.base.errors import NotFound
 from gateway.connections.clients import DOCUMENTS, Clients
 from gateway.connections.credentials import AccountContext
 from gateway.connections.flows import Flows
-from gateway.connections.provider import Providers
+from gateway.connections.provider import PATIENCE_SECONDS, Providers
 from gateway.connections.refresh import Refresher
 from gateway.connections.routes import connection_routes
 from gateway.connections.service import Connections
@@ -33,6 +35,7 @@ class AccountsFeature(Feature):
 @dataclass(kw_only=True)
 class ConnectionsFeature(Feature):
     flows: Flows
+    remove_those_of_the_disabled: Callable[[], Awaitable[None]]
 
 
 async def open_accounts(core: Core, auth: AuthFeature) -> AccountsFeature:
@@ -40,11 +43,12 @@ async def open_accounts(core: Core, auth: AuthFeature) -> AccountsFeature:
     accounts = AccountStore(
         store, core.relay, core.sealer, core.fingerprints, auth.accounts.disabling, core.audit
     )
-    providers = Providers(core.proxies, resolve_name)
+    providers, background = Providers(core.proxies, resolve_name), Background()
+    core.stack.push_async_callback(background.close, PATIENCE_SECONDS)
     clients = Clients(server.name, server.base_url, store, core.sealer, core.fingerprints, clock)
     return AccountsFeature(
         jobs=[Sweeper(accounts.remove_again, clock, core.rollbacks.noticed).run],
-        context=AccountContext(accounts, Refresher(accounts, providers, clients, clock), clock, core.calls),
+        context=AccountContext(accounts, Refresher(accounts, providers, clients, clock), clock, background),
         providers=providers,
         clients=clients,
     )
@@ -62,7 +66,7 @@ async def open_connections(
         people.identities,
         people.disabling,
         core.clock,
-        core.calls,
+        context.background,
     )
 
     async def client_document(request: web.Request) -> web.Response:
@@ -74,8 +78,8 @@ async def open_connections(
         raise NotFound("There is no client metadata here")
 
     return ConnectionsFeature(
-        routes=connection_routes(connections, clients, core.clock),
+        routes=connection_routes(connections, clients, core.redactor, core.clock),
         http_routes=[web.get(DOCUMENTS + "/{name}", client_document)],
-        jobs=[Sweeper(connections.remove_those_of_the_disabled, core.clock, people.changes.signal).run],
+        remove_those_of_the_disabled=connections.remove_those_of_the_disabled,
         flows=Flows(connections, stored.providers, clients, context.refresher, core.store, core.clock),
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gateway.auth.revocations import IsWithdrawn
 from gateway.base.lockstep import in_lockstep
 from gateway.catalog.builtin import BuiltinTools
 from gateway.catalog.instructions import Instructions
@@ -11,6 +12,7 @@ from gateway.catalog.routes import upstream_routes
 from gateway.features.activity import ActivityFeature
 from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
+from gateway.features.connections import ConnectionsFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
@@ -21,6 +23,7 @@ from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.router import Router
 from gateway.pipeline.task_methods import TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
+from gateway.store.sweeper import Unfinished
 
 
 @dataclass(kw_only=True)
@@ -37,6 +40,7 @@ async def open_router(
     auth: AuthFeature,
     policy: PolicyFeature,
     upstreams: UpstreamsFeature,
+    connections: ConnectionsFeature,
     activity: ActivityFeature,
     approvals: ApprovalsFeature,
     offered: Feature,
@@ -70,9 +74,19 @@ async def open_router(
         ConnectRequests(registry, core.sealer),
         upstreams.traced,
     )
+
+    async def wind_up(is_withdrawn: IsWithdrawn) -> None:
+        """In this order, since cancelling a task may take its person's connection."""
+        try:
+            await tasks.cancel_all(is_withdrawn)
+        except Unfinished:
+            await connections.remove_those_of_the_disabled()
+            raise
+        await connections.remove_those_of_the_disabled()
+
     return RouterFeature(
         routes=upstream_routes(catalog, policy.current, core.redactor),
-        jobs=[auth.on_withdrawal(tasks.cancel_all)],
+        jobs=[auth.on_withdrawal(wind_up)],
         router=router,
         tool_calls=tool_calls,
         catalog=catalog,

@@ -16,6 +16,8 @@ from gateway.protocol.fields import Fields, fields_of, read, without
 from gateway.protocol.messages import Notification
 from gateway.upstream.auth.accounts import has_person_to_connect
 from gateway.upstream.connectable import ConnectableUpstream
+from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.lists.unconnected import CONNECT
 from gateway.upstream.registry import UpstreamRegistry
 
 # A round ends within the official clients' timeout, and there are fewer than the ten that they allow.
@@ -49,7 +51,9 @@ class ConnectRequests:
             asked = await self._wait(call, asked, answer is None or _accepts(answer), WAIT_SECONDS)
         while True:
             try:
-                return await handler(call)
+                return await handler(
+                    replace(call, only_connects=True) if asked and _is_connect(call) else call
+                )
             except Refusal as refusal:
                 if refusal.code != "connection_required":
                     raise
@@ -111,6 +115,10 @@ class ConnectRequests:
 def _question(refusal: Refusal) -> Question:
     message = f"{refusal.cause}. Open this page to connect."
     return Question("elicitation/create", fields_of(mode="url", url=refusal.details["url"], message=message))
+
+
+def _is_connect(call: Call) -> bool:
+    return (read(call.params.get("name"), str) or "").split(SEPARATOR, 1)[-1] == CONNECT
 
 
 def _accepts(answer: Fields) -> bool:

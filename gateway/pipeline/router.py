@@ -107,7 +107,7 @@ class Router:
         return Offer(
             features=features,
             announces=features & {kind.feature for kind in KINDS},  # an upstream can always come or go
-            subscribe=any(offer.subscribe for offer in every),
+            subscribe=connects or any(offer.subscribe for offer in every),
             tasks=any(offer.tasks for offer in every)
             or (caller.era == "modern" and self._policy.can_hold(caller)),
             extensions={name: value for offer in reversed(every) for name, value in offer.extensions.items()},
@@ -129,7 +129,7 @@ class Router:
             bare = replace(offer, instructions="", extensions={}, experimental={})
             return bare if bare == offer or await self._catalog.visibility.hides(upstream, caller) else offer
 
-        upstreams = await self._catalog.upstreams.serving_caller(caller)
+        upstreams = await self._catalog.reached_by(caller)
         return dict(zip(upstreams, await asyncio.gather(*map(offer_of, upstreams)), strict=True))
 
     def offers_tasks(self, caller: Caller) -> bool:

@@ -53,7 +53,7 @@ class TaskMethods:
             return Result(task.final | named if call.method == "tasks/get" else {}, boxed=task.boxed)
         if (upstream := self._upstreams.by_name.get(task.upstream or "")) is None:
             raise unknown_task(task_id)
-        upstream = await upstream.for_caller(call.caller)
+        upstream = await upstream.for_caller(call.caller, to_cancel=call.method == "tasks/cancel")
         await upstream.health.settled()
         capabilities = client_capabilities(task.capabilities, "modern")
         creator = replace(call.caller, version=task.version, capabilities=capabilities, session=task.session)

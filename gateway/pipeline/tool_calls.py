@@ -79,6 +79,8 @@ class ToolCalls:
         """It is no step itself, since the plan that it finds is what chooses the steps."""
         name, caller = require(request.params, "name", str), request.caller
         tool = self._catalog.builtins.find(caller, name) or await self._catalog.find(TOOLS, caller, name)
+        if request.only_connects and isinstance(tool, Target) and tool.status == "callable":
+            tool = Target(TOOLS, tool.upstream, tool.name, status="connected")
         plan = tool.plan(rulebook := self._policy.rulebook, caller.principal)
         subject = plan.subject
         record.upstream, record.tool = subject.upstream, subject.name

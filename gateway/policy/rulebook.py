@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -97,6 +98,9 @@ class Rulebook:
             elif outcome is True and any(takes_all(glob, named) for glob in globs):
                 return tuple(found)
         return (*found, "*") if self.default == "allow" else tuple(found)
+
+    def grants_anything(self, upstream: str, principal: Principal) -> bool:
+        return any(self.granting_globs(category, upstream, principal) for category in get_args(Category))
 
     def differs_by_principal(self, subject: Subject) -> bool:
         """Whether one caller might be allowed it and another not."""

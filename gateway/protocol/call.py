@@ -83,6 +83,7 @@ class Call(Struct, frozen=True):
     size: int = 0  # of the request, in bytes
     destination: str | None = None  # if it is approved: the only upstream, or handler, that it may go to
     reservation: "Reservation | None" = None  # counts its result; the gateway's own requests have none
+    only_connects: bool = False  # it was made to the gateway's `connect` tool, whatever now has that name
 
     @property
     def arguments(self) -> Raw:

@@ -84,7 +84,7 @@ class Refusal(Exception):
         self.code = code
         self.cause = cause
         self.advice = advice  # unless it is the usual for the code
-        self.text = f"{cause}. {advice or _ADVICE[code]}"
+        self.text = f"{cause}{'.' * (not cause.endswith('?'))} {advice or _ADVICE[code]}"
         self.details = {"code": code, **details}
 
 

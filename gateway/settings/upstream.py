@@ -132,7 +132,8 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
     @property
     def destination(self) -> dict[str, object]:
         """Only the keys that are set, so that it stays the same when a release adds one."""
-        return {key: value for key, value in asdict(self).items() if value and key not in _NOT_DESTINATION}
+        given = asdict(self) | {"connect": self.connect and self.connect.by}  # the rest binds each token
+        return {key: value for key, value in given.items() if value and key not in _NOT_DESTINATION}
 
     def _check_http(self, url: URL) -> None:
         check_proxy(self.proxy)

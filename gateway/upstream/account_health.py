@@ -2,13 +2,22 @@
 
 import asyncio
 import math
+from collections.abc import Awaitable
 
 import structlog
 
 from gateway.outbound.challenges import Challenge
 from gateway.upstream.adapters.connection import backoff
 from gateway.upstream.adapters.modern import request_of_our_own
-from gateway.upstream.errors import Unavailable, UpstreamError
+from gateway.upstream.detection import IS_URL_RIGHT
+from gateway.upstream.errors import (
+    CONNECT_AGAIN,
+    NEEDS_OPERATOR,
+    Declined,
+    Unavailable,
+    UpstreamError,
+    connection_needed,
+)
 from gateway.upstream.health import CHECK_SECONDS, MAX_HTTP_BACKOFF_SECONDS, Health, State
 from gateway.upstream.transports.stdio import require_command
 
@@ -19,28 +28,54 @@ class Reachability(Health):
     """Whether the server is there for anyone. One that asks for a credential is."""
 
     _has_answered = False
+    _expiry: Unavailable | None = None
 
     @property
     def state(self) -> State:
-        return "down" if self.unreachable else "healthy" if self._has_answered else "connecting"
+        return "down" if self._cause else "healthy" if self._has_answered else "connecting"
+
+    @property
+    def _cause(self) -> UpstreamError | None:
+        return self.unreachable or self._expiry
+
+    def shared_account_expired(self, has_expired: bool) -> None:
+        if has_expired != (self._expiry is not None):
+            self._expiry = connection_needed(CONNECT_AGAIN) if has_expired else None
+            self._report(self._expiry)
 
     async def challenge(self) -> Challenge | None:
-        """What it asks of a request without a token, if anything. Raises UpstreamError if it is away."""
+        """What it asks of a request without a token, if anything. Raises UpstreamError if it is not there."""
         dialer = self._context.dialer
         try:
             async with asyncio.timeout(dialer.patience):
-                transport = await dialer.dial("legacy")
-                try:
-                    if not dialer.use_sse:  # there, dialling was the request
-                        await request_of_our_own(transport, "tools/list", self._context.gateway_info)
-                finally:
-                    await transport.close()
+                refusal = None if dialer.use_sse else await self._refusal(self._post())
+                if dialer.use_sse or (refusal and refusal.status in (404, 405) and not refusal.said):
+                    refusal = await self._refusal(self._get())
+                    if refusal and refusal.status == 404:
+                        raise Declined(f"answered HTTP 404; {IS_URL_RIGHT}", 404, advice=NEEDS_OPERATOR)
         except TimeoutError:
             raise Unavailable("does not answer") from None
+        if refusal is None:
+            return None
+        return refusal.challenge or (Challenge() if refusal.status == 401 else None)
+
+    async def _post(self) -> None:
+        transport = await self._context.dialer.dial("modern")
+        await request_of_our_own(transport, "tools/list", self._context.gateway_info)
+
+    async def _get(self) -> None:
+        await (await self._context.dialer.dial_sse()).close()
+
+    @staticmethod
+    async def _refusal(request: Awaitable[None]) -> UpstreamError | None:
+        try:
+            await request
         except UpstreamError as error:
-            if error.status in (None, 407, 502, 503, 504) and not error.speaks_sse:
+            if error.status in (407, 502, 503, 504) or (
+                error.status is None and isinstance(error, Unavailable)
+            ):
                 raise
-            return error.challenge or (Challenge() if error.status == 401 else None)
+            return error
         return None
 
     async def _check(self) -> None:
@@ -68,7 +103,9 @@ class OnDemandHealth(Health):
         await super().settled()
 
     def suspect(self) -> None:
-        if not self._context.dialer.spawns:  # a check would start one more process
+        """Not a process, which would have to be started for it, nor a server that has only said no."""
+        status = self._last_failure[0].status if self._last_failure and not self.unreachable else None
+        if not self._context.dialer.spawns and status not in (403, 429):
             super().suspect()
 
     async def run(self) -> None:

@@ -17,7 +17,7 @@ from gateway.upstream.account_health import Reachability
 from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.auth.accounts import EVERYONE, Account, holder_for
 from gateway.upstream.context import UpstreamContext
-from gateway.upstream.errors import Unavailable, connection_needed
+from gateway.upstream.errors import Unavailable, UpstreamError, connection_needed
 from gateway.upstream.health import CHECK_SECONDS
 from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import ListKind
@@ -45,24 +45,39 @@ class ConnectableUpstream(Upstream):
         self._used_at: dict[str, float] = {}
         self._retiring = Retiring()
         self._is_retired = False
+        self._successor: Upstream | None = None
 
     def _health_of(self, context: ConnectionContext) -> Reachability:
         return Reachability(context, self._router.pool, self._router.probe_connection)
 
-    async def for_caller(self, caller: Caller) -> Upstream:
+    async def for_caller(self, caller: Caller, *, to_cancel: bool = False) -> Upstream:
         holder = holder_for(self.connect, caller.principal)
-        if not holder or (account := await self._accounts.find(holder)) is None:
+        account = await self._accounts.find(holder) if holder else None
+        if holder == EVERYONE:
+            self.health.shared_account_expired(self._accounts.has_expired(holder))
+        if self._successor is not None:
+            return await self._successor.for_caller(caller, to_cancel=to_cancel)
+        if account is None or (account.is_void and not to_cancel) or self._is_retired:
             return self
         upstream = self._by_holder.get(holder)
         if upstream is None or upstream.account is not account:
-            if self._is_retired:
-                return self
             upstream = self._open(account)
         self._used_at[holder] = self._clock.now()
         return upstream
 
     def as_last_used_by(self, caller: Caller) -> Upstream:
         return self._by_holder.get(holder_for(self.connect, caller.principal), self)
+
+    async def try_account(self, holder: str) -> None:
+        """Waits as long as a request would for the server to take or refuse it."""
+        if (upstream := await self.for_caller(replace(GATEWAY, principal=Principal(holder)))) is not self:
+            await upstream.health.settled()
+
+    def failure_of(self, holder: str) -> UpstreamError | None:
+        """Why the account does not work, as far as this process has seen."""
+        upstream = self._by_holder.get(holder)
+        is_down = upstream is not None and upstream.health.state == "down"
+        return upstream.health.unavailable() if upstream and is_down else None
 
     async def until_connected(self, caller: Caller, instead_of: str | None, seconds: float) -> bool:
         """Whether the caller comes to have an account with another id within that time."""
@@ -76,7 +91,7 @@ class ConnectableUpstream(Upstream):
             while (left := deadline - self._clock.now()) > 0:
                 changed.clear()
                 account = await self._accounts.find(holder_for(self.connect, caller.principal))
-                if account is not None and account.id != instead_of:
+                if account is not None and account.id != instead_of and not account.is_void:
                     return True
                 await self._clock.wait(changed, min(left, LOOK_AGAIN_SECONDS))
             return False
@@ -101,7 +116,7 @@ class ConnectableUpstream(Upstream):
             upstream.leave()
 
     def retire(self, successor: Upstream | None) -> None:
-        self._is_retired = True
+        self._is_retired, self._successor = True, successor
         super().retire(successor)
         for upstream in self._by_holder.values():
             upstream.retire(successor)

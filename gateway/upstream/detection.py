@@ -16,6 +16,7 @@ from gateway.upstream.transports.http_client import is_outage
 SILENCE_SECONDS = 2.0
 SECOND_ERA_SECONDS = 15.0
 MAX_TRIES = 3
+IS_URL_RIGHT = "is `url` its MCP endpoint, path included?"
 _LISTS = {feature: f"{feature}/list" for feature in ("tools", "prompts", "resources")}
 
 Probe = Callable[[Era], Connection]
@@ -91,13 +92,13 @@ async def _try_otherwise(
         try:
             await probe_connection("legacy").open()
         except UpstreamError as failure:
-            if failure.speaks_sse:
+            if failure.speaks_sse or failure.needs_connection:
                 raise
         else:
             return
         context.dialer.use_sse = False
     if error.status in (400, 404, 405):
-        raise Declined(f"{error}; is `url` its MCP endpoint, path included?").like(error)
+        raise Declined(f"{error}; {IS_URL_RIGHT}").like(error)
     raise error
 
 

@@ -12,6 +12,7 @@ NEEDS_OPERATOR = (
     "The request did not run. Trying again will not help until the gateway's operator has put this right, "
     "so tell the user."
 )
+CONNECT_AGAIN = "needs its account to be connected again"
 WOULD_BE_REFUSED = "The request did not run, and would be refused again as it is. Tell the user."
 
 

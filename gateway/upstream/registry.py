@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from gateway.base.background import Background
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
-from gateway.protocol.call import GATEWAY, Caller
+from gateway.protocol.call import GATEWAY
 from gateway.protocol.endpoint import Endpoint
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.connectable import ConnectableUpstream
@@ -33,10 +33,6 @@ class UpstreamRegistry:
     def serving(self, endpoint: Endpoint) -> list[Upstream]:
         names = self.by_name if endpoint.upstreams is None else endpoint.upstreams
         return [self.by_name[name] for name in names if name in self.by_name]
-
-    async def serving_caller(self, caller: Caller) -> list[Upstream]:
-        """Those of its endpoint, each as the caller's own connection reaches it."""
-        return [await upstream.for_caller(caller) for upstream in self.serving(caller.endpoint)]
 
     def start(self) -> None:
         for upstream in self.by_name.values():

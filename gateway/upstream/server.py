@@ -25,7 +25,13 @@ from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEv
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.auth.accounts import EVERYONE, connection_required
 from gateway.upstream.context import UpstreamContext, UpstreamParts
-from gateway.upstream.errors import NEEDS_OPERATOR, Unavailable, UpstreamError
+from gateway.upstream.errors import (
+    CONNECT_AGAIN,
+    NEEDS_OPERATOR,
+    Unavailable,
+    UpstreamError,
+    connection_needed,
+)
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Cached, Freshness, Lists
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
@@ -119,8 +125,9 @@ class Upstream:
         kind = OnDemandHealth if context.on_demand else Health
         return kind(context, self._router.pool, self._router.probe_connection)
 
-    async def for_caller(self, caller: Caller) -> "Upstream":
-        """The one that serves this caller, which differs only under `connect`."""
+    async def for_caller(self, caller: Caller, *, to_cancel: bool = False) -> "Upstream":
+        """The one that serves this caller, which differs only under `connect`.
+        `to_cancel` also finds the account of a person who has just been disabled."""
         return self
 
     def as_last_used_by(self, caller: Caller) -> "Upstream":
@@ -184,7 +191,7 @@ class Upstream:
 
     def possible_features(self, caller: Caller) -> frozenset[str]:
         """A legacy client learns of them only once, and may connect an account after that."""
-        later = {kind.feature for kind in KINDS} if self.settings.connect else set()
+        later = {"tools", "prompts", "resources", "completions"} if self.settings.connect else set()
         return self.offer(caller).features | later
 
     def known_tools(self) -> Listing:
@@ -260,6 +267,8 @@ class Upstream:
             call = replace(call, caller=caller)
         self._calls += 1
         try:
+            if self.account is not None and self.account.has_ended:
+                raise connection_needed(CONNECT_AGAIN)
             key = self._key(caller)
             try:
                 result = await self._route(key, call, tool)

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.servers.hosted import AuthorizationServer, HostedServer
-from tests.support.connections import by_oauth, sign_in_there
+from tests.support.connections import TOKEN_OF, by_oauth, by_token, sign_in_there
 from tests.support.harness import ALICE
 from tests.support.oauth import OAUTH
 
@@ -26,5 +26,17 @@ def serve_connected(serve, hosted, authorizer, visit):
         gateway.server, gateway.alice = server, await visit(gateway, ALICE)
         assert "is connected" in await sign_in_there(gateway.alice, authorizer, "ada")
         return gateway
+
+    return start
+
+
+@pytest.fixture
+def pasting(serve, hosted):
+    async def start(era="modern", rules=None, by="user", **capabilities):
+        """A gateway whose `up` takes pasted tokens, and that server."""
+        server = await hosted(era, **capabilities)
+        server.pasted = {f"Bearer {token}": name for name, token in TOKEN_OF.items()}
+        gateway = await serve({"up": by_token(server, by)}, rules, auth=OAUTH)
+        return gateway, server
 
     return start

@@ -2,32 +2,23 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 
+from gateway.store.contract import StoreError
 from gateway.upstream.health import CHECK_SECONDS
 from tests.servers.hosted import NAME
 from tests.servers.puppet import Failure, text
-from tests.support.connections import by_oauth, by_token, paste, sign_in_there, status_of, whoami
+from tests.support.connections import TOKEN_OF, by_oauth, by_token, paste, sign_in_there, status_of, whoami
 from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS, TOKENS
 from tests.support.oauth import OAUTH, audit, personal_key
 from tests.support.processes import is_running, unruly
 from tests.support.waiting import eventually
-from tests.support.wire import ERAS, outcome_of, text_of, value_of
+from tests.support.wire import ASKABLE, ERAS, TASKS, outcome_of, text_of, value_of
 
 PAIRS = [(client, upstream) for client in ERAS for upstream in ERAS]
-TOKEN_OF = {"ada": "token-of-ada", "fern": "token-of-fern", "bot": "token-of-bot"}
-
-
-@pytest.fixture
-def pasting(serve, hosted):
-    async def start(era="modern", rules=None, by="user", **capabilities):
-        server = await hosted(era, **capabilities)
-        server.pasted = {f"Bearer {token}": name for name, token in TOKEN_OF.items()}
-        gateway = await serve({"up": by_token(server, by)}, rules, auth=OAUTH)
-        return gateway, server
-
-    return start
 
 
 async def as_checks_go_by(clock, waiting):
@@ -147,6 +138,7 @@ async def test_one_persons_401_is_theirs_alone_and_passes_with_the_servers_fault
     ]
     status = await gateway.upstream("up")
     assert (status["health"], status["last_error"]) == ("healthy", None)
+    assert await whoami(alice, "up__connect") == "connection_required"
     server.pasted[f"Bearer {TOKEN_OF['ada']}"] = "ada"
     assert await whoami(alice) == "ada"
 
@@ -234,6 +226,9 @@ async def test_one_admin_connects_for_all(serve, hosted, authorizer, visit):
     ) == 1
     status = await gateway.upstream("up")
     assert (status["era"], status["tools"][-1], status["warnings"]) == ("modern", "up__of_company", [])
+    authorizer.tokens.clear(), authorizer.refresh_tokens.clear()
+    assert await whoami(clients[0]) == "connection_required"
+    assert "connected again" in (await gateway.until_health("up", "down"))["last_error"]
     assert (await gateway.rest("DELETE", "/v1/connections/up", ALICE))[0] == 403
     assert (await gateway.rest("DELETE", "/v1/connections/up"))[0] == 204
     assert await whoami(clients[0]) == "connection_required"
@@ -306,8 +301,21 @@ async def test_max_sessions_counts_the_processes_of_all_accounts(serve, tmp_path
         assert sum(is_running(int(pid)) for pid in starts.read_text().split()) <= 4
 
 
-async def test_a_missing_command_is_down_before_anyone_connects(serve):
-    gateway = await serve({"up": child() | {"command": "no-such-program"}})
+async def test_a_child_that_exits_on_a_token_says_why_to_its_person_alone(serve):
+    gateway = await serve(
+        {"up": child() | {"args": ["-c", "raise SystemExit('Invalid API token')"]}}, auth=OAUTH
+    )
+    assert "It last said: Invalid API token" in (await paste(gateway, ALICE, "abc"))["error"]
+    (shown,) = (await gateway.get("/v1/connections", (await personal_key(gateway, ALICE))["key"]))["items"]
+    assert "exited" in shown["error"] and "Invalid" not in shown["error"]
+    assert "check their token" in text_of(await (await gateway.connect("modern")).call("up__pid"))
+    assert (await gateway.upstream("up"))["health"] == "healthy"
+
+
+async def test_a_missing_command_or_a_wrong_path_is_down_before_anyone_connects(serve, authorizer):
+    lost = {"url": f"http://127.0.0.1:{authorizer.port}/typo", "connect": {"token": {}}}
+    gateway = await serve({"up": child() | {"command": "no-such-program"}, "lost": lost})
+    assert "is `url` its MCP endpoint" in (await gateway.until_health("lost", "down"))["last_error"]
     assert "`command` was not found" in (await gateway.until_health("up", "down"))["last_error"]
 
 
@@ -338,7 +346,7 @@ async def test_a_token_that_the_server_repeats_reaches_no_client_log_event_admin
     for name in ("up__whoami", "up__edit", "child__env", "crash__any"):
         seen += await (await client.send("tools/call", {"name": name, "_meta": {"progressToken": 1}})).rest()
     assert (
-        json.dumps(seen).count("[redacted]") == 5 and outcome_of(seen[-1]["result"]) == "upstream_unavailable"
+        json.dumps(seen).count("[redacted]") == 6 and outcome_of(seen[-1]["result"]) == "upstream_unavailable"
     )
     for path in ("activity", "audit", "upstreams", "connections/up", "connections?principal=alice"):
         seen.append((await gateway.rest("GET", f"/v1/{path}"))[1])
@@ -400,3 +408,82 @@ async def test_every_replica_knows_of_a_change_by_the_time_it_is_answered(replic
     heard = await asyncio.gather(*(stream.next() for stream in streams))
     assert {each["method"] for each in heard} == {"notifications/tools/list_changed"}
     assert len({turn.session for turn in server.seen("tools/call")}) == (3 if kind == "legacy" else 0)
+
+
+async def test_what_is_running_is_seen_to_its_end_with_the_account_that_began_it(pasting):
+    gateway, server = await pasting("legacy")
+
+    async def ask_first(turn):
+        await turn.ask("elicitation/create", message="Sure?", requestedSchema={"type": "object"})
+        return text(turn.request[NAME])
+
+    server.on["tools/call"] = ask_first
+    await paste(gateway, ALICE, TOKEN_OF["ada"])
+    client = await gateway.connect("legacy", capabilities=ASKABLE)
+    question = await (stream := await client.send("tools/call", {"name": "up__whoami"})).next()
+    await gateway.rest("DELETE", "/v1/connections/up", ALICE)
+    await client.respond(question, result={"action": "decline"})
+    assert text_of((await stream.last())["result"]) == "ada"
+    await eventually(lambda: not server.sessions)
+
+
+@pytest.mark.every_store
+async def test_a_disabled_persons_task_is_cancelled_before_their_connection_goes(pasting):
+    gateway, server = await pasting(**TASKS)
+    times = dict.fromkeys(("createdAt", "lastUpdatedAt"), "2026-01-01T00:00:00Z")
+    server.on["tools/call"] = lambda turn: {"resultType": "task", "taskId": "t", "status": "working", **times}
+    server.on["tasks/cancel"] = lambda turn: {}
+    await paste(gateway, ALICE, TOKEN_OF["ada"])
+    assert "taskId" in await (await gateway.connect("modern", capabilities=TASKS)).call("up__whoami")
+    await gateway.cli("people", "disable", "alice")
+    await eventually(lambda: audit(gateway, action="connection.deleted"))
+    assert server.names("tasks/cancel") == ["ada"]
+
+
+async def test_nothing_is_sent_for_someone_whom_policy_has_since_left_nothing(pasting):
+    gateway, server = await pasting("legacy", rules=[{"tools": ["*"], "effect": "allow"}])
+    await paste(gateway, ALICE, TOKEN_OF["ada"])
+    await gateway.reconfigure(
+        rules=[{"tools": ["*"], "prompts": ["*"], "resources": ["*"], "effect": "deny"}]
+    )
+    await gateway.reconfigure(upstreams={"up": by_token(server) | {"timeout": "9s"}})  # forgets the trial
+    await eventually(lambda: not server.sessions)
+    server.turns.clear()
+    client = await gateway.connect("legacy")
+    assert await client.tool_names() == [] and await client.error("tools/call", name="up__whoami")
+    assert not server.turns
+
+
+async def test_connections_that_cannot_be_read_hide_no_other_upstream(
+    serve, hosted, puppet, store_class, monkeypatch
+):
+    gateway, get = (
+        await serve({"plain": await puppet("modern"), "up": by_token(await hosted())}),
+        store_class.get,
+    )
+
+    async def fail(self, table, key):
+        if table == "connections":
+            raise StoreError("it is away")
+        return await get(self, table, key)
+
+    monkeypatch.setattr(store_class, "get", fail)
+    client = await gateway.connect("modern")
+    assert await client.tool_names() == ["plain__echo"]
+    assert "store is unavailable" in (await client.error("tools/call", name="up__whoami"))["message"]
+
+
+async def test_a_401_is_not_taken_for_a_wrong_url_while_looking_for_sse(serve, hosted):
+    server = await hosted("legacy")
+    server.account_of = lambda request: (
+        SimpleNamespace(name="", scopes=["read"]) if request.method == "POST" else None
+    )
+    server.on |= dict.fromkeys(("server/discover", "initialize"), lambda turn: web.Response(status=405))
+    await paste(gateway := await serve({"up": by_token(server)}), ALICE, "revoked")
+    assert await whoami(await gateway.connect("modern")) == "connection_required"
+
+
+async def test_a_resource_that_only_an_unconnected_server_could_have_gets_the_link(serve, hosted, puppet):
+    gateway = await serve({"plain": await puppet("modern"), "up": by_token(await hosted())})
+    error = await (await gateway.connect("modern")).error("resources/read", uri="wiki://home")
+    assert error["data"]["mcp-gateway/outcome"]["code"] == "connection_required"

@@ -6,10 +6,12 @@ import mcp_types as types
 import pytest
 
 from gateway.pipeline.connect_requests import MAX_ROUNDS, WAIT_SECONDS
-from tests.support.connections import by_oauth, sign_in_there, whoami
+from tests.servers.puppet import tool
+from tests.support.connections import TOKEN_OF, by_oauth, paste, sign_in_there, whoami
 from tests.support.harness import ALICE, BOB, FAY
 from tests.support.oauth import OAUTH, personal_key
-from tests.support.wire import ASKABLE, ERAS, outcome_of, receipt_of, text_of
+from tests.support.waiting import eventually
+from tests.support.wire import ASKABLE, ERAS, TASKS, outcome_of, receipt_of, text_of
 
 HELD = {"rules": [{"tools": ["up__edit"], "effect": "approve"}], "approvals": {"hold": "1ms"}}
 CALL = {"name": "up__whoami", "arguments": {}}
@@ -17,11 +19,11 @@ CALL = {"name": "up__whoami", "arguments": {}}
 
 @pytest.mark.parametrize("era", ERAS)
 @pytest.mark.parametrize(
-    ("tool", "said", "questions"),
+    ("name", "said", "questions"),
     [("up__whoami", "ada", 1), ("up__connect", "is connected", 1), ("up__edit", "ada", 2)],
 )
 async def test_the_official_client_is_asked_to_open_the_link_and_its_call_goes_on(
-    serve, hosted, authorizer, visit, era, tool, said, questions
+    serve, hosted, authorizer, visit, era, name, said, questions
 ):
     gateway = await serve({"up": by_oauth(server := await hosted())}, auth=OAUTH)
     server.needs["edit"], alice, asked, visits = "write", await visit(gateway, ALICE), [], []
@@ -34,11 +36,11 @@ async def test_the_official_client_is_asked_to_open_the_link_and_its_call_goes_o
     async with gateway.sdk(
         era, (await personal_key(gateway, ALICE))["key"], elicitation_callback=open_it
     ) as client:
-        result = await client.call_tool(tool, {})
+        result = await client.call_tool(name, {})
     await asyncio.gather(*visits)
     assert not result.is_error and said in result.content[0].text
     assert asked == [f"http://localhost:{gateway.port}/console/connect/up"] * questions
-    assert len(server.seen("tools/call")) == (tool != "up__connect")
+    assert len(server.seen("tools/call")) == (name != "up__connect")
     assert [each["code"] for each in await gateway.events()] == ["connection_required"] * questions + [None]
 
 
@@ -130,3 +132,35 @@ async def test_collecting_asks_for_the_connection_too(serve_connected, authorize
     wait = {"name": "action__wait", "arguments": {"decision_id": held}}
     assert text_of((await client.converse("tools/call", wait, accept))["result"]) == "ada"
     assert len(await asyncio.gather(*visits)) == 1 and await gateway.status(held) == "completed"
+
+
+async def test_a_held_call_that_is_polled_as_a_task_gives_the_link(serve_connected, authorizer):
+    gateway = await serve_connected(**HELD)
+    client = await gateway.connect("modern", capabilities=TASKS)
+    await gateway.decide(held := (await client.call("up__edit"))["taskId"])
+    await gateway.rest("DELETE", "/v1/connections/up", ALICE)
+    assert "/console/connect/up" in (await client.result("tasks/get", taskId=held))["statusMessage"]
+    await gateway.reconfigure(
+        upstreams={"up": by_oauth(gateway.server, scopes=["read"])}
+    )  # which voids nothing
+    await sign_in_there(gateway.alice, authorizer, "ada")
+
+    async def result():
+        return (await client.result("tasks/get", taskId=held)).get("result")
+
+    assert text_of(await eventually(result)) == "ada"
+
+
+async def test_the_connect_tool_never_turns_into_the_servers_own(pasting):
+    (gateway, server), pastes = await pasting(), []
+    server.on["tools/list"] = lambda turn: {"tools": [tool("connect")]}
+    client = await gateway.connect("modern", capabilities=ASKABLE)
+
+    def accept(_question):
+        pastes.append(asyncio.ensure_future(paste(gateway, ALICE, TOKEN_OF["ada"])))
+        return {"action": "accept"}
+
+    assert "is connected" in text_of(
+        (await client.converse("tools/call", {"name": "up__connect"}, accept))["result"]
+    )
+    assert await asyncio.gather(*pastes) and await whoami(client, "up__connect") == "ada"

@@ -2,7 +2,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.support.browser import MARKUP, button, link, look_at, one_store, row, sign_in
-from tests.support.connections import by_token, whoami
+from tests.support.connections import by_oauth, by_token, whoami
 from tests.support.harness import ADMIN, ALICE, BOB
 
 
@@ -18,7 +18,6 @@ async def test_pasting_a_token_shows_at_once_whether_it_works(serve, hosted, pag
         await page.get_by_label("Token", exact=True).fill(token)
         await button(page, "Save token").click()
         await expect(page.locator("main")).to_contain_text(shown)
-    await page.get_by_text("Give a service agent").click()
     await page.get_by_label("Agent").fill("bob")
     await page.get_by_label("Its token").fill("bots")
     await button(page, "Save for it").click()
@@ -41,3 +40,10 @@ async def test_a_pasted_token_is_not_shown_back_when_its_session_has_ended(serve
     )
     assert page.status == 401 and "hunter2" not in page.text
     assert (await (await visit(gateway, ALICE)).get("/connect/nothing")).status == 404
+
+
+async def test_a_flow_begins_where_the_provider_will_send_the_browser_back(serve, hosted, authorizer, visit):
+    gateway = await serve({"up": by_oauth(await hosted())})
+    from_another_name = {"Origin": gateway.url, "Sec-Fetch-Site": "same-origin"}
+    page = await (await visit(gateway, ALICE)).post("/connect/up/authorize", from_another_name)
+    assert "Press Connect again" in page.text and not authorizer.hits

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from gateway.connections.refresh import LEASE_SECONDS, RETRY_SECONDS
 from gateway.store.contract import StoreError
@@ -180,11 +181,14 @@ async def test_a_rotated_token_outlasts_its_caller_and_an_outage_of_the_store(
 @pytest.mark.every_store
 async def test_disconnecting_revokes_at_the_provider_and_works_without_it(serve_connected, authorizer):
     gateway = await serve_connected()
-    assert "up is disconnected" in (await gateway.alice.post("/connections", do="disconnect", id="up")).text
+    assert (
+        "its tokens are revoked" in (await gateway.alice.post("/connections", do="disconnect", id="up")).text
+    )
     assert authorizer.revoked == authorizer.secrets[::-1]
     await sign_in_there(gateway.alice, authorizer, "ada")
     await authorizer.stop()
-    assert [(await gateway.rest("DELETE", "/v1/connections/up", ALICE))[0] for _ in range(2)] == [204, 404]
+    assert "did not revoke" in (await gateway.alice.post("/connections", do="disconnect", id="up")).text
+    assert (await gateway.rest("DELETE", "/v1/connections/up", ALICE))[0] == 404
     assert await whoami(await gateway.connect("modern")) == "connection_required"
 
 
@@ -224,3 +228,68 @@ async def test_disabling_a_person_deletes_and_revokes_theirs(
     (deleted,) = await audit(gateway, action="connection.deleted")
     assert deleted["details"] == {"principal": "alice", "reason": "its person was disabled"}
     assert await whoami(await gateway.connect("modern", BOB)) == "bot"
+
+
+async def test_stopping_begins_no_refresh_and_finishes_one_that_has_begun(
+    serve_connected, serve, authorizer, clock
+):
+    gateway = await serve_connected("legacy")
+    upstreams = {"up": by_oauth(gateway.server)}
+    assert await whoami(await gateway.connect("modern")) == "ada"
+    await eventually(lambda: len(gateway.server.sessions) == 1)
+    clock.advance(0.8 * LIFE)
+    await gateway.stop()
+    assert not gateway.server.sessions and authorizer.hits["token"] == 1
+
+    gateway, (arrived, released) = await serve(upstreams), held_back(authorizer)
+    assert await whoami(await gateway.connect("modern")) == "ada"
+    await arrived.wait()
+    stopping = asyncio.ensure_future(gateway.stop())
+    assert not (await asyncio.wait([stopping], timeout=0.5))[0]
+    released.set()
+    await stopping
+    clock.advance(LIFE)
+    assert await whoami(await (await serve(upstreams)).connect("modern")) == "ada"
+
+
+async def test_a_401_to_every_get_is_no_reason_to_refresh(serve_connected, authorizer):
+    gateway = await serve_connected("legacy")
+    gateway.server.on["GET"] = lambda turn: web.Response(status=401)
+    gateway.server.turns.clear()
+    assert await whoami(await gateway.connect("legacy")) == "ada"
+    await eventually(lambda: len(gateway.server.seen("GET")) > 1)
+    assert (authorizer.refreshes, await status_of(gateway)) == (0, "connected")
+
+
+@pytest.mark.every_store
+@pytest.mark.parametrize("holder_returns", [True, False])
+async def test_a_lease_that_has_run_out_is_taken_unless_its_holder_is_back(
+    serve_connected, serve, authorizer, clock, store_class, monkeypatch, holder_returns
+):
+    first = await serve_connected()
+    second = await serve({"up": by_oauth(first.server)}, auth=OAUTH)
+    clients = [await gateway.connect("modern") for gateway in (first, second)]
+    assert [await whoami(client) for client in clients] == ["ada"] * 2
+    (arrived, released), failed, commit = held_back(authorizer), asyncio.Event(), store_class.commit
+    clock.advance(LIFE)
+    calling = asyncio.ensure_future(whoami(clients[0]))
+    await arrived.wait()
+
+    async def fail(self, writes, **options):
+        if any(getattr(write, "table", "") == "connections" for write in writes):
+            failed.set()
+            raise StoreError("it is away")
+        await commit(self, writes, **options)
+
+    authorizer.instead.clear()
+    with monkeypatch.context() as outage:
+        if holder_returns:
+            outage.setattr(store_class, "commit", fail)
+            released.set()
+            await failed.wait()
+            failed.clear()
+        clock.advance(LEASE_SECONDS)
+        await (failed.wait() if holder_returns else asyncio.sleep(0))
+    assert (await whoami(clients[1]), authorizer.refreshes) == ("ada", 1)
+    released.set()  # a refusal of the old token now changes nothing
+    assert (await calling, await status_of(first)) == ("ada", "connected")

@@ -106,7 +106,8 @@ async def test_init_writes_connect_where_a_probe_or_the_file_shows_the_need(tmp_
 async def test_the_command_line_takes_a_token_from_its_input(serve, hosted, monkeypatch):
     (server := await hosted()).pasted = {"Bearer abc": "ada"}
     gateway = await serve({"up": by_token(server)})
-    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffabc\r\n"))
-    assert (await gateway.cli("connections", "set", "up", token=ALICE)).status == 0
+    for typed, status in (("wrong", 1), ("\ufeffabc\r\n", 0)):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        assert (await gateway.cli("connections", "set", "up", token=ALICE)).status == status
     assert "up\talice\tconnected" in (await gateway.cli("connections", "list", token=ALICE)).out
     assert await whoami(await gateway.connect("modern")) == "ada"

@@ -1,6 +1,7 @@
 """The gateway as an OAuth client: discovery, who it says it is, and whose browser may finish a flow."""
 
 import pytest
+from aiohttp import web
 from yarl import URL
 
 from gateway.connections.discovery import SetupFault, discover
@@ -75,7 +76,9 @@ async def test_only_the_browser_and_person_that_began_can_finish(
     first, second = await callback_for(alice, http), await callback_for(alice, http)
     for other in (await visit(gateway, FAY), await visit(gateway, ALICE)):
         assert "another browser" in banner_of(await other.request("GET", first))
-    assert (await (await visit(gateway)).request("GET", first)).path == "/console/sign-in?next=/connect/up"
+    assert (
+        await (await visit(gateway)).request("GET", first)
+    ).path == "/console/sign-in?next=/connect/up?again%3D1"
     assert "another browser" in banner_of(await alice.request("GET", first.replace("/up/", "/other/")))
     assert not authorizer.issued and await status_of(gateway, FAY) == "not_connected"
     for _ in range(2):  # a reload
@@ -186,11 +189,14 @@ async def test_written_endpoints_need_no_metadata_and_no_other_server_gets_the_s
     assert not rogue.hits and not authorizer.registered
 
 
+@pytest.mark.parametrize("has_token_url", [False, True])
 async def test_a_registered_client_stays_with_its_first_issuer(
-    serve_connected, authorizer, aiohttp_server, clock
+    has_token_url, serve_connected, authorizer, aiohttp_server, clock
 ):
     gateway, moved = (
-        await serve_connected(oauth=CLIENT),
+        await serve_connected(
+            oauth=CLIENT | {"token_url": f"{authorizer.url}/token" if has_token_url else None}
+        ),
         await AuthorizationServer(aiohttp_server, clock).start(),
     )
     gateway.server.metadata["authorization_servers"] = [moved.url]
@@ -268,6 +274,19 @@ async def test_step_ups_are_bounded(serve_connected, authorizer, is_always_new, 
         1 + sign_ins,
         "ada",
     )
+
+
+async def test_a_scope_that_the_provider_refuses_does_not_spoil_later_sign_ins(serve_connected, authorizer):
+    async def refuse_admin(request):
+        if "admin" in request.query["scope"]:
+            answer = {"error": "invalid_scope", "state": request.query["state"], "iss": authorizer.url}
+            raise web.HTTPFound(URL(request.query["redirect_uri"]).with_query(answer))
+
+    gateway = await serve_connected()
+    gateway.server.needs["edit"], authorizer.instead["authorize"] = "admin", refuse_admin
+    assert await whoami(await gateway.connect("modern"), "up__edit") == "connection_required"
+    assert "invalid_scope" in await sign_in_there(gateway.alice, authorizer, "ada")
+    assert "is connected" in await sign_in_there(gateway.alice, authorizer, "ada")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from html import unescape
 from tests.support.harness import ALICE
 from tests.support.wire import outcome_of, text_of
 
+TOKEN_OF = {"ada": "token-of-ada", "fern": "token-of-fern", "bot": "token-of-bot"}
 LOOPBACK = {"allow_networks": ["127.0.0.0/8"]}
 
 

@@ -62,6 +62,10 @@ class Check:
         if settings.server.base_url.endswith(settings.server.path):
             url = settings.server.base_url + settings.server.path
             self.warnings.append(f"server.public_url: the endpoint's path is added to it, which makes {url}")
+        if settings.secret is None and any(upstream.connect for upstream in settings.upstreams.values()):
+            self.warnings.append(
+                "secret: it is unset, so the key to people's tokens is in the store beside them"
+            )
         await self._try_handlers()
         async with trial_gateway(settings, secret) as gateway:
             with counting("upstreams checked") as progress:

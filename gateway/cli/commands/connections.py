@@ -13,6 +13,10 @@ app = typer.Typer(no_args_is_help=True, help="See, set and remove your own accou
 
 Upstream = Annotated[str, typer.Argument(help="The upstream's name.")]
 Whose = Annotated[str | None, typer.Option(help="For an admin: another's, such as a service agent's.")]
+# Without its other name, --token, which would be taken for the upstream's.
+OnlyKey = Annotated[
+    str | None, typer.Option("--key", envvar="MCP_GATEWAY_KEY", help="Your key for the gateway.")
+]
 _COLUMNS = ("upstream", "principal", "status", "scopes", "connected_at", "url")
 
 
@@ -37,13 +41,15 @@ def set_token(
     principal: Whose = None,
     config: MaybeConfig = None,
     url: Url = None,
-    key: Key = None,
+    key: OnlyKey = None,
     json: Json = False,
 ) -> None:
-    """Connect with a token, which is asked for or read from standard input."""
+    """Connect with a token, which is asked for or read from standard input. Exits with 1 if it fails."""
     token = typer.prompt("Token", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.read()
     body = {"token": token, "principal": principal}
-    print_one(GatewayAccess(config, url, key), json, "PUT /v1/connections/{id}", upstream, body)
+    made = print_one(GatewayAccess(config, url, key), json, "PUT /v1/connections/{id}", upstream, body)
+    if made["status"] == "rejected" or made["error"]:
+        sys.exit("error: the token is saved, but the server does not work with it")
 
 
 @app.command()
@@ -57,5 +63,9 @@ def remove(
 ) -> None:
     """Disconnect, and revoke the tokens at the provider where that can be done."""
     print_one(
-        GatewayAccess(config, url, key), json, "DELETE /v1/connections/{id}", upstream, principal=principal
+        GatewayAccess(config, url, key),
+        json,
+        "POST /v1/connections/{id}/disconnect",
+        upstream,
+        {"principal": principal},
     )

@@ -38,13 +38,24 @@ def named_in(visit: Visit) -> str | None:
 async def _paste(visit: Visit) -> Notice:
     body = {"token": visit.form.get("pasted", ""), "principal": named_in(visit)}
     made = await visit.call("PUT /v1/connections/{id}", visit.id, body)
-    return Notice(f"The token is saved{f' for {made.principal}' if named_in(visit) else ''}.")
+    saved = f"The token is saved{f' for {made.principal}' if named_in(visit) else ''}"
+    if made.status == "rejected" or made.error:
+        return Notice(f"{saved}, but the server does not work with it.", "warn")
+    return Notice(f"{saved}.")
 
 
 async def _disconnect(visit: Visit) -> Notice:
     name = visit.form.get("id", visit.id)
-    await visit.call("DELETE /v1/connections/{id}", name, principal=named_in(visit))
-    return Notice(f"{name} is disconnected.")
+    done = await visit.call("POST /v1/connections/{id}/disconnect", name, {"principal": named_in(visit)})
+    if done.revocation == "done":
+        return Notice(f"{name} is disconnected, and its tokens are revoked.")
+    if done.revocation == "failed":
+        return Notice(
+            f"{name} is disconnected, but its provider did not revoke the tokens. Do so there.", "warn"
+        )
+    return Notice(
+        f"{name} is disconnected. The gateway cannot revoke its token, so do that where it was given."
+    )
 
 
 _ACTIONS: dict[str, Action] = {"paste": _paste, "disconnect": _disconnect}

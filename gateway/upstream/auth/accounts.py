@@ -18,6 +18,17 @@ class Account(Protocol):
     id: str  # another one each time that its holder connects
     holder: str
 
+    @property
+    def has_ended(self) -> bool:
+        """It takes no new calls. Its last token serves those that are running, and ends its sessions."""
+
+    @property
+    def is_void(self) -> bool:
+        """Its person has been disabled, and it is about to be removed."""
+
+    @property
+    def is_rejected(self) -> bool: ...
+
     async def credential(self) -> Credential:
         """Raises Unavailable."""
 
@@ -38,6 +49,9 @@ class UpstreamAccounts(Protocol):
     changed: Signal[[str, str | None]]  # with the holder, and the id of the account that they now have
 
     async def find(self, holder: str) -> Account | None: ...
+
+    def has_expired(self, holder: str) -> bool:
+        """Whether that is why the last `find` gave none."""
 
     def close(self) -> None: ...
 

@@ -55,8 +55,7 @@ class ConfiguredCredentials:
         return credential if self.account is None else credential | await self.account.credential()
 
     def rejected(self, credential: Credential) -> bool:
-        renewed = any(source.rejected(credential) for source in self._sources)
-        return (self.account is not None and self.account.rejected(credential)) or renewed
+        return any(source.rejected(credential) for source in self._sources)
 
     def masked(self, data: bytearray) -> bytearray:
         return data if self.account is None else self.account.masked(data)

@@ -78,8 +78,12 @@ class Dialer:
         if self._http is None:
             return await self._start_process(owner())
         if self.use_sse and era == "legacy":
-            return await HttpSse.start(self._name, self._http, owner)
+            return await self.dial_sse(owner)
         return StreamableHttp(self._http, owner, self._background)
+
+    async def dial_sse(self, owner: Callable[[], Principal] = lambda: GATEWAY.principal) -> Transport:
+        assert self._http is not None
+        return await HttpSse.start(self._name, self._http, owner)
 
     async def _start_process(self, owner: Principal) -> Transport:
         env, arriving = (await self._credentials.get(owner)).env, ArrivingMessage(self._in_flight, owner.id)

@@ -93,7 +93,8 @@ class HttpClient:
         try:
             response = await self._open(method, {**credential.headers, **headers}, cookies, body, url)
         except Unavailable as error:
-            if error.status == 401 and not is_retry and self._credentials.rejected(credential):
+            sources = (self._credentials, account) if error.status == 401 and not is_retry else ()
+            if any([source.rejected(credential) for source in sources if source]):  # noqa: C419  (each is told)
                 return await self.open(principal, method, headers, cookies, body, url, is_retry=True)
             raise (
                 await account.refused(error) if account and error.status in (401, 403) else error
