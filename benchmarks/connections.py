@@ -4,7 +4,6 @@ import argparse
 import operator
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import aiohttp
@@ -17,18 +16,16 @@ from tests.support.harness import Harness
 
 
 async def connect_people(gateway, era, count):
-    """Each of them makes one call. Returns the last one's key, and how long each first call took."""
-    seconds = []
+    """Each of them makes one call. Returns the last one's key."""
     async with aiohttp.ClientSession() as http:
         harness = Harness(http, f"http://127.0.0.1:{gateway.port}")
         for number in range(count):
             person = {"principal": f"{era}-{number}-of-{count}"}
             key = (await harness.rest("POST", "/v1/keys", gateway.admin, json=person))[1]["key"]
             await paste(harness, key, f"the-token-of-{number}", era)
-            client, started = await harness.connect("modern", key), time.perf_counter()
+            client = await harness.connect("modern", key)
             assert "isError" not in await client.call(f"{era}__echo", text="hello", times=1)
-            seconds.append(time.perf_counter() - started)
-    return key, seconds
+    return key
 
 
 def main():
@@ -46,12 +43,11 @@ def main():
         for era in ERAS:
             uvloop.run(connect_people(connected, era, 1))  # for what is loaded only once
             before = memory_of(connected.process)[0]
-            connected.key, seconds = uvloop.run(connect_people(connected, era, options.people))
+            connected.key = uvloop.run(connect_people(connected, era, options.people))
             each = (memory_of(connected.process)[0] - before) / options.people * 1024
             without, through = uvloop.run(times_of([plain, connected], era, options))
             ratio = statistics.median(map(operator.truediv, through, without))
-            first = statistics.median(seconds) * 1000
-            print(f"{era}: {ratio:.3f} times the time, {each:.0f} KB an account, first call {first:.0f} ms")
+            print(f"{era}: {ratio:.3f} times the time, {each:.0f} KB an account")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from gateway.base.principal import Principal
 from gateway.store.contract import Append, StoreError
 from gateway.store.engines import open_store
 from tests.servers.puppet import text
+from tests.support.connections import by_token, paste, status_of
 from tests.support.forwarding import forwarding
 from tests.support.harness import ALICE, FAY
 from tests.support.oauth import OAUTH, signed_in_client, status_with
@@ -123,6 +124,26 @@ async def test_after_a_restart_from_a_snapshot_a_person_stays_disabled_and_a_gra
     await eventually(are_restored)
     fresh = await serve_on(server.url, auth=OAUTH)
     assert [await status_with(fresh, token) for token in (ALICE, client.token, FAY)] == [401, 401, 200]
+
+
+async def test_after_a_restart_from_a_snapshot_a_connection_stays_removed(
+    start_redis, running, serve, puppet
+):
+    server, upstreams = start_redis(), {"up": by_token(await puppet("modern"))}
+    gateway = await serve(upstreams, store=server.url)
+    await paste(gateway, ALICE, "abc")
+    server.command("SAVE")
+    await gateway.rest("DELETE", "/v1/connections/up", ALICE)
+    server.process.kill()
+    server.process.wait()
+    await asyncio.to_thread(running, server.running())
+
+    async def is_removed_again():
+        status, body = await gateway.rest("GET", "/v1/audit?actor=gateway&action=connection.deleted")
+        return status == 200 and body["items"]
+
+    await eventually(is_removed_again)
+    assert await status_of(await serve(upstreams, store=server.url)) == "not_connected"
 
 
 async def test_a_restart_that_loses_nothing_voids_nothing(start_redis, running, serve_on, logs):
