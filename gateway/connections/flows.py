@@ -80,10 +80,8 @@ class Flows:
     async def begin(self, caller: Principal, session: str, name: str, principal: str | None) -> str:
         """Returns where to send the browser."""
         connections = self._connections
-        holder, upstream = (
-            await connections.holder(caller, name, principal),
-            connections.upstream(caller, name),
-        )
+        holder = await connections.holder(caller, name, principal)
+        upstream = connections.upstream(caller, name)
         account, earlier = await connections.new_account(caller, upstream, holder, "oauth")
         try:
             async with self._providers.of(name, upstream.settings) as provider:
@@ -119,22 +117,11 @@ class Flows:
         """`answer` is the callback's query."""
         flow, connections = await self._take(session, name, answer.get("state", "")), self._connections
         _require_issuer(flow, answer)
-        holder, upstream = (
-            await connections.holder(caller, name, flow.principal),
-            connections.upstream(caller, name),
-        )
+        holder = await connections.holder(caller, name, flow.principal)
+        upstream = connections.upstream(caller, name)
         account, earlier = await connections.new_account(caller, upstream, holder, "oauth")
         if "code" not in answer:
-            if (said := answer.get("error", "nothing")[:60]) == "invalid_scope":
-                await self._drop_added_scopes(earlier)
-            if said != "access_denied":
-                log.warning("cannot connect an account", upstream=name, reason=f"its provider said {said!r}")
-            cause = (
-                "Access was not granted"
-                if said == "access_denied"
-                else f"The authorization server said {said!r}"
-            )
-            raise InvalidRequest(f"{cause}, so nothing was connected")
+            raise await self._refused(name, earlier, answer.get("error", "nothing")[:60])
         if account.binding != flow.binding:
             raise WrongState("changed", "The upstream's settings have changed meanwhile. Connect again")
         authorizer, asked_at = flow.authorizer, self._clock.now()
@@ -155,6 +142,14 @@ class Flows:
         account = self._refresher.with_tokens(account, Secrets("", None, authorizer), tokens, asked_at)
         await connections.accounts.add(account)
         return account
+
+    async def _refused(self, name: str, earlier: ConnectedAccount | None, error: str) -> InvalidRequest:
+        if error == "access_denied":
+            return InvalidRequest("Access was not granted, so nothing was connected")
+        if error == "invalid_scope":
+            await self._drop_added_scopes(earlier)
+        log.warning("cannot connect an account", upstream=name, reason=f"its provider said {error!r}")
+        return InvalidRequest(f"The authorization server said {error!r}, so nothing was connected")
 
     async def _drop_added_scopes(self, account: ConnectedAccount | None) -> None:
         if account is not None:

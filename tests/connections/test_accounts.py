@@ -487,3 +487,12 @@ async def test_a_resource_that_only_an_unconnected_server_could_have_gets_the_li
     gateway = await serve({"plain": await puppet("modern"), "up": by_token(await hosted())})
     error = await (await gateway.connect("modern")).error("resources/read", uri="wiki://home")
     assert error["data"]["mcp-gateway/outcome"]["code"] == "connection_required"
+
+
+@pytest.mark.slow
+async def test_a_server_on_http_with_sse_takes_connections_too(serve, sdk_server):
+    gateway = await serve({"up": sdk_server("legacy", "sse") | {"connect": {"token": {}}}})
+    await gateway.until_health("up", "healthy")
+    assert (await paste(gateway, ALICE, "abc"))["error"] is None
+    assert "isError" not in await (await gateway.connect("modern")).call("up__test_simple_text")
+    assert (await gateway.get("/v1/upstreams/up", ALICE))["transport"] == "sse"

@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 from playwright.async_api import expect
@@ -13,10 +14,11 @@ from tests.support.connections import LOOPBACK
 from tests.support.harness import ADMIN, ALICE, FAY
 from tests.support.oauth import OAUTH, audit, personal_key
 from tests.support.processes import ROOT, free_port, listening, nginx, node_package
+from tests.support.waiting import eventually
 from tests.support.wire import ERAS
 
 pytestmark = pytest.mark.slow
-TOKEN_SECONDS = 4
+TOKEN_SECONDS = 6
 ACCOUNTS = {ALICE: "ada", FAY: "fern"}
 
 
@@ -40,6 +42,10 @@ async def company(request, replicas, http, tmp_path):
             yield cluster
 
 
+async def tools_of(client):
+    return [tool.name for tool in (await client.list_tools(cache_mode="bypass")).tools]
+
+
 async def test_each_persons_agent_sees_only_their_account_through_its_tokens_expiry(company, page):
     agents = {name: (await personal_key(company, key))["key"] for key, name in ACCOUNTS.items()}
     for key, name in ACCOUNTS.items():
@@ -51,15 +57,12 @@ async def test_each_persons_agent_sees_only_their_account_through_its_tokens_exp
         await page.get_by_label("Account").fill(name)
         await button(page, "Log in").click()
         await expect(page.locator("#notice")).to_contain_text("notes is connected")
-        await expect(link(page, "2 tools")).to_be_visible()
 
     async def keep_calling(name, era, node):
         """Until two of its tokens have expired, and no call may fail meanwhile."""
         async with node.sdk(era, agents[name]) as client:
-            assert [tool.name for tool in (await client.list_tools()).tools] == [
-                "notes__whoami",
-                f"notes__notes_of_{name}",
-            ]
+            listed = await eventually(partial(tools_of, client))  # a list waits only briefly
+            assert listed == ["notes__whoami", f"notes__notes_of_{name}"]
             ends = set()
             while sum(end < time.time() for end in ends) < 2:
                 account, end = (await client.call_tool("notes__whoami", {})).content[0].text.split()

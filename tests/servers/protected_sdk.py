@@ -20,9 +20,10 @@ URL = f"http://127.0.0.1:{PORT}/mcp"
 
 
 class Introspection:
+    http = httpx2.AsyncClient(auth=("gateway", "the-gateways-secret"), trust_env=False, timeout=30)
+
     async def verify_token(self, token):
-        async with httpx2.AsyncClient(auth=("gateway", "the-gateways-secret"), trust_env=False) as http:
-            said = (await http.post(f"{ISSUER}/token/introspection", data={"token": token})).json()
+        said = (await self.http.post(f"{ISSUER}/token/introspection", data={"token": token})).json()
         if not said["active"] or said.get("aud") != URL:
             return None
         facts = {"client_id": said["client_id"], "subject": said["sub"], "expires_at": said["exp"]}
