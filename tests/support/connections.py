@@ -4,6 +4,7 @@ import re
 from html import unescape
 
 from tests.support.harness import ALICE
+from tests.support.processes import unruly
 from tests.support.wire import outcome_of, text_of
 
 TOKEN_OF = {"ada": "token-of-ada", "fern": "token-of-fern", "bot": "token-of-bot"}
@@ -16,6 +17,10 @@ def by_oauth(server, by="user", **oauth):
 
 def by_token(server, by="user", **token):
     return {"url": server.url, "connect": {"by": by, "token": token}}
+
+
+def child(**more):
+    return unruly(connect={"token": {"env": "TICKETS", "help": "Make one under Settings"}}, **more)
 
 
 def banner_of(page):
