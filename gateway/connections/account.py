@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gateway.settings.auth import OAuthClient
+from gateway.upstream.auth.accounts import EVERYONE
 
 MAX_TOKEN_LENGTH = 16_384
 Token = Annotated[str, Meta(pattern=r"^[!-~]+\Z", max_length=MAX_TOKEN_LENGTH)]
@@ -52,3 +53,8 @@ class ConnectedAccount(Struct, frozen=True, kw_only=True):
     wanted: tuple[str, ...] | None = None  # by the server, once it has answered `insufficient_scope`
     step_ups: tuple[float, ...] = ()  # when its holder connected again for such scopes, in the last hour
     is_step_up: bool = False
+
+    @property
+    def principal(self) -> str | None:
+        """Its holder, as people are told: None if it is for everyone."""
+        return None if self.holder == EVERYONE else self.holder

@@ -86,7 +86,7 @@ class Refresher:
             async with self._providers.of(account.upstream, settings) as provider:
                 return "done" if await provider.revoke(secrets) else "not_possible"
         except ProviderError as error:
-            whose = {"upstream": account.upstream, "principal": account.holder.strip() or None}
+            whose = {"upstream": account.upstream, "principal": account.principal}
             log.warning("cannot revoke a connection's tokens", **whose, reason=str(error))
             return "failed"
 
@@ -117,7 +117,7 @@ class Refresher:
         log.warning(
             "a connection has expired" if is_refused else "cannot refresh a connection",
             upstream=account.upstream,
-            principal=account.holder.strip() or None,
+            principal=account.principal,
             reason=f"its authorization server {error}",
         )
         if is_refused and error.code in BAD_CLIENT:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import msgspec
-import structlog
 from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,8 +18,6 @@ from gateway.store.contract import EVEN_IF_FULL, Delete, Put, Store, Write
 from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 from gateway.upstream.auth.accounts import EVERYONE
-
-log = structlog.get_logger()
 
 FOREVER_SECONDS = 100 * 365 * 86400.0
 MAX_REMEMBERED_ENDS = 1000
@@ -151,8 +148,7 @@ class AccountStore:
         return Put(self.records.name, key, msgspec.json.encode(account), version, None, indexes)
 
     def _audited(self, actor: str, action: str, account: ConnectedAccount, **details: object) -> Write:
-        principal = None if account.holder == EVERYONE else account.holder
-        return self._audit.record(actor, action, account.upstream, principal=principal, **details)
+        return self._audit.record(actor, action, account.upstream, principal=account.principal, **details)
 
     async def _announce(self, change: Change) -> None:
         self._learn(change)

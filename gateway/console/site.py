@@ -13,15 +13,14 @@ from gateway.api.routes import ID_PATTERN, Api
 from gateway.auth.identities import Identities
 from gateway.base.clock import Clock
 from gateway.base.errors import NotFound, RequestError
-from gateway.connections.flows import Flows
 from gateway.console.browser import FORM_MAY_LEAVE, HEADERS, PATH, SESSION_COOKIE, Browser, forged
 from gateway.console.changes import ChangeStream
+from gateway.console.connecting import Connecting, start_again
 from gateway.console.consent import ConsentPages
 from gateway.console.export import FORMATS, export
 from gateway.console.names import principals_in
 from gateway.console.pages import PAGES
-from gateway.console.pages.connections import CONNECT, named_in
-from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.pages.page import ConsolePage, Values
 from gateway.console.sessions import ConsoleSession, ConsoleSessions
 from gateway.console.sign_in import SignIn, place_in, provider_fault
 from gateway.console.submissions import Submissions
@@ -57,7 +56,9 @@ class Console:
         self._clock = clock
         self._pages = [page for page in PAGES if page.needs in api.routes]
 
-    def routes(self, changes: ChangeStream, consent: ConsentPages, flows: Flows) -> list[web.RouteDef]:
+    def routes(
+        self, changes: ChangeStream, consent: ConsentPages, connecting: Connecting
+    ) -> list[web.RouteDef]:
         files = "|".join(file.name for file in _STATIC.iterdir())
         handlers: list[tuple[str, str, Handler]] = [
             ("GET", f"/static/{{name:{files}}}", _static),
@@ -73,8 +74,8 @@ class Console:
             handlers.append((method, "/device", self._signed_in(consent.device)))
         connect = f"/connect/{{id:{ID_PATTERN}}}"
         handlers += [
-            ("POST", f"{connect}/authorize", self._signed_in(partial(self._begin_connecting, flows))),
-            ("GET", f"{connect}/callback", self._signed_in(partial(self._finish_connecting, flows))),
+            ("POST", f"{connect}/authorize", self._signed_in(connecting.begin, start_again)),
+            ("GET", f"{connect}/callback", self._signed_in(connecting.finish, start_again)),
         ]
         for page in self._pages:
             path = page.path.replace("{id}", f"{{id:{ID_PATTERN}}}")
@@ -102,11 +103,13 @@ class Console:
 
         return handle
 
-    def _signed_in(self, handler: SignedIn) -> Handler:
+    def _signed_in(self, handler: SignedIn, then: Callable[[web.Request], str] | None = None) -> Handler:
+        """`then` is where to go after a sign-in, if not to the same place."""
+
         async def handle(request: web.Request) -> web.StreamResponse:
             session = await self._sessions.find(request.cookies.get(SESSION_COOKIE, ""))
             if session is None:
-                return await self._to_sign_in(request)
+                return await self._to_sign_in(request, (then or _same_place)(request))
             self._throttle.enter(session.principal.id)
             try:
                 return await handler(request, session)
@@ -115,12 +118,7 @@ class Console:
 
         return handle
 
-    async def _to_sign_in(self, request: web.Request) -> web.Response:
-        here = _place_of(request.rel_url).removeprefix("/sign-out")
-        if here.startswith("/connect/"):  # a flow ends with its session, and its code must go no further
-            here = f"/connect/{request.match_info['id']}" + "?again=1" * request.path.endswith("/callback")
-        if "format" in request.match_info:
-            here = _place_of(request.rel_url.parent.with_query(request.query))
+    async def _to_sign_in(self, request: web.Request, here: str) -> web.Response:
         if request.method == "POST" and here:
             return await self._sign_in.after_lost_form(here, await self._browser.form(request))
         return self._browser.send_to(str(URL("/sign-in").with_query({"next": here} if here else {})))
@@ -141,39 +139,6 @@ class Console:
         except RequestError as error:
             return await self._render(page, visit, session, {"refusal": error})
         return self._browser.send_to(_place_of(request.rel_url.update_query(done=done)))
-
-    async def _begin_connecting(
-        self, flows: Flows, request: web.Request, session: ConsoleSession
-    ) -> web.Response:
-        visit = self._visit(request, session, await self._browser.form(request))
-        try:
-            session.require_token(visit.form)
-            if self._browser.is_elsewhere(
-                request
-            ):  # the provider would send it back to where it has no session
-                return self._browser.send_to(f"{self._browser.url}/connect/{visit.id}?again=1")
-            async with self._throttle.listing(session.principal.id):
-                url = await flows.begin(session.principal, session.cookie, visit.id or "", named_in(visit))
-        except RequestError as error:
-            return await self._render(CONNECT, visit, session, {"refusal": error})
-        return self._browser.send_to(url)
-
-    async def _finish_connecting(
-        self, flows: Flows, request: web.Request, session: ConsoleSession
-    ) -> web.Response:
-        """The browser is sent on either way, so that the code stays out of its address bar."""
-        name, answer = request.match_info["id"], dict(request.query)
-
-        async def finish() -> Notice:
-            try:
-                account = await flows.finish(session.principal, session.cookie, name, answer)
-            except RequestError as error:
-                return Notice(f"{error}.", "bad")
-            whose = account.holder.strip() or "everyone"
-            return Notice(f"{name} is connected{f' for {whose}' * (whose != session.principal.id)}.")
-
-        done = await self._submissions.once(session, f"{PATH}/connect/{name}", answer, finish)
-        return self._browser.send_to(f"/connect/{name}?done={done}")
 
     async def _render(
         self, page: ConsolePage, visit: Visit, session: ConsoleSession, told: Values
@@ -229,6 +194,12 @@ class Console:
         if not request.match_info["rest"]:
             return self._browser.send_to("")
         raise NotFound("There is no such page")
+
+
+def _same_place(request: web.Request) -> str:
+    if "format" in request.match_info:
+        return _place_of(request.rel_url.parent.with_query(request.query))
+    return _place_of(request.rel_url).removeprefix("/sign-out")
 
 
 def _place_of(url: URL) -> str:

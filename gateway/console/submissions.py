@@ -21,6 +21,8 @@ KEPT_SECONDS = 600
 WAIT_SECONDS, POLL_SECONDS = 30.0, 0.05
 _UNDER_WAY = b""
 
+Act = Callable[[], Awaitable[Notice]]
+
 
 class Submissions:
     """A result may hold a new key, so it is stored encrypted under its session's cookie."""
@@ -35,7 +37,7 @@ class Submissions:
         session: ConsoleSession,
         path: str,
         form: Mapping[str, str],
-        act: Callable[[], Awaitable[Notice]],
+        act: Act,
     ) -> str:
         """Returns the id of its result. A form that is refused can be sent again."""
         content = msgspec.json.encode((path, form), order="sorted")
@@ -64,9 +66,7 @@ class Submissions:
             else:
                 return
 
-    async def _carry_out(
-        self, session: ConsoleSession, path: str, name: str, act: Callable[[], Awaitable[Notice]]
-    ) -> None:
+    async def _carry_out(self, session: ConsoleSession, path: str, name: str, act: Act) -> None:
         """After any failure but a refusal the claim stays, since the action may have had its effect."""
         try:
             await self._put(name, _UNDER_WAY, ABSENT)

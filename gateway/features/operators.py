@@ -3,6 +3,7 @@
 from gateway.api.routes import Api
 from gateway.console.browser import Browser
 from gateway.console.changes import ChangeStream
+from gateway.console.connecting import Connecting
 from gateway.console.consent import ConsentPages
 from gateway.console.sessions import ConsoleSessions
 from gateway.console.sign_in import SignIn
@@ -35,17 +36,19 @@ async def open_operators(
     sessions = ConsoleSessions(
         auth.authenticator, accounts.people, accounts.disabling, core.fingerprints, core.store, clock
     )
+    submissions = Submissions(core.store, core.calls, clock)
     console = Console(
         browser,
         sessions,
         SignIn(browser, sessions, auth.authenticator, oauth.provider_tokens, core.sealer, clock),
-        Submissions(core.store, core.calls, clock),
+        submissions,
         Api(offered.routes),
         accounts.identities,
         auth.throttle,
         clock,
     )
     consent = ConsentPages(browser, sessions, oauth.consents, accounts.people, accounts.identities)
+    connecting = Connecting(browser, connections.flows, submissions, auth.throttle)
     return Feature(
         http_routes=[
             openapi_route(offered.routes, server.base_url),
@@ -53,7 +56,7 @@ async def open_operators(
                 upstreams.registry, offered.gauges, auth.authentication, public=server.metrics == "public"
             ),
             *console.routes(
-                ChangeStream(approvals.feed, sessions, auth.throttle, clock), consent, connections.flows
+                ChangeStream(approvals.feed, sessions, auth.throttle, clock), consent, connecting
             ),
         ]
     )

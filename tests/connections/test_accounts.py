@@ -1,6 +1,5 @@
 """Whose account a call uses, and that nothing of one account reaches another."""
 
-
 import pytest
 
 from tests.servers.hosted import NAME

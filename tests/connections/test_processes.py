@@ -1,7 +1,5 @@
 """Pasted tokens for a stdio server, which each account runs for itself."""
 
-
-
 from tests.support.connections import (
     child,
     paste,

@@ -30,15 +30,15 @@ async def _one(visit: Visit) -> Values:
     return values
 
 
-def named_in(visit: Visit) -> str | None:
+def named_in(form: dict[str, str]) -> str | None:
     """Only ever from a form, so that no link can say whose account is connected."""
-    return visit.form.get("principal", "").strip() or None
+    return form.get("principal", "").strip() or None
 
 
 async def _paste(visit: Visit) -> Notice:
-    body = {"token": visit.form.get("pasted", ""), "principal": named_in(visit)}
+    body = {"token": visit.form.get("pasted", ""), "principal": named_in(visit.form)}
     made = await visit.call("PUT /v1/connections/{id}", visit.id, body)
-    saved = f"The token is saved{f' for {made.principal}' if named_in(visit) else ''}"
+    saved = f"The token is saved{f' for {made.principal}' if named_in(visit.form) else ''}"
     if made.status == "rejected" or made.error:
         return Notice(f"{saved}, but the server does not work with it.", "warn")
     return Notice(f"{saved}.")
@@ -46,7 +46,7 @@ async def _paste(visit: Visit) -> Notice:
 
 async def _disconnect(visit: Visit) -> Notice:
     name = visit.form.get("id", visit.id)
-    done = await visit.call("POST /v1/connections/{id}/disconnect", name, {"principal": named_in(visit)})
+    done = await visit.call("POST /v1/connections/{id}/disconnect", name, {"principal": named_in(visit.form)})
     if done.revocation == "done":
         return Notice(f"{name} is disconnected, and its tokens are revoked.")
     if done.revocation == "failed":
@@ -59,7 +59,7 @@ async def _disconnect(visit: Visit) -> Notice:
 
 
 _ACTIONS: dict[str, Action] = {"paste": _paste, "disconnect": _disconnect}
-CONNECT = ConsolePage(
+_CONNECT = ConsolePage(
     "/connect/{id}",
     "connect",
     "GET /v1/connections",
@@ -72,5 +72,5 @@ PAGES = (
     ConsolePage(
         "/connections", "connections", "GET /v1/connections", _all, {"disconnect": _disconnect}, "Connections"
     ),
-    CONNECT,
+    _CONNECT,
 )
