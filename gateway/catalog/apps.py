@@ -56,11 +56,8 @@ class Apps:
         self._visibility = visibility
         self._policy = policy
 
-    async def upstreams_of(self, caller: Caller) -> list[Upstream]:
-        return await self._visibility.all_reached_by(caller, self._upstreams.serving(caller.endpoint))
-
     async def listings(self, kind: ListKind, caller: Caller, freshness: Freshness = "known") -> Listings:
-        upstreams = await self.upstreams_of(caller)
+        upstreams = await self._visibility.all_reached_by(caller, self._upstreams.serving(caller.endpoint))
         found = await asyncio.gather(
             *(self._visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
         )

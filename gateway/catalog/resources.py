@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gateway.base.clock import Clock
 from gateway.catalog.apps import Apps, qualified
 from gateway.catalog.target import Target
+from gateway.catalog.visibility import Visibility
 from gateway.protocol.call import Caller, Result
 from gateway.protocol.errors import INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError, quoted
 from gateway.protocol.fields import encode, without
@@ -53,8 +54,11 @@ def _named_by_tools(tools: Listing) -> frozenset[str]:
 
 
 class ResourceRoutes:
-    def __init__(self, upstreams: UpstreamRegistry, apps: Apps, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, upstreams: UpstreamRegistry, visibility: Visibility, apps: Apps, store: Store, clock: Clock
+    ) -> None:
         self._upstreams = upstreams
+        self._visibility = visibility
         self._apps = apps
         self._store = store
         self._clock = clock
@@ -62,7 +66,7 @@ class ResourceRoutes:
 
     async def find(self, caller: Caller, uri: str) -> Target:
         if len(configured := self._upstreams.serving(caller.endpoint)) == 1:
-            only = await configured[0].for_caller(caller)
+            only = await self._visibility.reached_by(caller, configured[0])
             await only.health.settled()
             return Target(RESOURCES, only, uri)
         for freshness in LOOKS:
@@ -72,7 +76,7 @@ class ResourceRoutes:
                 return page
             if upstream := await self._claimant(caller, uri, freshness):
                 return Target(RESOURCES, upstream, uri)
-        upstreams = await self._apps.upstreams_of(caller)
+        upstreams = await self._visibility.all_reached_by(caller, configured)
         serving = [upstream for upstream in upstreams if "resources" in upstream.offer(caller).features]
         serving = serving or [each for each in upstreams if each.settings.connect and each.account is None]
         if len(serving) == 1:
@@ -112,7 +116,7 @@ class ResourceRoutes:
         record = await self._store.get(_TABLE, _key(caller, uri))
         giver = self._upstreams.by_name.get(record.value.decode()) if record else None
         if giver is not None and caller.endpoint.serves(giver.name):
-            return await giver.for_caller(caller)
+            return await self._visibility.reached_by(caller, giver)
         best, best_fit = None, -1
         for upstream, listing in await listings(TEMPLATES):
             for template in listing.by_name:

@@ -67,7 +67,10 @@ async def survey(
     upstreams, rulebook = catalog.upstreams, policy.rulebook
     connect, health = upstream.settings.connect, (await upstream.for_caller(GATEWAY)).health
     lister = replace(GATEWAY, principal=caller) if connect and connect.by == "user" else GATEWAY
-    upstream = await upstream.for_caller(lister)
+    is_exempt = caller.is_admin or lister is GATEWAY  # from policy, which otherwise may leave them nothing
+    upstream = await (
+        upstream.for_caller(lister) if is_exempt else catalog.visibility.reached_by(lister, upstream)
+    )
     own, withheld = await _offered(catalog, upstream, lister)
     eras = upstream.health.offers
     if caller.is_admin:

@@ -82,7 +82,7 @@ async def open_upstreams(
     registry.use(settings.upstreams)
     visibility, tasks = Visibility(policy.current), TaskStore(store, clock)
     apps = Apps(registry, visibility, policy.current)
-    resources = ResourceRoutes(registry, apps, store, clock)
+    resources = ResourceRoutes(registry, visibility, apps, store, clock)
     forwarder = Forwarder(content, RequestStates(core.sealer), tasks, resources)
     return UpstreamsFeature(
         http_routes=[signing_keys_route(signer.jwks)],

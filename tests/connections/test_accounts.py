@@ -177,7 +177,8 @@ async def test_nothing_is_sent_for_someone_whom_policy_has_since_left_nothing(pa
     server.turns.clear()
     client = await gateway.connect("legacy")
     assert await client.tool_names() == [] and await client.error("tools/call", name="up__whoami")
-    assert not server.turns
+    assert await client.error("resources/read", uri="file:///a")
+    assert (await gateway.get("/v1/upstreams/up", ALICE))["tools"] == [] and not server.turns
 
 
 async def test_a_resource_that_only_an_unconnected_server_could_have_gets_the_link(serve, hosted, puppet):
