@@ -1,6 +1,5 @@
 """What `connect` costs: the processor time of one small call, and the memory of each account in use."""
 
-import argparse
 import operator
 import statistics
 import tempfile
@@ -9,7 +8,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from benchmarks.processor_time import ERAS, times_of
+from benchmarks.processor_time import ERAS, rounds_parser, times_of
 from benchmarks.stage import Stage, memory_of
 from tests.support.connections import paste
 from tests.support.harness import Harness
@@ -29,10 +28,7 @@ async def connect_people(gateway, era, count):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=0.1)
-    parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--connections", type=int, default=32)
+    parser = rounds_parser(__doc__)
     parser.add_argument("--people", type=int, default=200)
     options = parser.parse_args()
 

@@ -3,7 +3,6 @@
 One gateway takes short rounds with each in turn. A ratio is taken within a round, against the first.
 """
 
-import argparse
 import operator
 import statistics
 import tempfile
@@ -13,7 +12,7 @@ from types import SimpleNamespace
 import aiohttp
 import uvloop
 
-from benchmarks.processor_time import times_of
+from benchmarks.processor_time import rounds_parser, times_of
 from benchmarks.stage import Stage
 from tests.support.harness import Harness
 from tests.support.oauth import personal_key, signed_in_client
@@ -35,10 +34,7 @@ async def credentials_of(gateway):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=0.1)
-    parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--connections", type=int, default=32)
+    parser = rounds_parser(__doc__)
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:

@@ -48,12 +48,18 @@ async def times_of(gateways, era, options):
     return list(zip(*rounds[1:], strict=True))  # the first round warms up
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sources", nargs="+", type=Path, help="folders that hold a gateway package")
+def rounds_parser(description):
+    """With the options that `times_of` reads."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=0.1)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--connections", type=int, default=32)
+    return parser
+
+
+def main():
+    parser = rounds_parser(__doc__)
+    parser.add_argument("sources", nargs="+", type=Path, help="folders that hold a gateway package")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:

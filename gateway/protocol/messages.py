@@ -6,7 +6,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, PeerError, Rejection, RpcError
-from gateway.protocol.fields import Fields, encode, raw, read
+from gateway.protocol.fields import Fields, encode, opened, raw, read
 
 RequestId = int | str
 
@@ -36,6 +36,11 @@ class ErrorBody(Struct, omit_defaults=True):
         if error.data is None:
             return cls(error.code, error.message)
         return cls(error.code, error.message, raw(error.data))
+
+    @property
+    def supported_versions(self) -> list[str]:
+        """Those that it names, if it refuses a version."""
+        return read(opened(self.data).get("supported"), list[str]) or []
 
     def as_error(self) -> PeerError:
         return PeerError(self.code, self.message, self.data or None)

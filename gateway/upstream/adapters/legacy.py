@@ -73,7 +73,7 @@ class LegacyConnection(Connection):
             return self.offer
         response = await self._initialize(transport, versions.NEWEST_LEGACY)
         if response.error is not None:  # some servers refuse a version instead of proposing theirs
-            theirs = read(opened(response.error.data).get("supported"), list[str]) or ()
+            theirs = response.error.supported_versions
             if mutual := next((version for version in versions.LEGACY[1:] if version in theirs), None):
                 response = await self._initialize(transport, mutual)
         if response.error is not None:

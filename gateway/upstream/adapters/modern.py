@@ -54,7 +54,7 @@ async def discover(transport: Transport, gateway_info: Raw) -> Offer:
     """Raises Declined if the server answers, but not as one that speaks our modern revision."""
     response = await request_of_our_own(transport, "server/discover", gateway_info)
     error = response.error
-    if error and error.code == UNSUPPORTED_VERSION and versions.MODERN in _supported(error.data):
+    if error and error.code == UNSUPPORTED_VERSION and versions.MODERN in error.supported_versions:
         # It is to be tried again with a version from that list (2026-07-28 versioning).
         response = await request_of_our_own(transport, "server/discover", gateway_info)
     if response.error is not None:
@@ -229,10 +229,6 @@ def _headers(call: Call, tool: ToolTraits | None) -> dict[str, str]:
     if tool is None:  # with no schema to go by, the server can check them itself
         return {k: v for k, v in (call.mirrored or {}).items() if v.isascii() and v.isprintable()} | headers
     return headers | names.param_headers(tool.mirrored, call.params) if tool.mirrored else headers
-
-
-def _supported(data: Raw) -> list[str]:
-    return read(opened(data).get("supported"), list[str]) or []
 
 
 def _needs_only_tasks(error: PeerError) -> bool:
