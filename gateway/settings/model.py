@@ -189,7 +189,7 @@ class Settings(Section, frozen=True, kw_only=True):
         ),
     ] = "sqlite:///data/gateway.db"
     secret: Annotated[
-        str | None, about("Seals the handles given to clients; generated into the store if unset.")
+        str | None, about("Encrypts clients' handles and stored tokens; generated into the store if unset.")
     ] = None
     proxy: Annotated[
         str,

@@ -67,8 +67,10 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
     forward_identity: Annotated[
         bool, about("Name the caller in a short-lived signed JWT, in `X-Gateway-Identity`.")
     ] = False
-    tls: Annotated[UpstreamTls | None, about("For `url`, and beside the system's trust for `oauth`.")] = None
-    proxy: Annotated[str | None, about("For `url` and `oauth`, in place of the top-level `proxy`.")] = None
+    tls: Annotated[
+        UpstreamTls | None, about("For `url`, and beside the system's trust for its provider.")
+    ] = None
+    proxy: Annotated[str | None, about("For `url` and its provider, in place of the top-level one.")] = None
     command: Annotated[str | None, about("Program of a stdio server.")] = None
     args: Annotated[tuple[str, ...], about("Its arguments.")] = ()
     env: Annotated[dict[str, str], about("Its environment, on top of `PATH`, `HOME` and the locale.")] = {}
