@@ -7,13 +7,14 @@ import time
 from functools import partial
 
 import pytest
+import trustme
 from playwright.async_api import expect
 
 from tests.support.browser import button, link, look_at, row, sign_in
 from tests.support.connections import LOOPBACK
 from tests.support.harness import ADMIN, ALICE, FAY
 from tests.support.oauth import OAUTH, audit, personal_key
-from tests.support.processes import ROOT, free_port, listening, nginx, node_package
+from tests.support.processes import ROOT, GatewayProcess, free_port, listening, nginx, node_package
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS
 
@@ -90,3 +91,31 @@ async def test_each_persons_agent_sees_only_their_account_through_its_tokens_exp
     await page.context.clear_cookies()
     await sign_in(page, f"{company.console}/connect/notes", ADMIN)
     await look_at(page, page.url, "connect")
+
+
+async def test_an_authorization_server_fetches_the_gateways_own_document(
+    serve, puppet, page, tmp_path, monkeypatch
+):
+    """The upstream is another gateway, whose authorization server takes such documents."""
+    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "tls.pem"
+    )
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    auth = OAUTH | {"oauth": {"enabled": True, "allow_networks": ["127.0.0.0/8", "::1/128"]}}
+    config = {
+        "store": "sqlite:///far.db",
+        "auth": auth,
+        "upstreams": {"up": {"url": (await puppet("modern")).url}},
+    }
+    config["server"] = {"port": (port := free_port()), "public_url": f"http://127.0.0.1:{port}"}
+    with GatewayProcess(tmp_path, config).running() as far:
+        upstreams = {"far": {"url": f"{far.url}/mcp/up", "connect": {"oauth": {}}}}
+        near = await serve(upstreams, server={"tls": {"cert": str(pem), "key": str(pem)}})
+        await sign_in(page, f"{far.url}/console", FAY)
+        await sign_in(page, f"https://localhost:{near.port}/console/connect/far", ALICE)
+        await button(page, "Connect").click()
+        await expect(page.locator("dt:text('Published by') + dd")).to_contain_text("localhost")
+        await button(page, "Allow").click()
+        await expect(page.locator("#notice")).to_contain_text("far is connected")
+        await expect(link(page, "1 tool")).to_be_visible()
