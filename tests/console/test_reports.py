@@ -68,6 +68,8 @@ async def test_a_link_cannot_make_a_page_say_that_something_was_done(serve, pupp
     await own.goto(f"{gateway.url}/console/decisions/{denied}")
     async with own.expect_request("**/*done=*") as redirected:
         await button(own, "Deny").click()
+    await expect(own.locator("#notice")).to_be_visible()
+    await own.wait_for_load_state()  # Chromium can ignore a close that comes during a navigation
     await own.close()
     for place in ("done=approve", others.path, (await redirected.value).url):
         done = place.partition("done=")[2]
