@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import inspect
 import json
 import os
 import shutil
@@ -27,6 +28,7 @@ from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
 from tests.support.processes import GatewayProcess, Proxy, RedisServer, missing, sdk_http, sdk_stdio
 from tests.support.visitor import Visitor
+from tests.support.waiting import with_deadline
 from tests.support.webhooks import LOOPBACK, equip
 
 ENGINES = ("sqlite", "redis")
@@ -63,6 +65,13 @@ def pytest_collection_finish():
     """Or each full collection would trace every module that the tests import, and stall the event loop."""
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    """A test that hangs fails at the line where it waits. pytest-timeout would only end its worker."""
+    if inspect.iscoroutinefunction(item.obj):
+        item.obj = with_deadline(item.obj)
 
 
 def pytest_xdist_auto_num_workers():

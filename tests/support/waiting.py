@@ -1,7 +1,9 @@
 import asyncio
 import inspect
+from functools import wraps
 
 PATIENCE = 20
+TEST_SECONDS = 120  # below the `timeout` in pyproject.toml
 
 
 async def eventually(check):
@@ -12,3 +14,12 @@ async def eventually(check):
             if value := await value if inspect.isawaitable(value) else value:
                 return value
             await asyncio.sleep(0.01)
+
+
+def with_deadline(test):
+    @wraps(test)
+    async def bounded(*arguments, **fixtures):
+        async with asyncio.timeout(TEST_SECONDS):
+            await test(*arguments, **fixtures)
+
+    return bounded
