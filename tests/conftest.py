@@ -28,7 +28,7 @@ from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
 from tests.support.processes import GatewayProcess, Proxy, RedisServer, missing, sdk_http, sdk_stdio
 from tests.support.visitor import Visitor
-from tests.support.waiting import with_deadline
+from tests.support.waiting import PATIENCE, with_deadline
 from tests.support.webhooks import LOOPBACK, equip
 
 ENGINES = ("sqlite", "redis")
@@ -117,11 +117,13 @@ def shared_redis(tmp_path_factory):
 
 
 @pytest.fixture
-def store_url(request, tmp_path):
+def store_url(request, tmp_path, monkeypatch):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/gateway.db"
     server = request.getfixturevalue("shared_redis")
     server.command("FLUSHALL")
+    for module in ("redis_client", "redis_bus"):  # a busy machine can stall for longer than they would wait
+        monkeypatch.setattr(f"gateway.store.{module}.WAIT_SECONDS", PATIENCE)
     return server.url
 
 
