@@ -90,8 +90,11 @@ def patience_for_upstreams(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_saved_logins(monkeypatch, tmp_path):
-    """A command must never find a developer's own."""
+def no_developer_settings(monkeypatch, tmp_path):
+    """A test must never find a developer's own login, key, gateway, trace collector or proxy."""
+    for name in list(os.environ):
+        if name.startswith(("MCP_GATEWAY_", "OTEL_")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
 
 
