@@ -9,12 +9,14 @@ from gateway.features.approvals import open_approvals
 from gateway.features.auth import open_auth
 from gateway.features.connections import open_accounts, open_connections
 from gateway.features.core import open_core
+from gateway.features.embeddings import load_embedder
 from gateway.features.feature import Features
 from gateway.features.frontend import open_frontend
 from gateway.features.gateway import Gateway, read_files
 from gateway.features.memory import open_memory
 from gateway.features.oauth import open_oauth
 from gateway.features.operators import open_operators
+from gateway.features.pins import open_pins
 from gateway.features.policy import open_policy
 from gateway.features.router import open_router
 from gateway.features.telemetry import open_telemetry
@@ -36,12 +38,15 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         telemetry = await add(open_telemetry(core))
         policy = await add(open_policy(core, rulebook))
         accounts = await add(open_accounts(core, auth))
-        upstreams = await add(open_upstreams(core, auth, accounts, policy, telemetry, filters=[]))
-        connections = await add(open_connections(core, auth, policy, accounts, upstreams.registry))
+        embedder = await load_embedder(settings)
 
         # A feature with tools goes here, ahead of those that record and hold their calls.
-        await add(open_memory(core, policy))
-        webhooks = await add(open_webhooks(core, auth, upstreams))
+        await add(open_memory(core, policy, embedder))
+        webhooks = await add(open_webhooks(core, auth))
+        pins = await add(open_pins(core, telemetry, [webhooks.on_tool_change]))
+        upstreams = await add(open_upstreams(core, auth, accounts, policy, pins, telemetry, filters=[]))
+        webhooks.tools_changed.connect(upstreams.changes.builtins_changed)
+        connections = await add(open_connections(core, auth, policy, accounts, upstreams.registry))
         tools = features.close_tools()
         activity = await add(open_activity(core, tools, telemetry.observers, [webhooks.on_call]))
 
@@ -66,7 +71,17 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
 
         mcp = await add(
             open_router(
-                core, auth, policy, upstreams, connections, activity, approvals, features, admit, execute
+                core,
+                auth,
+                policy,
+                upstreams,
+                connections,
+                activity,
+                approvals,
+                embedder,
+                features,
+                admit,
+                execute,
             )
         )
         await add(open_frontend(core, auth, upstreams, approvals, mcp))

@@ -31,6 +31,7 @@ from gateway.store.table import Table
 log = structlog.get_logger()
 
 FOLLOW_SECONDS = 3.0
+CATCH_UP_SECONDS = 10.0
 SLICE = 500  # events to read at a time, and periods
 MAX_BATCH_EVENTS, MAX_BATCH_DAYS = 20_000, 1000  # in one commit; the days of each principal count
 
@@ -90,6 +91,13 @@ class ActivityIndex:
     async def catch_up(self) -> None:
         while await self._advance():
             pass
+
+    async def try_catch_up(self) -> bool:
+        with suppress(StoreError, TimeoutError):  # as when the store is full, or after an import
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                await self.catch_up()
+            return True
+        return False
 
     async def trim(self, before: float) -> None:
         """Removes the events from before that time. It makes room first, since the store may be full."""

@@ -1,10 +1,8 @@
 """Calls by outcome over time, and latency by tool."""
 
-import asyncio
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import accumulate
 from typing import get_args
@@ -16,9 +14,7 @@ from gateway.activity.filters import Filter, Series
 from gateway.activity.histogram import Histogram
 from gateway.activity.index import ActivityIndex
 from gateway.activity.periods import DAY, Period, Place, Sample
-from gateway.store.contract import StoreError
 
-CATCH_UP_SECONDS = 10.0
 MAX_BUCKETS = 60
 MAX_TOOLS = 20
 _STEPS = (1, 5, 15, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
@@ -49,11 +45,7 @@ class Summary(Struct):
 
 
 async def summarize(index: ActivityIndex, wanted: Filter, now: float) -> Summary:
-    complete = False
-    with suppress(StoreError, TimeoutError):  # as when the store is full, or after an import
-        async with asyncio.timeout(CATCH_UP_SECONDS):
-            await index.catch_up()
-        complete = True
+    complete = await index.try_catch_up()
     progress, end = await index.progress(), min(wanted.until, now)
     tally = _Tally(progress.narrowed(wanted), min(wanted.since, end), end)
     level = dict.fromkeys(progress.roots(tally.wanted), True)

@@ -11,6 +11,7 @@ from gateway.base.principal import Principal, Role
 
 ID_PATTERN = "[A-Za-z0-9_-]{1,100}"
 ADMINS: tuple[Role, ...] = ("admin",)
+OVERSEERS: tuple[Role, ...] = ("admin", "auditor")
 
 
 class Route:

@@ -21,6 +21,7 @@ from gateway.policy.plan import Subject
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.errors import Refusal
+from gateway.protocol.fields import opened
 from gateway.protocol.tools import definition_digest, description_of
 
 GONE = "The tool is no longer offered"
@@ -99,6 +100,8 @@ class ApprovalChecks:
                 Stale("The action no longer has a handler") if held.handler_id else Stale(GONE, denied=True)
             )
         require_same_upstream(tool, record.destination)
+        if (fixed := tool.unlisted().fixed) and (given := opened(held.arguments)) | fixed != given:
+            raise Stale("The arguments that the gateway fixes for the tool have changed")
         if basis is not None:
             subject = Subject("tools", held.tool, held.upstream, basis.hints, basis.definition is not None)
             await self._check_policy(record, subject, caller.principal)
@@ -157,6 +160,8 @@ async def _as_listed(record: DecisionRecord, tool: UpstreamTool, caller: Caller)
 
 
 def _unchanged(record: DecisionRecord, target: Target) -> Target:
+    if target.status == "unaccepted":
+        raise Stale(REDEFINED)
     if target.status != "callable":
         raise Stale(GONE, denied=True)
     if record.basis is None:  # the description is all that was kept of its tool

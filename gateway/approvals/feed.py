@@ -72,7 +72,7 @@ class DecisionFeed:
         def listener(change: Change) -> None:
             held, principal = change.decision, caller.principal
             concerned = held.principal == principal.id or held.objection_to(principal) is None
-            if change.created and concerned and caller.endpoint.serves(held.upstream):
+            if change.created and concerned and caller.endpoint.has_tool(held.upstream, held.tool):
                 shown = ("status", "principal", "tool", "rule", "reason", "review_url", "expires_at")
                 notify(
                     Notification(

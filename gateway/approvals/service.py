@@ -117,7 +117,7 @@ class Approvals:
         mine = (
             record
             and record.decision.principal == caller.principal.id
-            and caller.endpoint.serves(record.decision.upstream)
+            and caller.endpoint.has_tool(record.decision.upstream, record.decision.tool)
         )
         return record if mine else None
 

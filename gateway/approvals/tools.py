@@ -65,7 +65,7 @@ def approval_tools(
         records, _cursor = await decisions.records.newest(
             index("open", call.caller.principal.id),
             MAX_LISTED,
-            keep=lambda record: call.caller.endpoint.serves(record.decision.upstream),
+            keep=lambda record: call.caller.endpoint.has_tool(record.decision.upstream, record.decision.tool),
         )
         return DecisionSummaries(list(map(_summary, records)))
 

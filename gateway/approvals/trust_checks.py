@@ -73,7 +73,7 @@ class TrustChecks:
             if target is None:
                 return
             if target.status != "callable":
-                raise Stale(GONE)
+                raise Stale(REDEFINED if target.status == "unaccepted" else GONE)
             definition = target.definition
         if basis_of(rule, requester, definition, handler_id, epoch) != trust.basis:
             raise Stale(REDEFINED)

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from gateway.api.paging import Listed, PageQuery, listed
-from gateway.api.routes import Route
+from gateway.api.routes import OVERSEERS, Route
 from gateway.api.times import moment_in
 from gateway.audit.log import AuditLog, AuditRecord
 from gateway.base.clock import Clock
@@ -32,4 +32,4 @@ def audit_routes(audit: AuditLog, clock: Clock) -> list[Route]:
         period = since, min(max(until, 0), _LATEST)
         return listed(*await audit.newest(query.actor, query.action, *period, query.limit, query.position()))
 
-    return [Route("GET", "/v1/audit", list_audit, roles=("admin", "auditor"))]
+    return [Route("GET", "/v1/audit", list_audit, roles=OVERSEERS)]

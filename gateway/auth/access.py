@@ -10,7 +10,7 @@ from gateway.base.principal import Principal
 class Access(Struct, frozen=True):
     principal: Principal
     expires: float = math.inf  # from then on, it has to be verified again
-    only_for: frozenset[str] | None = None  # upstreams, if its audience is just their own endpoints
+    only_for: frozenset[str] | None = None  # upstreams and toolsets, if its audience is just their endpoints
     missing_scopes: tuple[str, ...] = ()  # all that its issuer requires, if it lacks any
 
 

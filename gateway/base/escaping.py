@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from itertools import groupby
 
 import msgspec
 
@@ -29,6 +30,12 @@ def is_hidden(character: str) -> bool:
 
 def visible(text: str) -> str:
     return _NOT_PLAIN.sub(lambda match: _shown(match[0]), text)
+
+
+def spelled_out(text: str) -> list[tuple[str, bool]]:
+    """Its pieces, each with whether it stands for invisible characters. Line breaks and tabs stay."""
+    runs = groupby(text, lambda character: character not in "\n\t" and _draws_nothing(character))
+    return [("".join(map(_shown, run) if hidden else run), hidden) for hidden, run in runs]
 
 
 def readable(text: str) -> str:

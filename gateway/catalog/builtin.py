@@ -11,7 +11,7 @@ from gateway.base.principal import ANONYMOUS, Principal
 from gateway.policy.plan import Plan, Subject
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import Call, Caller, Result
-from gateway.protocol.endpoint import Endpoint
+from gateway.protocol.endpoint import MAIN_ENDPOINT, Endpoint
 from gateway.protocol.fields import encode, fields_of, opened, raw
 from gateway.protocol.tools import Hints, schema_of
 from gateway.store.contract import Write
@@ -57,6 +57,7 @@ class BuiltinTool:
         alias: str | None = None,
         governed: bool = True,  # if not, it is outside the rules, and at every upstream's endpoint too
         recorded: tuple[str, ...] | None = None,  # the only arguments that activity keeps by default
+        for_search: bool = False,  # it is only at toolsets that search, and open to all who may use those
         proposes: Callable[[Call, Any], Awaitable[ActionRoute]] | None = None,
     ) -> None:
         self.name = name
@@ -66,6 +67,7 @@ class BuiltinTool:
         self.alias = alias
         self.governed = governed
         self.recorded = recorded
+        self.for_search = for_search
         self._addendum = addendum
         self.personal = governed and bool(admits or listed)  # whether a list with it differs by caller
         self._admits = admits
@@ -88,10 +90,13 @@ class BuiltinTool:
         return rulebook.plan(self.subject, principal) if self.governed else self._unruled
 
     def is_served_at(self, endpoint: Endpoint) -> bool:
-        return endpoint.builtins or not self.governed
+        if not self.governed:
+            return endpoint.searches or not self.for_search
+        return endpoint.builtins and endpoint.has_tool(self.subject.upstream, self.name)
 
     def is_open_to(self, caller: Caller) -> bool:
-        admitted = caller.principal.id != ANONYMOUS.id and (self._admits is None or self._admits(caller))
+        is_known = self.for_search or caller.principal.id != ANONYMOUS.id
+        admitted = is_known and (self._admits is None or self._admits(caller))
         return admitted and self.is_served_at(caller.endpoint)
 
     def is_listed(self, caller: Caller, rulebook: Rulebook) -> bool:
@@ -135,7 +140,8 @@ class BuiltinTools:
         return [tool for tool in self.all if tool.is_served_at(endpoint)]
 
     def has(self, name: str) -> bool:
-        return name in self._by_name
+        """At /mcp."""
+        return name in self._by_name and self._by_name[name].is_served_at(MAIN_ENDPOINT)
 
     def find(self, caller: Caller, name: str) -> BuiltinTool | None:
         tool = self._by_name.get(name)

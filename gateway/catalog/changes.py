@@ -7,6 +7,8 @@ from gateway.protocol.call import Caller, Notify
 from gateway.protocol.messages import Notification
 from gateway.upstream.notifier import Notice
 
+_BUILTINS = ""  # in place of an upstream's name
+
 
 class Changes:
     def __init__(self) -> None:
@@ -30,11 +32,13 @@ class Changes:
             self.tools_changed.send()
         for principal in [notice.principal] if notice.principal is not None else list(self._listeners):
             for caller, notify in list(self._listeners.get(principal, {}).values()):
-                served = notice.upstream is None or caller.endpoint.serves(notice.upstream)
+                endpoint, upstream = caller.endpoint, notice.upstream
+                served = upstream is None or (
+                    endpoint.builtins if upstream == _BUILTINS else endpoint.serves(upstream)
+                )
                 is_theirs = notice.holder in (None, caller.principal.charged_to)
                 if served and is_theirs and notice.session in (None, caller.session):
                     notify(notice.notification)
 
     def builtins_changed(self) -> None:
-        # No upstream has the empty name, so this is not told at any upstream's own endpoint.
-        self.announce(Notice("", Notification("notifications/tools/list_changed")))
+        self.announce(Notice(_BUILTINS, Notification("notifications/tools/list_changed")))

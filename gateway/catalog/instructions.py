@@ -7,7 +7,6 @@ from gateway.protocol.call import Caller
 # A built-in feature's advice to one caller, or None if it does not apply to them. Clients cut
 # instructions short, so these come first, and together stay under 1,000 characters.
 Guidance = Callable[[Caller], str | None]
-MAX_UPSTREAM_CHARACTERS = 32_000
 
 
 class Instructions:
@@ -15,9 +14,10 @@ class Instructions:
         self._guidance = guidance
         self.operator = operator
 
-    def compose(self, caller: Caller, upstreams: dict[str, str]) -> str:
-        parts = [*(advise(caller) for advise in self._guidance), self.operator.strip()]
-        for name, text in upstreams.items():
-            if text := text.strip()[:MAX_UPSTREAM_CHARACTERS]:
-                parts.append(f"## {name}\n{text}")
+    def compose(self, caller: Caller, upstreams: dict[str, str], searching: str | None) -> str:
+        """`searching` tells how to find tools, where they are not listed."""
+        toolset = caller.endpoint.toolset
+        parts = [searching, *(advise(caller) for advise in self._guidance), self.operator.strip()]
+        parts.append(toolset.instructions.strip() if toolset else None)
+        parts += [f"## {name}\n{text}" for name, text in upstreams.items() if text]
         return "\n\n".join(part for part in parts if part)

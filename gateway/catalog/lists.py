@@ -1,31 +1,33 @@
 """The upstreams' lists as one, and the way from an exposed name back to its upstream."""
 
 import asyncio
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import structlog
 from cachetools import LRUCache
 from msgspec import Raw
 
-from gateway.base.principal import ANONYMOUS, Principal
+from gateway.base.globs import matcher
 from gateway.catalog.apps import Apps, PageUris
 from gateway.catalog.builtin import BuiltinTools
+from gateway.catalog.merging import judged_as, merge, usable
+from gateway.catalog.search.call import CALL
 from gateway.catalog.target import Target
-from gateway.catalog.visibility import FILTER_SLICE, Visibility
+from gateway.catalog.unlisted import unlisted
+from gateway.catalog.visibility import Visibility
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import GATEWAY, Caller, Result
 from gateway.protocol.capabilities import CacheHints
-from gateway.protocol.endpoint import Endpoint
+from gateway.protocol.endpoint import MAIN_ENDPOINT, Endpoint
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.protocol.fields import opened, raw
+from gateway.protocol.fields import fields_of, opened, raw
 from gateway.protocol.uris import with_uris_changed
 from gateway.settings.model import ListCache
-from gateway.upstream.lists.cache import LOOKS
-from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListItem, ListKind
+from gateway.upstream.lists.cache import LOOKS, Freshness
+from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
-from gateway.upstream.lists.unconnected import CONNECT
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
@@ -62,10 +64,6 @@ class Catalog:
             for prefix in {"", *(upstream.prefix for upstream in upstreams)}
         }
 
-    def endpoint(self, name: str) -> Endpoint | None:
-        """What is served at /mcp/<name>."""
-        return Endpoint.of_upstream(name) if name in self.upstreams.by_name else None
-
     def visible(self, caller: Caller) -> Sequence[Upstream]:
         return [upstream.as_last_used_by(caller) for upstream in self.upstreams.serving(caller.endpoint)]
 
@@ -76,16 +74,15 @@ class Catalog:
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
         return CacheHints.strictest([self._hints, *upstreams])
 
-    async def merged(self, kind: ListKind, caller: Caller) -> Result:
+    async def merged(self, kind: ListKind, caller: Caller, freshness: Freshness = "current") -> Result:
         upstreams = await self.reached_by(caller)
         rulebook, principal = self._policy.rulebook, caller.principal
         found = await asyncio.gather(
-            *(self.visibility.listing(upstream, kind, caller, "current") for upstream in upstreams)
+            *(self.visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
         )
         listings = tuple(cached.listing or EMPTY for cached in found)
         builtins = self.builtins.served_at(caller.endpoint) if kind is TOOLS else ()
-        own = tuple(bytes(tool.shown_to(caller)) for tool in builtins if tool.is_listed(caller, rulebook))
-        judged_as = principal.rights if rulebook.reads_principal else principal.id == ANONYMOUS.id
+        own = tuple(self._builtin_definitions(caller, upstreams)) if kind is TOOLS else ()
         with_pages = [
             upstream for upstream, listing in zip(upstreams, listings, strict=True) if listing.pages
         ]
@@ -94,11 +91,12 @@ class Catalog:
         key = (
             kind,
             caller.era,
-            caller.endpoint,
+            caller.endpoint.name,
+            caller.endpoint.toolset,
             listings,
             own,
             rulebook,
-            judged_as,
+            judged_as(principal, rulebook),
             pages.changed,
             *allowed.values(),
         )
@@ -128,31 +126,42 @@ class Catalog:
                 upstream = (
                     each if each.settings.connect is None else await self.visibility.reached_by(caller, each)
                 )
+                if kind is not TOOLS and not await self.visibility.is_carried(caller, upstream):
+                    continue
                 listing = listings[upstream] = (
                     await self.visibility.listing(upstream, kind, caller, freshness)
                 ).listing
-                if listing and (entry := (listing.by_exposed if prefixed else listing.by_name).get(name)):
+                if listing and (
+                    entry := (listing.by_exposed if prefixed else listing.by_unprefixed).get(name)
+                ):
                     return Target(
                         kind, upstream, entry.name, entry, "callable" if entry.governed else "unknown"
                     )
         # One that the name points to by its prefix goes before one that takes any name.
         for upstream in sorted(listings, key=lambda upstream: not upstream.prefix):
-            own = name.partition(SEPARATOR)[2] if prefixed and upstream.prefix else name
-            if target := _unlisted(kind, upstream, listings[upstream], own, name if prefixed else None):
+            if target := await unlisted(kind, caller, upstream, listings[upstream], name):
                 return target
         may_be_an_apps = kind is TOOLS and prefixed and not any(upstream.prefix for upstream in candidates)
         if may_be_an_apps and (target := await self.apps.find_tool(caller, name)):
             return target
         raise RpcError(INVALID_PARAMS, kind.unknown(name))
 
-    async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
-        """Each rule and glob that matches no tool. An upstream that is down may have any."""
-        names, silent = [tool.name for tool in self.builtins.all], []
+    async def tool_names(self) -> tuple[list[str], list[str]]:
+        """All that there are, as rules know them, and the upstreams that may have any others."""
+        names, silent = [tool.name for tool in self.builtins.served_at(MAIN_ENDPOINT)], []
         for upstream in list(self.upstreams.by_name.values()):
             listing = (await (await upstream.for_caller(GATEWAY)).listing(TOOLS, GATEWAY, "known")).listing
-            names += [upstream.name + SEPARATOR + name for name in (listing or EMPTY).by_name]
+            known = listing or EMPTY
+            names += [
+                upstream.name + SEPARATOR + name
+                for name in (*known.by_name, *known.unaccepted, *known.hidden)
+            ]
             silent += [upstream.name] * (listing is None)
-        return list(rulebook.idle_globs(names, silent))
+        return names, silent
+
+    async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
+        """Each rule and glob that matches no tool."""
+        return list(rulebook.idle_globs(*await self.tool_names()))
 
     async def _merge(
         self,
@@ -164,31 +173,41 @@ class Catalog:
         pages: PageUris,
         allowed_pages: dict[Upstream, frozenset[str]],
     ) -> Raw:
-        rulebook, renamed = self._policy.rulebook, caller.endpoint.prefixed
+        rulebook, prefixed = self._policy.rulebook, caller.endpoint.prefixed
         entries, clashes = merge(upstreams, listings, pages.changed if kind is RESOURCES else ())
         items = []
-        for number, (upstream, entry) in enumerate(entries, start=1):
-            if kind is TOOLS and self.builtins.find(caller, entry.exposed if renamed else entry.name):
+        for upstream, entry in await usable(kind, entries, rulebook, caller.principal, allowed_pages):
+            if kind is TOOLS and self.builtins.find(caller, entry.exposed if prefixed else entry.unprefixed):
                 clashes[upstream.name, entry.name] = "the gateway"
-            elif not (rulebook.restricts and entry.governed) or _is_usable(
-                rulebook, Target(kind, upstream, entry.name, entry), caller.principal, allowed_pages
-            ):
-                definition = entry.definition(caller.era, renamed=renamed)
+            elif kind is not TOOLS or _is_listed_at(caller.endpoint, upstream.name + SEPARATOR + entry.name):
+                definition = entry.definition(caller.era, prefixed=prefixed)
                 if any((upstream.name, uri) in pages.changed for uri in entry.pages):
                     definition = _with_pages_exposed(definition, kind, partial(pages.exposed, upstream))
                 items.append(definition)
-            if rulebook.restricts and number % FILTER_SLICE == 0:
-                await asyncio.sleep(0)
         for (loser, name), winner in clashes.items():
             log.warning("name clash", of=kind.field, name=name, upstream=loser, kept=winner)
         return raw(items + [Raw(definition) for definition in own])
 
+    def _builtin_definitions(self, caller: Caller, upstreams: Sequence[Upstream]) -> Iterator[bytes]:
+        endpoint = caller.endpoint
+        for tool in self.builtins.served_at(endpoint):
+            is_wanted = (
+                tool.for_search or tool.subject.upstream == "action" or _is_listed_at(endpoint, tool.name)
+            )
+            if is_wanted and tool.is_listed(caller, self._policy.rulebook):
+                definition = tool.shown_to(caller)
+                if (
+                    tool.name == CALL
+                    and caller.era == "legacy"
+                    and any(up.offer(caller).tasks for up in upstreams)
+                ):
+                    definition = raw(opened(definition) | fields_of(execution={"taskSupport": "optional"}))
+                yield bytes(definition)
 
-def _is_usable(
-    rulebook: Rulebook, target: Target, principal: Principal, allowed_pages: dict[Upstream, frozenset[str]]
-) -> bool:
-    plan = rulebook.fresh_plan(target.subject, principal)
-    return plan.usable or (plan.barred_by is None and target.name in allowed_pages.get(target.upstream, ()))
+
+def _is_listed_at(endpoint: Endpoint, tool: str) -> bool:
+    toolset = endpoint.toolset
+    return toolset is None or not toolset.searches or bool(matcher(toolset.always)(tool))
 
 
 def _with_pages_exposed(definition: Raw, kind: ListKind, expose: Callable[[str], str]) -> Raw:
@@ -196,38 +215,3 @@ def _with_pages_exposed(definition: Raw, kind: ListKind, expose: Callable[[str],
         return with_uris_changed(definition, expose)
     fields = opened(definition)
     return raw(fields | {"_meta": with_uris_changed(fields["_meta"], expose)})
-
-
-def _unlisted(
-    kind: ListKind, upstream: Upstream, listing: Listing | None, own: str, exposed: str | None
-) -> Target | None:
-    if listing is not None and listing.needs_connection:
-        return Target(kind, upstream, own, status="unknown")
-    if listing is not None and kind is TOOLS and own == CONNECT and upstream.account is not None:
-        return Target(kind, upstream, own, status="connected")
-    if listing is not None:
-        own = listing.withheld_exposed.get(exposed or "", own)
-        if own in listing.withheld:
-            return Target(kind, upstream, own, status="withheld")
-    if kind is TOOLS and upstream.settings.unlisted_tools == "forward":
-        # It may be listed after all, under a name that had to change.
-        return Target(kind, upstream, own, (listing or EMPTY).by_name.get(own))
-    return Target(kind, upstream, own, status="unknown") if listing is None else None
-
-
-def merge(
-    upstreams: Sequence[Upstream], listings: Sequence[Listing], renamed: Container[tuple[str, str]] = ()
-) -> tuple[list[tuple[Upstream, ListItem]], dict[tuple[str, str], str]]:
-    """The entries in a stable order, and those that lost their name to an earlier upstream:
-    (upstream, name) to the winner. Those that are `renamed` need not keep theirs."""
-    owners: dict[str, str] = {}
-    entries, clashes = [], {}
-    for upstream, listing in zip(upstreams, listings, strict=True):
-        for exposed, entry in listing.by_exposed.items():
-            if (upstream.name, exposed) in renamed or (
-                owner := owners.setdefault(exposed, upstream.name)
-            ) == upstream.name:
-                entries.append((upstream, entry))
-            else:
-                clashes[upstream.name, entry.name] = owner
-    return entries, clashes

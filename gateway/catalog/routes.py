@@ -1,6 +1,8 @@
 """`/v1/upstreams`."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import dropwhile
 from typing import Literal
@@ -14,13 +16,17 @@ from gateway.base.errors import not_found
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
 from gateway.catalog.apps import app_tools
-from gateway.catalog.lists import Catalog, merge
+from gateway.catalog.lists import Catalog
+from gateway.catalog.merging import merge
 from gateway.catalog.target import Target
+from gateway.catalog.toolsets import tokens_in
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import GATEWAY, Caller
 from gateway.protocol.fields import opened, read
 from gateway.protocol.versions import Era
+from gateway.store.contract import StoreError
 from gateway.upstream.health import State
+from gateway.upstream.lists.cache import Cached
 from gateway.upstream.lists.listing import EMPTY, TOOLS
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
@@ -43,9 +49,12 @@ class UpstreamStatus(Struct):
     last_output: list[str]  # of a child, up to that error
     tools: list[str]  # as exposed to a client with no capabilities
     policy_names: dict[str, str]  # of those that rules and activity call something else
-    withheld: list[Withheld]  # for a fault of their own
-    hidden: list[Withheld]  # by policy, from everyone
+    tokens: int  # roughly what their definitions cost a model
+    pin: Literal["off", "warn", "enforce"]
+    withheld: list[Withheld]  # for a fault of their own, or a change
+    hidden: list[Withheld]  # by policy or an override, from everyone
     warnings: list[str]
+    uncalled: list[str] | None  # those of `tools` that activity has no call of; for admins and auditors
 
 
 class ToolSummary(Struct):
@@ -54,6 +63,8 @@ class ToolSummary(Struct):
     description: str | None
     read_only: bool
     destructive: bool
+    tokens: int
+    fixed_arguments: list[str]
 
 
 class UpstreamDetail(UpstreamStatus):
@@ -72,10 +83,13 @@ async def survey(
         upstream.for_caller(lister) if is_exempt else catalog.visibility.reached_by(lister, upstream)
     )
     own, withheld = await _offered(catalog, upstream, lister)
+    tools = await upstream.listing(TOOLS, lister, "known")
     eras = upstream.health.offers
     if caller.is_admin:
         hidden = {tool.name: why for tool in own if (why := rulebook.hides_from_all(tool.subject))}
         shown = [tool for tool in own if tool.name not in hidden]
+        hidden |= dict.fromkeys((tools.listing or EMPTY).hidden, "an override hides it")
+        withheld = {name: why for name, why in withheld.items() if name not in hidden}
     else:
         withheld, hidden, shown = {}, {}, [tool for tool in own if rulebook.plan(tool.subject, caller).usable]
     names = {tool.entry.exposed: tool.subject.name for tool in shown if tool.entry}
@@ -93,9 +107,12 @@ async def survey(
         last_output=redactor.text(output, 2 * len(output)).split("\n") if output else [],
         tools=list(names),
         policy_names={exposed: name for exposed, name in names.items() if exposed != name},
+        tokens=sum(map(_tokens_of, shown)),
+        pin=upstream.settings.pin,
+        uncalled=None,
         withheld=[Withheld(name, reason) for name, reason in withheld.items()],
         hidden=[Withheld(name, reason) for name, reason in hidden.items()],
-        warnings=list(map(redactor.text, _warnings(upstreams, upstream))) if caller.is_admin else [],
+        warnings=list(map(redactor.text, _warnings(upstreams, upstream, tools))) if caller.is_admin else [],
     )
     return status, shown
 
@@ -122,9 +139,11 @@ async def _offered(
     return tools, listings.get(upstream, EMPTY).withheld | lost
 
 
-def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
+def _warnings(upstreams: UpstreamRegistry, upstream: Upstream, tools: Cached) -> list[str]:
     """By the lists as last seen."""
     warnings, own = upstream.warnings(), upstream.known_tools()
+    if tools.fetched and (tools.fetched.listing is not EMPTY or not upstream.per_principal):
+        warnings += upstream.definitions.overrides.warnings(tools.fetched.listing)
     if upstream.settings.connect and upstream.settings.connect.by == "admin" and upstream.account is None:
         warnings.append("Nobody can use it until an admin connects an account, under Connections")
     if not own.pages:
@@ -141,8 +160,23 @@ def _warnings(upstreams: UpstreamRegistry, upstream: Upstream) -> list[str]:
     return warnings
 
 
-def upstream_routes(catalog: Catalog, policy: CurrentPolicy, redactor: Redactor) -> list[Route]:
+def upstream_routes(
+    catalog: Catalog,
+    policy: CurrentPolicy,
+    redactor: Redactor,
+    called_tools: Callable[[], Awaitable[set[str]]],
+) -> list[Route]:
     upstreams = catalog.upstreams
+
+    async def add_uncalled(caller: Principal, statuses: list[UpstreamStatus]) -> None:
+        if not caller.oversees:
+            return
+        with suppress(StoreError):  # health matters most when the store is down
+            called = await called_tools()
+            for status in statuses:
+                status.uncalled = [
+                    name for name in status.tools if status.policy_names.get(name, name) not in called
+                ]
 
     async def list_upstreams(caller: Principal, query: PageQuery) -> Listed[UpstreamStatus]:
         """Each upstream's era, health and tools."""
@@ -155,6 +189,7 @@ def upstream_routes(catalog: Catalog, policy: CurrentPolicy, redactor: Redactor)
         items = [
             (await survey(catalog, policy, redactor, caller, upstream))[0] for upstream in rest[: query.limit]
         ]
+        await add_uncalled(caller, items)
         return listed(items, rest[query.limit].name if len(rest) > query.limit else None)
 
     async def get_upstream(caller: Principal, id: str) -> UpstreamDetail:
@@ -162,6 +197,7 @@ def upstream_routes(catalog: Catalog, policy: CurrentPolicy, redactor: Redactor)
         if id not in upstreams.by_name:
             raise not_found("upstream")
         status, tools = await survey(catalog, policy, redactor, caller, upstreams.by_name[id])
+        await add_uncalled(caller, [status])
         return UpstreamDetail(**asdict(status), details=list(map(_summary, status.tools, tools)))
 
     return [Route("GET", "/v1/upstreams", list_upstreams), Route("GET", "/v1/upstreams/{id}", get_upstream)]
@@ -169,4 +205,17 @@ def upstream_routes(catalog: Catalog, policy: CurrentPolicy, redactor: Redactor)
 
 def _summary(exposed: str, tool: Target) -> ToolSummary:
     subject, description = tool.subject, read(opened(tool.definition).get("description"), str)
-    return ToolSummary(exposed, subject.name, description, subject.hints.read_only, subject.hints.destructive)
+    hints = subject.hints
+    return ToolSummary(
+        exposed,
+        subject.name,
+        description,
+        hints.read_only,
+        hints.destructive,
+        _tokens_of(tool),
+        list(tool.fixed),
+    )
+
+
+def _tokens_of(tool: Target) -> int:
+    return tokens_in(tool.entry.definitions["modern"]) if tool.entry else 0

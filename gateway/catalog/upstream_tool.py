@@ -54,9 +54,14 @@ class UpstreamTool(Struct, frozen=True):
         return self._in(EMPTY)
 
     def _in(self, listing: Listing) -> Target:
-        item = listing.by_name.get(self.name)
-        forwarded = self.upstream.settings.unlisted_tools == "forward" and self.name not in listing.withheld
-        return Target(TOOLS, self.upstream, self.name, item, "callable" if item or forwarded else "withheld")
+        if (item := listing.by_name.get(self.name)) or self.upstream.definitions.forwards(self.name, listing):
+            return Target(TOOLS, self.upstream, self.name, item)
+        return Target(
+            TOOLS,
+            self.upstream,
+            self.name,
+            status="unaccepted" if self.name in listing.unaccepted else "withheld",
+        )
 
 
 class UpstreamTools:

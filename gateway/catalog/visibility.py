@@ -1,13 +1,16 @@
-"""Whether policy leaves a caller anything of an upstream. If not, none of it is shown or started for them."""
+"""What a caller's endpoint and policy leave of an upstream. If nothing, none of it is shown or started."""
 
 import asyncio
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Literal
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
+from gateway.base.globs import matcher
 from gateway.base.principal import Principal
 from gateway.catalog.target import Target
 from gateway.policy.current import CurrentPolicy
@@ -15,7 +18,7 @@ from gateway.policy.globs import matches_any
 from gateway.protocol.call import GATEWAY, Caller
 from gateway.store.contract import StoreError
 from gateway.upstream.lists.cache import Cached, Freshness
-from gateway.upstream.lists.listing import KINDS, TOOLS, Listing, ListKind
+from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.server import Upstream
 
@@ -32,6 +35,7 @@ class Visibility:
     def __init__(self, policy: CurrentPolicy) -> None:
         self._policy = policy
         self._judged: LRUCache[object, Access] = LRUCache(MAX_CACHED)
+        self._narrowed = weakref.WeakKeyDictionary[Listing, dict[tuple[str, ...], Listing]]()
 
     async def reached_by(self, caller: Caller, upstream: Upstream) -> Upstream:
         """Through the caller's own connection, if it takes one and they may use any of it."""
@@ -41,17 +45,41 @@ class Visibility:
         return await upstream.for_caller(caller) if is_granted else upstream
 
     async def all_reached_by(self, caller: Caller, upstreams: Sequence[Upstream]) -> list[Upstream]:
-        """Without those whose connections cannot be read just now."""
+        """Without those whose connections cannot be read just now, or that a toolset has no tool of."""
         found = []
         for upstream in upstreams:
             with suppress(StoreError):
                 found.append(await self.reached_by(caller, upstream))
-        return found
+        toolset = caller.endpoint.toolset
+        if toolset is None or all(upstream.name in toolset.named for upstream in found):
+            return found
+        carried = await asyncio.gather(*(self.is_carried(caller, upstream) for upstream in found))
+        return list(compress(found, carried))
+
+    async def is_carried(self, caller: Caller, upstream: Upstream) -> bool:
+        """Whether the caller's endpoint has its resources, prompts and instructions."""
+        toolset = caller.endpoint.toolset
+        if toolset is None or upstream.name in toolset.named:
+            return True
+        return bool(((await self.listing(upstream, TOOLS, caller, "known")).listing or EMPTY).by_name)
+
+    def narrowed(self, upstream: Upstream, tools: Listing, globs: tuple[str, ...]) -> Listing:
+        """To those that match. `connect` stays, since any may be behind it."""
+        if not tools.by_name or tools.needs_connection:
+            return tools
+        by_globs = self._narrowed.setdefault(tools, {})
+        if globs not in by_globs:
+            matches, prefix = matcher(globs), upstream.name + SEPARATOR
+            by_globs[globs] = tools.with_only(
+                item for name, item in tools.by_name.items() if matches(prefix + name)
+            )
+        return by_globs[globs]
 
     async def listing(
         self, upstream: Upstream, kind: ListKind, caller: Caller, freshness: Freshness
     ) -> Cached:
         """For a caller who may use none of it, the gateway's own, which policy then filters to nothing."""
+        toolset = caller.endpoint.toolset
         if self._policy.rulebook.restricts:
             if upstream.per_principal and not self._granting(upstream, kind, caller.principal):
                 caller = GATEWAY
@@ -61,7 +89,10 @@ class Visibility:
                     access = await self._access(upstream, kind, caller)
                     if access == "none" or (access == "empty" and await self.hides(upstream, caller)):
                         caller = GATEWAY
-        return await upstream.listing(kind, caller, freshness)
+        cached = await upstream.listing(kind, caller, freshness)
+        if toolset is None or kind is not TOOLS or cached.listing is None:
+            return cached
+        return replace(cached, listing=self.narrowed(upstream, cached.listing, toolset.tools))
 
     async def hides(self, upstream: Upstream, caller: Caller) -> bool:
         found = set()

@@ -23,6 +23,7 @@ from gateway.cli.commands import (
     serve,
     setup,
     store,
+    tools,
     triggers,
 )
 
@@ -35,7 +36,7 @@ app = typer.Typer(
 )
 for module in (setup, login, activity, audit, serve):
     app.registered_commands += module.app.registered_commands
-for group in (store, approvals, policy, people, keys, connections, handlers, triggers, memory):
+for group in (store, approvals, tools, policy, people, keys, connections, handlers, triggers, memory):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 

@@ -9,7 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from gateway.activity.events import Outcome
-from gateway.base.escaping import readable, visible, visible_json
+from gateway.base.escaping import readable, spelled_out, visible, visible_json
+from gateway.catalog.pins.diff import in_words
 from gateway.console.pages.page import counted
 
 MAX_MARKS = 2000
@@ -40,6 +41,14 @@ def _preview(document: msgspec.Raw, limit: int = 140) -> str:
 def _prose(text: str) -> Markup:
     """What a person or a model wrote to be read."""
     return escape("\n".join(map(readable, text.replace("\r\n", "\n").expandtabs(4).split("\n"))))
+
+
+def _spelled(text: str) -> Markup:
+    """With every invisible character marked, even one that an emoji or a script is written with."""
+    pieces = (
+        f"<mark>{piece}</mark>" if hidden else str(escape(piece)) for piece, hidden in spelled_out(text)
+    )
+    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", "".join(pieces)))
 
 
 def _typed(text: str) -> Markup:
@@ -81,6 +90,8 @@ templates.filters |= {
     "document": _document,
     "preview": _preview,
     "prose": _prose,
+    "spelled": _spelled,
+    "in_words": in_words,
     "typed": _typed,
     "counted": counted,
     "when": _when,

@@ -1,9 +1,10 @@
 """One stored event for each `tools/call`."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from gateway.activity.called import called_tools
 from gateway.activity.index import ActivityIndex
 from gateway.activity.listing import FindEvent, find_event
 from gateway.activity.recorder import Consequences, EventObserver, Recorder
@@ -17,6 +18,7 @@ from gateway.features.feature import Feature
 class ActivityFeature(Feature):
     recorder: Recorder
     find_event: FindEvent
+    called_tools: Callable[[], Awaitable[set[str]]]
 
 
 async def open_activity(
@@ -32,6 +34,7 @@ async def open_activity(
         routes=activity_routes(store, index, clock),
         jobs=[index.follow_forever, core.housekeeping(lambda: index.trim(clock.now() - settings.retention))],
         find_event=partial(find_event, store, index),
+        called_tools=partial(called_tools, index),
         recorder=Recorder(
             settings,
             core.journal,

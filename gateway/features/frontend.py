@@ -43,7 +43,7 @@ async def open_frontend(
         settings, sessions, methods, auth.throttle, auth.open_requests, approvals.feed, clock, core.calls
     )
     handler = EndpointHandler(
-        settings.limits, mcp.catalog.endpoint, auth.throttle, modern, legacy, mcp.tool_calls
+        settings.limits, mcp.endpoints.find, auth.throttle, modern, legacy, mcp.tool_calls
     )
     return Feature(
         http_routes=handler.routes(settings.server.path, auth.authentication),

@@ -46,6 +46,7 @@ class Gateway:
         self.connections = connections
         self.policy = policy.current
         self.catalog = mcp.catalog
+        self.toolsets = mcp.toolsets
         self.resources = mcp.resources
         self.arriving = ArrivingBodies()
         self.site = build_site(
@@ -74,7 +75,7 @@ class Gateway:
         await self._audit.note("config.loaded", self.settings, self.policy.rulebook.source)
         for start in self._features.on_start:
             start()
-        for job in (*self._features.jobs, self._warn_of_policy):
+        for job in (*self._features.jobs, self._warn_of_mistakes):
             core.background.spawn(job())
 
     async def reload(self, settings: Settings, named: set[Path] | None = None) -> list[str]:
@@ -84,7 +85,8 @@ class Gateway:
         rulebook = await asyncio.to_thread(read_files, settings, named)
         old, earlier = self.settings, list(self._upstreams.by_name.values())
         differs = {
-            "upstreams": list(settings.upstreams.items()) != list(old.upstreams.items()),
+            "upstreams": repr(settings.upstreams) != repr(old.upstreams),  # their order counts
+            "toolsets": settings.toolsets != old.toolsets,
             "policy": rulebook.source != self.policy.rulebook.source,
             "auth": settings.auth != old.auth,
             "instructions": settings.instructions != old.instructions,
@@ -100,9 +102,9 @@ class Gateway:
             self._instructions.operator = settings.instructions
             for upstream in self._upstreams.use(settings.upstreams):
                 upstream.start()
-        if differs["upstreams"] or differs["policy"]:
+        if differs["upstreams"] or differs["toolsets"] or differs["policy"]:
             self._upstreams.announce_change(earlier)
-            self._core.background.spawn(self._warn_of_policy())
+            self._core.background.spawn(self._warn_of_mistakes())
         self.settings = settings
         return [name for name, changed in differs.items() if changed]
 
@@ -122,7 +124,7 @@ class Gateway:
         for end_streams in self._features.on_drain:
             end_streams()
 
-    async def _warn_of_policy(self) -> None:
+    async def _warn_of_mistakes(self) -> None:
         rulebook = self.policy.rulebook
         for rule, reason in rulebook.warnings():
             log.warning("a condition may not mean what it seems to", rule=rule, reason=reason)
@@ -130,3 +132,6 @@ class Gateway:
             await self.catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
         ):
             log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
+        for toolset, warnings in (await self.toolsets.warnings()).items():
+            for reason in warnings:
+                log.warning("a toolset may not have what was meant", toolset=toolset, reason=reason)

@@ -1,6 +1,5 @@
 """Memory that follows a user across sessions and agents."""
 
-import asyncio
 from typing import TYPE_CHECKING
 
 from gateway.features.core import Core
@@ -12,18 +11,16 @@ from gateway.memory.memories import Memories
 from gateway.memory.routes import memory_routes
 from gateway.memory.tools import GUIDANCE, memory_tools
 from gateway.search.index import SearchIndex
-from gateway.settings.document import ConfigError
 
 if TYPE_CHECKING:
     from gateway.search.embeddings import Embedder
 
 
-async def open_memory(core: Core, policy: PolicyFeature) -> Feature:
+async def open_memory(core: Core, policy: PolicyFeature, embedder: "Embedder | None") -> Feature:
     settings, store, clock = core.settings.memory, core.store, core.clock
     trim = core.housekeeping(lambda: store.trim(CHANGES, before=clock.now() - CHANGES_KEPT_SECONDS))
     if not settings.enabled:
         return Feature(jobs=[trim])
-    embedder = await _load_embedder(settings.embeddings.model) if settings.embeddings else None
     entries = Entries(store, clock)
     index = MemoryIndex(entries, SearchIndex(embedder), store, clock)
     core.stack.push_async_callback(index.close)
@@ -39,14 +36,3 @@ async def open_memory(core: Core, policy: PolicyFeature) -> Feature:
         ],
         jobs=[trim],
     )
-
-
-async def _load_embedder(model: str) -> "Embedder":
-    try:
-        from gateway.search.embeddings import Embedder
-    except ImportError:
-        raise ConfigError('memory.embeddings needs an extra: pip install ".[semantic]"') from None
-    try:
-        return await asyncio.to_thread(Embedder, model)
-    except ValueError as error:
-        raise ConfigError(f"memory.embeddings.model: {error}") from None

@@ -1,14 +1,20 @@
 """Every MCP method, over the catalog of all upstreams and built-in tools."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gateway.auth.revocations import IsWithdrawn
 from gateway.base.lockstep import in_lockstep
 from gateway.catalog.builtin import BuiltinTools
+from gateway.catalog.endpoints import Endpoints
 from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
 from gateway.catalog.resources import ResourceRoutes
 from gateway.catalog.routes import upstream_routes
+from gateway.catalog.search.index import ToolIndex
+from gateway.catalog.search.terms import K1, B
+from gateway.catalog.search.tool import ToolSearch
+from gateway.catalog.toolsets import Toolsets
 from gateway.features.activity import ActivityFeature
 from gateway.features.approvals import ApprovalsFeature
 from gateway.features.auth import AuthFeature
@@ -23,7 +29,11 @@ from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.router import Router
 from gateway.pipeline.task_methods import TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
+from gateway.search.index import SearchIndex
 from gateway.store.sweeper import Unfinished
+
+if TYPE_CHECKING:
+    from gateway.search.embeddings import Embedder
 
 
 @dataclass(kw_only=True)
@@ -31,6 +41,8 @@ class RouterFeature(Feature):
     router: Router
     tool_calls: ToolCalls
     catalog: Catalog
+    endpoints: Endpoints
+    toolsets: Toolsets
     resources: ResourceRoutes
     composer: Instructions
 
@@ -43,20 +55,26 @@ async def open_router(
     connections: ConnectionsFeature,
     activity: ActivityFeature,
     approvals: ApprovalsFeature,
+    embedder: "Embedder | None",
     offered: Feature,
     admit: Steps,
     execute: Steps,
 ) -> RouterFeature:
     """`offered` has the tools and instructions of all other features."""
     registry, content, resources = upstreams.registry, upstreams.content, upstreams.resources
+    index = ToolIndex(SearchIndex(embedder, K1, B))
+    core.stack.push_async_callback(index.close)
+    search = ToolSearch(index, registry, BuiltinTools(offered.tools), upstreams.visibility, policy.current)
     catalog = Catalog(
         core.settings.list_cache,
         registry,
-        BuiltinTools(offered.tools),
+        BuiltinTools([search.tool, *offered.tools]),
         upstreams.visibility,
         upstreams.apps,
         policy.current,
     )
+    endpoints = Endpoints(core.settings, [tool.subject.upstream for tool in offered.tools if tool.governed])
+    toolsets = Toolsets(core.settings, endpoints, catalog)
     # The two added here only pause, for speed.
     steps = [in_lockstep(pass_on, and_after=True), *admit, in_lockstep(pass_on), *execute]
     tool_calls = ToolCalls(catalog, policy.current, content, Pipeline(steps), activity.recorder)
@@ -71,6 +89,7 @@ async def open_router(
         resources,
         tasks,
         composer,
+        search,
         ConnectRequests(registry, core.sealer),
         upstreams.traced,
     )
@@ -85,11 +104,17 @@ async def open_router(
         await connections.remove_those_of_the_disabled()
 
     return RouterFeature(
-        routes=upstream_routes(catalog, policy.current, core.redactor),
+        routes=[
+            *upstream_routes(catalog, policy.current, core.redactor, activity.called_tools),
+            toolsets.route(),
+        ],
+        on_reload=[toolsets.use],
         jobs=[auth.on_withdrawal(wind_up)],
         router=router,
         tool_calls=tool_calls,
         catalog=catalog,
+        endpoints=endpoints,
+        toolsets=toolsets,
         resources=resources,
         composer=composer,
     )

@@ -6,13 +6,16 @@ from functools import partial
 
 from gateway.catalog.apps import Apps
 from gateway.catalog.changes import Changes
+from gateway.catalog.pins.routes import pin_routes
 from gateway.catalog.resources import ResourceRoutes
+from gateway.catalog.search.call import CALL_TOOL
 from gateway.catalog.visibility import Visibility
 from gateway.connections.lookup import AccountLookup
 from gateway.features.auth import AuthFeature
 from gateway.features.connections import AccountsFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
+from gateway.features.pins import PinsFeature
 from gateway.features.policy import PolicyFeature
 from gateway.features.telemetry import TelemetryFeature
 from gateway.http.well_known import signing_keys_route
@@ -47,6 +50,7 @@ async def open_upstreams(
     auth: AuthFeature,
     accounts: AccountsFeature,
     policy: PolicyFeature,
+    pins: PinsFeature,
     telemetry: TelemetryFeature,
     filters: Sequence[ContentFilter],
 ) -> UpstreamsFeature:
@@ -65,6 +69,7 @@ async def open_upstreams(
             signer=signer,
             open_accounts=partial(AccountLookup, accounts.context),
             connect_link=accounts.clients.link,
+            pins=pins.store,
             proxies=core.proxies,
             redactor=core.redactor,
             fingerprints=core.fingerprints,
@@ -80,11 +85,14 @@ async def open_upstreams(
     # Closed first, so that the calls of other processes end before their upstreams.
     core.stack.push_async_callback(core.relay.close)
     registry.use(settings.upstreams)
+    pins.store.changed.connect(registry.pins_changed)
     visibility, tasks = Visibility(policy.current), TaskStore(store, clock)
     apps = Apps(registry, visibility, policy.current)
     resources = ResourceRoutes(registry, visibility, apps, store, clock)
     forwarder = Forwarder(content, RequestStates(core.sealer), tasks, resources)
     return UpstreamsFeature(
+        routes=pin_routes(pins.store, pins.changes, registry),
+        tools=[CALL_TOOL],
         http_routes=[signing_keys_route(signer.jwks)],
         jobs=[auth.on_withdrawal(registry.cancel_suspended)],
         on_start=[registry.start],

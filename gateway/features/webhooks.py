@@ -9,10 +9,11 @@ from gateway.approvals.proposals import FindDelivery
 from gateway.approvals.store import Observer
 from gateway.approvals.trust import TrustStore
 from gateway.base.sealing import Sealer
+from gateway.base.signals import Signal
+from gateway.catalog.pins import changes
 from gateway.features.auth import AuthFeature
 from gateway.features.core import Core
 from gateway.features.feature import Feature
-from gateway.features.upstreams import UpstreamsFeature
 from gateway.outbound.addresses import resolve_name
 from gateway.store.due import DueJobs
 from gateway.store.secret import earlier_secret
@@ -22,7 +23,7 @@ from gateway.telemetry.metrics import Gauge
 from gateway.webhooks.actions import Actions
 from gateway.webhooks.backlog import Backlog
 from gateway.webhooks.dispatcher import Dispatcher
-from gateway.webhooks.events import call_triggers, decision_triggers
+from gateway.webhooks.events import call_triggers, change_triggers, decision_triggers
 from gateway.webhooks.handler_routes import handler_routes
 from gateway.webhooks.handlers import Handlers
 from gateway.webhooks.replays import QUEUE, Replays
@@ -36,19 +37,20 @@ from gateway.webhooks.upgrade import add_users
 @dataclass(kw_only=True)
 class WebhooksFeature(Feature):
     triggers: Triggers
+    tools_changed: Signal[[]]
     on_call: Consequences
+    on_tool_change: changes.Consequences
     find_delivery: FindDelivery
 
     def on_decision(self, recorder: Recorder) -> Observer:
         return partial(decision_triggers, self.triggers, recorder)
 
 
-async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeature) -> WebhooksFeature:
+async def open_webhooks(core: Core, auth: AuthFeature) -> WebhooksFeature:
     settings, store, clock = core.settings.webhooks, core.store, core.clock
     sealers = [Sealer(secret, clock) for secret in (core.secret, await earlier_secret(store)) if secret]
     handlers = Handlers(settings, sealers, auth.accounts.people, core.audit, store, core.relay, clock)
     await handlers.refresh()
-    handlers.changed.connect(upstreams.changes.builtins_changed)
     identities, retention = auth.accounts.identities, core.settings.activity.retention
     triggers = Triggers(handlers, retention, store, clock)
     backlog = Backlog(settings.max_backlog, retention, store, clock)
@@ -87,6 +89,8 @@ async def open_webhooks(core: Core, auth: AuthFeature, upstreams: UpstreamsFeatu
         ],
         on_start=[dispatcher.start, due_replays.start],
         triggers=triggers,
+        tools_changed=handlers.changed,
+        on_tool_change=partial(change_triggers, triggers),
         on_call=partial(call_triggers, triggers, handlers),
         find_delivery=actions.delivery_of,
     )

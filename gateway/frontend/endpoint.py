@@ -143,7 +143,9 @@ class EndpointHandler:
     ) -> Exchange:
         name = http.match_info.get("endpoint")
         if (endpoint := MAIN_ENDPOINT if name is None else self._find_endpoint(name)) is None:
-            raise HttpError(404, "unknown_upstream", f"There is no upstream named {quoted(name or '')}")
+            raise HttpError(
+                404, "unknown_upstream", f"There is no upstream or toolset named {quoted(name or '')}"
+            )
         accepted = accepts(http.headers.get("Accept", ""))
         return Exchange(
             http, open_request.access.principal, open_request, endpoint, accepted, reservation, size

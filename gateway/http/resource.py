@@ -1,6 +1,5 @@
 """The gateway as an OAuth protected resource: its metadata (RFC 9728) and its challenges (RFC 6750)."""
 
-from collections.abc import Container
 from typing import Any
 
 from gateway.http.errors import HttpError
@@ -19,7 +18,7 @@ class ProtectedResource:
         self._base = settings.server.base_url
         self._path = settings.server.path
         self._name = settings.server.name
-        self._upstreams: Container[str] = settings.upstreams
+        self._endpoints = {*settings.upstreams, *settings.toolsets}
         # Clients take the first, and an issuer with a key in our file seldom runs an OAuth server.
         ordered = sorted(settings.auth.jwt, key=lambda issuer: bool(issuer.secret or issuer.public_key))
         servers = [issuer for issuer in ordered if issuer.serves_clients]
@@ -60,4 +59,4 @@ class ProtectedResource:
     def is_endpoint(self, path: str) -> bool:
         path = path.removesuffix("/")
         parent, _, name = path.rpartition("/")
-        return path == self._path or (parent == self._path and name in self._upstreams)
+        return path == self._path or (parent == self._path and name in self._endpoints)

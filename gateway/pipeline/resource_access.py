@@ -6,6 +6,7 @@ from gateway.base.principal import Principal
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.plan import Subject
 from gateway.protocol.call import Notify
+from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.fields import fields_of, read
 from gateway.protocol.messages import Notification
 
@@ -34,12 +35,15 @@ class ReadableUpdates(Struct, frozen=True):
     Those for one listener are equal, so an update that fits two of its subscriptions is still sent once."""
 
     policy: CurrentPolicy
+    endpoint: Endpoint
     upstream: str
     principal: Principal
     notify: Notify
     page: Page | None
 
     def __call__(self, notification: Notification) -> None:
+        if not self.endpoint.serves(self.upstream):  # since a reload
+            return
         uri = read(notification.params.get("uri"), str)
         page = self.page if self.page and self.page.uri == uri else None
         if uri is None or may_read(

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from gateway.catalog.instructions import Instructions
 from gateway.catalog.lists import Catalog
 from gateway.catalog.resources import ResourceRoutes, resource_not_found
+from gateway.catalog.search.call import unwrapped
+from gateway.catalog.search.tool import ToolSearch
 from gateway.catalog.target import Target
 from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.content import ContentFilters
@@ -71,6 +73,7 @@ class Router:
         resources: ResourceRoutes,
         tasks: TaskMethods,
         instructions: Instructions,
+        search: ToolSearch,
         connect: ConnectRequests,
         traced: Traced,
     ) -> None:
@@ -81,8 +84,10 @@ class Router:
         self._content = content
         self._resources = resources
         self._instructions = instructions
+        self._search = search
+        call_tool = connect.around(tool_calls.call)
         self._handlers: dict[str, Handler] = {
-            "tools/call": connect.around(tool_calls.call),
+            "tools/call": lambda call: call_tool(unwrapped(call)),
             "prompts/get": connect.around(self._get_prompt),
             "resources/read": connect.around(self._read),
             "completion/complete": self._complete,
@@ -103,7 +108,7 @@ class Router:
         every = list(offers.values())
         features = frozenset({"tools"}).union(*(offer.features for offer in every))
         connects = any(upstream.settings.connect for upstream in self._catalog.visible(caller))
-        personal = CacheHints(private=self._policy.differs_by_caller or connects)
+        personal = CacheHints(private=self._policy.differs_by_caller or connects or caller.endpoint.searches)
         return Offer(
             features=features,
             announces=features & {kind.feature for kind in KINDS},  # an upstream can always come or go
@@ -115,7 +120,9 @@ class Router:
                 name: value for offer in reversed(every) for name, value in offer.experimental.items()
             },
             instructions=self._instructions.compose(
-                caller, {n: offer.instructions for n, offer in offers.items()}
+                caller,
+                {n: offer.instructions for n, offer in offers.items()},
+                await self._search.guidance(caller),
             ),
             hints=self._catalog.hints([personal, *(offer.hints for offer in every)]),
         )
@@ -125,7 +132,8 @@ class Router:
 
         async def offer_of(upstream: Upstream) -> Offer:
             await upstream.health.settled()
-            offer = replace(upstream.offer(caller), features=upstream.possible_features(caller))
+            features, instructions = upstream.possible_features(caller), await upstream.instructions(caller)
+            offer = replace(upstream.offer(caller), features=features, instructions=instructions)
             bare = replace(offer, instructions="", extensions={}, experimental={})
             return bare if bare == offer or await self._catalog.visibility.hides(upstream, caller) else offer
 
@@ -144,7 +152,9 @@ class Router:
                 page = Page(target.name, uri, await self._catalog.apps.tools_showing(caller, target))
             if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
                 raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
-            updates = ReadableUpdates(self._policy, upstream.name, caller.principal, notify, page)
+            updates = ReadableUpdates(
+                self._policy, caller.endpoint, upstream.name, caller.principal, notify, page
+            )
             return await self._content.watch(upstream, caller, target.name, updates)
         except Exception as error:
             raise as_rpc_error(error) from None
@@ -184,7 +194,8 @@ class Router:
     async def _resource(self, caller: Caller, uri: str) -> Target:
         target = await self._resources.find(caller, uri)
         shown_by = await self._catalog.apps.tools_showing(caller, target)
-        if not may_read(self._policy, caller.principal, target.upstream.name, target.name, shown_by):
+        is_allowed = may_read(self._policy, caller.principal, target.upstream.name, target.name, shown_by)
+        if not is_allowed or not await self._catalog.visibility.is_carried(caller, target.upstream):
             raise resource_not_found(caller, uri)
         return target
 

@@ -7,6 +7,7 @@ from gateway.activity.recorder import CallRecord, Recorder
 from gateway.base.errors import RequestError
 from gateway.catalog.builtin import error_result
 from gateway.catalog.connect_tool import connect_tool
+from gateway.catalog.fixed_arguments import with_fixed_arguments
 from gateway.catalog.lists import Catalog
 from gateway.catalog.target import Target
 from gateway.pipeline.call import ToolCall
@@ -98,4 +99,6 @@ class ToolCalls:
             raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")
         if request.mirrored is not None and isinstance(tool, Target) and tool.traits is not None:
             check_param_headers(tool.traits.mirrored, request.params, request.mirrored)
+        if isinstance(tool, Target) and tool.fixed:
+            request = record.call = with_fixed_arguments(request, tool)
         return ToolCall(request, tool, plan, record)

@@ -1,42 +1,41 @@
 """Matches a rule's globs against names and URIs, however a server might read those."""
 
-import fnmatch
 import posixpath
 import re
-from collections.abc import Callable, Collection
-from functools import lru_cache
+from collections.abc import Collection
 from urllib.parse import unquote
 
+from gateway.base.globs import literal_start, matcher
 from gateway.policy.model import Effect
 from gateway.policy.plan import Subject
 
 
 def matches_any(glob: str, names: Collection[str]) -> bool:
-    return any(map(_matcher((glob,), False), names))
+    return any(map(matcher((glob,)), names))
 
 
 def covers(globs: tuple[str, ...], subject: Subject, effect: Effect) -> bool:
     """To allow, a rule must match however the name is read. To restrict, one reading is enough."""
     if subject.listed or not globs:
-        return bool(_matcher(globs, False)(subject.name))
+        return bool(matcher(globs)(subject.name))
     reread = _resolved if subject.category == "resources" else _stripped
     strict = effect == "allow"
-    as_sent = _matcher(globs, not strict)(subject.name)
+    as_sent = matcher(globs, not strict)(subject.name)
     # A glob is reread too, so that its own escapes are resolved alike. Where that cuts it short at a
     # "?", it would restrict more than it says, so it then counts only as written.
     loose = tuple(reread(glob) if strict or "?" not in glob else glob for glob in globs)
-    as_read = _matcher(loose + globs, not strict)(reread(subject.name))
+    as_read = matcher(loose + globs, not strict)(reread(subject.name))
     return bool(as_sent and as_read if strict else as_sent or as_read)
 
 
 def may_reach(glob: str, upstream: str | None) -> bool:
-    literal = re.split(r"[*?\[]", glob)[0]
+    literal = literal_start(glob)
     return upstream is None or literal.startswith(f"{upstream}__") or f"{upstream}__".startswith(literal)
 
 
 def takes_all(glob: str, upstream: str | None) -> bool:
     """Whether it matches every name of an upstream's, or with None every name."""
-    return glob.endswith("*") and bool(_matcher((glob,), False)(f"{upstream}__" if upstream else ""))
+    return glob.endswith("*") and bool(matcher((glob,))(f"{upstream}__" if upstream else ""))
 
 
 def _stripped(name: str) -> str:
@@ -51,8 +50,3 @@ def _resolved(uri: str) -> str:
     root, path = re.findall(r"(?s)^([^/]*(?://[^/]*)?)(.*)", loose)[0]
     resolved = posixpath.normpath("/" + path.lstrip("/")) if path else ""
     return str(root) + resolved + ("/" if path.endswith("/") and resolved != "/" else "")
-
-
-@lru_cache(maxsize=4096)
-def _matcher(globs: tuple[str, ...], any_case: bool) -> Callable[[str], object]:
-    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", re.IGNORECASE * any_case).match

@@ -14,8 +14,8 @@ from gateway.protocol.headers import MirroredParam
 JsonType = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, 5.6.2
 # These differ by prefix, era or request, and do not say what the tool does.
-_INCIDENTAL_KEYS = ("name", "icons", "execution", "_meta")
-_SET_KEYWORDS = ("enum", "required", "type")
+INCIDENTAL_KEYS = ("name", "icons", "execution", "_meta")
+SET_KEYWORDS = ("enum", "required", "type")
 MAX_DESCRIPTION = 4000
 HINT_KEYS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
@@ -133,7 +133,7 @@ def definition_digest(definition: Raw | None) -> str | None:
     if definition is None:
         return None
     fields = msgspec.json.decode(definition)
-    said = {key: value for key, value in fields.items() if key not in _INCIDENTAL_KEYS and value is not None}
+    said = {key: value for key, value in fields.items() if key not in INCIDENTAL_KEYS and value is not None}
     return hashlib.sha256(_canonical(_with_sets_sorted(said))).hexdigest()[:32]
 
 
@@ -142,7 +142,7 @@ def _with_sets_sorted(node: Any, key: str | None = None) -> Any:
     if isinstance(node, dict):
         return {name: _with_sets_sorted(value, name) for name, value in node.items()}
     if isinstance(node, list):
-        return sorted(node, key=_canonical) if key in _SET_KEYWORDS else list(map(_with_sets_sorted, node))
+        return sorted(node, key=_canonical) if key in SET_KEYWORDS else list(map(_with_sets_sorted, node))
     return node
 
 

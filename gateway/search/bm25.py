@@ -11,10 +11,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gateway.search.document import Document
-from gateway.search.terms import query_terms, terms_of
+from gateway.search.document import Document, Terms
+from gateway.search.terms import terms_of
 
-K1, B = 0.9, 0.4
 MAX_QUERY_TERMS = 64
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE;
@@ -52,7 +51,8 @@ _ONCE = "MATERIALIZED" if sqlite3.sqlite_version_info >= (3, 35) else ""  # only
 class Bm25Index:
     """Each call is a few statements, during which SQLite does not hold the interpreter's lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, k1: float, b: float) -> None:
+        self._k1, self._b = k1, b
         self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._db.executescript(_SCHEMA)
 
@@ -60,8 +60,8 @@ class Bm25Index:
         self._db.close()
 
     def replace(self, space: int, removed: Sequence[str], added: Sequence[Document]) -> None:
-        counted = [(document, Counter(terms_of(document.text))) for document in added]
-        rows = [(document.id, counts.total(), counts, document.payload) for document, counts in counted]
+        counted = [(document, document.terms or Counter(terms_of(document.text))) for document in added]
+        rows = [(document.id, sum(counts.values()), counts, document.payload) for document, counts in counted]
         names = _json([*removed, *(document.id for document in added)])
         self._db.execute(
             "DELETE FROM docs WHERE space = ? AND id IN (SELECT value FROM json_each(?))", (space, names)
@@ -84,7 +84,7 @@ class Bm25Index:
         ).fetchone()
         return msgspec.json.decode(found, type=dict[str, msgspec.Raw])
 
-    def search(self, spaces: Sequence[int], query: str, limit: int) -> list[tuple[str, float]]:
+    def search(self, spaces: Sequence[int], query: Terms, limit: int) -> list[tuple[str, float]]:
         among = ",".join(map(str, spaces))
         docs, length = self._db.execute(
             f"SELECT total(docs), total(length) FROM spaces WHERE space IN ({among})"
@@ -92,7 +92,7 @@ class Bm25Index:
         (counted,) = self._db.execute(
             "SELECT json_group_object(value, (SELECT count(*) FROM postings"
             f" WHERE space IN ({among}) AND term = value)) FROM json_each(?)",
-            (_json(query_terms(query)),),
+            (_json(list(query)),),
         ).fetchone()
         found = sorted(
             (n, term) for term, n in msgspec.json.decode(counted, type=dict[str, int]).items() if n
@@ -100,12 +100,13 @@ class Bm25Index:
         if not found:
             return []
         weights = {
-            term: (K1 + 1) * math.log(1 + (docs - n + 0.5) / (n + 0.5)) for n, term in found[:MAX_QUERY_TERMS]
+            term: query[term] * (self._k1 + 1) * math.log(1 + (docs - n + 0.5) / (n + 0.5))
+            for n, term in found[:MAX_QUERY_TERMS]
         }
         values = {
             "weights": _json(weights),
-            "fixed": K1 * (1 - B),
-            "per_word": K1 * B * docs / length,
+            "fixed": self._k1 * (1 - self._b),
+            "per_word": self._k1 * self._b * docs / length,
             "limit": limit,
         }
         return self._db.execute(_RANKED.format(spaces=among, once=_ONCE), values).fetchall()

@@ -1,6 +1,10 @@
 """What is indexed."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
+
+Terms = Mapping[str, float]  # each with its weight
 
 
 class Document(Struct, frozen=True):
@@ -8,3 +12,4 @@ class Document(Struct, frozen=True):
     text: str
     payload: Struct  # what a hit gives back, as JSON
     vector: bytes = b""  # from `SearchIndex.embed`
+    terms: Terms | None = None  # in place of those of its text

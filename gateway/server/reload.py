@@ -20,7 +20,7 @@ from gateway.store.contract import StoreError
 log = structlog.get_logger()
 
 POLL_SECONDS = 0.5
-RELOADED = ("upstreams", "policy", "auth", "instructions")
+RELOADED = ("upstreams", "toolsets", "policy", "auth", "instructions")
 Stamps = dict[Path, tuple[int, ...] | None]
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gateway.settings.auth import OAuth
 from gateway.settings.document import read_document
 from gateway.settings.model import Server, Settings
+from gateway.settings.tools import ToolsetSettings
 
 _SQLITE = "sqlite:///"
 
@@ -40,3 +41,8 @@ def load_server(file: Path, environment: Mapping[str, str]) -> Server:
 def load_oauth(file: Path, environment: Mapping[str, str]) -> OAuth:
     """Likewise."""
     return read_document(file, OAuth, environment, only=("auth", "oauth"))
+
+
+def load_toolsets(file: Path, environment: Mapping[str, str]) -> dict[str, ToolsetSettings]:
+    """Likewise."""
+    return read_document(file, dict[str, ToolsetSettings], environment, only=("toolsets",))

@@ -11,6 +11,7 @@ from yarl import URL
 from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, check_proxy, is_protected, url_secrets, web_url
+from gateway.settings.tools import ToolsetSettings
 from gateway.settings.upstream import UpstreamSettings
 from gateway.settings.webhooks import Webhooks
 
@@ -130,7 +131,9 @@ class MemorySettings(Section, frozen=True, kw_only=True):
         "users"
     )
     max_entries: Annotated[int, about("Per owner.", ge=1)] = 100_000
-    embeddings: Annotated[Embeddings | None, about("Also search by meaning, with a local ONNX model.")] = None
+    embeddings: Annotated[
+        Embeddings | None, about("Also search memories and tools by meaning, with a local ONNX model.")
+    ] = None
 
 
 class SessionSettings(Section, frozen=True, kw_only=True):
@@ -200,6 +203,9 @@ class Settings(Section, frozen=True, kw_only=True):
         dict[str, UpstreamSettings],
         about("The MCP servers, by name: lower case, digits, `-` and single `_`."),
     ]
+    toolsets: Annotated[
+        dict[str, ToolsetSettings], about("Chosen tools at `/mcp/<name>`, by a name that is no upstream's.")
+    ] = {}
     policy: Policy = field(default_factory=Policy)
     approvals: ApprovalSettings = field(default_factory=ApprovalSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
@@ -232,6 +238,11 @@ class Settings(Section, frozen=True, kw_only=True):
                 raise Invalid(
                     "upstreams", name, "prefix", because=f"set a prefix of at most {longest} characters"
                 )
+        for name in self.toolsets:
+            if not UPSTREAM_NAME.fullmatch(name):
+                raise Invalid("toolsets", name, because="use lower case, digits, - and single _ in a name")
+            if name in self.upstreams:
+                raise Invalid("toolsets", name, because="an upstream has that name and its URL; pick another")
 
     def secrets(self) -> Iterator[str]:
         """Values that must never be logged or recorded."""

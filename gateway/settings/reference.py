@@ -42,7 +42,9 @@ def _schema(annotated: Any) -> dict[str, Any]:
     kind, nullable = unwrap(annotated)
     meta = meta_of(annotated)
     forms: list[dict[str, Any]]
-    if is_struct(kind):
+    if kind is Any:
+        forms = [{}]
+    elif is_struct(kind):
         fields = msgspec.structs.fields(kind)
         properties = {field.encode_name: _schema(field.type) for field in fields}
         for field in fields:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from yarl import URL
 
 from gateway.base.redaction import is_secret_key
@@ -13,6 +13,7 @@ from gateway.settings.auth import OAuthClient, check_scopes
 from gateway.settings.connect import Connect
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, check_proxy, protected_url, url_secrets, web_url
+from gateway.settings.tools import ToolOverride, check_overrides
 
 _PREFIX = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -34,6 +35,8 @@ _NOT_DESTINATION = (
     "unlisted_tools",
     "max_sessions",
     "idle_timeout",
+    "pin",
+    "tools",  # a held call's own fixed arguments are checked instead
 )
 _HTTP_ONLY = ("headers", "oauth", "forward_identity", "tls", "proxy")
 
@@ -96,6 +99,11 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
     unlisted_tools: Annotated[
         Literal["refuse", "forward"], about("What happens to a call to a tool that it does not list.")
     ] = "refuse"
+    pin: Annotated[
+        Literal["off", "warn", "enforce"],
+        about("A changed tool, prompt or instruction is recorded by `warn`, and also withheld by `enforce`."),
+    ] = "warn"
+    tools: Annotated[dict[str, ToolOverride], about("Overrides, by a tool's original name or a glob.")] = {}
     max_sessions: Annotated[
         int | None,
         about("Most sessions or processes at once; if unset, 2,000 for `url` and 64 for `command`.", ge=4),
@@ -121,6 +129,11 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
             raise Invalid("command", because="must name a program, with no NUL in it, its args or its env")
         if self.connect is not None:
             self._check_connect(self.connect)
+        check_overrides(self.tools)
+
+    def shares_sessions_with(self, other: "UpstreamSettings") -> bool:
+        """Whether they differ only in what is made of the server's lists."""
+        return replace(self, pin=other.pin, tools=other.tools) == other
 
     def prefix_for(self, name: str) -> str:
         return name if self.prefix is None else self.prefix
@@ -185,6 +198,9 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
             yield from (value, value.rpartition(" ")[2])
         yield from (value for name, value in self.env.items() if _is_secret_variable(name))
         yield from (*url_secrets(self.url), *url_secrets(self.proxy))
+        for override in self.tools.values():
+            fixed = override.arguments.items()
+            yield from (value for name, value in fixed if isinstance(value, str) and is_secret_key(name))
 
 
 def _is_secret_variable(name: str) -> bool:

@@ -13,7 +13,9 @@ from yarl import URL
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, networks_in, url_secrets, web_url
 
-EventName = Literal["decision.created", "decision.resolved", "tool_call.completed", "trigger.dead"]
+EventName = Literal[
+    "decision.created", "decision.resolved", "tool.changed", "tool_call.completed", "trigger.dead"
+]
 ACTION_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,99}$(?!\n)"
 MIN_SECRET_BYTES = 16
 

@@ -76,6 +76,12 @@ class Metrics:
         self.rollbacks = Counter(
             "mcp_gateway_store_rollbacks", "Times that the store had lost writes.", registry=self._registry
         )
+        self.tool_changes = Counter(
+            "mcp_gateway_tool_changes",
+            "Changes to definitions.",
+            ("upstream", "kind"),
+            registry=self._registry,
+        )
         ProcessCollector(registry=self._registry)
         self._series: dict[tuple[str, str, str], tuple[Counter, Histogram]] = {}
 

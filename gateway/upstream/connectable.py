@@ -21,6 +21,7 @@ from gateway.upstream.errors import Unavailable, UpstreamError, connection_neede
 from gateway.upstream.health import CHECK_SECONDS
 from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import ListKind
+from gateway.upstream.lists.pinning import PinsChanged
 from gateway.upstream.notifier import Notice, list_changed
 from gateway.upstream.retiring import Retiring
 from gateway.upstream.server import Upstream
@@ -110,6 +111,15 @@ class ConnectableUpstream(Upstream):
     def start(self) -> None:
         super().start()
         self._supervisor.spawn(self._tend_forever())
+
+    def use(self, settings: UpstreamSettings) -> None:
+        super().use(settings)
+        for upstream in self._running:
+            upstream.use(settings)
+
+    def pins_changed(self, change: PinsChanged) -> None:
+        for upstream in self._running:
+            upstream.pins_changed(change)
 
     def leave(self) -> None:
         for upstream in self._by_holder.values():

@@ -24,6 +24,8 @@ from gateway.upstream.auth.identity import IdentitySigner
 from gateway.upstream.lists.cache import Cached
 from gateway.upstream.lists.listing import Listing, ListKind
 from gateway.upstream.lists.naming import exposed_name
+from gateway.upstream.lists.pinning import Pins
+from gateway.upstream.lists.served import ServedDefinitions
 from gateway.upstream.lists.unconnected import unconnected_lists
 from gateway.upstream.network import own_proxies
 from gateway.upstream.notifier import Notice
@@ -44,6 +46,7 @@ class UpstreamContext(Struct, frozen=True):
     signer: IdentitySigner
     open_accounts: OpenAccounts
     connect_link: Callable[[str], str]  # by the upstream's name
+    pins: Pins
     proxies: Proxies
     redactor: Redactor
     fingerprints: Fingerprints
@@ -62,6 +65,7 @@ class UpstreamParts(Struct, frozen=True):
     dialer: Dialer
     background: Background
     rename: Callable[[str], str]
+    definitions: ServedDefinitions
     unconnected: dict[ListKind, Cached]
     pools: set[Pool]
     listings: WeakValueDictionary[bytes, Listing]  # by a digest of their content
@@ -75,7 +79,10 @@ class UpstreamParts(Struct, frozen=True):
         )
         rename = partial(exposed_name, settings.prefix_for(name), limit=shared.max_tool_name)
         unconnected = unconnected_lists(name, rename) if settings.connect else {}
-        return cls(credentials, dialer, background, rename, unconnected, set(), WeakValueDictionary())
+        definitions = ServedDefinitions(name, settings, rename, shared.pins)
+        return cls(
+            credentials, dialer, background, rename, definitions, unconnected, set(), WeakValueDictionary()
+        )
 
     def for_account(self, account: Account) -> "UpstreamParts":
         credentials, background = self.credentials.with_account(account), Background()

@@ -58,6 +58,10 @@ class ChangeNotifier:
             )
             for kind in KINDS
         }
+        self._announced_changes: dict[str, Debouncer] = {  # are recorded even if no client asks for the list
+            kind.feature: Debouncer(partial(lists.recheck_pinned, kind), *SHARED_CHANGES, context.clock)
+            for kind in KINDS
+        }
         self._notice, self._changed = f"notice {upstream}", f"list changed {context.topic}"
         context.on_close.callback(relay.serve(self._changed, tuple[str, SessionKey], self._changed_elsewhere))
         if context.topic == upstream:  # for all of its connected accounts too
@@ -71,7 +75,7 @@ class ChangeNotifier:
         health.checked.connect(lambda: lists.keep_tools_fresh(health.offers))
 
     def close(self) -> None:
-        for changes in self._shared_changes.values():
+        for changes in (*self._shared_changes.values(), *self._announced_changes.values()):
             changes.cancel()
 
     def _came_up(self, was_missed: bool) -> None:
@@ -96,6 +100,7 @@ class ChangeNotifier:
         # Until it is open, its lists were shown to nobody.
         elif connection.key.principal is None and connection.is_open:
             self._tell_everyone(feature)
+            self._announced_changes[feature].signal()
 
     def _notified(self, connection: Connection, notification: Notification) -> None:
         if connection.key.principal is not None:

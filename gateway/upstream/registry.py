@@ -11,6 +11,7 @@ from gateway.protocol.endpoint import Endpoint
 from gateway.settings.upstream import UpstreamSettings
 from gateway.upstream.connectable import ConnectableUpstream
 from gateway.upstream.context import UpstreamContext
+from gateway.upstream.lists.pinning import PinsChanged
 from gateway.upstream.network import own_proxies, tls_context
 from gateway.upstream.notifier import Notice, list_changed
 from gateway.upstream.retiring import Retiring
@@ -46,15 +47,29 @@ class UpstreamRegistry:
             own_proxies(settings)
 
     def use(self, wanted: Wanted) -> list[Upstream]:
-        """Returns the new ones, to be started. One whose settings are the same keeps its sessions."""
+        """Returns the new ones, to be started. One keeps its sessions unless its settings require others."""
         before = dict(self.by_name)
-        kept = {name: old for name, old in before.items() if old.settings == wanted.get(name)}
+        kept = {
+            name: old
+            for name, old in before.items()
+            if name in wanted and old.settings.shares_sessions_with(wanted[name])
+        }
+        for name, old in kept.items():
+            if repr(old.settings) != repr(wanted[name]):  # the order of overrides counts
+                old.use(wanted[name])
         new = {name: self._upstream(name, wanted[name]) for name in wanted if name not in kept}
         self.by_name = {name: kept.get(name) or new[name] for name in wanted}
         self.changed.send()
         for name in before.keys() - kept.keys():
             self._retiring.add(before[name], new.get(name))
         return list(new.values())
+
+    def pins_changed(self, change: PinsChanged) -> None:
+        if (upstream := self.by_name.get(change.upstream)) is None:
+            return
+        upstream.pins_changed(change)
+        if change.accepted and upstream.definitions.is_enforced and change.kind != "instructions":
+            self._shared.announce(Notice(upstream.name, list_changed(f"{change.kind}s")))
 
     def announce_change(self, earlier: list[Upstream]) -> None:
         """Tell every client to read its lists again, once the new upstreams have had time to answer."""

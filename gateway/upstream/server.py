@@ -34,7 +34,9 @@ from gateway.upstream.errors import (
 )
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Cached, Freshness, Lists
+from gateway.upstream.lists.instructions import ServedInstructions
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
+from gateway.upstream.lists.pinning import PinsChanged
 from gateway.upstream.notifier import ChangeNotifier
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.router import SessionRouter
@@ -81,9 +83,10 @@ class Upstream:
         self._calls = 0
         self.call = shared.traced(self._call, name)
         parts = self._parts = parts or UpstreamParts.of(name, settings, shared)
+        self.exposed_name = parts.rename
         self._background, self._supervisor, self._on_close = parts.background, Background(), ExitStack()
         self._link = shared.connect_link(name)
-        self.credentials, self.dialer = parts.credentials, parts.dialer
+        self.credentials, self.dialer, self.definitions = parts.credentials, parts.dialer, parts.definitions
         account = self.account = self.credentials.account
         self.per_principal = self.credentials.per_principal
         self._on_demand = account is not None and account.holder != EVERYONE
@@ -107,6 +110,7 @@ class Upstream:
             context, self._keys, shared.session_timeout, shared.store, shared.relay, parts.pools
         )
         self._route = in_lockstep(router.call, and_after=True)
+        self.health = self._health_of(context)
         self.lists = Lists(
             context,
             router,
@@ -115,8 +119,13 @@ class Upstream:
             shared.list_ttl,
             shared.on_tools_fetched,
             parts.listings,
+            parts.definitions,
+            lambda: self.health.offers,
         )
-        self.health = self._health_of(context)
+        holder = Principal(account.holder) if account and self._on_demand else None
+        self._instructions = ServedInstructions(parts.definitions, holder, self._background)
+        for seen in (self.health.came_up, self.health.checked):
+            seen.connect(lambda *_: self._instructions.compare_all(self.health.offers))
         self._notifier = ChangeNotifier(
             context, self.lists, self.health, router, shared.announce, shared.relay
         )
@@ -141,6 +150,18 @@ class Upstream:
     def start(self) -> None:
         self._supervisor.spawn(self.health.run())
         self._router.start()
+
+    def use(self, settings: UpstreamSettings) -> None:
+        """Other `pin` and `tools` settings. Its sessions go on."""
+        self.settings = settings
+        if self.account is None:
+            self.definitions.use(settings)
+        self.lists.serve_anew()
+        self._instructions.compare_all(self.health.offers)
+
+    def pins_changed(self, change: PinsChanged) -> None:
+        if self.definitions.is_enforced:
+            self.lists.pins_changed(change)
 
     def leave(self) -> None:
         self._router.leave()
@@ -188,6 +209,10 @@ class Upstream:
     def offer(self, caller: Caller) -> Offer:
         era = self.era_for(caller)
         return self.health.offers[era] if era else Offer()
+
+    async def instructions(self, caller: Caller) -> str:
+        era = self.era_for(caller)
+        return await self._instructions.get(era, self.health.offers) if era else ""
 
     def possible_features(self, caller: Caller) -> frozenset[str]:
         """A legacy client learns of them only once, and may connect an account after that."""

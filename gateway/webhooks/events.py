@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gateway.activity.events import Event, without_arguments
 from gateway.activity.recorder import Recorder
 from gateway.approvals.decision import DecisionRecord
+from gateway.catalog.pins.changes import ToolChange
 from gateway.protocol.fields import raw
 from gateway.store.contract import Write
 from gateway.webhooks.handlers import Handlers
@@ -26,6 +27,10 @@ def call_triggers(triggers: Triggers, handlers: Handlers, event: Event) -> list[
         principal=event.principal,
         decision_id=event.decision_id,
     )
+
+
+def change_triggers(triggers: Triggers, change: ToolChange) -> list[Write]:
+    return triggers.announcing("tool.changed", lambda: change, lambda viewer: viewer.is_admin, principal=None)
 
 
 async def decision_triggers(

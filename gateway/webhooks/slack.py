@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from gateway.base.escaping import readable, visible, visible_json
+from gateway.catalog.pins.diff import in_words
 from gateway.webhooks.envelope import TriggerEnvelope
 
 MAX_ARGUMENT_CHARACTERS = 1500
@@ -20,6 +21,8 @@ def slack_message(envelope: TriggerEnvelope) -> dict[str, Any]:
     if envelope.type in _SUMMARIES:
         sentence, *keys = _SUMMARIES[envelope.type]
         text = sentence.format(*(_code(data[key]) for key in keys))
+    elif envelope.type == "tool.changed":
+        text = _change(data)
     else:
         arguments = visible_json(msgspec.json.encode(data["arguments"]))
         if len(arguments) > MAX_ARGUMENT_CHARACTERS:
@@ -34,6 +37,19 @@ def slack_message(envelope: TriggerEnvelope) -> dict[str, Any]:
         ]
         text = "\n".join(lines)
     return {"text": text, "unfurl_links": False, "unfurl_media": False}
+
+
+def _change(data: dict[str, Any]) -> str:
+    text = f"The instructions of {_code(data['upstream'])} have changed."
+    if data["tool"] is not None:
+        text = f"The {data['kind']} {_code(data['tool'])} was {data['change']}."
+    if data["loosened"]:
+        text += f" *It now says that it {in_words(data['loosened'])}.*"
+    return (
+        f"{text} Review {_code(data['id'])} under Changes, in the console."
+        if data["status"] == "pending"
+        else text
+    )
 
 
 def _code(value: object) -> str:

@@ -24,7 +24,7 @@ class Resources:
                 return self.main
             if url.startswith(self.main) and self._is_endpoint(url.removeprefix(self.issuer)):
                 return url.removesuffix("/")
-        message = f"The resource must be {self.main}, or the endpoint of one upstream under it"
+        message = f"The resource must be {self.main}, or the endpoint of one upstream or toolset under it"
         raise OAuthError("invalid_target", message, redirect_uri=redirect_uri)
 
     def endpoint_of(self, resource: str) -> str | None:

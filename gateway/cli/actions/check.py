@@ -81,6 +81,8 @@ class Check:
             self.warnings += [f"policy: in {rule}, {why}" for rule, why in gateway.policy.rulebook.warnings()]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(f"policy: in {rule}, '{glob}' matches no tool")
+            for name, warnings in (await gateway.toolsets.warnings()).items():
+                self.warnings += [f"toolsets.{name}: {warning}" for warning in warnings]
             for provider in (
                 gateway.auth.authenticator.issuers.providers if gateway.auth.authenticator.issuers else ()
             ):

@@ -8,6 +8,7 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
+from gateway.base.escaping import visible
 from gateway.cli.access import DEFAULT_CONFIG, DEFAULT_URL
 from gateway.cli.failures import one_line_errors
 from gateway.cli.mcp_clients.snippets import ClientName, snippet_for
@@ -15,7 +16,7 @@ from gateway.cli.output import print_json
 from gateway.http.oauth import WELL_KNOWN
 from gateway.outbound.oauth import Metadata
 from gateway.settings.document import Invalid
-from gateway.settings.loader import load_oauth, load_server
+from gateway.settings.loader import load_oauth, load_server, load_toolsets
 from gateway.settings.model import UPSTREAM_NAME
 from gateway.settings.section import web_url
 
@@ -25,6 +26,7 @@ WAIT_SECONDS = 3
 def run_connect(
     client: ClientName,
     upstream: str | None,
+    toolset: str | None,
     oauth: bool | None,
     config: Path | None,
     url: str | None,
@@ -35,6 +37,14 @@ def run_connect(
         server = load_server(config, os.environ) if config else None
         if oauth is None and config is not None:
             oauth = load_oauth(config, os.environ).enabled
+        toolsets = load_toolsets(config, os.environ) if config and toolset and url is None else None
+    if toolset is not None and upstream is not None:
+        sys.exit("error: give --toolset or --upstream, not both")
+    if toolset is not None and not (
+        UPSTREAM_NAME.fullmatch(toolset) and (toolsets is None or toolset in toolsets)
+    ):
+        known = f", which has: {visible(', '.join(toolsets)) or 'none'}" if toolsets is not None else ""
+        sys.exit(f"error: --toolset: give a name from `toolsets`{known}")
     base, path = (server.base_url, server.path) if server else (DEFAULT_URL, "/mcp")
     if upstream is not None and not UPSTREAM_NAME.fullmatch(upstream):
         sys.exit("error: --upstream: give a name from `upstreams`")
@@ -45,8 +55,9 @@ def run_connect(
     base = f"{given.origin()}{given.raw_path.rstrip('/').removesuffix(path)}"
     if oauth is None and url is not None and (issuer := asyncio.run(_issuer_at(base))):
         oauth, base = True, issuer  # a client signs in only at the gateway's public URL
-    endpoint = base + path + (f"/{upstream}" if upstream else "")
-    snippet = snippet_for(client, upstream or "gateway", endpoint, oauth=bool(oauth))
+    name = upstream or toolset
+    endpoint = base + path + (f"/{name}" if name else "")
+    snippet = snippet_for(client, name or "gateway", endpoint, oauth=bool(oauth))
     if as_json:
         print_json({"client": client, "url": endpoint, **snippet._asdict()})
         return

@@ -31,9 +31,11 @@ _EXAMPLES = """\
   shop: # a demo; replace it with your own
     command: mcp-gateway
     args: [demo, shop]
+    pin: enforce
   # billing:
   #   url: https://billing.example.com/mcp
   #   headers: {Authorization: "Bearer ${BILLING_TOKEN}"}
+  #   pin: enforce
 """
 
 
@@ -173,7 +175,8 @@ def _print_held(held: list[dict[str, Any]]) -> None:
 
 
 def _entry(server: Found) -> str:
-    settings, text, yaml = dict(server.settings), io.StringIO(), YAML()
+    settings: dict[str, Any] = {**server.settings, "pin": "enforce"}
+    text, yaml = io.StringIO(), YAML()
     if "args" in settings:
         settings["args"] = CommentedSeq(settings["args"])
         settings["args"].fa.set_flow_style()

@@ -21,7 +21,9 @@ def register(
     ] = None,
     event: Annotated[
         list[str] | None,
-        typer.Option(help="decision.created, decision.resolved, tool_call.completed or trigger.dead."),
+        typer.Option(
+            help="decision.created, decision.resolved, tool.changed, tool_call.completed or trigger.dead."
+        ),
     ] = None,
     config: MaybeConfig = None,
     url: Url = None,

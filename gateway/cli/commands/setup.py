@@ -62,6 +62,7 @@ def check(
 def connect(
     client: Annotated[ClientName, typer.Argument(case_sensitive=False)],
     upstream: Annotated[str | None, typer.Option(help="Only this server, under its own tool names.")] = None,
+    toolset: Annotated[str | None, typer.Option(help="Only the tools of this toolset.")] = None,
     oauth: Annotated[
         bool | None,
         typer.Option(
@@ -75,4 +76,4 @@ def connect(
     """Print the configuration that a client needs."""
     from gateway.cli.actions.connect import run_connect
 
-    run_connect(client, upstream, oauth, config, url, json)
+    run_connect(client, upstream, toolset, oauth, config, url, json)

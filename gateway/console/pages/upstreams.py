@@ -5,7 +5,10 @@ from gateway.console.visit import Visit
 
 
 async def _upstreams(visit: Visit) -> Values:
-    return {"upstreams": await visit.listed("GET /v1/upstreams")}
+    return {
+        "upstreams": await visit.listed("GET /v1/upstreams"),
+        "toolsets": await visit.call("GET /v1/toolsets"),
+    }
 
 
 async def _upstream(visit: Visit) -> Values:

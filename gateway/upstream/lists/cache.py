@@ -23,6 +23,8 @@ from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind, build_listing
 from gateway.upstream.lists.pages import Pages, read_pages
+from gateway.upstream.lists.pinning import PINNED_FEATURES, PinsChanged, Viewer
+from gateway.upstream.lists.served import Fetched, ServedDefinitions
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.router import SessionRouter
 
@@ -52,8 +54,9 @@ class View(NamedTuple):
 
 
 class Cached(Struct, eq=False):
-    listing: Listing | None = None  # None until a fetch has succeeded
+    listing: Listing | None = None  # as it is served. None until a fetch has succeeded
     hints: CacheHints = CacheHints()
+    fetched: Fetched | None = None  # what that is made from
     fetched_at: float = -math.inf
     asked_at: float = -math.inf  # when that fetch began
     failure: Unavailable | None = None  # of the last fetch
@@ -67,6 +70,9 @@ class Cached(Struct, eq=False):
     beside: tuple[Listing, float] | None = None
     announce: bool = False  # clients have an older list, and must hear if the next one differs
 
+    def outdate(self) -> None:
+        self.outdated, self.retry_at, self.changes = True, 0.0, self.changes + 1
+
 
 class Lists:
     def __init__(
@@ -78,6 +84,8 @@ class Lists:
         default_ttl: float,
         on_tools_fetched: Callable[[], None],
         built: WeakValueDictionary[bytes, Listing],
+        definitions: ServedDefinitions,
+        offers: Callable[[], dict[Era, Offer]],
     ) -> None:
         self._context = context
         self._router = router
@@ -91,6 +99,8 @@ class Lists:
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
         self._built = built  # equal lists are one object
+        self._definitions = definitions
+        self._offers = offers
         self._personal = context.per_principal
         self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
@@ -146,7 +156,7 @@ class Lists:
             )
             raise Unavailable(str(failure)).like(failure)
         # If this process lists other tools, the next call must be held by its list.
-        if listing is not self._cache.get(usual, cached).listing:
+        if not _are_alike(cached, self._cache.get(usual, cached)):
             self._router.diverge(view.key)
         return listing
 
@@ -180,7 +190,31 @@ class Lists:
             if feature in (None, view.kind.feature) and (
                 view.key == key if key and key.principal else not view.key.principal
             ):
-                cached.outdated, cached.retry_at, cached.changes = True, 0.0, cached.changes + 1
+                cached.outdate()
+
+    def pins_changed(self, change: PinsChanged) -> None:
+        """Forget the lists that withhold what has been accepted, or still serve what has changed."""
+        for view, cached in self._cache.items():
+            if PINNED_FEATURES.get(view.kind.feature) != change.kind:
+                continue
+            listing = cached.listing or EMPTY
+            if change.accepted:
+                is_stale = cached.fetch is not None or not listing.unaccepted.isdisjoint(change.names)
+            else:
+                is_stale = cached.fetch is None and not change.names.isdisjoint(listing.by_name)
+            if is_stale:
+                cached.outdate()
+
+    def serve_anew(self) -> None:
+        """After `pin` or the overrides have changed."""
+        for view, cached in self._cache.items():
+            if cached.fetched is not None:
+                self._serve(view, cached, cached.fetched)
+                if self._definitions.is_pinned and cached.fetched.comparison is None:
+                    cached.outdate()
+            elif cached.fetch is not None:
+                cached.outdate()
+        self._on_tools_fetched()
 
     def recheck(self, kinds: tuple[ListKind, ...], offers: dict[Era, Offer], *, announce: bool) -> None:
         """Fetch the gateway's own view in the background."""
@@ -188,6 +222,10 @@ class Lists:
             for kind in kinds:
                 if kind.feature in offer.features and not self._context.on_demand:
                     self._refresh_plain(kind, era, announce=announce)
+
+    def recheck_pinned(self, kind: ListKind) -> None:
+        if self._definitions.is_pinned and kind.feature in PINNED_FEATURES:
+            self.recheck((kind,), self._offers(), announce=False)
 
     def keep_tools_fresh(self, offers: dict[Era, Offer]) -> None:
         """So that a list which has begun to fail is noticed, and one that works again."""
@@ -230,12 +268,13 @@ class Lists:
             cached.fetch = self._context.background.spawn(self._fetch(view, cached, caller))
 
     async def _fetch(self, view: View, cached: Cached, caller: Caller) -> None:
-        clock, started = self._context.clock, self._context.clock.now()
+        clock, started, fetched = self._context.clock, self._context.clock.now(), cached.fetched
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 for _ in range(3):  # again, if it changed while it was being read
                     changes = cached.changes
                     listing, hints = await self._read_unless_known(view, cached, caller)
+                    fetched = await self._compared(view, listing, fetched)
                     if changes == cached.changes:
                         break
         except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
@@ -244,15 +283,18 @@ class Lists:
             return
         finally:
             cached.fetch = None
-        changed = listing is not cached.listing
+        assert fetched is not None
+        changed = self._serve(view, cached, fetched)
         announce = cached.announce and changed
-        cached.listing, cached.hints, cached.fetched_at = listing, hints, clock.now()
+        cached.hints, cached.fetched_at = hints, clock.now()
         cached.asked_at, cached.failure = started, None
         cached.outdated = cached.hung = cached.announce = False
+        if self._definitions.is_enforced and fetched.comparison and not fetched.comparison.is_complete:
+            cached.fetched_at, cached.retry_at, cached.announce = -math.inf, clock.now() + RETRY_SECONDS, True
         if hints.private:
             self._private.add(view.kind)
         plain = self.plain(view.kind, view.key.era)
-        if not plain.outdated and plain.listing is not listing:
+        if not plain.outdated and not _are_alike(plain, cached):
             self._varied.add(view.kind)
         if view.kind is TOOLS and cached is plain:
             self.tools_listed.send(view.key.era, None)
@@ -260,6 +302,25 @@ class Lists:
             self.changed.send(view.kind.feature)
         if changed and view.kind is TOOLS:
             self._on_tools_fetched()
+
+    async def _compared(self, view: View, listing: Listing, earlier: Fetched | None) -> Fetched:
+        principal = view.principal or (Principal(view.key.principal) if view.key.principal else None)
+        viewer, plain = Viewer(view.key.era, view.profile, principal), self.plain(view.kind, view.key.era)
+        if viewer.is_gateway and self._personal and listing is EMPTY:  # it may list only to people
+            return Fetched(view.kind, listing, None)
+        if not viewer.is_gateway and plain.fetch and plain.fetched is None and self._definitions.is_enforced:
+            await asyncio.wait([plain.fetch], timeout=self._wait / 2)  # so that it is the first to be seen
+        return await self._definitions.compared(view.kind, listing, viewer, earlier, self._offers())
+
+    def _serve(self, view: View, cached: Cached, fetched: Fetched) -> bool:
+        """True if that differs from what was served."""
+        before, cached.fetched, cached.listing = cached.listing, fetched, self._definitions.served(fetched)
+        is_telling = (
+            fetched.listing is not EMPTY if self._personal else cached is self.plain(TOOLS, view.key.era)
+        )
+        if cached.listing is not before and view.kind is TOOLS and is_telling:
+            self._definitions.log_warnings(fetched.listing)
+        return cached.listing is not before
 
     def _failed(self, view: View, cached: Cached, error: Exception) -> None:
         kind, era = view.kind, view.key.era
@@ -290,8 +351,8 @@ class Lists:
         plain, _ = await self._read(self._view(view.kind, GATEWAY, view.key.era), GATEWAY)
         then, listed_at = cached.beside or (None, now)
         is_same = then is plain and now - listed_at < LISTER_TRUST_SECONDS
-        if cached.listing and is_same and view.key not in pool.connections:
-            return cached.listing, cached.hints
+        if cached.fetched and is_same and view.key not in pool.connections:
+            return cached.fetched.listing, cached.hints
         found = await self._read(view, caller)
         cached.beside = plain, now
         return found
@@ -320,3 +381,8 @@ class Lists:
             for name, reason in listing.withheld.items():
                 log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
         return listing
+
+
+def _are_alike(one: Cached, other: Cached) -> bool:
+    """As the server gave them."""
+    return (one.fetched and one.fetched.listing) is (other.fetched and other.fetched.listing)

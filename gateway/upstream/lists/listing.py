@@ -1,6 +1,6 @@
 """One of an upstream's four lists, checked, renamed and ready to be merged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,27 +36,53 @@ KINDS = (TOOLS, PROMPTS, RESOURCES, TEMPLATES)
 class ListItem(Struct, frozen=True):
     name: str  # the upstream's own name, or URI
     exposed: str
+    unprefixed: str  # at the upstream's own endpoint: its name, unless an override gives it another
     definitions: dict[Era, Raw]  # under the exposed name, as each era's clients need it
     traits: ToolTraits | None = None
     pages: tuple[str, ...] = ()  # of MCP Apps: the one that it is, or those that it names
     for_apps: bool = True  # whether its server's apps may call it
     governed: bool = True  # if not, it is the gateway's own, and outside the rules
+    fixed: Fields = {}  # arguments that the gateway sets
+    for_models: bool = True  # if not, only its server's apps are meant to call it
 
-    def definition(self, era: Era, *, renamed: bool) -> Raw:
-        if renamed or self.name == self.exposed:
+    def definition(self, era: Era, *, prefixed: bool) -> Raw:
+        if prefixed or self.unprefixed == self.exposed:
             return self.definitions[era]
-        return raw(opened(self.definitions[era]) | fields_of(name=self.name))
+        return raw(opened(self.definitions[era]) | fields_of(name=self.unprefixed))
 
 
 @dataclass(eq=False)
 class Listing:
     by_name: dict[str, ListItem] = field(default_factory=dict)
     by_exposed: dict[str, ListItem] = field(default_factory=dict)
+    by_unprefixed: dict[str, ListItem] = field(default_factory=dict)
+    hidden: tuple[str, ...] = ()  # by an override
     withheld: dict[str, str] = field(default_factory=dict)  # name: why
+    unaccepted: frozenset[str] = frozenset()  # those of them that differ from their pins
     withheld_exposed: dict[str, str] = field(default_factory=dict)  # exposed name: name
     pages: dict[str, list[ListItem]] = field(default_factory=dict)  # by URI
     warning: str | None = None  # about the list as a whole
     needs_connection: bool = False  # it stands in for the server's own, until the caller has an account there
+
+    def add(self, item: ListItem) -> None:
+        self.by_name[item.name] = self.by_exposed[item.exposed] = self.by_unprefixed[item.unprefixed] = item
+        for uri in item.pages:
+            self.pages.setdefault(uri, []).append(item)
+
+    def withhold(self, name: str, exposed: str, reason: str) -> None:
+        self.withheld[name], self.withheld_exposed[exposed] = reason, name
+
+    def with_only(self, items: Iterable[ListItem]) -> "Listing":
+        listing = Listing(
+            withheld=dict(self.withheld),
+            unaccepted=self.unaccepted,
+            withheld_exposed=dict(self.withheld_exposed),
+            warning=self.warning,
+            needs_connection=self.needs_connection,
+        )
+        for item in items:
+            listing.add(item)
+        return listing
 
 
 EMPTY = Listing()
@@ -78,13 +104,9 @@ def build_listing(
             listing.withheld[f"{name} (item {number})"] = "an earlier item has the same name"
             continue
         try:
-            entry = _entry(kind, item, fields, name, exposed, tasks)
+            listing.add(_entry(kind, item, fields, name, exposed, tasks))
         except (ValueError, RecursionError) as error:
-            listing.withheld[name], listing.withheld_exposed[exposed] = str(error)[:300], name
-        else:
-            listing.by_name[name] = listing.by_exposed[exposed] = entry
-            for uri in entry.pages:
-                listing.pages.setdefault(uri, []).append(entry)
+            listing.withhold(name, exposed, str(error)[:300])
     return listing
 
 
@@ -107,8 +129,10 @@ def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, t
     return ListItem(
         name,
         exposed,
+        name,
         {"modern": modern, "legacy": raw(fields | for_legacy) if for_legacy else modern},
         traits,
         tuple(dict.fromkeys(uri for uri in uris if uri.startswith(APP_SCHEME))),
-        visibility is None or "app" in visibility,
+        for_apps=visibility is None or "app" in visibility,
+        for_models=visibility is None or "model" in visibility,
     )

@@ -24,6 +24,6 @@ def unconnected_lists(upstream: str, rename: Callable[[str], str]) -> dict[ListK
     tool = replace(
         build_listing(TOOLS, [raw(definition)], rename, tasks=False).by_name[CONNECT], governed=False
     )
-    tools = Listing({CONNECT: tool}, {tool.exposed: tool}, needs_connection=True)
+    tools = Listing(needs_connection=True).with_only([tool])
     hints = CacheHints(ttl_ms=0, private=True)  # for a client that does not listen for changes
     return {kind: Cached(tools if kind is TOOLS else Listing(needs_connection=True), hints) for kind in KINDS}

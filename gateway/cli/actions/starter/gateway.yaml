@@ -18,6 +18,7 @@ auth:
 proxy: env
 
 # Each server's tools appear at /mcp as <name>__<tool>.
+# Under `pin: enforce`, one that is new or has changed waits for an admin: mcp-gateway tools changes
 upstreams:
 %(upstreams)s
 # Rules that allow or deny calls, or hold them for a person's approval.

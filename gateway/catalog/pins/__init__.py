@@ -1,0 +1,1 @@
+"""The definitions that were last accepted of each upstream, and the changes to them."""

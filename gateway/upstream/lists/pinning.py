@@ -1,0 +1,59 @@
+"""What an upstream needs of the pins, which are kept in `catalog/pins/`."""
+
+from collections.abc import Mapping
+from typing import Literal, Protocol
+
+from msgspec import Raw, Struct
+
+from gateway.base.principal import Principal
+from gateway.protocol.capabilities import NO_CAPABILITIES, Offer
+from gateway.protocol.versions import Era
+
+PinKind = Literal["tool", "prompt", "instructions"]
+PINNED_FEATURES: dict[str, PinKind] = {"tools": "tool", "prompts": "prompt"}
+INSTRUCTIONS = ""  # their name, as the only definition of their kind
+
+
+class Viewer(Struct, frozen=True):
+    """Whom a server has listed to, as far as it can tell them apart."""
+
+    era: Era
+    profile: bytes = NO_CAPABILITIES.profile
+    principal: Principal | None = None
+
+    @property
+    def is_gateway(self) -> bool:
+        return self.principal is None and self.profile == NO_CAPABILITIES.profile
+
+
+class Comparison(Struct, frozen=True):
+    """Definitions by name, and those of them that are not accepted, each with its pin if it has one."""
+
+    definitions: Mapping[str, Raw]
+    unaccepted: Mapping[str, Raw | None]
+    is_complete: bool = True  # if not, the pins were out of reach, and all that is new counts as unaccepted
+
+
+class Sighting(Struct, frozen=True):
+    upstream: str
+    kind: PinKind
+    viewer: Viewer
+    definitions: Mapping[str, Raw]
+    earlier: Comparison | None  # of what the same viewer saw last in this process
+    offers: Mapping[Era, Offer]
+
+
+class PinsChanged(Struct, frozen=True):
+    """On any node: changes have been found, or accepted."""
+
+    upstream: str
+    kind: PinKind
+    names: frozenset[str]
+    accepted: bool
+
+
+class Pins(Protocol):
+    async def compare(self, sighting: Sighting) -> Comparison:
+        """Records each change that is not yet known. It does not raise if the store is down."""
+
+    async def has_seen_tool(self, upstream: str, name: str) -> bool: ...
