@@ -76,8 +76,8 @@ class EchoServer(Messages):
 
 
 class Client(Messages):
-    def __init__(self, port, era, tool, key):
-        self.era, self.tool, self.reply = era, tool, None
+    def __init__(self, port, era, tool, key, path):
+        self.era, self.tool, self.path, self.reply = era, tool, path.encode(), None
         self.headers = (
             f"Host: 127.0.0.1:{port}\r\nAuthorization: Bearer {key}\r\n"
             "Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\n"
@@ -98,7 +98,13 @@ class Client(Messages):
 
     async def send(self, method, body, verb=b"POST"):
         named = b"Mcp-Method: %b\r\n" % method.encode() if self.era == "modern" else b""
-        head = b"%b /mcp HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n" % (verb, self.headers, named, len(body))
+        head = b"%b %b HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n" % (
+            verb,
+            self.path,
+            self.headers,
+            named,
+            len(body),
+        )
         self.reply, self.sent = asyncio.get_running_loop().create_future(), time.perf_counter()
         self.transport.write(head + body)
         return await self.reply
@@ -131,9 +137,9 @@ class Client(Messages):
         )
 
     @classmethod
-    async def connect(cls, port, era, tool, key):
+    async def connect(cls, port, era, tool, key, path="/mcp"):
         _, client = await asyncio.get_running_loop().create_connection(
-            lambda: cls(port, era, tool, key), "127.0.0.1", port
+            lambda: cls(port, era, tool, key, path), "127.0.0.1", port
         )
         await client.start()
         return client

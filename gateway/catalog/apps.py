@@ -13,9 +13,9 @@ from gateway.policy.plan import Subject
 from gateway.protocol.call import Caller
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, quoted
 from gateway.protocol.uris import APP_SCHEME
-from gateway.upstream.lists.cache import Freshness
 from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.lists.views import Freshness
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
@@ -58,9 +58,7 @@ class Apps:
 
     async def listings(self, kind: ListKind, caller: Caller, freshness: Freshness = "known") -> Listings:
         upstreams = await self._visibility.all_reached_by(caller, self._upstreams.serving(caller.endpoint))
-        found = await asyncio.gather(
-            *(self._visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
-        )
+        found = await self._visibility.listings(upstreams, kind, caller, freshness)
         return [
             (upstream, cached.listing or EMPTY) for upstream, cached in zip(upstreams, found, strict=True)
         ]

@@ -45,13 +45,9 @@ class Endpoints:
             for each in (*upstreams, *self._builtin_groups)
             if any(may_reach(glob, each) for glob in tools)
         ]
-        named = frozenset(
-            each
-            for each in reached
-            for glob in tools
-            if glob.startswith(each + SEPARATOR) or takes_all(glob, each)
-        )
-        toolset = Toolset(tools, named, settings.instructions, settings.discovery == "search", always)
+        whole = frozenset(each for each in reached for glob in tools if takes_all(glob, each))
+        named = whole.union(each for each in reached for glob in tools if glob.startswith(each + SEPARATOR))
+        toolset = Toolset(tools, named, whole, settings.instructions, settings.discovery == "search", always)
         return Endpoint(name, tuple(dict.fromkeys(reached)), toolset=toolset)
 
 

@@ -1,6 +1,5 @@
 """The upstreams' lists as one, and the way from an exposed name back to its upstream."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -25,9 +24,9 @@ from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import fields_of, opened, raw
 from gateway.protocol.uris import with_uris_changed
 from gateway.settings.model import ListCache
-from gateway.upstream.lists.cache import LOOKS, Freshness
 from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.lists.views import LOOKS, Freshness
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
@@ -77,9 +76,7 @@ class Catalog:
     async def merged(self, kind: ListKind, caller: Caller, freshness: Freshness = "current") -> Result:
         upstreams = await self.reached_by(caller)
         rulebook, principal = self._policy.rulebook, caller.principal
-        found = await asyncio.gather(
-            *(self.visibility.listing(upstream, kind, caller, freshness) for upstream in upstreams)
-        )
+        found = await self.visibility.listings(upstreams, kind, caller, freshness)
         listings = tuple(cached.listing or EMPTY for cached in found)
         builtins = self.builtins.served_at(caller.endpoint) if kind is TOOLS else ()
         own = tuple(self._builtin_definitions(caller, upstreams)) if kind is TOOLS else ()

@@ -17,8 +17,8 @@ from gateway.protocol.errors import INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError
 from gateway.protocol.fields import encode, without
 from gateway.protocol.uris import APP_SCHEME, uris_in, with_uris_changed
 from gateway.store.contract import Put, Store, StoreError
-from gateway.upstream.lists.cache import LOOKS, Freshness
 from gateway.upstream.lists.listing import RESOURCES, TEMPLATES, TOOLS, Listing
+from gateway.upstream.lists.views import LOOKS, Freshness
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 

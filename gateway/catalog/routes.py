@@ -26,8 +26,8 @@ from gateway.protocol.fields import opened, read
 from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
 from gateway.upstream.health import State
-from gateway.upstream.lists.cache import Cached
 from gateway.upstream.lists.listing import EMPTY, TOOLS
+from gateway.upstream.lists.views import Cached
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 

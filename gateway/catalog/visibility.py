@@ -4,12 +4,14 @@ import asyncio
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import compress
 from typing import Literal
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from gateway.base.concurrently import map_concurrently
 from gateway.base.globs import matcher
 from gateway.base.principal import Principal
 from gateway.catalog.target import Target
@@ -17,9 +19,9 @@ from gateway.policy.current import CurrentPolicy
 from gateway.policy.globs import matches_any
 from gateway.protocol.call import GATEWAY, Caller
 from gateway.store.contract import StoreError
-from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
+from gateway.upstream.lists.views import Cached, Freshness
 from gateway.upstream.server import Upstream
 
 MAX_CACHED = 16_384
@@ -53,7 +55,7 @@ class Visibility:
         toolset = caller.endpoint.toolset
         if toolset is None or all(upstream.name in toolset.named for upstream in found):
             return found
-        carried = await asyncio.gather(*(self.is_carried(caller, upstream) for upstream in found))
+        carried = await map_concurrently(partial(self.is_carried, caller), found)
         return list(compress(found, carried))
 
     async def is_carried(self, caller: Caller, upstream: Upstream) -> bool:
@@ -63,7 +65,7 @@ class Visibility:
             return True
         return bool(((await self.listing(upstream, TOOLS, caller, "known")).listing or EMPTY).by_name)
 
-    def narrowed(self, upstream: Upstream, tools: Listing, globs: tuple[str, ...]) -> Listing:
+    def _narrow(self, upstream: Upstream, tools: Listing, globs: tuple[str, ...]) -> Listing:
         """To those that match. `connect` stays, since any may be behind it."""
         if not tools.by_name or tools.needs_connection:
             return tools
@@ -74,6 +76,11 @@ class Visibility:
                 item for name, item in tools.by_name.items() if matches(prefix + name)
             )
         return by_globs[globs]
+
+    async def listings(
+        self, upstreams: Sequence[Upstream], kind: ListKind, caller: Caller, freshness: Freshness
+    ) -> list[Cached]:
+        return await map_concurrently(lambda each: self.listing(each, kind, caller, freshness), upstreams)
 
     async def listing(
         self, upstream: Upstream, kind: ListKind, caller: Caller, freshness: Freshness
@@ -90,9 +97,9 @@ class Visibility:
                     if access == "none" or (access == "empty" and await self.hides(upstream, caller)):
                         caller = GATEWAY
         cached = await upstream.listing(kind, caller, freshness)
-        if toolset is None or kind is not TOOLS or cached.listing is None:
+        if toolset is None or kind is not TOOLS or cached.listing is None or upstream.name in toolset.whole:
             return cached
-        return replace(cached, listing=self.narrowed(upstream, cached.listing, toolset.tools))
+        return replace(cached, listing=self._narrow(upstream, cached.listing, toolset.tools))
 
     async def hides(self, upstream: Upstream, caller: Caller) -> bool:
         found = set()

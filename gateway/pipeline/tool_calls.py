@@ -9,6 +9,7 @@ from gateway.catalog.builtin import error_result
 from gateway.catalog.connect_tool import connect_tool
 from gateway.catalog.fixed_arguments import with_fixed_arguments
 from gateway.catalog.lists import Catalog
+from gateway.catalog.search.call import unwrapped
 from gateway.catalog.target import Target
 from gateway.pipeline.call import ToolCall
 from gateway.pipeline.chain import Pipeline
@@ -72,7 +73,7 @@ class ToolCalls:
     async def turned_away(self, requests: list[Call], outcome: Outcome, error: Exception) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
         recorded = filter(self._recorder.keeps_up_with, requests)
-        records = (CallRecord(request, failure=failure_of(error)) for request in recorded)
+        records = (CallRecord(unwrapped(request), failure=failure_of(error)) for request in recorded)
         for stored in [self._recorder.record(record, outcome) for record in records]:
             await stored
 

@@ -12,6 +12,7 @@ class Toolset(Struct, frozen=True):
 
     tools: tuple[str, ...]
     named: frozenset[str] = frozenset()  # the upstreams that it has whatever tools they list
+    whole: frozenset[str] = frozenset()  # those of them that it has every tool of
     instructions: str = ""
     searches: bool = False
     always: tuple[str, ...] = ()

@@ -4,17 +4,20 @@ FTS5 was rejected because its word statistics cover a whole table: the order of 
 would then tell what words are in another's private documents. Here they cover just the searched spaces.
 """
 
+import hashlib
 import math
 import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
+from cachetools import LRUCache
 
 from gateway.search.document import Document, Terms
 from gateway.search.terms import terms_of
 
 MAX_QUERY_TERMS = 64
+MAX_CACHED_TERMS = 10_000
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE;
 CREATE TABLE docs (
@@ -35,13 +38,13 @@ CREATE TRIGGER removed AFTER DELETE ON docs BEGIN
     UPDATE spaces SET docs = docs - 1, length = length - old.length WHERE space = old.space;
 END;
 """
-# Equal scores are ordered by id, and rounded so that the order of a sum cannot tell them apart.
+# Equal scores are ordered by id. They are integers, so that the order of a sum cannot tell them apart.
 _RANKED = """
-WITH weights (term, weight) AS {once} (SELECT key, value FROM json_each(:weights)),
+WITH weights (term, weight) AS {once} (SELECT key, value * 1e12 FROM json_each(:weights)),
 scores AS {once} (
-    SELECT doc, round(sum(weight * count / (count + :fixed + :per_word * length)), 9) AS score
+    SELECT doc, sum(CAST(weight * count / (count + :fixed + :per_word * length) AS INTEGER)) AS score
     FROM weights CROSS JOIN postings USING (term) WHERE space IN ({spaces}) GROUP BY doc)
-SELECT id, score FROM scores CROSS JOIN docs USING (doc)
+SELECT id, score / 1e12 FROM scores CROSS JOIN docs USING (doc)
 WHERE score >= (SELECT min(score) FROM (SELECT score FROM scores ORDER BY score DESC LIMIT :limit))
 ORDER BY score DESC, id DESC LIMIT :limit
 """
@@ -55,11 +58,13 @@ class Bm25Index:
         self._k1, self._b = k1, b
         self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._db.executescript(_SCHEMA)
+        self._frequencies: LRUCache[tuple[bytes, str], int] = LRUCache(MAX_CACHED_TERMS)
 
     def close(self) -> None:
         self._db.close()
 
     def replace(self, space: int, removed: Sequence[str], added: Sequence[Document]) -> None:
+        self._frequencies = LRUCache(MAX_CACHED_TERMS)
         counted = [(document, document.terms or Counter(terms_of(document.text))) for document in added]
         rows = [(document.id, sum(counts.values()), counts, document.payload) for document, counts in counted]
         names = _json([*removed, *(document.id for document in added)])
@@ -73,6 +78,7 @@ class Bm25Index:
         )
 
     def drop(self, space: int) -> None:
+        self._frequencies = LRUCache(MAX_CACHED_TERMS)
         for table in ("postings", "docs", "spaces"):
             self._db.execute(f"DELETE FROM {table} WHERE space = ?", (space,))
 
@@ -89,14 +95,7 @@ class Bm25Index:
         docs, length = self._db.execute(
             f"SELECT total(docs), total(length) FROM spaces WHERE space IN ({among})"
         ).fetchone()
-        (counted,) = self._db.execute(
-            "SELECT json_group_object(value, (SELECT count(*) FROM postings"
-            f" WHERE space IN ({among}) AND term = value)) FROM json_each(?)",
-            (_json(list(query)),),
-        ).fetchone()
-        found = sorted(
-            (n, term) for term, n in msgspec.json.decode(counted, type=dict[str, int]).items() if n
-        )
+        found = sorted((n, term) for term, n in self._frequencies_in(among, query).items() if n)
         if not found:
             return []
         weights = {
@@ -110,6 +109,19 @@ class Bm25Index:
             "limit": limit,
         }
         return self._db.execute(_RANKED.format(spaces=among, once=_ONCE), values).fetchall()
+
+    def _frequencies_in(self, among: str, terms: Terms) -> dict[str, int]:
+        """How many documents have each term."""
+        spaces = hashlib.sha256(among.encode()).digest()
+        known = {term: self._frequencies.get((spaces, term)) for term in terms}
+        (counted,) = self._db.execute(
+            "SELECT json_group_object(value, (SELECT count(*) FROM postings"
+            f" WHERE space IN ({among}) AND term = value)) FROM json_each(?)",
+            (_json([term for term, n in known.items() if n is None]),),
+        ).fetchone()
+        new = msgspec.json.decode(counted, type=dict[str, int])
+        self._frequencies.update({(spaces, term): n for term, n in new.items() if n})
+        return {term: n for term, n in known.items() if n} | new
 
 
 def _json(value: object) -> str:

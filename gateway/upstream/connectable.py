@@ -19,9 +19,9 @@ from gateway.upstream.auth.accounts import EVERYONE, Account, holder_for
 from gateway.upstream.context import UpstreamContext
 from gateway.upstream.errors import Unavailable, UpstreamError, connection_needed
 from gateway.upstream.health import CHECK_SECONDS
-from gateway.upstream.lists.cache import Cached, Freshness
 from gateway.upstream.lists.listing import ListKind
 from gateway.upstream.lists.pinning import PinsChanged
+from gateway.upstream.lists.views import Cached, Freshness
 from gateway.upstream.notifier import Notice, list_changed
 from gateway.upstream.retiring import Retiring
 from gateway.upstream.server import Upstream

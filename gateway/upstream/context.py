@@ -21,12 +21,12 @@ from gateway.upstream.adapters.connection import WhenFull
 from gateway.upstream.auth.accounts import Account, OpenAccounts
 from gateway.upstream.auth.configured import ConfiguredCredentials
 from gateway.upstream.auth.identity import IdentitySigner
-from gateway.upstream.lists.cache import Cached
 from gateway.upstream.lists.listing import Listing, ListKind
 from gateway.upstream.lists.naming import exposed_name
 from gateway.upstream.lists.pinning import Pins
 from gateway.upstream.lists.served import ServedDefinitions
 from gateway.upstream.lists.unconnected import unconnected_lists
+from gateway.upstream.lists.views import Cached
 from gateway.upstream.network import own_proxies
 from gateway.upstream.notifier import Notice
 from gateway.upstream.sessions.pool import Pool

@@ -33,10 +33,12 @@ from gateway.upstream.errors import (
     connection_needed,
 )
 from gateway.upstream.health import Health
-from gateway.upstream.lists.cache import Cached, Freshness, Lists
+from gateway.upstream.lists.cache import Lists
 from gateway.upstream.lists.instructions import ServedInstructions
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.pinning import PinsChanged
+from gateway.upstream.lists.reader import ListReader
+from gateway.upstream.lists.views import Cached, Freshness
 from gateway.upstream.notifier import ChangeNotifier
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.router import SessionRouter
@@ -115,10 +117,9 @@ class Upstream:
             context,
             router,
             self._keys,
-            parts.rename,
+            ListReader(context, router, parts.rename, parts.listings),
             shared.list_ttl,
             shared.on_tools_fetched,
-            parts.listings,
             parts.definitions,
             lambda: self.health.offers,
         )

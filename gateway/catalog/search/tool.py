@@ -1,6 +1,5 @@
 """`tools__search`, over exactly the tools that its caller's endpoint would otherwise list."""
 
-import asyncio
 import weakref
 from collections import defaultdict
 from typing import Annotated
@@ -74,9 +73,7 @@ class ToolSearch:
         """By their servers."""
         visibility = self._visibility
         upstreams = await visibility.all_reached_by(caller, self._upstreams.serving(caller.endpoint))
-        found = await asyncio.gather(
-            *(visibility.listing(each, TOOLS, caller, "known") for each in upstreams)
-        )
+        found = await visibility.listings(upstreams, TOOLS, caller, "known")
         listings, rulebook = [cached.listing or EMPTY for cached in found], self._policy.rulebook
         builtins = {
             tool.name: tool.shown_to(caller)

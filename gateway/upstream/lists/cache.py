@@ -1,30 +1,26 @@
 """Fetches and caches an upstream's lists, sharing each among exactly the callers it holds for."""
 
 import asyncio
-import hashlib
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
-from weakref import WeakValueDictionary
 
 import structlog
 from cachetools import LRUCache
-from msgspec import Struct
 
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
-from gateway.protocol.call import GATEWAY, Call, Caller
-from gateway.protocol.capabilities import NO_CAPABILITIES, CacheHints, Offer
+from gateway.protocol.call import GATEWAY, Caller
+from gateway.protocol.capabilities import NO_CAPABILITIES, Offer
 from gateway.protocol.errors import RpcError
-from gateway.protocol.fields import Fields, encode
 from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
 from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.errors import Unavailable, UpstreamError
-from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind, build_listing
-from gateway.upstream.lists.pages import Pages, read_pages
+from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.pinning import PINNED_FEATURES, PinsChanged, Viewer
+from gateway.upstream.lists.reader import ListReader
 from gateway.upstream.lists.served import Fetched, ServedDefinitions
+from gateway.upstream.lists.views import Cached, Freshness, View
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.router import SessionRouter
 
@@ -38,40 +34,6 @@ PROCESS_WAIT_SECONDS = 8.0
 CONFIRM_SECONDS = 30.0  # and how long an approved call does
 RETRY_SECONDS = 1.0
 ROUTING_REFRESH_SECONDS = 60.0
-LISTER_TRUST_SECONDS = 3600.0
-
-# current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
-Freshness = Literal["current", "known", "recent"]
-LOOKS: tuple[Freshness, ...] = ("known", "recent")  # what is not in the lists as last seen may be new
-
-
-class View(NamedTuple):
-    kind: ListKind
-    key: SessionKey
-    profile: bytes
-    principal: Principal | None  # its groups and roles may be forwarded too
-    own: bool  # read where the caller's calls go
-
-
-class Cached(Struct, eq=False):
-    listing: Listing | None = None  # as it is served. None until a fetch has succeeded
-    hints: CacheHints = CacheHints()
-    fetched: Fetched | None = None  # what that is made from
-    fetched_at: float = -math.inf
-    asked_at: float = -math.inf  # when that fetch began
-    failure: Unavailable | None = None  # of the last fetch
-    outdated: bool = True
-    changes: int = 0  # how often the server has said so
-    fetch: asyncio.Task[None] | None = None
-    wait_until: float = 0.0  # for the running fetch
-    retry_at: float = 0.0
-    hung: bool = False  # the last fetch made its callers wait in vain
-    # If it is from a lister: what the gateway's own process listed then, and when that was.
-    beside: tuple[Listing, float] | None = None
-    announce: bool = False  # clients have an older list, and must hear if the next one differs
-
-    def outdate(self) -> None:
-        self.outdated, self.retry_at, self.changes = True, 0.0, self.changes + 1
 
 
 class Lists:
@@ -80,17 +42,16 @@ class Lists:
         context: ConnectionContext,
         router: SessionRouter,
         keys: SessionKeys,
-        rename: Callable[[str], str],
+        reader: ListReader,
         default_ttl: float,
         on_tools_fetched: Callable[[], None],
-        built: WeakValueDictionary[bytes, Listing],
         definitions: ServedDefinitions,
         offers: Callable[[], dict[Era, Offer]],
     ) -> None:
         self._context = context
         self._router = router
         self._keys = keys
-        self._rename = rename
+        self._reader = reader
         self._default_ttl = default_ttl
         self.changed: Signal[[str]] = Signal()  # with the feature, when clients have an older list
         self.tools_listed: Signal[[Era, UpstreamError | None]] = Signal()  # to the gateway itself, or why not
@@ -98,7 +59,6 @@ class Lists:
         self._spawns = context.dialer.spawns
         self._wait = PROCESS_WAIT_SECONDS if context.dialer.spawns else HTTP_WAIT_SECONDS
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
-        self._built = built  # equal lists are one object
         self._definitions = definitions
         self._offers = offers
         self._personal = context.per_principal
@@ -156,7 +116,7 @@ class Lists:
             )
             raise Unavailable(str(failure)).like(failure)
         # If this process lists other tools, the next call must be held by its list.
-        if not _are_alike(cached, self._cache.get(usual, cached)):
+        if not cached.is_like(self._cache.get(usual, cached)):
             self._router.diverge(view.key)
         return listing
 
@@ -269,11 +229,12 @@ class Lists:
 
     async def _fetch(self, view: View, cached: Cached, caller: Caller) -> None:
         clock, started, fetched = self._context.clock, self._context.clock.now(), cached.fetched
+        plain_view = self._view(view.kind, GATEWAY, view.key.era)
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 for _ in range(3):  # again, if it changed while it was being read
                     changes = cached.changes
-                    listing, hints = await self._read_unless_known(view, cached, caller)
+                    listing, hints = await self._reader.read(view, cached, caller, plain_view)
                     fetched = await self._compared(view, listing, fetched)
                     if changes == cached.changes:
                         break
@@ -294,7 +255,7 @@ class Lists:
         if hints.private:
             self._private.add(view.kind)
         plain = self.plain(view.kind, view.key.era)
-        if not plain.outdated and not _are_alike(plain, cached):
+        if not plain.outdated and not plain.is_like(cached):
             self._varied.add(view.kind)
         if view.kind is TOOLS and cached is plain:
             self.tools_listed.send(view.key.era, None)
@@ -340,49 +301,3 @@ class Lists:
             self.tools_listed.send(era, cached.failure)
         elif kind is TOOLS and not is_own and not self._personal:
             self._refresh_plain(TOOLS, era, announce=True)
-
-    async def _read_unless_known(
-        self, view: View, cached: Cached, caller: Caller
-    ) -> tuple[Listing, CacheHints]:
-        """A lister that has stopped is not started again while the gateway's own process lists the same."""
-        pool, now = self._router.pool, self._context.clock.now()
-        if not pool.is_lister(view.key):
-            return await self._read(view, caller)
-        plain, _ = await self._read(self._view(view.kind, GATEWAY, view.key.era), GATEWAY)
-        then, listed_at = cached.beside or (None, now)
-        is_same = then is plain and now - listed_at < LISTER_TRUST_SECONDS
-        if cached.fetched and is_same and view.key not in pool.connections:
-            return cached.fetched.listing, cached.hints
-        found = await self._read(view, caller)
-        cached.beside = plain, now
-        return found
-
-    async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
-        kind, send = view.kind, self._router.call if view.own else self._router.call_here
-        asker = Caller(caller.principal, caller.version, caller.capabilities)
-
-        async def fetch(params: Fields) -> Fields:
-            return (await send(view.key, Call(asker, kind.method, params), None)).fields
-
-        pages = await read_pages(kind, fetch)
-        tasks = view.key.era == "modern" and self._router.probed_offer("modern").tasks
-        return self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
-
-    def _listing(self, kind: ListKind, pages: Pages, tasks: bool) -> Listing:
-        if not pages.items:
-            return EMPTY
-        digest = hashlib.sha256(encode((kind.method, tasks, pages.items, pages.warning))).digest()
-        listing = self._built.get(digest)
-        if listing is None:
-            listing = self._built[digest] = build_listing(kind, pages.items, self._rename, tasks=tasks)
-            if warning := pages.warning:
-                listing.warning = warning
-                log.warning("a list may be incomplete", upstream=self._context.name, reason=warning)
-            for name, reason in listing.withheld.items():
-                log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
-        return listing
-
-
-def _are_alike(one: Cached, other: Cached) -> bool:
-    """As the server gave them."""
-    return (one.fetched and one.fetched.listing) is (other.fetched and other.fetched.listing)

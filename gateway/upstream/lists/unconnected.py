@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.fields import fields_of, raw
-from gateway.upstream.lists.cache import Cached
 from gateway.upstream.lists.listing import KINDS, TOOLS, Listing, ListKind, build_listing
+from gateway.upstream.lists.views import Cached
 
 CONNECT = "connect"
 

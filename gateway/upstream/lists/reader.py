@@ -1,0 +1,75 @@
+"""Reads one of an upstream's lists from the session that a view names."""
+
+import hashlib
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+import structlog
+
+from gateway.protocol.call import GATEWAY, Call, Caller
+from gateway.protocol.capabilities import CacheHints
+from gateway.protocol.fields import Fields, encode
+from gateway.upstream.adapters.connection import ConnectionContext
+from gateway.upstream.lists.listing import EMPTY, Listing, ListKind, build_listing
+from gateway.upstream.lists.pages import Pages, read_pages
+from gateway.upstream.lists.views import Cached, View
+from gateway.upstream.sessions.router import SessionRouter
+
+log = structlog.get_logger()
+
+LISTER_TRUST_SECONDS = 3600.0
+
+
+class ListReader:
+    def __init__(
+        self,
+        context: ConnectionContext,
+        router: SessionRouter,
+        rename: Callable[[str], str],
+        built: WeakValueDictionary[bytes, Listing],
+    ) -> None:
+        self._context = context
+        self._router = router
+        self._rename = rename
+        self._built = built  # equal lists are one object
+
+    async def read(
+        self, view: View, cached: Cached, caller: Caller, plain_view: View
+    ) -> tuple[Listing, CacheHints]:
+        """A lister that has stopped is not started again while the gateway's own process lists the same."""
+        pool, now = self._router.pool, self._context.clock.now()
+        if not pool.is_lister(view.key):
+            return await self._read(view, caller)
+        plain, _ = await self._read(plain_view, GATEWAY)
+        then, listed_at = cached.beside or (None, now)
+        is_same = then is plain and now - listed_at < LISTER_TRUST_SECONDS
+        if cached.fetched and is_same and view.key not in pool.connections:
+            return cached.fetched.listing, cached.hints
+        found = await self._read(view, caller)
+        cached.beside = plain, now
+        return found
+
+    async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
+        kind, send = view.kind, self._router.call if view.own else self._router.call_here
+        asker = Caller(caller.principal, caller.version, caller.capabilities)
+
+        async def fetch(params: Fields) -> Fields:
+            return (await send(view.key, Call(asker, kind.method, params), None)).fields
+
+        pages = await read_pages(kind, fetch)
+        tasks = view.key.era == "modern" and self._router.probed_offer("modern").tasks
+        return self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
+
+    def _listing(self, kind: ListKind, pages: Pages, tasks: bool) -> Listing:
+        if not pages.items:
+            return EMPTY
+        digest = hashlib.sha256(encode((kind.method, tasks, pages.items, pages.warning))).digest()
+        listing = self._built.get(digest)
+        if listing is None:
+            listing = self._built[digest] = build_listing(kind, pages.items, self._rename, tasks=tasks)
+            if warning := pages.warning:
+                listing.warning = warning
+                log.warning("a list may be incomplete", upstream=self._context.name, reason=warning)
+            for name, reason in listing.withheld.items():
+                log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
+        return listing
