@@ -26,8 +26,9 @@ auth:
 
 upstreams:
   # Replace the demo with your own servers.
-  shop: {command: mcp-gateway, args: [demo, shop], isolation: shared}
+  shop: {command: mcp-gateway, args: [demo, shop], isolation: shared, pin: enforce}
 
   # billing:
   #   url: http://billing.internal:8000/mcp
   #   headers: {Authorization: "Bearer ${BILLING_TOKEN}"}
+  #   pin: enforce # a new or changed tool waits for an admin

@@ -230,6 +230,17 @@ def sdk_server():
         yield settings_of
 
 
+@pytest.fixture(scope="session")
+def model():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except Exception:
+        missing("The model Xenova/all-MiniLM-L6-v2")
+    return "Xenova/all-MiniLM-L6-v2"
+
+
 @pytest.fixture
 def store_class(store_url):
     return SqliteStore if store_url.startswith("sqlite") else RedisStore

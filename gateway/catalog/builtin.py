@@ -1,5 +1,6 @@
 """A tool that the gateway itself provides, declared as a typed function."""
 
+import textwrap
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
@@ -12,14 +13,14 @@ from gateway.policy.plan import Plan, Subject
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.endpoint import MAIN_ENDPOINT, Endpoint
-from gateway.protocol.fields import encode, fields_of, opened, raw
+from gateway.protocol.fields import encode, fields_of, opened, raw, without
 from gateway.protocol.tools import Hints, schema_of
 from gateway.store.contract import Write
 
 READS = Hints(read_only=True, destructive=False, idempotent=True, open_world=False)
 ADDS = Hints(destructive=False, open_world=False)
 DESTROYS = Hints(idempotent=True, open_world=False)
-
+MAX_BRIEF_ADDENDUM = 800  # characters
 
 T = TypeVar("T")
 
@@ -85,6 +86,7 @@ class BuiltinTool:
                 annotations=hints.as_annotations(),
             )
         )
+        self._brief = raw(without(opened(self.definition), "outputSchema"))
 
     def plan(self, rulebook: Rulebook, principal: Principal) -> Plan:
         return rulebook.plan(self.subject, principal) if self.governed else self._unruled
@@ -104,11 +106,14 @@ class BuiltinTool:
         return usable and (self._listed is None or self._listed(caller))
 
     def shown_to(self, caller: Caller) -> msgspec.Raw:
+        """A toolset that searches keeps its list short."""
+        searches = caller.endpoint.searches
+        definition = self._brief if searches else self.definition
         if self._addendum is None:
-            return self.definition
-        return raw(
-            opened(self.definition) | fields_of(description=f"{self._description} {self._addendum(caller)}")
-        )
+            return definition
+        more = self._addendum(caller)
+        more = textwrap.shorten(more, MAX_BRIEF_ADDENDUM, placeholder=" and more.") if searches else more
+        return raw(opened(definition) | fields_of(description=f"{self._description} {more}"))
 
     async def vet(self, call: Call) -> ActionRoute | None:
         """Refuse a call that could not work, before a person is asked about it."""

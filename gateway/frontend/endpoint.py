@@ -194,6 +194,7 @@ class EndpointHandler:
             principal,
             version if version in versions.SUPPORTED else versions.UNSTATED,
             NO_CAPABILITIES,
+            endpoint=self._find_endpoint(http.match_info.get("endpoint", "")) or MAIN_ENDPOINT,
         )
         calls = [
             Call(

@@ -5,7 +5,6 @@ import pytest
 from gateway.memory import index
 from gateway.settings.document import ConfigError
 from tests.support.harness import ALICE
-from tests.support.processes import missing
 
 FOUND_BY = {
     "tell me about Will": "Will is allergic to nuts",
@@ -58,17 +57,6 @@ async def test_an_index_that_followed_changes_ranks_like_one_built_afresh(serve_
     for query in ("red", "green plum", "blue cyan red"):
         results = [await mind.search(query=query, limit=12) for mind in (writer, follower, fresh)]
         assert results[0] == results[1] == results[2] and len(results[0]["items"]) > 5
-
-
-@pytest.fixture(scope="session")
-def model():
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    except Exception:
-        missing("The model Xenova/all-MiniLM-L6-v2")
-    return "Xenova/all-MiniLM-L6-v2"
 
 
 async def test_embeddings_find_by_meaning_even_what_was_written_without_them(serve_with_memory, model):
