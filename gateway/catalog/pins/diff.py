@@ -63,7 +63,8 @@ def loosened(before: Raw, after: Raw) -> tuple[str, ...]:
 def in_words(annotations: tuple[str, ...]) -> str:
     """What a tool with these loosened now claims."""
     claims = ("is read-only", "is not destructive", "is safe to repeat", "does not reach outside")
-    return " and ".join(claim for key, claim in zip(HINT_KEYS, claims, strict=True) if key in annotations)
+    made = [claim for key, claim in zip(HINT_KEYS, claims, strict=True) if key in annotations]
+    return " and ".join(filter(None, (", ".join(made[:-1]), *made[-1:])))
 
 
 def _hints(definition: Raw) -> tuple[bool, ...]:
