@@ -28,7 +28,10 @@ async def open_activity(
     consequences: Sequence[Consequences],
 ) -> ActivityFeature:
     settings, store, clock = core.settings.activity, core.store, core.clock
-    kept = {tool.name: tool.recorded for tool in tools if tool.recorded is not None}
+    own = [
+        tool for tool in tools if tool.subject.upstream not in core.settings.upstreams
+    ]  # as `tools` may be
+    kept = {tool.name: tool.recorded for tool in own if tool.recorded is not None}
     index = ActivityIndex(store, clock)
     return ActivityFeature(
         routes=activity_routes(store, index, clock),

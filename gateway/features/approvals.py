@@ -62,7 +62,7 @@ async def open_approvals(
     recorder, execute = activity.recorder, Pipeline(execute_steps)
     feed, trust = DecisionFeed(store), TrustStore(core.audit, store, clock)
     core.stack.callback(await feed.open())
-    confidential = {tool.name for tool in tools if tool.recorded is not None}
+    confidential = {tool.name for tool in tools if tool.governed and tool.recorded is not None}
     results = ResultStore(settings.approvals, confidential, core.sealer, store, clock)
     decisions = DecisionStore(
         settings.approvals,

@@ -84,6 +84,7 @@ class Call(Struct, frozen=True):
     destination: str | None = None  # if it is approved: the only upstream, or handler, that it may go to
     reservation: "Reservation | None" = None  # counts its result; the gateway's own requests have none
     only_connects: bool = False  # it was made to the gateway's `connect` tool, whatever now has that name
+    was_wrapped: bool = False  # in `tools__call`, so its client has not seen which tool it is
 
     @property
     def arguments(self) -> Raw:

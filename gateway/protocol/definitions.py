@@ -3,6 +3,8 @@
 The list is merged, so one server's `"title": null` would cost a client every other server's tools too.
 """
 
+import json
+
 from msgspec import Raw
 
 from gateway.protocol.fields import Fields, opened, raw, read
@@ -28,6 +30,14 @@ def normalized(definition: Fields) -> Fields:
         if (cleaned := list(map(_without_nulls, members))) != members:
             fields[key] = raw(cleaned)
     return fields
+
+
+def has_repeated_key(definition: Raw) -> bool:
+    repeats: list[bool] = []
+    json.loads(
+        bytes(definition), object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs))
+    )
+    return any(repeats)
 
 
 def _without_nulls(fields: Fields) -> Fields:

@@ -67,6 +67,7 @@ class UpstreamRegistry:
     def pins_changed(self, change: PinsChanged) -> None:
         if (upstream := self.by_name.get(change.upstream)) is None:
             return
+        upstream.definitions.acceptances += change.accepted
         upstream.pins_changed(change)
         if change.accepted and upstream.definitions.is_enforced and change.kind != "instructions":
             self._shared.announce(Notice(upstream.name, list_changed(f"{change.kind}s")))

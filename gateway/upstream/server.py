@@ -280,6 +280,17 @@ class Upstream:
             raise self.health.unavailable()
         return await self.lists.tools_for_call(self._as_shown(caller), era)
 
+    def would_start_unpinned_process(self, caller: Caller) -> bool:
+        """A caller's own may run a newer version of the server than the one whose list was compared."""
+        era = self.lists.pins_each_process and self.era_for(caller)
+        return bool(era) and self._router.is_vacant(self._key(self._as_shown(caller)))
+
+    async def read_own_tools(self, caller: Caller) -> None:
+        try:
+            await self.tools_for_call(caller)
+        except UpstreamError as error:
+            raise self.refusal(error, caller.principal) from None
+
     async def _era_for_lists(self, caller: Caller) -> Era | None:
         """Also learns whether another process has seen the caller's lists diverge."""
         await self.health.settled()

@@ -134,3 +134,11 @@ async def test_a_renamed_tool_is_withheld_when_its_server_changes_it(overridden)
 async def test_a_bad_override_is_named(overridden, overrides, said):
     with pytest.raises(ConfigError, match=rf"upstreams\.crm\.tools.*{said}"):
         await overridden(overrides)
+
+
+@pytest.mark.parametrize("exception", [{"read_only": False}, {"idempotent": False}])
+async def test_an_exception_to_a_read_only_glob_is_as_destructive_as_it_was(overridden, exception):
+    rules = [{"tools": ["*"], "when": "tool.destructive", "effect": "approve"}]
+    gateway, _ = await overridden({"*": {"read_only": True}, "debug_dump": exception}, rules)
+    assert receipt_of(await gateway.wire("modern").call("crm__debug_dump"))
+    assert text_of(await gateway.wire("modern").call("crm__debug_ping")) == "{}"

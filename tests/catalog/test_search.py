@@ -123,9 +123,9 @@ async def test_it_follows_pins_and_reloads(serve, puppet):
 async def test_an_index_that_made_room_for_another_is_built_again(serve, puppet, monkeypatch):
     monkeypatch.setattr(index, "MAX_BYTES", 5 * index.BYTES_PER_TOOL)
     servers = {name: await puppet("modern", TOOLS) for name in "ab"}
-    gateway = await serve(
-        servers, toolsets={f"of-{n}": {"discovery": "search", "tools": [f"{n}__*"]} for n in "ab"}
-    )
+    toolsets = {f"of-{name}": {"discovery": "search", "tools": [f"{name}__*"]} for name in "ab"}
+    gateway = await serve(servers, toolsets=toolsets | SEARCHING["toolsets"])
+    assert len(await found(at_all(gateway), "rain")) == 2  # one search may need more than the limit
     for name in "abab":
         assert await found(gateway.wire("modern", path=f"/mcp/of-{name}"), "rain") == [f"{name}__getForecast"]
 

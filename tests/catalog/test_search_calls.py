@@ -119,3 +119,18 @@ async def test_past_the_rate_limit_it_is_still_recorded_under_its_tool(serve, pu
     while (await client.send("tools/call", wrapped("up__echo"))).status != 429:
         pass
     assert {event["tool"] for event in await gateway.events()} == {"up__echo"}
+
+
+async def test_it_does_not_give_a_model_the_tools_that_only_an_app_may_call(serve, puppet):
+    up = await puppet("modern", [tool("confirm", _meta={"ui": {"visibility": ["app"]}})])
+    client = (await serve({"up": up}, **SEARCHING)).wire("modern", path="/mcp/all")
+    assert "Unknown" in (await client.error("tools/call", **wrapped("up__confirm")))["message"]
+    assert value_of(await client.call("tools__search", query="confirm")) == {"items": []}
+    assert text_of(await client.call("up__confirm")) == "{}"
+
+
+async def test_an_upstream_may_still_be_called_tools(serve, puppet):
+    gateway = await serve({"tools": await puppet("modern", [tool("call"), tool("search")])})
+    assert await gateway.wire("modern").tool_names() == ["tools__call", "tools__search"]
+    assert value_of(await gateway.wire("modern").call("tools__call", name="a", x=1)) == {"name": "a", "x": 1}
+    assert (await gateway.events())[0]["arguments"] == {"name": "a", "x": 1}

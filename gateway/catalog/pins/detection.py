@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from gateway.catalog.pins.changes import ToolChange
 from gateway.catalog.pins.diff import loosened
 from gateway.catalog.pins.pin import Pin, Version, digest_of, id_of
-from gateway.protocol.fields import fields_of, opened, raw
+from gateway.protocol.fields import fields_of, opened, raw, without
+from gateway.protocol.tools import HINT_KEYS, INCIDENTAL_KEYS
 from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.lists.pinning import Sighting
 
@@ -42,11 +43,11 @@ class Detection:
             if is_back:
                 self._record(name, "added", None, seen, needs_acceptance=False)
             return
-        if self._is_first:
+        if self._is_first and not pin.waiting(seen.digest):
             pin.accept(seen)
             return
-        current = pin.current(viewer)
-        self.unaccepted[name] = current.definition.copy() if current else None
+        current, served = pin.current(viewer), pin.served_to(viewer)
+        self.unaccepted[name] = served.definition.copy() if served else None
         if (waiting := pin.waiting(seen.digest)) is not None:
             waiting.add(id_of(viewer))
         else:
@@ -54,20 +55,24 @@ class Detection:
             self.superseded += pin.add_pending(seen)
 
     def unlisted(self, name: str, pin: Pin) -> None:
-        """It has left the gateway's own list. Its pin stays, in case it comes back."""
+        """It has left the viewer's list. Its pin stays, in case it comes back."""
         self.superseded += pin.leave_pending(self._viewer, None)
+        if not self._viewer.is_gateway:  # others may still have it
+            return
         if not pin.is_removed and (current := pin.current(self._viewer)):
             self._record(name, "removed", current, None, needs_acceptance=False)
         pin.is_removed = True
 
     def _as_kept(self, name: str, definition: Raw) -> Raw:
+        if self._sighting.kind == "instructions":
+            return definition
+        fields = opened(definition)
         if len(definition) > MAX_DEFINITION_BYTES:
-            return raw({"name": name, "omitted": f"{len(definition)} bytes, which is too much to keep"})
-        return (
-            definition
-            if self._sighting.kind == "instructions"
-            else raw(opened(definition) | fields_of(name=name))
-        )
+            fields = without(fields, *INCIDENTAL_KEYS)
+        if (size := len(raw(fields))) > MAX_DEFINITION_BYTES:
+            hints = {key: each for key, each in opened(fields.get("annotations")).items() if key in HINT_KEYS}
+            fields = fields_of(annotations=hints, omitted=f"{size} bytes, which is too much to keep")
+        return raw(fields | fields_of(name=name))
 
     def _record(
         self,

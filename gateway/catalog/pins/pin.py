@@ -44,9 +44,12 @@ class Pin(Struct, omit_defaults=True):
 
     def current(self, viewer: Viewer) -> Version | None:
         """The one that a change for this viewer is a change from."""
-        return (
-            self._held_by(id_of(viewer)) or self._held_by(viewer.era) or next(reversed(self.accepted), None)
-        )
+        return self.served_to(viewer) or next(reversed(self.accepted), None)
+
+    def served_to(self, viewer: Viewer) -> Version | None:
+        """Never another person's."""
+        known = (self._held_by(each) for each in (id_of(viewer), viewer.era, *sorted(_GATEWAY)))
+        return next(filter(None, known), None)
 
     def admits(self, viewer: Viewer, digest: str) -> bool:
         """Whether that version is accepted for the viewer, who then moves to it. Going back is a change."""
@@ -54,7 +57,7 @@ class Pin(Struct, omit_defaults=True):
             return False
         if viewer.era in seen.viewers:  # whoever has a version of their own keeps that as well
             return True
-        own = self._held_by(id_of(viewer))
+        own = self._held_by(id_of(viewer)) or (self._held_by(viewer.era) if seen.is_gateways else None)
         if own is not None and self.accepted.index(seen) < self.accepted.index(own):
             return False
         self._move(id_of(viewer), seen)
@@ -66,7 +69,7 @@ class Pin(Struct, omit_defaults=True):
     def leave_pending(self, viewer: Viewer, digest: str | None) -> list[Version]:
         """The viewer now gets that version, or none. Returns the pending ones that this supersedes."""
         common = self._held_by(viewer.era)
-        if not viewer.is_gateway and common is not None and common.digest == digest:
+        if viewer.principal is not None and common is not None and common.digest == digest:
             return []  # perhaps only in a new session
         left = [each for each in self.pending if id_of(viewer) in each.viewers and each.digest != digest]
         self.pending = [each for each in self.pending if each not in left]
@@ -92,7 +95,7 @@ class Pin(Struct, omit_defaults=True):
     def _move(self, viewer: str, version: Version) -> None:
         if (old := self._held_by(viewer)) is not None and old is not version:
             old.viewers.remove(viewer)
-            if viewer in _GATEWAY or not old.viewers:
+            if not old.viewers:
                 self.accepted.remove(old)
         version.add(viewer)
         if version.is_gateways:

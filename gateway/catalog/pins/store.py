@@ -2,11 +2,13 @@
 
 import asyncio
 import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import structlog
+from cachetools import TTLCache
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
@@ -32,6 +34,8 @@ DAY = 86400
 REMOVED_SECONDS = 90 * DAY  # how long the pin of a removed tool is kept
 # What one upstream's changes may add to the store in a day. Each counts for more than its own size.
 DAILY_BYTES, BYTES_PER_CHANGE = 64 << 20, 2048
+FIRST_SIGHT_SECONDS = 60  # for a list in the second era, once it has been seen in the first
+WARNING_SECONDS = 600  # between repeats
 _TOPIC = "pins changed"
 
 
@@ -40,6 +44,7 @@ class PinnedUpstream(Struct):
 
     unseen: list[str]  # those that it offered when it was first seen, and has not given yet
     names: dict[str, list[str]] = {}  # in the gateway's own, to tell when one is removed
+    first_seen: dict[str, float] = {}  # by kind alone
 
 
 class PinStore:
@@ -62,23 +67,21 @@ class PinStore:
         self._clock = clock
         self._pins = Table(store, "pins", Pin)
         self._upstreams = Table(store, "pinned-upstreams", PinnedUpstream)
-        self._failures: dict[str, str] = {}  # as last logged
+        self._warned: TTLCache[tuple[str, str], bool] = TTLCache(1024, WARNING_SECONDS, clock.now)
         relay.serve(_TOPIC, PinsChanged, self._changed_elsewhere)
 
     async def compare(self, sighting: Sighting) -> Comparison:
-        earlier = sighting.earlier
+        earlier, definitions = sighting.earlier, sighting.definitions
         passed = _accepted_in(earlier)
-        names = [name for name, definition in sighting.definitions.items() if passed.get(name) != definition]
+        names = [name for name, definition in definitions.items() if passed.get(name) != definition]
+        is_outdated = earlier is not None and earlier.acceptances != sighting.acceptances
         try:
-            unaccepted = await self._compare(sighting, names)
+            return await self._compare(sighting, list(definitions) if is_outdated else names)
         except StoreError as error:
-            if self._failures.get(sighting.upstream) != str(error):
-                self._failures[sighting.upstream] = str(error)
-                log.warning("cannot compare with the pins", upstream=sighting.upstream, reason=str(error))
+            self._warn("cannot compare with the pins", sighting, str(error))
             pinned = {**(earlier.unaccepted if earlier else {}), **passed}
-            return Comparison(sighting.definitions, {name: pinned.get(name) for name in names}, False)
-        self._failures.pop(sighting.upstream, None)
-        return Comparison(sighting.definitions, unaccepted)
+            unknown = {name: pinned.get(name) for name in names}
+            return Comparison(definitions, unknown, False, acceptances=earlier.acceptances if earlier else 0)
 
     async def has_seen_tool(self, upstream: str, name: str) -> bool:
         return await self._store.get(self._pins.name, _key(upstream, "tool", name)) is not None
@@ -121,7 +124,7 @@ class PinStore:
         return change, True
 
     @retry_on_conflict
-    async def _compare(self, sighting: Sighting, names: list[str]) -> dict[str, Raw | None]:
+    async def _compare(self, sighting: Sighting, names: list[str]) -> Comparison:
         own = f"{sighting.kind} {sighting.viewer.era}"
         known, version = await self._upstreams.get(sighting.upstream)
         if known is None:
@@ -130,27 +133,30 @@ class PinStore:
                 [put := Put(self._upstreams.name, sighting.upstream, encode(known), version)]
             )
             version = put.version
-        is_first = own in known.unseen
+        since = self._clock.now() - known.first_seen.get(sighting.kind, math.inf)
+        is_first = own in known.unseen and since < FIRST_SIGHT_SECONDS
         if is_first and (passed := _accepted_in(sighting.earlier)):  # the store has lost its pins
             await self._compare(replace(sighting, definitions=passed, earlier=None), list(passed))
             return await self._compare(sighting, names)
         now = replace(known, unseen=[each for each in known.unseen if each != own])
+        listed: Iterable[str] = sighting.earlier.unaccepted if sighting.earlier else ()
         if sighting.viewer.is_gateway:
-            names = [*names, *(name for name in known.names.get(own, ()) if name not in sighting.definitions)]
-            now.names = known.names | {own: sorted(sighting.definitions)}
+            listed, now.names = known.names.get(own, ()), known.names | {own: sorted(sighting.definitions)}
+        names = [*names, *(name for name in listed if name not in sighting.definitions)]
         unaccepted: dict[str, Raw | None] = {}
         done = 0
         while done < len(names):
             detection, count = await self._compare_some(sighting, names[done : done + BATCH], is_first)
             unaccepted, done = unaccepted | detection.unaccepted, done + count
         if now != known:
-            await self._note(sighting.upstream, own, now.names.get(own))
-        return unaccepted
+            await self._note(sighting, own, now.names.get(own))
+        return Comparison(sighting.definitions, unaccepted, True, is_first, sighting.acceptances)
 
     @retry_on_conflict
-    async def _note(self, upstream: str, seen: str, names: list[str] | None) -> None:
-        known, version = await self._upstreams.get(upstream)
+    async def _note(self, sighting: Sighting, seen: str, names: list[str] | None) -> None:
+        known, version = await self._upstreams.get(upstream := sighting.upstream)
         if known is not None:
+            known.first_seen.setdefault(sighting.kind, self._clock.now())
             known.unseen = [each for each in known.unseen if each != seen]
             known.names |= {} if names is None else {seen: names}
             await self._store.commit([Put(self._upstreams.name, upstream, encode(known), version)])
@@ -169,7 +175,7 @@ class PinStore:
             pin = msgspec.json.decode(record.value, type=Pin) if record else Pin()
             (detection.listed if name in sighting.definitions else detection.unlisted)(name, pin)
             put, count = self._put(key, pin, record.version if record else ABSENT), count + 1
-            if record is None or put.value != record.value:
+            if (record is None and name in sighting.definitions) or (record and put.value != record.value):
                 writes.append(put)
                 if (size := size + len(put.value)) >= BATCH_BYTES:
                     break
@@ -194,9 +200,10 @@ class PinStore:
             return
         counter = f"changed bytes {sighting.upstream}"
         if (spent := await self._store.counter(counter)) and spent.value >= DAILY_BYTES:
-            raise StoreError(
-                f"its changes have filled the {DAILY_BYTES >> 20} MiB that are recorded in a day"
+            self._warn(
+                "changes are not recorded", sighting, f"they have filled the day's {DAILY_BYTES >> 20} MiB"
             )
+            return
         await self._store.commit(writes)
         for change in detection.changes:
             self.recorded.send(change)
@@ -207,6 +214,11 @@ class PinStore:
         size = sum(len(each.before) + len(each.after) + BYTES_PER_CHANGE for each in detection.changes)
         await self._store.increment(counter, size, expires=self._clock.now() + DAY)
         await self._relay.tell_and_confirm(_TOPIC, news)
+
+    def _warn(self, event: str, sighting: Sighting, reason: str) -> None:
+        if (key := (event, sighting.upstream)) not in self._warned:
+            self._warned[key] = True
+            log.warning(event, upstream=sighting.upstream, reason=reason)
 
     def _put(self, key: str, pin: Pin, version: str) -> Put:
         expires = self._clock.now() + REMOVED_SECONDS if pin.is_removed else None

@@ -37,4 +37,4 @@ def unwrapped(call: Call) -> Call:
     if not is_valid or read(named.get("name"), str) in (None, CALL):
         return call
     # Its client could not know which arguments to repeat in headers. The gateway adds those for the server.
-    return replace(call, params=without(call.params, "arguments") | named, mirrored=None)
+    return replace(call, params=without(call.params, "arguments") | named, mirrored=None, was_wrapped=True)

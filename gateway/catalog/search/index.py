@@ -6,7 +6,7 @@ A group is all that a caller may use of one upstream, so callers with the same r
 import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from cachetools import LRUCache
@@ -20,10 +20,8 @@ from gateway.search.document import Document
 from gateway.search.index import SearchIndex
 from gateway.store.contract import StoreError
 
-MAX_BYTES, BYTES_PER_TOOL = (
-    128 << 20,
-    4096,
-)  # of the groups that are kept; a tool counts for more than its size
+MAX_BYTES = 128 << 20  # of the groups that are kept, unless one search needs more
+BYTES_PER_TOOL = 4096  # on top of its own size
 MAX_VECTORS = 50_000
 BATCH = 200
 MAX_BUILDING = 4
@@ -64,13 +62,17 @@ class ToolIndex:
         await self._background.close()
         await self._index.close()
 
-    def group(self, server: str, tools: Sequence[Tool]) -> Group:
-        """A new one is indexed in the background."""
+    def groups(self, servers: Mapping[str, Sequence[Tool]]) -> dict[str, Group]:
+        """New ones are indexed in the background. Only other groups make room for them."""
+        groups = {server: self._group(server, tools) for server, tools in servers.items()}
+        while self._size > MAX_BYTES and len(self._groups) > len(groups):
+            self._drop(next(iter(self._groups.values())))
+        return groups
+
+    def _group(self, server: str, tools: Sequence[Tool]) -> Group:
         content = encode((server, tools))
         if (group := self._groups.get(key := hashlib.sha256(content).digest())) is None:
             size = len(content) + BYTES_PER_TOOL * len(tools)
-            while self._groups and self._size + size > MAX_BYTES:
-                self._drop(next(iter(self._groups.values())))
             group = self._groups[key] = Group(key, self._index.new_space(), size)
             group.indexing = self._background.spawn(
                 self._build(group, server, tools), expected=(Busy, StoreError)

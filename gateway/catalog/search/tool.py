@@ -100,7 +100,5 @@ class ToolSearch:
             for name, definition in builtins.items():
                 server, _, own = name.partition(SEPARATOR)
                 tools[server].append(Tool(own, definition))
-            groups = self._groups[key] = {
-                server: self._index.group(server, each) for server, each in tools.items()
-            }
+            groups = self._groups[key] = self._index.groups(tools)
         return groups

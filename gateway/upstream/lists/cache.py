@@ -34,6 +34,7 @@ PROCESS_WAIT_SECONDS = 8.0
 CONFIRM_SECONDS = 30.0  # and how long an approved call does
 RETRY_SECONDS = 1.0
 ROUTING_REFRESH_SECONDS = 60.0
+UNCHECKED_SECONDS = 2 * ROUTING_REFRESH_SECONDS  # under `enforce`, a call waits for a list that is older
 
 
 class Lists:
@@ -71,6 +72,8 @@ class Lists:
         view = self._view(kind, caller, era, own=own)
         cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
         age = self._context.clock.now() - cached.fetched_at
+        if age > UNCHECKED_SECONDS and self._definitions.is_enforced:
+            cached.outdated = True
         if freshness == "known" and not cached.outdated:
             if age > ROUTING_REFRESH_SECONDS:
                 self._refresh(view, cached, caller, announce=True)
@@ -131,6 +134,10 @@ class Lists:
                     await asyncio.wait([cached.fetch], timeout=max(deadline - self._context.clock.now(), 0))
         return None if cached.outdated or cached.asked_at < since else cached.listing
 
+    @property
+    def pins_each_process(self) -> bool:
+        return self._spawns and self._definitions.is_enforced and not self._keys.shared
+
     def plain(self, kind: ListKind, era: Era) -> Cached:
         """The list as last seen by the gateway itself, a client with no capabilities."""
         return self._cache.get(self._view(kind, GATEWAY, era)) or Cached()
@@ -170,7 +177,9 @@ class Lists:
         for view, cached in self._cache.items():
             if cached.fetched is not None:
                 self._serve(view, cached, cached.fetched)
-                if self._definitions.is_pinned and cached.fetched.comparison is None:
+                if self._definitions.is_pinned and not self._definitions.is_settled(
+                    cached.fetched.comparison
+                ):
                     cached.outdate()
             elif cached.fetch is not None:
                 cached.outdate()
@@ -207,7 +216,8 @@ class Lists:
     def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
         key, profile = self._keys.for_calls(caller, era), caller.capabilities.profile
         personal = self._personal and caller is not GATEWAY
-        at_hand = self._needs_process(key) and not self._router.is_vacant(key)
+        is_callers = self._needs_process(key) or (self.pins_each_process and caller is not GATEWAY)
+        at_hand = is_callers and not self._router.is_vacant(key)
         if not (own := own or at_hand or personal or self._router.has_diverged(key)):
             key = self._keys.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
@@ -229,12 +239,16 @@ class Lists:
 
     async def _fetch(self, view: View, cached: Cached, caller: Caller) -> None:
         clock, started, fetched = self._context.clock, self._context.clock.now(), cached.fetched
-        plain_view = self._view(view.kind, GATEWAY, view.key.era)
+        plain_view, before = self._view(view.kind, GATEWAY, view.key.era), cached.listing
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 for _ in range(3):  # again, if it changed while it was being read
                     changes = cached.changes
                     listing, hints = await self._reader.read(view, cached, caller, plain_view)
+                    if hints.private:
+                        self._private.add(view.kind)
+                    if not self._definitions.is_enforced:  # then a slow store must not keep it back
+                        self._serve(view, cached, Fetched(view.kind, listing, None))
                     fetched = await self._compared(view, listing, fetched)
                     if changes == cached.changes:
                         break
@@ -245,15 +259,16 @@ class Lists:
         finally:
             cached.fetch = None
         assert fetched is not None
-        changed = self._serve(view, cached, fetched)
+        self._serve(view, cached, fetched)
+        changed = cached.listing is not before
         announce = cached.announce and changed
         cached.hints, cached.fetched_at = hints, clock.now()
         cached.asked_at, cached.failure = started, None
         cached.outdated = cached.hung = cached.announce = False
         if self._definitions.is_enforced and fetched.comparison and not fetched.comparison.is_complete:
             cached.fetched_at, cached.retry_at, cached.announce = -math.inf, clock.now() + RETRY_SECONDS, True
-        if hints.private:
-            self._private.add(view.kind)
+        if self._context.on_demand and fetched.comparison and fetched.comparison.is_first:
+            self._see_all(caller, view.key.era)
         plain = self.plain(view.kind, view.key.era)
         if not plain.outdated and not plain.is_like(cached):
             self._varied.add(view.kind)
@@ -264,6 +279,14 @@ class Lists:
         if changed and view.kind is TOOLS:
             self._on_tools_fetched()
 
+    def _see_all(self, caller: Caller, era: Era) -> None:
+        """The gateway cannot list them itself, and their first sight must not be left for later."""
+        for kind in KINDS:
+            if kind.feature in PINNED_FEATURES.keys() & self._offers().get(era, Offer()).features:
+                view = self._view(kind, caller, era)
+                if (cached := self._cache.setdefault(view, Cached())).fetched is None:
+                    self._refresh(view, cached, caller, announce=False)
+
     async def _compared(self, view: View, listing: Listing, earlier: Fetched | None) -> Fetched:
         principal = view.principal or (Principal(view.key.principal) if view.key.principal else None)
         viewer, plain = Viewer(view.key.era, view.profile, principal), self.plain(view.kind, view.key.era)
@@ -273,15 +296,13 @@ class Lists:
             await asyncio.wait([plain.fetch], timeout=self._wait / 2)  # so that it is the first to be seen
         return await self._definitions.compared(view.kind, listing, viewer, earlier, self._offers())
 
-    def _serve(self, view: View, cached: Cached, fetched: Fetched) -> bool:
-        """True if that differs from what was served."""
+    def _serve(self, view: View, cached: Cached, fetched: Fetched) -> None:
         before, cached.fetched, cached.listing = cached.listing, fetched, self._definitions.served(fetched)
         is_telling = (
             fetched.listing is not EMPTY if self._personal else cached is self.plain(TOOLS, view.key.era)
         )
         if cached.listing is not before and view.kind is TOOLS and is_telling:
             self._definitions.log_warnings(fetched.listing)
-        return cached.listing is not before
 
     def _failed(self, view: View, cached: Cached, error: Exception) -> None:
         kind, era = view.kind, view.key.era

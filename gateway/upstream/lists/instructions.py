@@ -52,7 +52,8 @@ class ServedInstructions:
                 del self._comparing[era]
             return self._compared[era]
 
-        if earlier != Comparison(definitions, {}) and era not in self._comparing:
+        is_known = earlier and earlier.definitions == definitions and self._definitions.is_settled(earlier)
+        if not is_known and era not in self._comparing:
             self._comparing[era] = self._background.spawn(compare())
         return self._comparing.get(era)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.definitions import normalized
+from gateway.protocol.definitions import has_repeated_key, normalized
 from gateway.protocol.errors import quoted
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read
 from gateway.protocol.shapes import boxed_schema
@@ -112,9 +112,11 @@ def build_listing(
 
 def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, tasks: bool) -> ListItem:
     # Decoded whole, since invalid text in one item would spoil the list that it is merged into.
-    if not isinstance(msgspec.json.decode(item, type=dict[str, Any]).get("name"), str):
+    whole = msgspec.json.decode(item, type=dict[str, Any])
+    if not isinstance(whole.get("name"), str):
         raise ValueError("it has no name")
-    fields = normalized(fields)
+    # What a repeated key first had would reach a model unseen by any check.
+    fields = normalized(opened(raw(whole)) if has_repeated_key(item) else fields)
     traits = tool_traits(raw(fields)) if kind is TOOLS else None
     if exposed != name:
         fields["name"] = raw(exposed)

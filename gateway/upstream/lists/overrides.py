@@ -34,9 +34,9 @@ class Overrides:
             if override.is_writing:
                 stated["read_only"] = False
             elif override.read_only:
-                stated |= {"destructive": False, "idempotent": True}
+                stated = {"destructive": None, "idempotent": None} | stated
             merged = replace(merged, **stated | {"arguments": merged.arguments | override.arguments})
-        return merged
+        return replace(merged, destructive=False, idempotent=True) if merged.read_only else merged
 
     def allows_unlisted(self, name: str) -> bool:
         """Not if a server that ignores case or spaces could take it for a tool with other overrides."""

@@ -32,6 +32,8 @@ class Comparison(Struct, frozen=True):
     definitions: Mapping[str, Raw]
     unaccepted: Mapping[str, Raw | None]
     is_complete: bool = True  # if not, the pins were out of reach, and all that is new counts as unaccepted
+    is_first: bool = False  # it has made the first pins of their kind
+    acceptances: int = 0  # how many this process had heard of, at this upstream
 
 
 class Sighting(Struct, frozen=True):
@@ -41,6 +43,7 @@ class Sighting(Struct, frozen=True):
     definitions: Mapping[str, Raw]
     earlier: Comparison | None  # of what the same viewer saw last in this process
     offers: Mapping[Era, Offer]
+    acceptances: int = 0  # after one more, a version that passed earlier may have been replaced
 
 
 class PinsChanged(Struct, frozen=True):

@@ -31,10 +31,6 @@ class Fetched(Struct, frozen=True):
     listing: Listing  # the server's own
     comparison: Comparison | None  # None if it is not pinned
 
-    @property
-    def is_settled(self) -> bool:
-        return self.comparison is not None and self.comparison.is_complete and not self.comparison.unaccepted
-
 
 class ServedDefinitions:
     """Of one configured upstream, for all of its accounts."""
@@ -45,6 +41,7 @@ class ServedDefinitions:
         self._upstream = upstream
         self._rename = rename
         self._pins = pins
+        self.acceptances = 0
         self.use(settings)
 
     def use(self, settings: UpstreamSettings) -> None:
@@ -54,6 +51,16 @@ class ServedDefinitions:
         self._served = WeakValueDictionary[object, Listing]()  # equal lists are one object
         self._logged: set[str] = set()
 
+    def is_settled(self, comparison: Comparison | None) -> bool:
+        """Whether the same definitions need no comparing again."""
+        if comparison is None:
+            return False
+        return (
+            comparison.is_complete
+            and not comparison.unaccepted
+            and comparison.acceptances == self.acceptances
+        )
+
     async def compared(
         self,
         kind: ListKind,
@@ -62,10 +69,10 @@ class ServedDefinitions:
         earlier: Fetched | None,
         offers: Mapping[Era, Offer],
     ) -> Fetched:
-        if earlier is not None and earlier.listing is listing and earlier.is_settled and self.is_pinned:
-            return earlier
         if not self.is_pinned or kind.feature not in PINNED_FEATURES:
             return Fetched(kind, listing, None)
+        if earlier is not None and earlier.listing is listing and self.is_settled(earlier.comparison):
+            return earlier
         definitions = {name: item.definitions["modern"] for name, item in listing.by_name.items()}
         before = earlier.comparison if earlier else None
         return Fetched(
@@ -82,7 +89,9 @@ class ServedDefinitions:
         earlier: Comparison | None,
         offers: Mapping[Era, Offer],
     ) -> Comparison:
-        return await self._pins.compare(Sighting(self._upstream, kind, viewer, definitions, earlier, offers))
+        return await self._pins.compare(
+            Sighting(self._upstream, kind, viewer, definitions, earlier, offers, self.acceptances)
+        )
 
     def served(self, fetched: Fetched) -> Listing:
         own, comparison, is_overridden = (
