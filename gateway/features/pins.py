@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from gateway.catalog.pins.changes import Consequences, ToolChanges
 from gateway.catalog.pins.store import PinStore
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.telemetry import TelemetryFeature
-from gateway.store.table import index
 from gateway.telemetry.metrics import Gauge
 
 
@@ -23,13 +21,20 @@ async def open_pins(
     core: Core, telemetry: TelemetryFeature, consequences: Sequence[Consequences]
 ) -> PinsFeature:
     changes = ToolChanges(core.settings.activity.retention, core.store, core.clock)
-    pins = PinStore(changes, consequences, core.audit, core.relay, core.store, core.clock)
+    pins = PinStore(
+        changes, consequences, core.settings.server.base_url, core.audit, core.relay, core.store, core.clock
+    )
     pins.recorded.connect(
         lambda change: telemetry.metrics.tool_changes.labels(change.upstream, change.kind).inc()
     )
-    pending = partial(changes.records.count, index("pending"))
     return PinsFeature(
-        gauges=[Gauge("mcp_gateway_pending_tool_changes", "Changes that no admin has accepted.", pending)],
+        gauges=[
+            Gauge(
+                "mcp_gateway_pending_tool_changes",
+                "Changes that no admin has accepted.",
+                changes.count_pending,
+            )
+        ],
         store=pins,
         changes=changes,
     )

@@ -165,6 +165,8 @@ class _Reader:
                     values[last] += f", {key}"
                     continue
                 raise self._error((*path, key), f"unknown key; {_suggestion(key, list(fields))}")
+            if child.tag == _NULL_TAG and key in getattr(kind, "NEVER_EMPTY", ()):
+                raise self._error((*path, key), "is empty; list some, or remove the key to have all")
             if child.tag != _NULL_TAG:  # a key left empty keeps its default
                 values[fields[key].name] = self.value(child, fields[key].type, (*path, key))
         for key, field in fields.items():

@@ -63,6 +63,7 @@ def check_overrides(overrides: Mapping[str, ToolOverride]) -> None:
 
 class ToolsetSettings(Section, frozen=True, kw_only=True):
     SENTENCE: ClassVar[str] = "instructions"
+    NEVER_EMPTY: ClassVar[tuple[str, ...]] = ("tools",)  # commenting out the last must not give every tool
 
     tools: Annotated[tuple[str, ...], about("Globs over `<upstream>__<tool>`, built-in tools included.")] = (
         "*",

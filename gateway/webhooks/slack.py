@@ -45,11 +45,10 @@ def _change(data: dict[str, Any]) -> str:
         text = f"The {data['kind']} {_code(data['tool'])} was {data['change']}."
     if data["loosened"]:
         text += f" *It now says that it {in_words(data['loosened'])}.*"
-    return (
-        f"{text} Review {_code(data['id'])} under Changes, in the console."
-        if data["status"] == "pending"
-        else text
-    )
+    if data["status"] != "pending":
+        return text
+    state = "The change is withheld." if data["withheld"] else "The change is already being served."
+    return f"{text} {state} <{_escaped(data['review_url'])}|Review it>"
 
 
 def _code(value: object) -> str:

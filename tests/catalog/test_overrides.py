@@ -92,11 +92,14 @@ async def test_a_server_cannot_take_the_name_that_an_override_gives(overridden):
 
 
 async def test_an_override_that_matches_nothing_is_warned_about(overridden, logs):
-    gateway, _ = await overridden({"crm__purge": {"hide": True}, "purge": {"arguments": {"tenant": 1}}})
+    gateway, _ = await overridden(
+        {"crm__purge": {"hide": True}, "purge": {"arguments": {"tenant": 1, "tenant_id": 123}}}
+    )
     await gateway.wire("modern").tool_names()
-    first, second = (await gateway.upstream("crm"))["warnings"]
+    first, second, third = (await gateway.upstream("crm"))["warnings"]
     assert "'crm__purge' matches no tool" in first and "fixes 'tenant', which none" in second
-    assert sorted(line["reason"] for line in logs if "override" in line["event"]) == [first, second]
+    assert "fixes 'tenant_id' to a value whose type is not string" in third
+    assert sorted(line["reason"] for line in logs if "override" in line["event"]) == [first, second, third]
 
 
 async def test_a_reloaded_override_is_announced_is_no_change_and_voids_what_was_held(overridden):

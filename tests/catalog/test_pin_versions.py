@@ -24,7 +24,7 @@ histories = st.lists(st.tuples(viewers, versions, st.booleans()), max_size=25)
 
 def see(pin, viewer, version, is_first=False):
     sighting = Sighting("up", "tool", viewer, {"t": raw(tool("t", description=version))}, None, {})
-    detection = Detection(sighting, datetime(2026, 1, 1, tzinfo=UTC), is_first=is_first)
+    detection = Detection(sighting, datetime(2026, 1, 1, tzinfo=UTC), "", is_first=is_first)
     detection.listed("t", pin)
     return detection
 

@@ -222,6 +222,7 @@ async def test_by_default_a_change_is_served_recorded_and_announced(
     plain, slack = (each.json for each in sorted(receiver.got, key=lambda each: each.path))
     assert (plain["type"], plain["data"]["id"], change["withheld"]) == ("tool.changed", change["id"], False)
     assert "`up__purge` was changed. *It now says that it is read-only" in slack["text"]
+    assert f"already being served. <{change['review_url'].replace('&', '&amp;')}|" in slack["text"]
     found = await scrape(http, gateway.url)
     assert found["tool_changes_total", "tool", "up"] == found["pending_tool_changes",] == 1
 

@@ -125,7 +125,7 @@ async def test_it_does_not_give_a_model_the_tools_that_only_an_app_may_call(serv
     up = await puppet("modern", [tool("confirm", _meta={"ui": {"visibility": ["app"]}})])
     client = (await serve({"up": up}, **SEARCHING)).wire("modern", path="/mcp/all")
     assert "Unknown" in (await client.error("tools/call", **wrapped("up__confirm")))["message"]
-    assert value_of(await client.call("tools__search", query="confirm")) == {"items": []}
+    assert value_of(await client.call("tools__search", query="confirm"))["items"] == []
     assert text_of(await client.call("up__confirm")) == "{}"
 
 

@@ -174,7 +174,10 @@ async def test_connect_prints_its_url(tmp_path):
     assert ran.status == 1 and "which has: backend" in ran.err
 
 
-@pytest.mark.parametrize(("name", "said"), [("git", "upstream"), ("Back End", "lower case")])
-async def test_a_bad_name_is_refused(company, name, said):
+@pytest.mark.parametrize(
+    ("toolsets", "said"),
+    [({"git": {}}, "upstream"), ({"Back End": {}}, "lower case"), ({"a": {"tools": None}}, "is empty")],
+)
+async def test_a_bad_toolset_is_refused(company, toolsets, said):
     with pytest.raises(ConfigError, match=rf"toolsets.*{said}"):
-        await company(toolsets={name: {}})
+        await company(toolsets=toolsets)

@@ -1,7 +1,7 @@
 from ruamel.yaml import YAML
 
 from tests.servers.puppet import tool
-from tests.support.cli import cli
+from tests.support.cli import cli, cli_process
 from tests.support.harness import ALICE
 from tests.support.pins import LOOSENED, PURGE, UNCACHED, changes, enforced
 
@@ -24,6 +24,8 @@ async def test_changes_are_shown_as_a_diff_and_accepted_one_or_all(serve, puppet
     ):
         assert said in shown
     assert len((await gateway.cli("tools", "changes", "--json")).json["items"]) == 3
+
+    assert "not accepted: 3" in (checked := await cli_process("check", "-c", gateway.file)).out + checked.err
 
     for arguments, token in (((), None), (("chg_no",), None), (("--all",), ALICE)):
         ran = await gateway.cli("tools", "accept", *arguments, **{"token": token} if token else {})

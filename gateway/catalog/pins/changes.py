@@ -30,6 +30,8 @@ class ToolChange(Struct, frozen=True, kw_only=True):
     # Whom the server first listed it to, unless that was the gateway itself.
     seen_by: str | None = None
     capabilities: tuple[str, ...] = ()
+    withheld: bool = False  # it is pending, and its upstream has `pin: enforce`
+    review_url: str = ""
     created_at: datetime
     accepted_by: str | None = None  # null for what needs no acceptance, such as a removal
     resolved_at: datetime | None = None
@@ -55,6 +57,9 @@ class ToolChanges:
         expires = None if change.status == "pending" else self._clock.now() + self._retention
         indexes = dict.fromkeys(names, time_rank(change.created_at.timestamp()))
         return Put(self.records.name, change.id, encode(change), version, expires, indexes)
+
+    async def count_pending(self) -> int:
+        return await self.records.count(index("pending"))
 
     def resolved(self, change: ToolChange, status: Status, by: str | None = None) -> ToolChange:
         return replace(change, status=status, accepted_by=by, resolved_at=self._clock.moment())

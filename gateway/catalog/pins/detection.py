@@ -22,13 +22,14 @@ _NULL = Raw(b"null")
 class Detection:
     """Each method changes the pin that it is given."""
 
-    def __init__(self, sighting: Sighting, now: datetime, *, is_first: bool) -> None:
+    def __init__(self, sighting: Sighting, now: datetime, review_url: str, *, is_first: bool) -> None:
         self.changes: list[ToolChange] = []
         self.superseded: list[Version] = []
         self.unaccepted: dict[str, Raw | None] = {}
         self._sighting = sighting
         self._viewer = sighting.viewer
         self._now = now
+        self._review_url = review_url
         self._is_first = is_first
 
     def listed(self, name: str, pin: Pin) -> None:
@@ -84,8 +85,9 @@ class Detection:
         needs_acceptance: bool = True,
     ) -> ToolChange:
         upstream, kind, viewer = self._sighting.upstream, self._sighting.kind, self._viewer
+        change_id = f"chg_{secrets.token_hex(12)}"
         found = ToolChange(
-            id=f"chg_{secrets.token_hex(12)}",
+            id=change_id,
             upstream=upstream,
             kind=kind,
             tool=None if kind == "instructions" else upstream + SEPARATOR + name,
@@ -97,6 +99,8 @@ class Detection:
             else (),
             seen_by=viewer.principal.id if viewer.principal else None,
             capabilities=tuple(opened(Raw(viewer.profile))),
+            withheld=needs_acceptance and self._sighting.is_enforced,
+            review_url=f"{self._review_url}?upstream={upstream}&status=all#{change_id}",
             created_at=self._now,
         )
         self.changes.append(

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import ADMINS, OVERSEERS, Route
@@ -22,10 +22,6 @@ class ChangeQuery(PageQuery):
     upstream: Annotated[str, Meta(pattern=r"^[a-z0-9_-]{1,200}$")] | None = None
 
 
-class ShownChange(ToolChange, frozen=True, kw_only=True):
-    withheld: bool  # it is pending, and its upstream has `pin: enforce`
-
-
 class ChangeIds(Struct, forbid_unknown_fields=True):
     ids: Annotated[list[str], Meta(max_length=MAX_ACCEPTED)]
 
@@ -36,26 +32,26 @@ class Acceptance(Struct):
 
 
 def pin_routes(pins: PinStore, changes: ToolChanges, upstreams: UpstreamRegistry) -> list[Route]:
-    def shown(change: ToolChange) -> ShownChange:
+    def shown(change: ToolChange) -> ToolChange:
         upstream = upstreams.by_name.get(change.upstream)
         is_enforced = upstream is not None and upstream.definitions.is_enforced
-        return ShownChange(**asdict(change), withheld=is_enforced and change.status == "pending")
+        return replace(change, withheld=is_enforced and change.status == "pending")
 
-    async def list_tool_changes(caller: Principal, query: ChangeQuery) -> Listed[ShownChange]:
+    async def list_tool_changes(caller: Principal, query: ChangeQuery) -> Listed[ToolChange]:
         """Changes to upstreams' tools, prompts and instructions, newest first."""
         found, position = await changes.records.newest(
             index(query.status, query.upstream), query.limit, query.position()
         )
         return listed(list(map(shown, found)), position)
 
-    async def get_tool_change(caller: Principal, id: str) -> ShownChange:
+    async def get_tool_change(caller: Principal, id: str) -> ToolChange:
         """One change."""
         change, _ = await changes.records.get(id)
         if change is None:
             raise not_found("change")
         return shown(change)
 
-    async def accept_tool_change(caller: Principal, id: str) -> ShownChange:
+    async def accept_tool_change(caller: Principal, id: str) -> ToolChange:
         """Pin exactly the version in this change."""
         ((change, _),) = await pins.accept([id], caller.id)
         if change.status == "superseded":

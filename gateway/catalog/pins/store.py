@@ -52,6 +52,7 @@ class PinStore:
         self,
         changes: ToolChanges,
         consequences: Sequence[Consequences],
+        base_url: str,
         audit: AuditLog,
         relay: Relay,
         store: Store,
@@ -61,6 +62,7 @@ class PinStore:
         self.recorded: Signal[[ToolChange]] = Signal()  # by this one
         self._changes = changes
         self._consequences = consequences
+        self._review_url = f"{base_url}/console/tool-changes"
         self._audit = audit
         self._relay = relay
         self._store = store
@@ -166,7 +168,10 @@ class PinStore:
         self, sighting: Sighting, names: list[str], is_first: bool
     ) -> tuple[Detection, int]:
         """Also how many of them that was."""
-        detection, writes = Detection(sighting, self._clock.moment(), is_first=is_first), list[Write]()
+        detection, writes = (
+            Detection(sighting, self._clock.moment(), self._review_url, is_first=is_first),
+            list[Write](),
+        )
         keys = [_key(sighting.upstream, sighting.kind, name) for name in names]
         count = size = 0
         for name, key, record in zip(

@@ -20,6 +20,7 @@ from gateway.upstream.lists.naming import SEPARATOR
 from gateway.upstream.registry import UpstreamRegistry
 
 SEARCH = "tools__search"
+_NOTHING_FOUND = "No tool has these words. Try others, or the name of a server."
 MAX_CACHED = 1024
 MAX_NAMED_CHARACTERS = 2000  # of the servers' names, in the instructions
 
@@ -52,9 +53,8 @@ class ToolSearch:
         """Find tools that are not listed here. Returns the best matches, each with the name, description
         and inputSchema that tools__call needs. Search once for each step of a task, in a few plain words."""
         groups = await self._groups_of(call.caller)
-        return structured_result(
-            {"items": await self._index.search(list(groups.values()), asked.query, asked.limit)}
-        )
+        items = await self._index.search(list(groups.values()), asked.query, asked.limit)
+        return structured_result({"items": items} if items else {"items": [], "note": _NOTHING_FOUND})
 
     async def guidance(self, caller: Caller) -> str | None:
         """It also begins to index the caller's tools."""

@@ -15,6 +15,7 @@ from gateway.base.clock import Clock
 from gateway.base.escaping import visible
 from gateway.base.principal import Principal
 from gateway.base.redaction import Redactor
+from gateway.catalog.pins.changes import ToolChanges
 from gateway.catalog.routes import survey
 from gateway.cli.actions.policy import example_results
 from gateway.cli.actions.sign_in_probe import sign_in_needs
@@ -80,7 +81,9 @@ class Check:
             ]
             self.warnings += [f"policy: in {rule}, {why}" for rule, why in gateway.policy.rulebook.warnings()]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
-                self.warnings.append(f"policy: in {rule}, '{glob}' matches no tool")
+                self.warnings.append(
+                    f"policy: in {rule}, '{glob}' matches no tool; rules use <upstream>__<original name>"
+                )
             for name, warnings in (await gateway.toolsets.warnings()).items():
                 self.warnings += [f"toolsets.{name}: {warning}" for warning in warnings]
             for provider in (
@@ -118,6 +121,10 @@ class Check:
             try:
                 self.warnings += [f"store: {risk}" for risk in await store.risks()]
                 await store.ping()
+                if pending := await ToolChanges(0, store, clock).count_pending():
+                    self.warnings.append(
+                        f"pins: changes that are not accepted: {pending}; see `tools changes`"
+                    )
                 stop = await store.subscribe("check", lambda _: None)
                 stop()
                 return await earlier_secret(store)

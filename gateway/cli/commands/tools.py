@@ -37,7 +37,10 @@ def changes(
 def accept(
     ids: Annotated[list[str] | None, typer.Argument(help="From `tools changes`.")] = None,
     every: Annotated[
-        bool, typer.Option("--all", help="Show all that are pending, and accept those.")
+        bool,
+        typer.Option(
+            "--all", help="Show all that are pending, and accept those. Only a terminal is asked first."
+        ),
     ] = False,
     upstream: Upstream = None,
     config: MaybeConfig = None,

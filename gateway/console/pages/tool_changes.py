@@ -2,8 +2,8 @@
 
 import asyncio
 
+from gateway.catalog.pins.changes import ToolChange
 from gateway.catalog.pins.diff import FieldDiff, Marked, differences
-from gateway.catalog.pins.routes import ShownChange
 from gateway.console.pages.page import ConsolePage, Notice, Values, counted
 from gateway.console.visit import Visit
 
@@ -16,7 +16,7 @@ async def _changes(visit: Visit) -> Values:
     return {"changes": changes, "status": status, "diffs": await asyncio.to_thread(_diffs, changes.items)}
 
 
-def _diffs(changes: list[ShownChange]) -> dict[str, list[tuple[FieldDiff, Marked, Marked]]]:
+def _diffs(changes: list[ToolChange]) -> dict[str, list[tuple[FieldDiff, Marked, Marked]]]:
     return {
         each.id: [(field, *field.marked()) for field in differences(each.before, each.after)]
         for each in changes

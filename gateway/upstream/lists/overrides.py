@@ -13,6 +13,14 @@ from gateway.upstream.lists.listing import Listing, ListItem
 
 NO_OVERRIDE = ToolOverride()
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_JSON_TYPES: dict[type, set[str]] = {
+    str: {"string"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    tuple: {"array"},
+    dict: {"object"},
+}
 _MAX_DEPTH = 8  # of those within each other
 
 
@@ -71,10 +79,17 @@ class Overrides:
         names = [*listing.by_name, *listing.withheld]
         for glob, override in self._settings.items():
             if not (matched := [name for name in names if name == glob or matcher((glob,))(name)]):
-                yield f"The override '{glob}' matches no tool; overrides use the server's own names"
+                yield (
+                    f"The override '{glob}' matches no tool that is listed to a client with no capabilities; "
+                    "overrides use the server's own names"
+                )
                 continue
             tools = [listing.by_name[name] for name in matched if name in listing.by_name]
-            for argument in override.arguments if tools else ():
+            for argument, value in override.arguments.items() if tools else ():
+                types = {kind for tool in tools for kind in _types_of(tool, argument)}
+                if types and types.isdisjoint(_JSON_TYPES.get(type(value), {"null"})):
+                    wanted = " or ".join(sorted(types))
+                    yield f"The override '{glob}' fixes '{argument}' to a value whose type is not {wanted}"
                 if not any(argument in parameters_of(tool) for tool in tools):
                     yield f"The override '{glob}' fixes '{argument}', which none of its tools declares"
 
@@ -116,6 +131,11 @@ def unlisted_hints(override: ToolOverride) -> Hints:
 
 def parameters_of(tool: ListItem) -> set[str]:
     return _parameters(_input_schema(tool))
+
+
+def _types_of(tool: ListItem, parameter: str) -> list[str]:
+    declared = opened(opened(_input_schema(tool).get("properties")).get(parameter)).get("type")
+    return [one] if (one := read(declared, str)) else read(declared, list[str]) or []
 
 
 def _annotations(override: ToolOverride) -> dict[str, bool | None]:

@@ -44,6 +44,7 @@ class Sighting(Struct, frozen=True):
     earlier: Comparison | None  # of what the same viewer saw last in this process
     offers: Mapping[Era, Offer]
     acceptances: int = 0  # after one more, a version that passed earlier may have been replaced
+    is_enforced: bool = False
 
 
 class PinsChanged(Struct, frozen=True):

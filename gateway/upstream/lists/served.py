@@ -90,7 +90,9 @@ class ServedDefinitions:
         offers: Mapping[Era, Offer],
     ) -> Comparison:
         return await self._pins.compare(
-            Sighting(self._upstream, kind, viewer, definitions, earlier, offers, self.acceptances)
+            Sighting(
+                self._upstream, kind, viewer, definitions, earlier, offers, self.acceptances, self.is_enforced
+            )
         )
 
     def served(self, fetched: Fetched) -> Listing:
