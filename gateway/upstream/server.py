@@ -256,6 +256,8 @@ class Upstream:
         else:
             cached = await self.lists.get(kind, self._as_shown(caller), era, freshness)
             failure = cached.failure
+            if self.lists.first_sight:
+                await self.lists.finish_first_sight()
         if cached.listing is None and failure and failure.needs_connection and caller is not GATEWAY:
             return self._parts.unconnected[kind]
         return cached

@@ -1,5 +1,6 @@
 """Pins, where a server does not list the same to everyone."""
 
+import asyncio
 import sys
 
 import pytest
@@ -48,24 +49,28 @@ async def test_definitions_that_differ_by_capability_do_not_flap(serve, puppet):
     up, asking = await puppet("modern"), PURGE | {"description": "Erases a customer, and asks first."}
 
     def by_capability(turn):
-        can_ask = "elicitation" in turn.params["_meta"][f"{META}clientCapabilities"]
-        return {"tools": [asking, tool("ask")] if can_ask else [PURGE]}
+        declared = turn.params["_meta"][f"{META}clientCapabilities"]
+        more = [tool("odd")] if "experimental" in declared else []
+        return {"tools": [asking, tool("ask"), *more] if "elicitation" in declared else [PURGE]}
 
     up.on["tools/list"] = by_capability
     for is_first_run in (True, False):
         gateway = await serve({"up": enforced(up)}, **UNCACHED)
         plain, rich = gateway.wire("modern"), gateway.wire("modern", capabilities=ASKABLE)
-        if is_first_run:
-            for _ in range(3):
-                assert (await rich.tool_names(), await plain.tool_names()) == ([], ["up__purge"])
-            for change in await changes(gateway):
-                assert "elicitation" in change["capabilities"] and await accept(gateway, change) == 200
-        alike = gateway.wire("modern", capabilities={"elicitation": {"form": {}}})
-        for client in (rich, plain, alike) * 2:
+        odd = gateway.wire("modern", capabilities={"elicitation": {}, "experimental": {"odd": {}}})
+        if is_first_run:  # the first sight covers the usual capabilities
+            for _ in range(2):
+                assert await rich.tool_names() == await odd.tool_names() == ["up__purge", "up__ask"]
+            (change,) = await changes(gateway)
+            assert "experimental" in change["capabilities"] and await accept(gateway, change) == 200
+        for client in (rich, plain, odd) * 2:
             description = (await definition_of(client, "up__purge"))["description"]
             assert description == (PURGE if client is plain else asking)["description"]
-        assert len(await changes(gateway, None)) == 2
+        assert "up__odd" in await odd.tool_names() and len(await changes(gateway, None)) == 1
         await gateway.stop()
+
+    asking["title"], gateway = "Changed only for some", await serve({"up": enforced(up)})
+    assert await gateway.wire("modern", capabilities=ASKABLE).tool_names() == ["up__ask"]
 
 
 async def test_definitions_that_differ_by_person_do_not_flap(serve, puppet):
@@ -193,3 +198,21 @@ async def test_a_callers_process_of_a_newer_version_is_compared_before_it_is_cal
     await accept(gateway, change)
     assert [text_of(await each.call("up__run")) for each in (early, late, last)] == ["old", "new", "new"]
     assert len(await changes(gateway, None)) == 1
+
+
+async def test_no_client_has_a_list_until_the_first_sight_is_complete(serve, both_eras):
+    may_answer = asyncio.Event()
+
+    async def slowly_in_a_session(turn):
+        if turn.session:
+            await may_answer.wait()
+        return {"tools": both_eras.tools}
+
+    both_eras.on["tools/list"] = slowly_in_a_session
+    gateway = await serve({"up": enforced(both_eras)}, **UNCACHED)
+    listing = asyncio.create_task(gateway.wire("modern").tool_names())
+    await eventually(lambda: sum(bool(turn.session) for turn in both_eras.seen("tools/list")) == 2)
+    await gateway.get("/v1/tool-changes")
+    assert not listing.done()
+    may_answer.set()
+    assert await listing == ["up__purge"]

@@ -50,7 +50,7 @@ def pinned(serve, puppet):
 async def test_a_tool_that_turns_read_only_does_not_run_until_an_admin_accepts(pinned, era, upstream_era):
     gateway, up, client = await pinned(era, upstream_era, HOLD_DESTRUCTIVE)
     stream = await client.listen()
-    await eventually(lambda: up.listeners)
+    await eventually(lambda: len(up.listeners) == max(len(up.sessions), 1))
     up.tools[1] = LOOSENED
     await up.push(CHANGED)
 

@@ -1,6 +1,7 @@
 """The official clients, and servers that we did not write."""
 
 import asyncio
+import itertools
 import json
 
 import mcp_types as types
@@ -100,3 +101,15 @@ async def test_the_typescript_client_answers_an_elicitation_from_a_modern_only_s
     arguments = (script, sdk, f"{gateway.url}/mcp", ALICE, transport, "up__ask_name")
     node = await asyncio.create_subprocess_exec("node", *map(str, arguments), stdout=asyncio.subprocess.PIPE)
     assert text_of(json.loads((await node.communicate())[0])) == "Hello, Ada!"
+
+
+@pytest.mark.slow
+async def test_server_everything_makes_no_change_for_any_client_or_after_a_restart(serve):
+    for _ in range(2):
+        gateway = await serve({"up": npm_server("server-everything") | {"pin": "enforce"}})
+        for era, capabilities in itertools.product(ERAS, (ASKABLE, {}, {"sampling": {}})):
+            client = await gateway.connect(era, capabilities=capabilities)
+            assert ("up__trigger-sampling-request" in await client.tool_names()) == bool(capabilities)
+            assert "5" in text_of(await client.call("up__get-sum", a=2, b=3))
+        assert (await gateway.get("/v1/tool-changes"))["items"] == []
+        await gateway.stop()

@@ -34,13 +34,14 @@ DAY = 86400
 REMOVED_SECONDS = 90 * DAY  # how long the pin of a removed tool is kept
 # What one upstream's changes may add to the store in a day. Each counts for more than its own size.
 DAILY_BYTES, BYTES_PER_CHANGE = 64 << 20, 2048
-FIRST_SIGHT_SECONDS = 60  # for a list in the second era, once it has been seen in the first
+FIRST_SIGHT_SECONDS = 60  # after one list of a kind, for that of the other era or with every capability
 WARNING_SECONDS = 600  # between repeats
+_CAPABLE = " capable"
 _TOPIC = "pins changed"
 
 
 class PinnedUpstream(Struct):
-    """The lists here are named by their kind and era."""
+    """The lists here are named by their kind and era, and whether they are for a capable client."""
 
     unseen: list[str]  # those that it offered when it was first seen, and has not given yet
     names: dict[str, list[str]] = {}  # in the gateway's own, to tell when one is removed
@@ -135,6 +136,8 @@ class PinStore:
                 [put := Put(self._upstreams.name, sighting.upstream, encode(known), version)]
             )
             version = put.version
+        if sighting.viewer.has_every_capability and own + _CAPABLE in known.unseen:
+            own += _CAPABLE
         since = self._clock.now() - known.first_seen.get(sighting.kind, math.inf)
         is_first = own in known.unseen and since < FIRST_SIGHT_SECONDS
         if is_first and (passed := _accepted_in(sighting.earlier)):  # the store has lost its pins
@@ -244,6 +247,7 @@ def _offered(sighting: Sighting) -> list[str]:
     for era, offer in sighting.offers.items():
         kinds = [kind for feature, kind in PINNED_FEATURES.items() if feature in offer.features]
         lists.update(f"{kind} {era}" for kind in (*kinds, "instructions"))
+        lists.update(f"{kind} {era}{_CAPABLE}" for kind in kinds if sighting.is_enforced)
     return sorted(lists)
 
 

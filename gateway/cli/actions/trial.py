@@ -33,7 +33,8 @@ async def trial_gateway(settings: Settings, secret: bytes | None = None) -> Asyn
     structlog.configure(processors=[_drop])
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            settings = replace(settings, store=f"sqlite:///{scratch}/gateway.db")
+            unpinned = {name: replace(each, pin="off") for name, each in settings.upstreams.items()}
+            settings = replace(settings, store=f"sqlite:///{scratch}/gateway.db", upstreams=unpinned)
             store = await open_store(settings.store, clock)
             await stored_secret(store, secret)
             await store.close()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import structlog
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
@@ -17,7 +18,7 @@ from gateway.store.contract import StoreError
 from gateway.upstream.adapters.connection import ConnectionContext
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
-from gateway.upstream.lists.pinning import PINNED_FEATURES, PinsChanged, Viewer
+from gateway.upstream.lists.pinning import EVERY_CAPABILITY, PINNED_FEATURES, PinsChanged, Viewer
 from gateway.upstream.lists.reader import ListReader
 from gateway.upstream.lists.served import Fetched, ServedDefinitions
 from gateway.upstream.lists.views import Cached, Freshness, View
@@ -62,6 +63,9 @@ class Lists:
         self._cache: LRUCache[View, Cached] = LRUCache(MAX_VIEWS)
         self._definitions = definitions
         self._offers = offers
+        every = EVERY_CAPABILITY.without_roots() if context.settings.roots == "never" else EVERY_CAPABILITY
+        self._capable = replace(GATEWAY, capabilities=every)
+        self.first_sight: set[asyncio.Task[None]] = set()  # the fetches that remain of it
         self._personal = context.per_principal
         self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
@@ -267,8 +271,8 @@ class Lists:
         cached.outdated = cached.hung = cached.announce = False
         if self._definitions.is_enforced and fetched.comparison and not fetched.comparison.is_complete:
             cached.fetched_at, cached.retry_at, cached.announce = -math.inf, clock.now() + RETRY_SECONDS, True
-        if self._context.on_demand and fetched.comparison and fetched.comparison.is_first:
-            self._see_all(caller, view.key.era)
+        if fetched.comparison and fetched.comparison.is_first:
+            self._complete_first_sight(view, caller)
         plain = self.plain(view.kind, view.key.era)
         if not plain.outdated and not plain.is_like(cached):
             self._varied.add(view.kind)
@@ -279,21 +283,40 @@ class Lists:
         if changed and view.kind is TOOLS:
             self._on_tools_fetched()
 
-    def _see_all(self, caller: Caller, era: Era) -> None:
-        """The gateway cannot list them itself, and their first sight must not be left for later."""
-        for kind in KINDS:
-            if kind.feature in PINNED_FEATURES.keys() & self._offers().get(era, Offer()).features:
-                view = self._view(kind, caller, era)
-                if (cached := self._cache.setdefault(view, Cached())).fetched is None:
-                    self._refresh(view, cached, caller, announce=False)
+    def _complete_first_sight(self, seen: View, caller: Caller) -> None:
+        """Or what is offered now would later be taken for a change, or a later change for the first sight."""
+        offers, era = self._offers(), seen.key.era
+        if self._context.on_demand:  # the gateway has no account to list the other kinds with
+            pinned = PINNED_FEATURES.keys() & offers.get(era, Offer()).features
+            rest = [(kind, caller, era) for kind in KINDS if kind.feature in pinned]
+        elif self._definitions.is_enforced and seen.kind not in self._private:
+            eras = [era for era, offer in offers.items() if seen.kind.feature in offer.features]
+            rest = [(seen.kind, lister, era) for era in eras for lister in (GATEWAY, self._capable)]
+        else:
+            return
+        for kind, lister, era in rest:
+            cached = self._cache.setdefault(view := self._view(kind, lister, era), Cached())
+            if cached.fetched is None:
+                self._refresh(view, cached, lister, announce=False)
+                if cached.fetch is not None and self._definitions.is_enforced:
+                    self.first_sight.add(cached.fetch)
+                    cached.fetch.add_done_callback(self.first_sight.discard)
+
+    async def finish_first_sight(self) -> None:
+        """What changes once a client has had a list must not pass as a part of it."""
+        await asyncio.wait(self.first_sight, timeout=self._wait)
+        self.first_sight.clear()
 
     async def _compared(self, view: View, listing: Listing, earlier: Fetched | None) -> Fetched:
         principal = view.principal or (Principal(view.key.principal) if view.key.principal else None)
-        viewer, plain = Viewer(view.key.era, view.profile, principal), self.plain(view.kind, view.key.era)
+        viewer = Viewer(view.key.era, view.profile, principal)
         if viewer.is_gateway and self._personal and listing is EMPTY:  # it may list only to people
             return Fetched(view.kind, listing, None)
-        if not viewer.is_gateway and plain.fetch and plain.fetched is None and self._definitions.is_enforced:
-            await asyncio.wait([plain.fetch], timeout=self._wait / 2)  # so that it is the first to be seen
+        for lister in (GATEWAY, self._capable) if self._definitions.is_enforced else ():
+            if (ahead := self._view(view.kind, lister, view.key.era)) == view:
+                break
+            if (first := self._cache.get(ahead)) and first.fetch and first.fetched is None:
+                await asyncio.wait([first.fetch], timeout=self._wait / 2)  # so that it is seen first
         return await self._definitions.compared(view.kind, listing, viewer, earlier, self._offers())
 
     def _serve(self, view: View, cached: Cached, fetched: Fetched) -> None:

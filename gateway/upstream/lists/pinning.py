@@ -6,12 +6,26 @@ from typing import Literal, Protocol
 from msgspec import Raw, Struct
 
 from gateway.base.principal import Principal
-from gateway.protocol.capabilities import NO_CAPABILITIES, Offer
+from gateway.protocol.capabilities import NO_CAPABILITIES, Offer, client_capabilities
+from gateway.protocol.fields import raw
 from gateway.protocol.versions import Era
 
 PinKind = Literal["tool", "prompt", "instructions"]
 PINNED_FEATURES: dict[str, PinKind] = {"tools": "tool", "prompts": "prompt"}
 INSTRUCTIONS = ""  # their name, as the only definition of their kind
+# Many a server offers more to such a client. Under `enforce`, the gateway's first look is also as one.
+EVERY_CAPABILITY = client_capabilities(
+    raw(
+        {
+            "elicitation": {"form": {}, "url": {}},
+            "sampling": {"tools": {}},
+            "roots": {},
+            "extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}},
+        }
+    ),
+    "modern",
+)
+_CAPABLE = (EVERY_CAPABILITY.profile, EVERY_CAPABILITY.without_roots().profile)
 
 
 class Viewer(Struct, frozen=True):
@@ -24,6 +38,10 @@ class Viewer(Struct, frozen=True):
     @property
     def is_gateway(self) -> bool:
         return self.principal is None and self.profile == NO_CAPABILITIES.profile
+
+    @property
+    def has_every_capability(self) -> bool:
+        return self.principal is None and self.profile in _CAPABLE
 
 
 class Comparison(Struct, frozen=True):
