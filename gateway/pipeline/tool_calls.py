@@ -77,7 +77,7 @@ class ToolCalls:
         for stored in [self._recorder.record(record, outcome) for record in records]:
             await stored
 
-    async def _resolve(self, request: Call, record: CallRecord, *, is_confirmed: bool = False) -> ToolCall:
+    async def _resolve(self, request: Call, record: CallRecord) -> ToolCall:
         """It is no step itself, since the plan that it finds is what chooses the steps."""
         name, caller = require(request.params, "name", str), request.caller
         tool = self._catalog.builtins.find(caller, name) or await self._catalog.find(TOOLS, caller, name)
@@ -95,12 +95,8 @@ class ToolCalls:
         if not plan.usable:
             record.rule = plan.barred_by
             raise Denied(INVALID_PARAMS, TOOLS.unknown(name))
-        if isinstance(tool, Target):
-            if request.was_wrapped and tool.entry and not tool.entry.for_models:
-                raise Denied(INVALID_PARAMS, TOOLS.unknown(name))
-            if not is_confirmed and tool.upstream.would_start_unpinned_process(caller):
-                await tool.upstream.read_own_tools(caller)
-                return await self._resolve(request, record, is_confirmed=True)
+        if request.was_wrapped and isinstance(tool, Target) and tool.entry and not tool.entry.for_models:
+            raise Denied(INVALID_PARAMS, TOOLS.unknown(name))
         require_plain_keys(request.params)
         if not is_object(request.arguments):
             raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")

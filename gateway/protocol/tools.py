@@ -97,6 +97,7 @@ class ToolTraits(Struct, frozen=True):
     task_support: str = "forbidden"  # as a legacy server declares it
     boxed: bool = False  # see Result.boxed
     hints: Hints = Hints()
+    digest: str | None = None  # if set, a process that defines the tool otherwise must not be called
 
 
 _decode = msgspec.json.Decoder(_Tool).decode

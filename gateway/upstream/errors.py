@@ -63,6 +63,10 @@ class SessionLost(Unavailable):
     """The session or process is gone. A new one can take the request."""
 
 
+class Redefined(Unavailable):
+    """The process defines the tool otherwise than the list that its call was judged by."""
+
+
 def connection_needed(message: str = "needs a connected account", status: int | None = None) -> Unavailable:
     error = Unavailable(message, status)
     error.needs_connection = True

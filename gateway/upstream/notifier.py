@@ -108,9 +108,7 @@ class ChangeNotifier:
 
     def _interrupted(self, connection: Connection) -> None:
         if connection.key.principal is not None:
-            if connection.is_open and (
-                self._router.has_diverged(connection.key) or self._lists.pins_each_process
-            ):
+            if connection.is_open and self._router.has_diverged(connection.key):
                 self._lists.outdate(None, connection.key)
             return
         self._health.suspect()

@@ -67,7 +67,8 @@ class UpstreamRegistry:
     def pins_changed(self, change: PinsChanged) -> None:
         if (upstream := self.by_name.get(change.upstream)) is None:
             return
-        upstream.definitions.acceptances += change.accepted
+        # A running child keeps its version, and two of them would each report the other's as a change.
+        upstream.definitions.acceptances += change.accepted and not upstream.dialer.spawns
         upstream.pins_changed(change)
         if change.accepted and upstream.definitions.is_enforced and change.kind != "instructions":
             self._shared.announce(Notice(upstream.name, list_changed(f"{change.kind}s")))

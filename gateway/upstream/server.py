@@ -34,6 +34,7 @@ from gateway.upstream.errors import (
 )
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Lists
+from gateway.upstream.lists.confirming import confirm_definition
 from gateway.upstream.lists.instructions import ServedInstructions
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.pinning import PinsChanged
@@ -104,6 +105,7 @@ class Upstream:
             gateway_info=shared.gateway_info,
             clock=shared.clock,
             background=self._background,
+            confirm_definition=confirm_definition,
             on_close=self._on_close,
         )
         context.events.full.connect(partial(shared.on_full, name))
@@ -281,17 +283,6 @@ class Upstream:
         if (era := await self._era_for_lists(caller)) is None:
             raise self.health.unavailable()
         return await self.lists.tools_for_call(self._as_shown(caller), era)
-
-    def would_start_unpinned_process(self, caller: Caller) -> bool:
-        """A caller's own may run a newer version of the server than the one whose list was compared."""
-        era = self.lists.pins_each_process and self.era_for(caller)
-        return bool(era) and self._router.is_vacant(self._key(self._as_shown(caller)))
-
-    async def read_own_tools(self, caller: Caller) -> None:
-        try:
-            await self.tools_for_call(caller)
-        except UpstreamError as error:
-            raise self.refusal(error, caller.principal) from None
 
     async def _era_for_lists(self, caller: Caller) -> Era | None:
         """Also learns whether another process has seen the caller's lists diverge."""

@@ -1,12 +1,10 @@
 """Pins, where a server does not list the same to everyone."""
 
 import asyncio
-import sys
 
 import pytest
 from aiohttp import web
 
-from tests.servers import versioned
 from tests.servers.puppet import MODERN, tool
 from tests.support.connections import by_token, paste
 from tests.support.harness import ALICE, FAY, GUS
@@ -19,10 +17,9 @@ from tests.support.pins import (
     definition_of,
     enforced,
     refusal_of,
-    until_listed,
 )
 from tests.support.waiting import eventually
-from tests.support.wire import ASKABLE, ERAS, META, text_of
+from tests.support.wire import ASKABLE, ERAS, META
 
 
 @pytest.fixture
@@ -185,21 +182,6 @@ async def test_a_new_tool_that_is_taken_back_is_superseded(connected, puppet):
     assert [each["status"] for each in await changes(gateway, None)] == ["superseded"]
 
 
-async def test_a_callers_process_of_a_newer_version_is_compared_before_it_is_called(serve, tmp_path):
-    (version := tmp_path / "version").write_text("old")
-    up = {"command": sys.executable, "args": [versioned.__file__, str(version)], "pin": "enforce"}
-    gateway = await serve({"up": up})
-    early, late, last = (gateway.wire("modern", token) for token in (ALICE, FAY, GUS))
-    assert text_of(await early.call("up__run")) == "old"
-    version.write_text("new")
-    assert "until an admin" in await refusal_of(late, "up__run")
-    await until_listed(late)
-    (change,) = await changes(gateway, None)
-    await accept(gateway, change)
-    assert [text_of(await each.call("up__run")) for each in (early, late, last)] == ["old", "new", "new"]
-    assert len(await changes(gateway, None)) == 1
-
-
 async def test_no_client_has_a_list_until_the_first_sight_is_complete(serve, both_eras):
     may_answer = asyncio.Event()
 
@@ -216,3 +198,17 @@ async def test_no_client_has_a_list_until_the_first_sight_is_complete(serve, bot
     assert not listing.done()
     may_answer.set()
     assert await listing == ["up__purge"]
+
+
+async def test_the_first_sight_ends_though_a_capable_client_gets_no_list(serve, puppet, clock):
+    up = await puppet("modern", [PURGE])
+
+    def is_capable(turn):
+        return "sampling" in turn.params["_meta"][f"{META}clientCapabilities"]
+
+    up.on["tools/list"] = lambda turn: web.Response(status=500) if is_capable(turn) else {"tools": up.tools}
+    client = (await serve({"up": enforced(up)}, **UNCACHED)).wire("modern")
+    for _ in range(3):
+        assert await client.tool_names() == ["up__purge"]
+        clock.advance(5)
+    assert sum(map(is_capable, up.seen("tools/list"))) == 1

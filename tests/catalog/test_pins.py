@@ -22,7 +22,7 @@ from tests.support.pins import (
     until_listed,
 )
 from tests.support.waiting import eventually
-from tests.support.wire import ASKABLE, ERAS, receipt_of, text_of
+from tests.support.wire import ASKABLE, ERAS, outcome_of, receipt_of, text_of
 from tests.telemetry.test_metrics import scrape
 
 pairs = pytest.mark.parametrize(("era", "upstream_era"), [(a, b) for a in ERAS for b in ERAS])
@@ -379,3 +379,23 @@ async def test_under_warn_a_slow_store_keeps_no_list_back(serve, puppet, store_c
     monkeypatch.setattr(store_class, "get_many", slowly)
     await until_listed((await serve({"up": await puppet("modern")})).wire("modern"), "up__echo")
     is_back.set()
+
+
+async def test_pins_that_are_out_of_reach_do_not_cancel_an_approved_call(
+    pinned, store_class, monkeypatch, clock
+):
+    gateway, up, client = await pinned(rules=HOLD_DESTRUCTIVE)
+    held, get_many = receipt_of(await client.call("up__purge")), store_class.get_many
+    await gateway.decide(held)
+
+    async def without_pins(self, table, keys):
+        if table == "pins":
+            raise StoreError("down")
+        return await get_many(self, table, keys)
+
+    with monkeypatch.context() as outage:
+        outage.setattr(store_class, "get_many", without_pins)
+        up.tools[1] = dict(reversed(PURGE.items()))  # so that it is compared again
+        assert outcome_of(await client.collect(held)) == "upstream_unavailable"
+    clock.advance(2)
+    assert text_of(await client.collect(held)) == "{}"

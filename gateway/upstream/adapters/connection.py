@@ -18,10 +18,10 @@ from gateway.base.clock import Clock
 from gateway.base.debounce import Debouncer
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
-from gateway.protocol.call import GATEWAY, Call, Notify, Result
+from gateway.protocol.call import GATEWAY, Call, Caller, Handler, Notify, Result
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import RpcError
-from gateway.protocol.fields import Fields, fields_of, raw
+from gateway.protocol.fields import Fields, fields_of, raw, require
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
 from gateway.settings.upstream import UpstreamSettings
@@ -90,6 +90,7 @@ class ConnectionContext(Struct, frozen=True):
     gateway_info: Raw
     clock: Clock
     background: Background
+    confirm_definition: Callable[[Handler, Caller, str, str], Awaitable[None]]  # of a tool, by its digest
     on_close: ExitStack
 
 
@@ -106,6 +107,7 @@ class Connection(ABC):
         self._watchers: dict[str, list[Notify]] = {}
         self._changes: dict[str, Debouncer] = {}
         self._calls = 0
+        self._confirmed: dict[str, str] = {}  # digests of this process's tools, by name
         self._after_calls: Callable[[], None] | None = None
         self._principal = GATEWAY.principal  # for the requests that are no caller's own
         self._transport: Transport | None = None
@@ -117,7 +119,7 @@ class Connection(ABC):
         self._failures = 0
         self._last_failure = UpstreamError("")
         self._hang_check: asyncio.Task[None] | None = None
-        self._opened_at = self._retry_at = 0.0
+        self.opened_at = self._retry_at = 0.0
 
     @property
     @abstractmethod
@@ -173,11 +175,12 @@ class Connection(ABC):
     async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
         self._calls += 1
         self.act_for(call.caller.principal)
+        serve = self._serve_as_defined if tool and tool.digest else self._serve
         try:
             try:
-                result = await self._serve(self._transport or await self.open(), call, tool)
+                result = await serve(self._transport or await self.open(), call, tool)
             except SessionLost:  # so the call did not run
-                result = await self._serve(await self.open(), call, tool)
+                result = await serve(await self.open(), call, tool)
             if self.was_reset and call.method == "tools/call" and result.kind == "complete":
                 self.was_reset = False
                 return with_reset_note(result, self._context.name)
@@ -187,6 +190,15 @@ class Connection(ABC):
             self.last_used = self._context.clock.now()
             if self._after_calls is not None and not self._calls:
                 self._after_calls()
+
+    async def _serve_as_defined(self, transport: Transport, call: Call, tool: ToolTraits | None) -> Result:
+        name, confirmed = require(call.params, "name", str), self._confirmed
+        if tool and tool.digest and confirmed.get(name) != tool.digest:
+            await self._context.confirm_definition(
+                lambda each: self._serve(transport, each, None), call.caller, name, tool.digest
+            )
+            confirmed[name] = tool.digest
+        return await self._serve(transport, call, tool)
 
     def after_calls(self, then: Callable[[], None]) -> None:
         if self._calls:
@@ -257,8 +269,8 @@ class Connection(ABC):
             raise self._not_opened(error, transport) from None
         finally:
             self._opening = None
-        reopened = self._opened_at > 0
-        self._transport, self._opened_at = transport, self._context.clock.now()
+        reopened = self.opened_at > 0
+        self._transport, self.opened_at = transport, self._context.clock.now()
         if reopened:
             self._context.events.interrupted.send(self)
         log.debug(
@@ -306,7 +318,7 @@ class Connection(ABC):
     def drop(self, reason: UpstreamError) -> None:
         """Like `reset`, with a longer wait each time that it has not lasted."""
         if self._transport is not None:
-            if self._context.clock.now() - self._opened_at > STABLE_SECONDS:
+            if self._context.clock.now() - self.opened_at > STABLE_SECONDS:
                 self._failures = 0
             self._failed(reason)
         self.reset()
@@ -329,7 +341,7 @@ class Connection(ABC):
         """Drop the transport. The next use opens another."""
         transport, self._transport = self._transport, None
         self.was_reset |= self.has_state and self.key.principal is not None
-        self.has_state = False
+        self.has_state, self._confirmed = False, {}
         if transport is not None:
             self._retire(transport)
 
@@ -369,6 +381,7 @@ class Connection(ABC):
             pending.call.notify(Notification(message.method, {**message.params, "progressToken": token}))
 
     def _list_changed(self, feature: str) -> None:
+        self._confirmed = {}
         if feature not in self._changes:
             act = partial(self._context.events.list_changed.send, self, feature)
             self._changes[feature] = Debouncer(act, CHANGES_AT_ONCE, CHANGE_SECONDS, self._context.clock)

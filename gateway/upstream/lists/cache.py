@@ -76,7 +76,7 @@ class Lists:
         view = self._view(kind, caller, era, own=own)
         cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
         age = self._context.clock.now() - cached.fetched_at
-        if age > UNCHECKED_SECONDS and self._definitions.is_enforced:
+        if self._definitions.is_enforced and self._context.clock.now() - cached.asked_at > UNCHECKED_SECONDS:
             cached.outdated = True
         if freshness == "known" and not cached.outdated:
             if age > ROUTING_REFRESH_SECONDS:
@@ -136,11 +136,8 @@ class Lists:
                 self._refresh(view, cached, caller, announce=False)
                 if cached.fetch is not None:
                     await asyncio.wait([cached.fetch], timeout=max(deadline - self._context.clock.now(), 0))
-        return None if cached.outdated or cached.asked_at < since else cached.listing
-
-    @property
-    def pins_each_process(self) -> bool:
-        return self._spawns and self._definitions.is_enforced and not self._keys.shared
+        is_known = not cached.outdated and cached.asked_at >= since
+        return cached.listing if is_known and not self._definitions.is_in_doubt(cached.fetched) else None
 
     def plain(self, kind: ListKind, era: Era) -> Cached:
         """The list as last seen by the gateway itself, a client with no capabilities."""
@@ -220,8 +217,7 @@ class Lists:
     def _view(self, kind: ListKind, caller: Caller, era: Era, *, own: bool = False) -> View:
         key, profile = self._keys.for_calls(caller, era), caller.capabilities.profile
         personal = self._personal and caller is not GATEWAY
-        is_callers = self._needs_process(key) or (self.pins_each_process and caller is not GATEWAY)
-        at_hand = is_callers and not self._router.is_vacant(key)
+        at_hand = self._needs_process(key) and not self._router.is_vacant(key)
         if not (own := own or at_hand or personal or self._router.has_diverged(key)):
             key = self._keys.for_lists(era, profile)
         private = kind in self._private and caller is not GATEWAY
@@ -253,7 +249,9 @@ class Lists:
                         self._private.add(view.kind)
                     if not self._definitions.is_enforced:  # then a slow store must not keep it back
                         self._serve(view, cached, Fetched(view.kind, listing, None))
-                    fetched = await self._compared(view, listing, fetched)
+                    earlier, fetched = fetched, await self._compared(view, listing, fetched)
+                    if fetched is not earlier and fetched.comparison and fetched.comparison.is_first:
+                        self._complete_first_sight(view, caller)
                     if changes == cached.changes:
                         break
         except (UpstreamError, RpcError, StoreError, TimeoutError) as error:
@@ -269,10 +267,8 @@ class Lists:
         cached.hints, cached.fetched_at = hints, clock.now()
         cached.asked_at, cached.failure = started, None
         cached.outdated = cached.hung = cached.announce = False
-        if self._definitions.is_enforced and fetched.comparison and not fetched.comparison.is_complete:
+        if self._definitions.is_in_doubt(fetched):
             cached.fetched_at, cached.retry_at, cached.announce = -math.inf, clock.now() + RETRY_SECONDS, True
-        if fetched.comparison and fetched.comparison.is_first:
-            self._complete_first_sight(view, caller)
         plain = self.plain(view.kind, view.key.era)
         if not plain.outdated and not plain.is_like(cached):
             self._varied.add(view.kind)
@@ -296,7 +292,7 @@ class Lists:
             return
         for kind, lister, era in rest:
             cached = self._cache.setdefault(view := self._view(kind, lister, era), Cached())
-            if cached.fetched is None:
+            if cached.fetched is None and cached.failure is None:
                 self._refresh(view, cached, lister, announce=False)
                 if cached.fetch is not None and self._definitions.is_enforced:
                     self.first_sight.add(cached.fetch)

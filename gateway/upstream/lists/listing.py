@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from gateway.protocol.definitions import has_repeated_key, normalized
 from gateway.protocol.errors import quoted
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read
 from gateway.protocol.shapes import boxed_schema
-from gateway.protocol.tools import ToolTraits, tool_traits
+from gateway.protocol.tools import ToolTraits, definition_digest, tool_traits
 from gateway.protocol.uris import APP_SCHEME, uris_in
 from gateway.protocol.versions import Era
 
@@ -44,6 +45,10 @@ class ListItem(Struct, frozen=True):
     governed: bool = True  # if not, it is the gateway's own, and outside the rules
     fixed: Fields = {}  # arguments that the gateway sets
     for_models: bool = True  # if not, only its server's apps are meant to call it
+
+    def with_digest(self) -> "ListItem":
+        traits = self.traits and replace(self.traits, digest=definition_digest(self.definitions["modern"]))
+        return replace(self, traits=traits)
 
     def definition(self, era: Era, *, prefixed: bool) -> Raw:
         if prefixed or self.unprefixed == self.exposed:

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
-from gateway.upstream.lists.listing import TOOLS, Listing, ListKind
+from gateway.upstream.lists.listing import TOOLS, Listing, ListItem, ListKind
 from gateway.upstream.lists.overrides import Overrides
 from gateway.upstream.lists.pinning import (
     PINNED_FEATURES,
@@ -47,6 +47,7 @@ class ServedDefinitions:
     def use(self, settings: UpstreamSettings) -> None:
         self.is_pinned, self.is_enforced = settings.pin != "off", settings.pin == "enforce"
         self.overrides = Overrides(settings.tools, self._rename)
+        self._checks_processes = self.is_enforced and settings.command is not None
         self._forwards = settings.unlisted_tools == "forward"
         self._served = WeakValueDictionary[object, Listing]()  # equal lists are one object
         self._logged: set[str] = set()
@@ -59,6 +60,12 @@ class ServedDefinitions:
             comparison.is_complete
             and not comparison.unaccepted
             and comparison.acceptances == self.acceptances
+        )
+
+    def is_in_doubt(self, fetched: Fetched | None) -> bool:
+        """Whether it withholds some only because their pins were out of reach."""
+        return bool(
+            self.is_enforced and fetched and fetched.comparison and not fetched.comparison.is_complete
         )
 
     async def compared(
@@ -96,19 +103,18 @@ class ServedDefinitions:
         )
 
     def served(self, fetched: Fetched) -> Listing:
-        own, comparison, is_overridden = (
-            fetched.listing,
-            fetched.comparison,
-            fetched.kind is TOOLS and self.overrides,
-        )
+        own, comparison = fetched.listing, fetched.comparison
+        is_overridden = fetched.kind is TOOLS and bool(self.overrides)
+        has_digests = fetched.kind is TOOLS and self._checks_processes and bool(own.by_name)
         withheld = frozenset[str]()
         if self.is_enforced and fetched.kind.feature in PINNED_FEATURES:
             withheld = frozenset(own.by_name if comparison is None else comparison.unaccepted)
-        if not withheld and not is_overridden:
+        if not (withheld or is_overridden or has_digests):
             return own
         reason = UNACCEPTED if comparison and comparison.is_complete else _UNCOMPARED
         if (listing := self._served.get(key := (own, withheld, reason))) is None:
-            listing = own.with_only(item for name, item in own.by_name.items() if name not in withheld)
+            items = [item for name, item in own.by_name.items() if name not in withheld]
+            listing = own.with_only(map(ListItem.with_digest, items) if has_digests else items)
             listing.unaccepted = withheld
             for name in sorted(withheld):
                 listing.withhold(name, own.by_name[name].exposed, reason)

@@ -21,7 +21,7 @@ from gateway.upstream.adapters.connection import Connection, ConnectionContext, 
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.adapters.legacy_as_modern import LegacyAsModern
 from gateway.upstream.adapters.suspended import SuspendedCalls, suspended_on
-from gateway.upstream.errors import OutcomeUnknown, Unavailable, UpstreamError
+from gateway.upstream.errors import OutcomeUnknown, Redefined, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.leases import NOBODY, Lease, SessionLeases
 from gateway.upstream.sessions.pool import Pool
@@ -150,6 +150,23 @@ class SessionRouter:
         raise Unavailable("is held by a gateway process that does not take calls for it")
 
     def call_here(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Awaitable[Result]:
+        return self._call_as_defined(key, call, tool) if tool and tool.digest else self._send(key, call, tool)
+
+    async def _call_as_defined(self, key: SessionKey, call: Call, tool: ToolTraits) -> Result:
+        """If the caller's process and the gateway's own differ on the tool, the older is restarted."""
+        try:
+            return await self._send(key, call, tool)
+        except Redefined:
+            own, probe = self.pool.get(key), self.probe_connection(key.era)
+            older = own if own.opened_at < probe.opened_at else probe
+            if own is not probe and not older.has_calls and not self.has_diverged(key):
+                older.reset()
+                if older is own:
+                    return await self._call_as_defined(key, call, tool)
+            self._context.events.list_changed.send(own, "tools")  # so a retry is judged by its own list
+            raise
+
+    def _send(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Awaitable[Result]:
         if key.era == "modern":
             return self.pool.get(key).call(call, tool)
         return self._as_modern.call(lambda: self.pool.get(key, call.caller.info), call, tool)
