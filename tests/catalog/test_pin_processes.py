@@ -79,3 +79,10 @@ async def test_two_gateways_with_different_versions_make_one_change(serve, upstr
     for gateway in (old, new) * 2:
         await until_listed(gateway.wire("modern"), "up__run")
     assert len(await changes(new, None)) == 1
+
+
+@pytest.mark.slow
+async def test_a_task_of_a_confirmed_process_is_followed_to_its_end(serve, sdk_server):
+    gateway = await serve({"up": sdk_server("modern", "stdio") | {"pin": "enforce"}})
+    assert (await (await gateway.connect("legacy")).call("up__failing_job"))["isError"] is True
+    assert await gateway.outcomes() == ["tool_error"]

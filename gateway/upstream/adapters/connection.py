@@ -175,7 +175,9 @@ class Connection(ABC):
     async def call(self, call: Call, tool: ToolTraits | None = None) -> Result:
         self._calls += 1
         self.act_for(call.caller.principal)
-        serve = self._serve_as_defined if tool and tool.digest else self._serve
+        serve = (
+            self._serve_as_defined if tool and tool.digest and call.method == "tools/call" else self._serve
+        )
         try:
             try:
                 result = await serve(self._transport or await self.open(), call, tool)
