@@ -19,7 +19,7 @@ from gateway.base.in_flight import BytesInFlight
 from gateway.http.authentication import Authentication
 from gateway.protocol.call import GATEWAY
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.connection import WhenFull
+from gateway.upstream.adapters.context import WhenFull
 from gateway.upstream.registry import UpstreamRegistry
 
 MAX_SERIES = 5000  # of the call counter; tools beyond it are counted as OTHER

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 import structlog
 
 from gateway.outbound.challenges import Challenge
-from gateway.upstream.adapters.connection import backoff
+from gateway.upstream.adapters.backoff import backoff
 from gateway.upstream.adapters.modern import request_of_our_own
 from gateway.upstream.detection import IS_URL_RIGHT
 from gateway.upstream.errors import (

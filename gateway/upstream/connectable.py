@@ -14,7 +14,7 @@ from gateway.settings.connect import Connect
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import StoreError
 from gateway.upstream.account_health import Reachability
-from gateway.upstream.adapters.connection import ConnectionContext
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.auth.accounts import EVERYONE, Account, holder_for
 from gateway.upstream.context import UpstreamContext
 from gateway.upstream.errors import Unavailable, UpstreamError, connection_needed

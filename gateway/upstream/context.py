@@ -17,7 +17,7 @@ from gateway.outbound.proxies import Proxies
 from gateway.protocol.call import Traced
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import Store
-from gateway.upstream.adapters.connection import WhenFull
+from gateway.upstream.adapters.context import WhenFull
 from gateway.upstream.auth.accounts import Account, OpenAccounts
 from gateway.upstream.auth.configured import ConfiguredCredentials
 from gateway.upstream.auth.identity import IdentitySigner

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from gateway.protocol.call import GATEWAY, Call
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.versions import Era
-from gateway.upstream.adapters.connection import Connection, ConnectionContext
+from gateway.upstream.adapters.connection import Connection
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.adapters.modern import discover
 from gateway.upstream.errors import Declined, UpstreamError
 from gateway.upstream.transports.contract import Transport

@@ -13,7 +13,8 @@ from gateway.base.clock import Timer
 from gateway.base.signals import Signal
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.versions import Era
-from gateway.upstream.adapters.connection import RESTART_WAIT_SECONDS, ConnectionContext, backoff
+from gateway.upstream.adapters.backoff import RESTART_WAIT_SECONDS, backoff
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.detection import Probe, Undeclared, detect
 from gateway.upstream.errors import TimedOut, Unavailable, UpstreamError
 from gateway.upstream.sessions.pool import Pool

@@ -10,7 +10,8 @@ from gateway.base.debounce import Debouncer
 from gateway.cluster.relay import Relay, Serving
 from gateway.protocol.messages import Notification
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.connection import Connection, ConnectionContext
+from gateway.upstream.adapters.connection import Connection
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.health import Health
 from gateway.upstream.lists.cache import Lists
 from gateway.upstream.lists.listing import KINDS

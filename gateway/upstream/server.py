@@ -21,7 +21,8 @@ from gateway.protocol.versions import Era
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import StoreError
 from gateway.upstream.account_health import OnDemandHealth
-from gateway.upstream.adapters.connection import ConnectionContext, ConnectionEvents, backoff
+from gateway.upstream.adapters.backoff import backoff
+from gateway.upstream.adapters.context import ConnectionContext, ConnectionEvents
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.auth.accounts import EVERYONE, connection_required
 from gateway.upstream.context import UpstreamContext, UpstreamParts

@@ -5,27 +5,24 @@ The two era adapters, `modern` and `legacy`, fill in the handshake and the trans
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Literal
 
 import structlog
-from msgspec import Raw, Struct
 
 from gateway.base.background import Background
-from gateway.base.clock import Clock
 from gateway.base.debounce import Debouncer
 from gateway.base.principal import Principal
-from gateway.base.signals import Signal
-from gateway.protocol.call import GATEWAY, Call, Caller, Handler, Notify, Result
+from gateway.protocol.call import GATEWAY, Call, Notify, Result
 from gateway.protocol.capabilities import Offer
 from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import Fields, fields_of, raw, require
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
-from gateway.settings.upstream import UpstreamSettings
-from gateway.upstream.adapters.hangs import HangEvents, silence_of
+from gateway.upstream.adapters.backoff import RESTART_WAIT_SECONDS, backoff
+from gateway.upstream.adapters.context import ConnectionContext
+from gateway.upstream.adapters.hangs import silence_of
 from gateway.upstream.adapters.pending import PendingRequest, PendingRequests
 from gateway.upstream.adapters.resets import with_reset_note
 from gateway.upstream.errors import (
@@ -39,13 +36,9 @@ from gateway.upstream.errors import (
 )
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Headers, Resumable, Transport, request_ids
-from gateway.upstream.transports.dialer import Dialer
 
 log = structlog.get_logger()
 
-MAX_BACKOFF_SECONDS = 30.0
-# A caller waits this long for a process that is due to restart, and is refused if it is due later.
-RESTART_WAIT_SECONDS = 2.0
 STABLE_SECONDS = 30.0
 SEND_SECONDS = 10.0
 # How long opening waits for the stream of changes, so that the first call's changes are not missed.
@@ -54,44 +47,6 @@ MAX_WATCHED = 1024
 # Beyond so many in a row, a connection's `list_changed` is acted on once in so many seconds.
 CHANGES_AT_ONCE, CHANGE_SECONDS = 10, 5.0
 LIST_CHANGES = frozenset(f"notifications/{name}/list_changed" for name in ("tools", "prompts", "resources"))
-
-
-WhenFull = Literal["evicted", "refused"]  # what became of someone at `max_sessions`
-
-
-def backoff(failures: int) -> float:
-    """The first retry is immediate."""
-    return 0.0 if failures <= 1 else min(0.25 * 2.0 ** min(failures - 1, 10), MAX_BACKOFF_SECONDS)
-
-
-class ConnectionEvents:
-    """What an upstream's connections report outside any call."""
-
-    def __init__(self) -> None:
-        self.opened: list[Callable[[Connection], Awaitable[None]]] = []  # awaited before its first call
-        self.list_changed: Signal[[Connection, str]] = Signal()  # with the feature
-        self.full: Signal[[WhenFull]] = Signal()
-        self.notified: Signal[[Connection, Notification]] = Signal()
-        self.interrupted: Signal[[Connection]] = Signal()  # for a while, so changes may have been missed
-        self.hangs = HangEvents()
-
-
-class ConnectionContext(Struct, frozen=True):
-    """What all connections to one upstream share."""
-
-    name: str
-    topic: str  # what other processes know it by: its name, with the id of a connected account
-    settings: UpstreamSettings
-    destination: str  # a fingerprint of the settings that decide where calls go
-    per_principal: bool  # see CredentialSource
-    on_demand: bool  # it serves one holder's account, so the gateway keeps nothing open for itself
-    dialer: Dialer
-    events: ConnectionEvents
-    gateway_info: Raw
-    clock: Clock
-    background: Background
-    confirm_definition: Callable[[Handler, Caller, str, str], Awaitable[None]]  # of a tool, by its digest
-    on_close: ExitStack
 
 
 class Connection(ABC):

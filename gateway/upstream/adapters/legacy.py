@@ -16,12 +16,9 @@ from gateway.protocol.fields import Fields, fields_of, opened, raw, read, with_m
 from gateway.protocol.messages import Notification, Request, RequestId, Response, named_request
 from gateway.protocol.tasks import modern_task
 from gateway.protocol.tools import ToolTraits
-from gateway.upstream.adapters.connection import (
-    STABLE_SECONDS,
-    Connection,
-    ConnectionContext,
-    backoff,
-)
+from gateway.upstream.adapters.backoff import backoff
+from gateway.upstream.adapters.connection import STABLE_SECONDS, Connection
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.adapters.pending import PendingRequest
 from gateway.upstream.adapters.questions import Questions
 from gateway.upstream.errors import Declined, OutcomeUnknown, SessionLost, Unavailable, UpstreamError

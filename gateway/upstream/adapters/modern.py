@@ -24,13 +24,9 @@ from gateway.protocol.errors import (
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read, with_meta, without
 from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.protocol.tools import ToolTraits
-from gateway.upstream.adapters.connection import (
-    SEND_SECONDS,
-    STABLE_SECONDS,
-    Connection,
-    ConnectionContext,
-    backoff,
-)
+from gateway.upstream.adapters.backoff import backoff
+from gateway.upstream.adapters.connection import SEND_SECONDS, STABLE_SECONDS, Connection
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.adapters.polling import await_task
 from gateway.upstream.errors import Declined, OutcomeUnknown, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey

@@ -15,7 +15,7 @@ from gateway.protocol.capabilities import NO_CAPABILITIES, Offer
 from gateway.protocol.errors import RpcError
 from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.connection import ConnectionContext
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.errors import Unavailable, UpstreamError
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.pinning import EVERY_CAPABILITY, PINNED_FEATURES, PinsChanged, Viewer

@@ -9,7 +9,7 @@ import structlog
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.fields import Fields, encode
-from gateway.upstream.adapters.connection import ConnectionContext
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.lists.listing import EMPTY, Listing, ListKind, build_listing
 from gateway.upstream.lists.pages import Pages, read_pages
 from gateway.upstream.lists.views import Cached, View

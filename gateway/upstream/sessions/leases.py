@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gateway.cluster.relay import Relay
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError
 from gateway.store.retry import retry_on_conflict
-from gateway.upstream.adapters.connection import ConnectionContext
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Resumable
 

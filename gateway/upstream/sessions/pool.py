@@ -9,7 +9,8 @@ from functools import partial
 import structlog
 from msgspec import Raw
 
-from gateway.upstream.adapters.connection import Connection, ConnectionContext, WhenFull
+from gateway.upstream.adapters.connection import Connection
+from gateway.upstream.adapters.context import ConnectionContext, WhenFull
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.adapters.modern import ModernConnection
 from gateway.upstream.errors import Unavailable

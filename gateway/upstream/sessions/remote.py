@@ -19,7 +19,7 @@ from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody, Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.store.contract import StoreError
-from gateway.upstream.adapters.connection import ConnectionContext
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.errors import OutcomeUnknown, TimedOut, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.inflow import no_room

@@ -17,7 +17,9 @@ from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
 from gateway.protocol.versions import Era
 from gateway.store.contract import Store, StoreError
-from gateway.upstream.adapters.connection import Connection, ConnectionContext, backoff
+from gateway.upstream.adapters.backoff import backoff
+from gateway.upstream.adapters.connection import Connection
+from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.adapters.legacy import LegacyConnection
 from gateway.upstream.adapters.legacy_as_modern import LegacyAsModern
 from gateway.upstream.adapters.suspended import SuspendedCalls, suspended_on
