@@ -28,9 +28,8 @@ async def open_activity(
     consequences: Sequence[Consequences],
 ) -> ActivityFeature:
     settings, store, clock = core.settings.activity, core.store, core.clock
-    own = [
-        tool for tool in tools if tool.subject.upstream not in core.settings.upstreams
-    ]  # as `tools` may be
+    # An upstream may be named `tools`, and its calls are then recorded like any other's.
+    own = [tool for tool in tools if tool.subject.upstream not in core.settings.upstreams]
     kept = {tool.name: tool.recorded for tool in own if tool.recorded is not None}
     index = ActivityIndex(store, clock)
     return ActivityFeature(

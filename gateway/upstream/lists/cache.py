@@ -17,6 +17,7 @@ from gateway.protocol.versions import Era
 from gateway.store.contract import StoreError
 from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.errors import Unavailable, UpstreamError
+from gateway.upstream.lists.confirming import UNCONFIRMED
 from gateway.upstream.lists.listing import EMPTY, KINDS, TOOLS, Listing, ListKind
 from gateway.upstream.lists.pinning import EVERY_CAPABILITY, PINNED_FEATURES, PinsChanged, Viewer
 from gateway.upstream.lists.reader import ListReader
@@ -75,8 +76,8 @@ class Lists:
     ) -> Cached:
         view = self._view(kind, caller, era, own=own)
         cached = self._cache.get(view) or self._cache.setdefault(view, Cached())
-        age = self._context.clock.now() - cached.fetched_at
-        if self._definitions.is_enforced and self._context.clock.now() - cached.asked_at > UNCHECKED_SECONDS:
+        age = (now := self._context.clock.now()) - cached.fetched_at
+        if self._definitions.is_enforced and now - cached.asked_at > UNCHECKED_SECONDS:
             cached.outdated = True
         if freshness == "known" and not cached.outdated:
             if age > ROUTING_REFRESH_SECONDS:
@@ -118,9 +119,7 @@ class Lists:
         cached, now = self._cache.setdefault(view, Cached()), self._context.clock.now()
         cached.retry_at = 0
         if (listing := await self._fetched_since(view, cached, caller, now, CONFIRM_SECONDS)) is None:
-            failure = cached.failure or Unavailable(
-                "has not listed its tools, to confirm that this one is unchanged"
-            )
+            failure = cached.failure or Unavailable(UNCONFIRMED)
             raise Unavailable(str(failure)).like(failure)
         # If this process lists other tools, the next call must be held by its list.
         if not cached.is_like(self._cache.get(usual, cached)):

@@ -1,9 +1,8 @@
 """Reads every page of a list, since some clients never follow a cursor."""
 
-from collections.abc import Awaitable, Callable
-
 from msgspec import Raw, Struct
 
+from gateway.protocol.call import Call, Caller, Handler
 from gateway.protocol.capabilities import CacheHints
 from gateway.protocol.errors import METHOD_NOT_FOUND, PeerError
 from gateway.protocol.fields import Fields, fields_of, opened, read
@@ -23,13 +22,14 @@ class Pages(Struct):
     warning: str | None = None
 
 
-async def read_pages(kind: ListKind, fetch: Callable[[Fields], Awaitable[Fields]]) -> Pages:
+async def read_pages(kind: ListKind, send: Handler, caller: Caller) -> Pages:
+    asker = Caller(caller.principal, caller.version, caller.capabilities)
     pages, cursor, size = Pages(), None, 0
     followed: set[str] = set()
     earlier: dict[str | None, Raw] = {}  # by name
     while True:
         try:
-            page = await fetch(fields_of(cursor=cursor))
+            page = (await send(Call(asker, kind.method, fields_of(cursor=cursor)))).fields
             found = _items(kind, page)
         except (PeerError, UpstreamError) as error:
             # An empty cursor is a cursor (2026-07-28 pagination), but many servers mean "the end" by it.

@@ -6,9 +6,9 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from gateway.protocol.call import GATEWAY, Call, Caller
+from gateway.protocol.call import GATEWAY, Caller
 from gateway.protocol.capabilities import CacheHints
-from gateway.protocol.fields import Fields, encode
+from gateway.protocol.fields import encode
 from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.lists.listing import EMPTY, Listing, ListKind, build_listing
 from gateway.upstream.lists.pages import Pages, read_pages
@@ -51,12 +51,7 @@ class ListReader:
 
     async def _read(self, view: View, caller: Caller) -> tuple[Listing, CacheHints]:
         kind, send = view.kind, self._router.call if view.own else self._router.call_here
-        asker = Caller(caller.principal, caller.version, caller.capabilities)
-
-        async def fetch(params: Fields) -> Fields:
-            return (await send(view.key, Call(asker, kind.method, params), None)).fields
-
-        pages = await read_pages(kind, fetch)
+        pages = await read_pages(kind, lambda call: send(view.key, call, None), caller)
         tasks = view.key.era == "modern" and self._router.probed_offer("modern").tasks
         return self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
 
