@@ -41,9 +41,10 @@ upstreams:
   #   url: https://wiki.example.com/mcp
   #   connect: {oauth: {}}
 
-# Refunds over 100 wait for a person. policies/ has more to start from.
+# Refunds over 100 wait for a person, and so does an email once the caller has read a customer's
+# details and the public reviews. policies/ has more to start from.
 policy:
-  files: [policies/demo-shop.yaml]
+  files: [policies/exposure.yaml, policies/demo-shop.yaml]
 
 # Given to every model that connects, before the servers' own instructions.
 instructions: These are demo servers; nothing you do here is real.

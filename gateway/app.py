@@ -44,7 +44,9 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         await add(open_memory(core, policy, embedder))
         webhooks = await add(open_webhooks(core, auth))
         pins = await add(open_pins(core, telemetry, [webhooks.on_tool_change]))
-        upstreams = await add(open_upstreams(core, auth, accounts, policy, pins, telemetry, filters=[]))
+        # Whatever comes back passes these, from any tool, prompt or resource.
+        filters = [policy.guard_results, policy.label]
+        upstreams = await add(open_upstreams(core, auth, accounts, policy, pins, telemetry, filters=filters))
         webhooks.tools_changed.connect(upstreams.changes.builtins_changed)
         connections = await add(open_connections(core, auth, policy, accounts, upstreams.registry))
         tools = features.close_tools()
@@ -53,6 +55,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         # Direct calls, approved calls and approved proposals all end in these steps.
         execute: Steps = [
             auth.still_authorized,
+            policy.budget,
             upstreams.invoke,
         ]
         on_decision = [webhooks.on_decision(activity.recorder)]
@@ -64,7 +67,10 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         # A client's call takes these first.
         admit: Steps = [
             approvals.resume,
+            policy.circumstances,
             policy.rate_limit,
+            policy.guard_arguments,
+            policy.shadow,
             policy.judge,
             approvals.hold,
         ]

@@ -41,6 +41,16 @@ class Facts(Struct, omit_defaults=True):
     destructive: bool = True
     idempotent: bool = False
     open_world: bool = True
+    labels: tuple[str, ...] = ()  # if they were looked up
+
+
+class Finding(Struct, frozen=True):
+    """What one guard did to a call. It never has the text."""
+
+    guard: str
+    check: str  # arguments or results
+    action: str  # mask, cut, replace, block or flag
+    finds: dict[str, int]
 
 
 class Shadow(Struct, frozen=True):
@@ -73,7 +83,7 @@ class Event(Struct, kw_only=True):
     code: str | None = None  # the outcome code, if the gateway stopped the call
     error: str | None = None  # why it failed; masked, and cut short
     ran: Ran | None = None  # None if only its decision can say
-    guards: tuple[str, ...] = ()
+    guards: tuple[Finding, ...] = ()
     shadow: tuple[Shadow, ...] = ()
     # A held call has several events. The request that left it waiting and its execution both have the time
     # of its decision. Every other request for it is a follow-up.
@@ -92,6 +102,7 @@ class Settlement(Struct, kw_only=True):
     rule: str
     outcome: Outcome
     held_at: datetime | None
+    shadow: tuple[Shadow, ...] = ()
 
 
 decode_event = Decoder(Event).decode

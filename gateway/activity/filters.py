@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.activity.events import Outcome
+from gateway.activity.events import Finding, Outcome, Shadow
 from gateway.store.contract import LogEntry
 
 EVERYONE = ""  # the scope that has every event
+ANY = "*"
 MAX_GLOB_LENGTH, MAX_WILDCARDS = 256, 16  # beyond which a tool's name is taken as it is
 
 
@@ -32,6 +33,8 @@ class Series(Struct, frozen=True, array_like=True, gc=False):
     # What each of its samples adds to the number of calls. A held call has several events, and counts once.
     calls: int = 1
     is_event: bool = True  # if not, it is there only for that count
+    shadow: tuple[str, ...] = ()  # the names of the shadow rules that matched
+    guards: tuple[str, ...] = ()  # and of the guards that fired
 
 
 class _Facts(Struct, gc=False):
@@ -53,13 +56,21 @@ class Indexed(Struct, gc=False):
     type: str = "call"
     held_at: datetime | None = None
     follow_up: bool = False
+    shadow: tuple[Shadow, ...] = ()
+    guards: tuple[Finding, ...] = ()
 
     @property
     def series(self) -> Series:
         timed = self.decision_id is None and self.outcome in ("ok", "tool_error")
         owner = self.owner or (self.facts.owner if self.facts else None)
         calls, is_event = int(self.ends_a_call), self.type != "settlement"
-        return Series(self.tool, self.upstream, self.outcome, self.rule, owner, timed, False, calls, is_event)
+        series = Series(
+            self.tool, self.upstream, self.outcome, self.rule, owner, timed, False, calls, is_event
+        )
+        if not (self.shadow or self.guards):
+            return series
+        guards = tuple(sorted({each.guard for each in self.guards}))
+        return replace(series, shadow=tuple(each.rule for each in self.shadow), guards=guards)
 
     @property
     def ends_a_call(self) -> bool:
@@ -74,7 +85,7 @@ class Indexed(Struct, gc=False):
         if self.held_at is None:
             return [(series, time)]
         calls = 1 if self.type == "call" else -1
-        held = replace(series, outcome="pending_approval", calls=calls, is_event=False)
+        held = replace(series, outcome="pending_approval", calls=calls, is_event=False, guards=())
         return [(series, time), (held, self.held_at.timestamp())]
 
 
@@ -96,6 +107,10 @@ def _matcher(glob: str) -> Callable[[str], object]:
     return re.compile(fnmatch.translate(glob) if is_glob else "(?!)").match
 
 
+def _has(names: tuple[str, ...], wanted: str) -> bool:
+    return bool(names) if wanted == ANY else wanted in names
+
+
 class Filter(Struct, frozen=True, kw_only=True):
     outcomes: frozenset[Outcome]
     principal: str | None = None
@@ -103,6 +118,8 @@ class Filter(Struct, frozen=True, kw_only=True):
     tool: str | None = None  # a name or a glob
     upstream: str | None = None
     rule: str | None = None
+    shadow: str | None = None  # a name, or ANY
+    guard: str | None = None  # likewise
     since: float = 0
     until: float = math.inf
 
@@ -119,6 +136,8 @@ class Filter(Struct, frozen=True, kw_only=True):
             series.outcome in self.outcomes
             and self.upstream in (None, series.upstream)
             and self.rule in (None, series.rule)
+            and (self.shadow is None or _has(series.shadow, self.shadow))
+            and (self.guard is None or _has(series.guards, self.guard))
             and (self.principal is None or self.owner in (None, self.principal, series.owner))
             and (
                 self.tool in (None, series.tool)

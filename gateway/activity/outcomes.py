@@ -17,6 +17,8 @@ _TRUE = raw(True)
 _REFUSED: dict[str, Outcome] = {
     "denied": "denied",
     "expired": "denied",
+    "blocked": "denied",
+    "over_budget": "denied",
     "pending_approval": "pending_approval",
     "cancelled": "cancelled",
     "rate_limited": "rate_limited",
@@ -29,6 +31,7 @@ class Failure(Struct, frozen=True):
     text: str | None
     code: str | None = None
     is_servers: bool = False  # the words are a server's, which may repeat the arguments
+    ran: Ran | None = None  # if its cause knows
 
 
 class _Block(Struct):
@@ -56,7 +59,9 @@ def failure_of(end: Result | BaseException) -> Failure:
     if isinstance(end, Result):
         return Failure(_text_in(end.fields.get("content")), is_servers=True)
     if isinstance(end, Refusal):
-        return Failure(None if end.code == "pending_approval" else end.cause, end.code)
+        return Failure(
+            None if end.code == "pending_approval" else end.cause, end.code, ran=end.details.get("ran")
+        )
     if isinstance(end, PeerError):
         return Failure(f"{end.message} (error {end.code})", is_servers=True)
     if isinstance(end, RpcError | RequestError):
@@ -70,6 +75,8 @@ def failure_of(end: Result | BaseException) -> Failure:
 
 def ran_of(outcome: Outcome, failure: Failure | None, *, invoked: bool) -> Ran:
     """`invoked` says that the call got as far as its tool, which may still have turned it away."""
+    if failure and failure.ran:
+        return failure.ran
     code = failure.code if failure else None
     if code == "outcome_unknown":
         return "maybe"

@@ -3,20 +3,22 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Raw, Struct, field
 from msgspec.json import decode
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple, replace
 
 from gateway.activity.error_text import masked_error, secrets_in
 from gateway.activity.events import (
     LOG,
     Event,
     Facts,
+    Finding,
     Outcome,
     Ran,
     Settlement,
@@ -61,18 +63,28 @@ class CallRecord(Struct):
     invoked: bool = False
     trigger_id: str | None = None  # of the action that it proposed
     failure: Failure | None = None  # unless its result says it all
-    guards: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # its principal's, if they were looked up
+    guards: tuple[Finding, ...] = ()
+    withholds_arguments: bool = False  # a guard has yet to pass them, or has objected without saying where
     shadow: tuple[Shadow, ...] = ()
     hints: Hints | None = None
     listed: bool = False  # if not, the tool's name is only the caller's word
     event: Event | None = None  # once it has one, which may have gone with another commit
     started: float = field(default_factory=time.perf_counter)
 
+    def note(self, findings: Iterable[Finding]) -> None:
+        """Those of one guard add up, over all of the call's messages."""
+        noted = {astuple(each)[:3]: each for each in self.guards}
+        for new in findings:
+            old = noted.get(key := astuple(new)[:3])
+            noted[key] = replace(new, finds=dict(Counter(old.finds) + Counter(new.finds))) if old else new
+        self.guards = tuple(noted.values())
+
     def take_changes(self, before: "CallRecord", after: "CallRecord") -> None:
         """What the steps have noted in another record of the same call."""
         for name in self.__struct_fields__:
             if (value := getattr(after, name)) is not getattr(before, name):
-                setattr(self, name, value)
+                setattr(self, name, self.guards + value if name == "guards" else value)
 
 
 class Recorder:
@@ -173,8 +185,10 @@ class Recorder:
             request_bytes=call.size,
             response_bytes=size_of(result.fields) if result else 0,
             trace_id=trace[1] if trace else None,
-            arguments=raw(self._arguments(call, tool)),
-            facts=Facts(*who, principal.owner_roles, *astuple(record.hints)) if record.hints else None,
+            arguments=raw(self._arguments(record, tool)),
+            facts=Facts(*who, principal.owner_roles, **asdict(record.hints), labels=record.labels)
+            if record.hints
+            else None,
             owner=principal.owner,
             guards=record.guards,
             shadow=record.shadow,
@@ -200,7 +214,10 @@ class Recorder:
             )
         return self._redactor.document(arguments)
 
-    def _arguments(self, call: Call, tool: str | None) -> Any:
+    def _arguments(self, record: CallRecord, tool: str | None) -> Any:
+        call = record.call
+        if record.withholds_arguments and self._keep != "none":
+            return f"[{len(call.arguments)} bytes]"
         if self._keep == "redacted":
             return self.redacted(tool, call.arguments)
         return call.arguments if self._keep == "full" else None
@@ -215,7 +232,7 @@ class Recorder:
 def _ran(record: CallRecord, outcome: Outcome, failure: Failure | None) -> Ran | None:
     """A request that only waited for a held call cannot say, unless it was told of an attempt to run it."""
     only_waited = record.follow_up or (record.held_at and not record.invoked and outcome != "denied")
-    if only_waited and not (failure and failure.code in (*UNSENT, "outcome_unknown")):
+    if only_waited and not (failure and failure.code in (*UNSENT, "over_budget", "outcome_unknown")):
         return None
     return ran_of(outcome, failure, invoked=record.invoked)
 

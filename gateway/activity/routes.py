@@ -30,6 +30,8 @@ class SummaryQuery(Struct, forbid_unknown_fields=True):
     tool: Annotated[Name | None, Meta(description="`<upstream>__<original name>`, or a glob.")] = None
     upstream: Name | None = None
     rule: Name | None = None
+    shadow: Annotated[Name | None, Meta(description="A shadow rule that matched, or `*` for any.")] = None
+    guard: Annotated[Name | None, Meta(description="A guard that fired, or `*` for any.")] = None
     outcome: list[Outcome] = []
     failed: bool | None = None
     since: str | None = None
@@ -82,6 +84,8 @@ def _filter(caller: Principal, query: SummaryQuery, since: str, now: float) -> F
         tool=query.tool,
         upstream=query.upstream,
         rule=query.rule,
+        shadow=query.shadow,
+        guard=query.guard,
         since=max(moment_in("since", since, now), 0),
         until=math.inf if query.until is None else max(moment_in("until", query.until, now), 0),
     )

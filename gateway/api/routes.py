@@ -10,6 +10,7 @@ from gateway.base.errors import Forbidden, InvalidRequest
 from gateway.base.principal import Principal, Role
 
 ID_PATTERN = "[A-Za-z0-9_-]{1,100}"
+ANY_ID = ".+"  # a principal's may hold colons, bars and even slashes
 ADMINS: tuple[Role, ...] = ("admin",)
 OVERSEERS: tuple[Role, ...] = ("admin", "auditor")
 

@@ -3,7 +3,7 @@
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.approvals.decision import Basis, DecisionRecord, Stale
+from gateway.approvals.decision import Basis, Deciders, DecisionRecord, Stale
 from gateway.approvals.executions import call_record_of
 from gateway.approvals.voiding import Depth
 from gateway.auth.revocations import WITHDRAWN, Revocations
@@ -13,10 +13,16 @@ from gateway.base.principal import Principal
 from gateway.catalog.builtin import BuiltinTool, BuiltinTools
 from gateway.catalog.target import Target
 from gateway.catalog.upstream_tool import UpstreamTool, UpstreamTools
+from gateway.guards.arguments import guarded
+from gateway.guards.inspector import Inspector
 from gateway.pipeline.call import Tool, ToolCall
 from gateway.pipeline.content import ContentFilters
+from gateway.pipeline.steps.budget import charges_for
 from gateway.policy.arguments import over_arguments
+from gateway.policy.budgets import Budgets
 from gateway.policy.current import CurrentPolicy
+from gateway.policy.labels import Labels
+from gateway.policy.over_budget import approvable_budgets, with_budgets, worded
 from gateway.policy.plan import Subject
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import client_capabilities
@@ -37,6 +43,9 @@ class ApprovalChecks:
         upstream_tools: UpstreamTools,
         content: ContentFilters,
         policy: CurrentPolicy,
+        labels: Labels,
+        budgets: Budgets,
+        inspector: Inspector,
         revocations: Revocations,
         clock: Clock,
     ) -> None:
@@ -44,6 +53,9 @@ class ApprovalChecks:
         self._upstream_tools = upstream_tools
         self._content = content
         self._policy = policy
+        self._labels = labels
+        self._budgets = budgets
+        self._inspector = inspector
         self._revocations = revocations
         self._clock = clock
 
@@ -83,10 +95,33 @@ class ApprovalChecks:
             request = replace(request, destination=found.destination)
         else:
             tool, request = found, replace(request, destination=record.decision.handler_id)
+        plan, held = tool.plan(self._policy.rulebook, caller.principal), record.decision
+        call = ToolCall(request, tool, plan, call_record_of(request, record))
+        call.circumstances = await self._labels.circumstances(plan, caller.principal, held.labels)
+        call.approved_over = tuple(quote.budget for quote in held.budgets if quote.over)
+        if record.run is None:
+            await self._check_newer_guards(record, call)
+            await self._check_budgets(call)
         if await self._revocations.current(caller.principal, afresh=True) is None:
             raise Refusal("denied", WITHDRAWN)
-        plan = tool.plan(self._policy.rulebook, caller.principal)
-        return ToolCall(request, tool, plan, call_record_of(request, record))
+        return call
+
+    async def _check_newer_guards(self, record: DecisionRecord, call: ToolCall) -> None:
+        passed = record.basis.guards if record.basis else ()
+        if newer := [guard for guard in call.plan.argument_guards if guard.fingerprint not in passed]:
+            fixed = call.tool.fixed if isinstance(call.tool, Target) else {}
+            _, inspection = await guarded(self._inspector, newer, call.request, call.plan.subject, fixed)
+            call.record.note(inspection.findings)
+            inspection.refuse_change("it would change them")
+            if block := inspection.block:
+                raise Stale(f"The guard '{block.guard}' is new, and does not pass the arguments: {block.why}")
+
+    async def _check_budgets(self, call: ToolCall) -> None:
+        """An approval does not cover going over a budget that its approver saw room in."""
+        if unapproved := approvable_budgets(call.plan).difference(call.approved_over):
+            for quote in await self._budgets.quotes(await charges_for(call)):
+                if quote.over and quote.budget in unapproved:
+                    raise Stale(f"{worded(quote)}. It was approved when there was enough")
 
     async def _check_locally(self, record: DecisionRecord, caller: Caller) -> UpstreamTool | BuiltinTool:
         """All that takes no word from the server."""
@@ -103,21 +138,21 @@ class ApprovalChecks:
         if (fixed := tool.unlisted().fixed) and (given := opened(held.arguments)) | fixed != given:
             raise Stale("The arguments that the gateway fixes for the tool have changed")
         if basis is not None:
-            subject = Subject("tools", held.tool, held.upstream, basis.hints, basis.definition is not None)
-            await self._check_policy(record, subject, caller.principal)
+            await self._check_policy(record, record.subject, caller.principal)
         return tool
 
     async def _check_policy(self, record: DecisionRecord, subject: Subject, principal: Principal) -> None:
         held, plan = record.decision, self._policy.rulebook.plan(subject, principal)
-        verdict = plan.fixed or await over_arguments(held.arguments, plan.verdict)
+        # The labels under which its arguments were written count even once they have gone.
+        circumstances = await self._labels.circumstances(plan, principal, held.labels)
+        verdict = plan.fixed or await over_arguments(held.arguments, plan.verdict, circumstances)
         if verdict.effect == "deny":
             raise Stale("Policy now denies this call", denied=True)
-        if verdict.effect == "approve" and (rule := verdict.rule) is not None:
-            terms = set(rule.approvers), rule.quorum, rule.lets_owner_approve(principal)
-            if terms != (set(held.approvers), held.quorum, held.owner_may_approve):
-                raise Stale(
-                    "Policy has changed who must approve this call, so it has to be made again", denied=True
-                )
+        verdict = with_budgets(verdict, plan, held.budgets)
+        if verdict.holds and not Deciders.under(verdict, principal).are_those_of(held):
+            raise Stale(
+                "Policy has changed who must approve this call, so it has to be made again", denied=True
+            )
 
 
 def caller_of(requester: Principal, basis: Basis | None) -> Caller:

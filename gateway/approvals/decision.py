@@ -6,8 +6,11 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gateway.activity.events import Event, Outcome
+from gateway.activity.events import Event, Outcome, Shadow
 from gateway.base.principal import Principal
+from gateway.policy.budgets import Quote
+from gateway.policy.labels import Label
+from gateway.policy.plan import Subject, Verdict
 from gateway.protocol.call import Result
 from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody
@@ -74,6 +77,26 @@ class Vote(Struct, frozen=True):
     time: datetime
 
 
+class Deciders(Struct, frozen=True):
+    """Who must approve a call. A decision has the same fields."""
+
+    approvers: tuple[str, ...] = ()
+    quorum: int = 1
+    owner_may_approve: bool = True
+    confirmer: str | None = None
+
+    @classmethod
+    def under(cls, verdict: Verdict, requester: Principal) -> "Deciders":
+        assert verdict.rule is not None
+        if verdict.effect == "confirm":
+            return cls(confirmer=requester.owner)
+        return cls(verdict.rule.approvers, verdict.rule.quorum, verdict.rule.lets_owner_approve(requester))
+
+    def are_those_of(self, held: "Decision") -> bool:
+        terms = set(held.approvers), held.quorum, held.owner_may_approve, held.confirmer
+        return terms == (set(self.approvers), self.quorum, self.owner_may_approve, self.confirmer)
+
+
 class Decision(Struct, frozen=True, kw_only=True):
     id: str
     status: Status = "pending_approval"
@@ -90,6 +113,9 @@ class Decision(Struct, frozen=True, kw_only=True):
     approvers: tuple[str, ...] = ()
     quorum: int = 1
     owner_may_approve: bool = True
+    confirmer: str | None = None  # under `confirm`: the agent's person, who alone decides, and needs no role
+    labels: tuple[Label, ...] = ()  # its requester's, when it was held
+    budgets: tuple[Quote, ...] = ()  # an approval lets it exceed those that it was `over` when it was held
     votes: tuple[Vote, ...] = ()
     decided_by: str | None = None
     note: str | None = None  # why it ended as it did
@@ -115,6 +141,9 @@ class Decision(Struct, frozen=True, kw_only=True):
         return self.status in TRANSITIONS
 
     def objection_to(self, decider: Principal) -> str | None:
+        if self.confirmer is not None:
+            is_person = decider.kind == "user" and decider.id == self.confirmer
+            return None if is_person else "Only the agent's own person can confirm it"
         if decider.kind != "user" or "approver" not in decider.roles:
             return "Deciding needs the approver role"
         if decider.id == self.principal:
@@ -151,6 +180,7 @@ class Basis(Struct, frozen=True):
     capabilities: Raw
     session: str | None
     own_list: bool  # the tool was listed by the requester's own session or process
+    guards: tuple[str, ...] = ()  # fingerprints of those that its arguments have passed
 
 
 class Run(Struct, frozen=True):
@@ -185,6 +215,14 @@ class DecisionRecord(Struct, frozen=True):
     denied: bool = False  # see Stale
     epoch: str = ""  # the store's, when it was held
     result_bytes: int = 0
+    shadow: tuple[Shadow, ...] = ()  # for its later events
+
+    @property
+    def subject(self) -> Subject:
+        held, basis = self.decision, self.basis
+        if basis is None:
+            return Subject("tools", held.tool, held.upstream, listed=False)
+        return Subject("tools", held.tool, held.upstream, basis.hints, basis.definition is not None)
 
     def after(self, transition: Transition, **changes: Any) -> "DecisionRecord":
         status = TRANSITIONS.get(self.decision.status, {}).get(transition)
@@ -219,6 +257,7 @@ class StoredResult(Struct, frozen=True, omit_defaults=True):
 
     result: Result | None = None
     error: ErrorBody | None = None
+    guards: tuple[str, ...] = ()  # fingerprints of those that it has passed
 
 
 def deciding_groups(viewer: Principal) -> list[str]:

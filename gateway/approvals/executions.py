@@ -7,6 +7,7 @@ from gateway.activity.events import Settlement
 from gateway.activity.outcomes import Failure
 from gateway.activity.recorder import CallRecord, Recorder
 from gateway.approvals.decision import DecisionRecord
+from gateway.policy.labels import names_of
 from gateway.protocol.call import Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES
 from gateway.protocol.versions import MODERN
@@ -24,6 +25,8 @@ def call_record_of(call: Call, record: DecisionRecord) -> CallRecord:
         held.decided_by,
         held.trust_id,
         _counted_at(record),
+        labels=names_of(held.labels),
+        shadow=record.shadow,
     )
 
 
@@ -53,6 +56,7 @@ def settled(recorder: Recorder, record: DecisionRecord) -> list[Write]:
         rule=held.rule,
         outcome="cancelled" if held.status == "cancelled" and not record.denied else "denied",
         held_at=_counted_at(record),
+        shadow=record.shadow,
     )
     return recorder.settlement(settlement)
 

@@ -41,7 +41,7 @@ class DecisionFeed:
                 event.set()
 
     async def publish(self, decision: Decision, *, created: bool) -> None:
-        brief = replace(decision, arguments=Raw(b"null"), description=None)
+        brief = replace(decision, arguments=Raw(b"null"), description=None, labels=(), budgets=())
         with suppress(StoreError):  # a waiter looks once more before it gives up
             await self._store.publish(_CHANNEL, msgspec.json.encode(Change(brief, created)))
 

@@ -12,6 +12,7 @@ from gateway.approvals.executions import settled
 from gateway.approvals.results import ResultStore
 from gateway.approvals.store import Save
 from gateway.pipeline.chain import Pipeline
+from gateway.policy.guard_model import fingerprints_of
 from gateway.protocol.call import GATEWAY, Call, Result
 from gateway.protocol.errors import Refusal
 from gateway.store.contract import Write
@@ -47,7 +48,9 @@ class Proposals:
         async def commit(result: Result, writes: Sequence[Write]) -> None:
             nonlocal saved
             event = self._recorder.execution(call.record, "ok", result)
-            kept = self._results.keep(held, StoredResult(result))
+            kept = self._results.keep(
+                held, StoredResult(result, None, fingerprints_of(call.plan.result_guards))
+            )
             done = record.after("start").after("complete", trigger_id=call.record.trigger_id)
             saved = await save(done.with_event(call.record.event), [*writes, *event, kept])
 
@@ -60,6 +63,6 @@ class Proposals:
         except Stale as error:
             stale = error
         except Refusal as refusal:
-            stale = Stale(refusal.cause, denied=refusal.code == "denied")
+            stale = Stale(refusal.cause, denied=refusal.code in ("denied", "over_budget"))
         voided = record.voided(stale)
         return saved or await save(voided, settled(self._recorder, voided))

@@ -26,7 +26,8 @@ def refusal_for(record: DecisionRecord) -> Refusal:
     match held.status:
         case "pending_approval":
             because = f" ({held.reason.rstrip('. ')})" if held.reason else ""
-            cause = f"This call has not run: it is waiting for a person's approval{because}"
+            whose = "its user's confirmation" if held.confirmer else "a person's approval"
+            cause = f"This call has not run: it is waiting for {whose}{because}"
             advice = f"It can be reviewed at {held.review_url} . {wait} Do not try another way."
             return Refusal("pending_approval", cause, advice, review_url=held.review_url, **details)
         case "approved" | "running" | "awaiting_input":
@@ -62,11 +63,15 @@ def not_sent(record: DecisionRecord, refusal: Refusal) -> Refusal:
     """For an approved call that could not be sent just now. Advice of its own is for a lasting cause."""
     held = record.decision
     collect = f'action__wait with {{"decision_id": "{held.id}"}}'
-    advice = (
-        f"{refusal.advice} The approval stands: after that, call {collect}."
-        if refusal.advice
-        else f"The approval stands. Call {collect} shortly."
-    )
+    if refusal.code == "over_budget":
+        until = f"{held.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        advice = (
+            f"{refusal.advice} The approval lasts until {until}; if there is room by then, call {collect}."
+        )
+    elif refusal.advice:
+        advice = f"{refusal.advice} The approval stands: after that, call {collect}."
+    else:
+        advice = f"The approval stands. Call {collect} shortly."
     return Refusal(cause=refusal.cause, advice=advice, decision_id=held.id, **refusal.details)
 
 

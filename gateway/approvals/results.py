@@ -34,17 +34,18 @@ class ResultStore:
         self._store = store
         self._clock = clock
 
+    def is_confidential(self, decision: Decision) -> bool:
+        return decision.tool in self._confidential
+
     def keep(self, decision: Decision, stored: StoredResult, life: float | None = None) -> Put:
         value, life = encode(stored), life or self.life
-        if decision.tool in self._confidential:
+        if self.is_confidential(decision):
             value = self._sealer.seal(value.decode(), ("ending", decision.id), life).encode()
         return Put(_TABLE, decision.id, value, expires=self._clock.now() + life)
 
     def once_sent(self, decision: Decision, stored: StoredResult | None) -> list[Put]:
         return (
-            [self.keep(decision, stored, self._dedupe)]
-            if stored and decision.tool in self._confidential
-            else []
+            [self.keep(decision, stored, self._dedupe)] if stored and self.is_confidential(decision) else []
         )
 
     async def get(self, decision_id: str) -> StoredResult | None:

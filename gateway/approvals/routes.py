@@ -1,10 +1,12 @@
 """`/v1/decisions` and `/v1/trust`."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated
 
 import structlog
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gateway.activity.events import Event
 from gateway.activity.listing import FindEvent
@@ -20,6 +22,7 @@ from gateway.approvals.voting import Voting
 from gateway.base.clock import Clock
 from gateway.base.errors import NotFound, not_found
 from gateway.base.principal import Principal
+from gateway.policy.budgets import Quote
 from gateway.store.table import index
 
 log = structlog.get_logger()
@@ -57,6 +60,7 @@ def decision_routes(
     voting: Voting,
     find_event: FindEvent,
     find_delivery: FindDelivery,
+    as_of_now: Callable[[Sequence[Quote]], Awaitable[tuple[Quote, ...]]],
 ) -> list[Route]:
     async def visible(caller: Principal, decision_id: str) -> DecisionRecord:
         record = await decisions.get(decision_id)
@@ -79,8 +83,10 @@ def decision_routes(
         return listed([record.decision for record in current if query.admits(record.decision)], position)
 
     async def get_decision(caller: Principal, id: str) -> Decision:
-        """One held call, with its complete arguments."""
-        return (await voiding.checked(await visible(caller, id))).decision
+        """One held call, with its complete arguments. Until it runs, its budgets are as they are now."""
+        held = (await voiding.checked(await visible(caller, id))).decision
+        is_waiting = held.status in ("pending_approval", "approved")
+        return replace(held, budgets=await as_of_now(held.budgets)) if is_waiting and held.budgets else held
 
     async def get_decision_event(caller: Principal, id: str) -> Event:
         """The activity event of its run, for anyone who sees the decision."""

@@ -30,7 +30,8 @@ from gateway.cluster.relay import Relay
 from gateway.pipeline.call import ToolCall
 from gateway.pipeline.chain import Pipeline
 from gateway.pipeline.router import as_rpc_error
-from gateway.protocol.call import Call, Caller
+from gateway.policy.guard_model import fingerprints_of
+from gateway.protocol.call import Call, Caller, refusal_result
 from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.errors import UNSENT, PeerError, Refusal
 from gateway.protocol.fields import Fields, fields_of, opened, read
@@ -46,7 +47,7 @@ STORE_RETRIES, STORE_RETRY_SECONDS = 600, 1.0
 _LOST = "The gateway process that was running it stopped"
 _STOPPED = "The credential that was running it was revoked or removed"
 _STORE_FAILED = "The gateway's store failed while it ran"
-_UNSENT = (*UNSENT, "denied")  # the refusals of a call that certainly did not run
+_UNSENT = (*UNSENT, "denied", "over_budget")  # the refusals of a call that certainly did not run
 
 
 class DecisionState(Struct, frozen=True):
@@ -201,7 +202,7 @@ class Runner:
     ) -> tuple[DecisionRecord, StoredResult, Outcome]:
         """Raises the Refusal of a call that certainly did not run."""
         assert record.run is not None
-        scope = asyncio.timeout(None)
+        scope, guards = asyncio.timeout(None), fingerprints_of(call.plan.result_guards)
         self._sending[scope] = call.request.caller.principal
         try:
             async with scope:
@@ -212,10 +213,13 @@ class Runner:
             return record.after("lose", note=_STOPPED), StoredResult(), "cancelled"
         except PeerError as error:
             call.record.failure = failure_of(error)
-            return record.after("fail"), StoredResult(error=ErrorBody.of(error)), "upstream_error"
+            return record.after("fail"), StoredResult(None, ErrorBody.of(error), guards), "upstream_error"
         except Refusal as refusal:
             if refusal.code in _UNSENT:
                 raise
+            if refusal.code == "blocked":
+                call.record.failure = failure_of(refusal)
+                return record.after("complete"), StoredResult(refusal_result(refusal), None, guards), "denied"
             return record.after("lose", note=refusal.cause), StoredResult(), "upstream_error"
         except RequestError as error:
             result, call.record.failure = error_result(error), failure_of(error)
@@ -225,7 +229,7 @@ class Runner:
         finally:
             del self._sending[scope]
         if result.kind != "input_required":
-            return record.after("complete"), StoredResult(result), outcome_of(result)
+            return record.after("complete"), StoredResult(result, None, guards), outcome_of(result)
         run = replace(
             record.run,
             ticket=f"{record.decision.id}.{secrets.token_hex(16)}",

@@ -1,56 +1,39 @@
 """Where a requester hands in a call that needs approval, and comes back to collect it."""
 
 import asyncio
-import hashlib
-import secrets
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 import structlog
-from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from gateway.activity.recorder import CallRecord
-from gateway.approvals.decision import ID_PREFIX, Basis, Decision, DecisionRecord
+from gateway.approvals.decision import ID_PREFIX, DecisionRecord, StoredResult
 from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.receipts import not_sent, result_of
+from gateway.approvals.request import ApprovalRequest, binding_of
 from gateway.approvals.runner import DecisionState, OriginalRequest, Runner
 from gateway.approvals.store import DecisionStore
 from gateway.approvals.tasks import as_task
-from gateway.approvals.trust import DECIDER, TrustStore, basis_of, terms_of
+from gateway.approvals.trust import DECIDER, TrustStore
 from gateway.approvals.voiding import Voiding
 from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom
+from gateway.pipeline.content import ContentFilters, Origin
 from gateway.pipeline.rounds import through_all_rounds
-from gateway.policy.arguments import over_arguments
-from gateway.policy.conditions import Facts, compiled
-from gateway.policy.model import Rule
-from gateway.policy.plan import Subject
-from gateway.protocol.call import Call, Caller, Result, answers_in
+from gateway.policy.labels import names_of
+from gateway.policy.over_budget import OverBudget, denying_quotes
+from gateway.protocol.call import Call, Caller, Result, answers_in, refusal_result
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
 from gateway.protocol.fields import Fields, fields_of, raw, read, require
-from gateway.protocol.tools import definition_digest, description_of
+from gateway.protocol.messages import ErrorBody
 from gateway.store.contract import StoreError
 
 log = structlog.get_logger()
 
 MAX_ARGUMENT_BYTES = 1 << 20
 _BAD_STATE = "The requestState was already used, or was not issued for this request"
-
-
-class ApprovalRequest(Struct, frozen=True):
-    """A call that a rule says must be approved."""
-
-    subject: Subject
-    definition: Raw | None
-    rule: Rule
-    unevaluated: str | None
-    facts: Facts
-    destination: str = ""  # see DecisionRecord
-    own_list: bool = False  # see Basis
-    action: str | None = None
-    handler_id: str | None = None
 
 
 def resumes_decision(call: Call) -> bool:
@@ -68,6 +51,7 @@ class Approvals:
         trust: TrustStore,
         feed: DecisionFeed,
         keys: Keys,
+        content: ContentFilters,
         base_url: str,
         clock: Clock,
     ) -> None:
@@ -77,6 +61,7 @@ class Approvals:
         self._trust = trust
         self._feed = feed
         self._keys = keys
+        self._content = content
         self._base_url = base_url
         self._clock = clock
 
@@ -85,17 +70,28 @@ class Approvals:
         if len(call.arguments) > MAX_ARGUMENT_BYTES:
             cause = f"This call needs approval, and nobody can review over {MAX_ARGUMENT_BYTES} bytes"
             raise Refusal("denied", cause, rule=request.rule.name)
-        covered = await _is_trustable(call, request) if request.rule.earn_trust else None
-        new = self._new_record(call, request, await self._decisions.epoch(), covered)
+        call_record.labels, now = names_of(request.labels), self._clock.moment()
+        covered, epoch = await request.is_trustable(call, now), await self._decisions.epoch()
+        new = request.as_record(call, self._base_url, now, self._decisions.settings.expire, epoch, covered)
         record = None if "requestState" in call.params else await self._decisions.attachable(new.binding)
         if record is not None and (await self._voiding.checked(record)).decision.status == "cancelled":
             record = None
-        if record is None and new.trust and await self._trust.is_earned(new.trust) and covered:
+        if (
+            record is None
+            and new.trust
+            and await self._trust.is_earned(new.trust, call_record.labels)
+            and covered
+        ):
             call_record.decided_by, call_record.trust_id = DECIDER, new.trust.id
             return None
         if "requestState" in call.params:
-            raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        record = record or await self._decisions.open(new)
+            raise RpcError(
+                INVALID_PARAMS, f"{_BAD_STATE}. This call now needs approval; make it again without one"
+            )
+        if record is None and denying_quotes(request.plan, request.budgets):
+            raise OverBudget(request.plan, request.budgets)  # before anyone is asked in vain
+        call_record.decided_by = call_record.trust_id = None  # trust may have passed it, and a budget not
+        record = record or await self._decisions.open(replace(new, shadow=call_record.shadow))
         if own := record.decision.id == new.decision.id:
             log.info(
                 "call held",
@@ -108,7 +104,7 @@ class Approvals:
     async def resume(self, call: Call, tool: str, call_record: CallRecord) -> Result:
         """A retry of the original call, with the answers to its questions."""
         record = await self.owned(call.caller, require(call.params, "requestState", str).partition(".")[0])
-        if record is None or record.binding != _binding(call, tool, record.decision.handler_id):
+        if record is None or record.binding != binding_of(call, tool, record.decision.handler_id):
             raise RpcError(INVALID_PARAMS, _BAD_STATE)
         return await self.wait(call, record, call_record)
 
@@ -223,68 +219,23 @@ class Approvals:
                     record, Refusal("rate_limited", f"The result cannot be sent just now: {error}")
                 ) from None
             stored = await self._decisions.results.get(record.decision.id)
+        shown = await self._filtered(call, record, stored) if stored and not state.stored else stored
         if not record.decision.is_open and record.sent_at is None:
             with suppress(StoreError):
                 await self._decisions.mark_sent(record.decision, stored)
-        return DecisionState(record, stored)
+        return DecisionState(record, shown)
 
-    def _new_record(
-        self, call: Call, request: ApprovalRequest, epoch: str, covered: bool | None
-    ) -> DecisionRecord:
-        principal, rule, decision_id = call.caller.principal, request.rule, ID_PREFIX + secrets.token_hex(12)
-        caller, subject = call.caller, request.subject
-        defined = basis_of(rule, principal, request.definition, request.handler_id, epoch)
-        trust = terms_of(rule, principal.id, subject.name, request.action, defined, request.destination)
-        basis = Basis(
-            definition_digest(request.definition),
-            subject.hints,
-            caller.version,
-            caller.capabilities.declared,
-            caller.session,
-            request.own_list,
-        )
-        decision = Decision(
-            id=decision_id,
-            principal=principal.id,
-            owner=principal.owner,
-            upstream=subject.upstream,
-            tool=subject.name,
-            description=description_of(request.definition),
-            arguments=call.arguments,
-            handler_id=request.handler_id,
-            rule=rule.name,
-            reason=rule.reason,
-            unevaluated=request.unevaluated,
-            approvers=rule.approvers,
-            quorum=rule.quorum,
-            owner_may_approve=rule.lets_owner_approve(principal),
-            trust_id=trust.id if trust else None,
-            trust_after=rule.earn_trust.after if rule.earn_trust else None,
-            trust_when=rule.earn_trust.when if rule.earn_trust else None,
-            trust_would_cover=covered,
-            review_url=f"{self._base_url}/console/decisions/{decision_id}",
-            created_at=self._clock.moment(),
-            expires_at=self._clock.moment(self._decisions.settings.expire),
-        )
-        return DecisionRecord(
-            decision,
-            principal,
-            _binding(call, subject.name, request.handler_id),
-            trust,
-            destination=request.destination,
-            basis=basis,
-            epoch=epoch,
-        )
-
-
-def _binding(call: Call, tool: str, handler_id: str | None) -> str:
-    return hashlib.sha256(
-        msgspec.json.encode((call.caller.principal.id, tool, handler_id, call.arguments_digest()))
-    ).hexdigest()
-
-
-async def _is_trustable(call: Call, request: ApprovalRequest) -> bool:
-    when = request.rule.earn_trust.when if request.rule.earn_trust else None
-    if request.unevaluated is not None or when is None:
-        return request.unevaluated is None
-    return await over_arguments(call.arguments, partial(compiled(when).evaluate, request.facts)) is True
+    async def _filtered(self, call: Call, record: DecisionRecord, stored: StoredResult) -> StoredResult:
+        """Its labels are given again, and it passes any guard that has come since it was stored."""
+        held = record.decision
+        original = Call(call.caller, "tools/call", {"arguments": held.arguments})
+        origin = Origin(held.upstream, call.caller.principal, record.subject, original, passed=stored.guards)
+        origin = replace(origin, is_private=self._decisions.results.is_confidential(held))
+        try:
+            if stored.error is not None:
+                return StoredResult(
+                    error=ErrorBody.of(await self._content.passed(origin, stored.error.as_error()))
+                )
+            return StoredResult(stored.result and await self._content.passed(origin, stored.result))
+        except Refusal as refusal:
+            return StoredResult(refusal_result(refusal))

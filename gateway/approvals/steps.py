@@ -1,12 +1,17 @@
 """The two places where approvals meet the pipeline."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from msgspec.structs import asdict, replace
 
-from gateway.approvals.service import ApprovalRequest, Approvals, resumes_decision
+from gateway.approvals.request import ApprovalRequest
+from gateway.approvals.service import Approvals, resumes_decision
 from gateway.catalog.target import Target
 from gateway.pipeline.call import Next, OptionalStep, Step, ToolCall
+from gateway.pipeline.steps.budget import charges_for
+from gateway.policy.budgets import Budgets, Quote
+from gateway.policy.labels import Labels
+from gateway.policy.over_budget import OverBudget, with_budgets
 from gateway.protocol.call import Result
 
 
@@ -21,25 +26,42 @@ def resume(approvals: Approvals) -> Step:
     return step
 
 
-def hold(approvals: Approvals) -> OptionalStep:
+def hold(approvals: Approvals, labels: Labels, budgets: Budgets) -> OptionalStep:
     """A held call leaves the pipeline here. Once it is approved, it enters the `execute` steps by itself."""
 
     def step(call: ToolCall, next: Next) -> Awaitable[Result]:
         assert call.verdict is not None, "the policy step comes first"
-        return submit(call, next) if call.verdict.effect == "approve" else next(call)
+        return holding(call, next) if call.verdict.holds or call.plan.budgets else next(call)
 
-    async def submit(call: ToolCall, next: Next) -> Result:
-        result = await approvals.submit(call.request, await _request_for(call), call.record)
-        return await next(call) if result is None else result
+    async def holding(call: ToolCall, next: Next) -> Result:
+        """Only a reservation can tell for certain that a call is over a budget, so that comes back here."""
+        assert call.verdict is not None
+        try:
+            result = None
+            if call.verdict.holds:
+                result = await submit(call, await budgets.quotes(await charges_for(call)))
+            return result or await next(call)
+        except OverBudget as over:
+            if not over.can_be_approved or (result := await submit(call, over.quotes)) is None:
+                raise
+            return result
+
+    async def submit(call: ToolCall, quotes: Sequence[Quote]) -> Result | None:
+        assert call.verdict is not None
+        request = ApprovalRequest(
+            call.plan,
+            call.tool.definition,
+            with_budgets(call.verdict, call.plan, quotes),
+            await labels.of(call.request.caller.principal.id),
+            tuple(quotes),
+        )
+        return await approvals.submit(call.request, await _with_destination(request, call), call.record)
 
     return OptionalStep(step, lambda plan: plan.may_hold)
 
 
-async def _request_for(call: ToolCall) -> ApprovalRequest:
-    tool, plan, verdict = call.tool, call.plan, call.verdict
-    assert verdict is not None and verdict.rule is not None
-    request = ApprovalRequest(plan.subject, tool.definition, verdict.rule, verdict.unevaluated, plan.facts)
-    if isinstance(tool, Target):
+async def _with_destination(request: ApprovalRequest, call: ToolCall) -> ApprovalRequest:
+    if isinstance(tool := call.tool, Target):
         own_list = tool.upstream.has_own_tools(call.request.caller)
         return replace(request, destination=tool.upstream.destination, own_list=own_list)
     route = await tool.vet(call.request)

@@ -179,7 +179,7 @@ class DecisionStore:
         names = []
         for state in states:
             names += [index(state), index(state, decision.principal)]
-            names += for_approvers(state, decision.approvers or [ANY_GROUP])
+            names += [] if decision.confirmer else for_approvers(state, decision.approvers or [ANY_GROUP])
             names += [for_owner(state, decision.owner)] if decision.owner else []
         names += [index("open", decision.principal)] * decision.is_open
         if record.requester.personal and decision.status == "pending_approval":

@@ -111,6 +111,8 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
             told = fields_of(
                 statusMessage=f"{refusal.cause}. This call goes on after a visit to {refusal.details['url']}"
             )
+        elif refusal.code == "over_budget":
+            told = fields_of(statusMessage=f"It is approved, but cannot run. {refusal.cause}")
     if call.method == "tasks/update":
         return Result({})
     state = await approvals.hand_over(call, state)

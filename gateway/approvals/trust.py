@@ -1,7 +1,7 @@
 """Earned trust: after enough approvals in a row, a principal's like calls pass unheld."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Self
@@ -13,6 +13,7 @@ from gateway.approvals.decision import ANY_GROUP, Basis, DecisionRecord, TrustTe
 from gateway.audit.log import ITSELF, AuditLog
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
+from gateway.policy.labels import names_of
 from gateway.policy.model import Rule
 from gateway.protocol.fields import encode
 from gateway.store.contract import Conflict, Delete, Put, Store, Write, time_rank
@@ -20,7 +21,13 @@ from gateway.store.table import Table
 
 DECIDER = "trust"
 
+MAX_LABEL_SETS = 32
 _TABLE = "trust"
+
+
+class LabelledApprovals(Struct, frozen=True):
+    labels: tuple[str, ...]
+    approvals: int
 
 
 class Trust(Struct, frozen=True):
@@ -40,6 +47,15 @@ class Trust(Struct, frozen=True):
     owner: str | None = None  # of the principal, if that is an agent
     void: str | None = None  # why its approvals no longer count
     when: str | None = None  # the rule's condition on the calls that it lets pass
+    under_labels: tuple[LabelledApprovals, ...] = ()  # those of its approvals whose requester had any
+
+    def covers(self, labels: Collection[str]) -> bool:
+        return self.earned and self.approvals_under(labels) >= self.after
+
+    def approvals_under(self, labels: Collection[str]) -> int:
+        """An approval counts only for calls that have no label which it lacked."""
+        alike = (each.approvals for each in self.under_labels if set(each.labels).issuperset(labels))
+        return sum(alike) if labels else self.approvals
 
     def is_for(self, terms: TrustTerms) -> bool:
         return self.void is None and self.basis == terms.basis and self.goes_to(terms.destination)
@@ -48,7 +64,7 @@ class Trust(Struct, frozen=True):
         return len({self.destination, destination} - {None}) < 2
 
     def voided(self, reason: str) -> Self:
-        return replace(self, approvals=0, earned=False, void=reason)
+        return replace(self, approvals=0, earned=False, void=reason, under_labels=())
 
 
 class LastApproved(Struct, frozen=True):
@@ -85,6 +101,16 @@ def terms_of(
     )
 
 
+def _with_one_more(
+    counts: tuple[LabelledApprovals, ...], labels: tuple[str, ...]
+) -> tuple[LabelledApprovals, ...]:
+    if not labels:
+        return counts
+    alike = sum(each.approvals for each in counts if each.labels == labels)
+    others = [each for each in counts if each.labels != labels]
+    return LabelledApprovals(labels, alike + 1), *others[: MAX_LABEL_SETS - 1]
+
+
 class TrustStore:
     def __init__(self, audit: AuditLog, store: Store, clock: Clock) -> None:
         self.records = Table(store, _TABLE, TrustRecord)
@@ -92,7 +118,7 @@ class TrustStore:
         self._store = store
         self._clock = clock
 
-    async def is_earned(self, terms: TrustTerms) -> bool:
+    async def is_earned(self, terms: TrustTerms, labels: Collection[str]) -> bool:
         trust, _ = await self.records.get(terms.id)
         if trust is None:
             return False
@@ -101,7 +127,7 @@ class TrustStore:
             return False
         if trust.destination is None:
             await self.amend(trust, replace(trust, destination=terms.destination))
-        return trust.earned
+        return trust.covers(labels)
 
     async def amend(self, seen: TrustRecord, amended: TrustRecord) -> None:
         """Unless it has changed since it was seen."""
@@ -134,8 +160,8 @@ class TrustStore:
 
     async def _counted(self, record: DecisionRecord, terms: TrustTerms) -> Sequence[Write]:
         earlier, version = await self.records.get(terms.id)
-        count = 1 + (earlier.approvals if earlier and earlier.is_for(terms) else 0)
-        decision = record.decision
+        earlier = earlier if earlier and earlier.is_for(terms) else None
+        count, decision = 1 + (earlier.approvals if earlier else 0), record.decision
         trust = TrustRecord(
             id=terms.id,
             principal=decision.principal,
@@ -151,6 +177,7 @@ class TrustStore:
             expires_at=self._clock.moment(terms.life),
             destination=terms.destination,
             owner=decision.owner,
+            under_labels=_with_one_more(earlier.under_labels if earlier else (), names_of(decision.labels)),
             last=LastApproved(record.requester, record.basis, decision.handler_id, record.epoch),
         )
         action = "trust.earned" if count == terms.after else "trust.counted"

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from gateway.api.paging import Listed, PageQuery, listed
-from gateway.api.routes import ADMINS, Route
+from gateway.api.routes import ADMINS, ANY_ID, Route
 from gateway.api.search import Words, has_words
 from gateway.auth.accounts import Accounts
 from gateway.auth.identities import PEOPLE, KnownPrincipal, agents_of
@@ -13,8 +13,6 @@ from gateway.auth.people import PROVIDER
 from gateway.base.clock import Clock
 from gateway.base.errors import NotFound, WrongState
 from gateway.base.principal import Principal, Role
-
-ANY_ID = ".+"  # a provider's ids hold colons, bars and even slashes
 
 
 class Person(Struct):

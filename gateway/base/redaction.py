@@ -7,6 +7,10 @@ from typing import Any
 
 import msgspec
 
+from gateway.base.detectors.detector import compile_pattern
+from gateway.base.detectors.kinds import DETECTORS, masked, merged
+from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS
+
 MASK = "[redacted]"
 MAX_TEXT = 1024
 MAX_VALUES = 256
@@ -18,24 +22,16 @@ MIN_KNOWN_SECRET = 8
 OVERSCAN = 512
 _CHARACTERS_PER_VALUE = 64  # long text counts as several values
 
-_SECRET_WORDS = r"passw(?:or)?d|passphrase|secret|token|api[_-]?key|access[_-]?key|private[_-]?key"
 _SECRET_KEY = re.compile(
-    rf"(?:{_SECRET_WORDS}|authorization|cookie|credential|signature|card[_-]?number)(?!iz)"
+    rf"(?:{SECRET_WORDS}|authorization|cookie|credential|signature|card[_-]?number)(?!iz)"
     r"|(?:^|[_-])(?:auth|pwd|pass|pin|otp|cvv|cvc|ssn|jwt|bearer)$",
     re.IGNORECASE,
 )
-_SECRET_TEXT = re.compile(
-    r"\b(?:sk|rk|pk)[-_][\w-]{16,}"  # ours, and those of most API vendors
-    r"|\b(?:whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|AIza)[\w+/=-]{12,}"
-    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}"
-    r"|\beyJ[\w-]{5,}\.[\w-]*(?:\.[\w-]*)?"  # a JWT
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
-    r"|(?P<scheme>\b(?i:bearer)\s+|\bBasic\s+(?=\S*[0-9=]))[\w.~+/=-]{8,}"
-    r"|(?P<user>://[^\s/:@]{0,200}:)[^\s/@]+(?=@)"
-    rf"|(?P<name>(?i:{_SECRET_WORDS})\\?[\"']?\s?[=:]\s?\\?[\"']?)[^\s\"'&,;\\]+"
-)
-# Part of every match of the above, and far quicker to rule out.
-_SECRET_HINT = re.compile(r"[-_:=]|eyJ|A[KS]IA|AIza|earer|EARER|Basic")
+# Not email addresses, which are how people are known.
+_NUMBERS = (*DETECTORS["card"], *DETECTORS["iban"], *DETECTORS["us_ssn"])
+_HINT = compile_pattern("|".join(detector.hint for detector in (*SECRETS, *_NUMBERS)))
+# Part of every match of those, and far quicker to rule out.
+_QUICK_HINT = re.compile(r"[-_:=.\d]|[A-Z]\w*[A-Z]|(?i:bearer)|Basic")
 _ALTERED = re.compile(r"\[(redacted|\d+ (more|bytes|characters))\]")
 
 
@@ -68,15 +64,15 @@ class Redactor:
         self._known = sorted(new.union(self._known), key=len, reverse=True)
 
     def text(self, text: str, limit: int = MAX_TEXT) -> str:
-        masked = text[: limit + OVERSCAN]
-        if len(masked) >= MIN_KNOWN_SECRET:
+        kept = text[: limit + OVERSCAN]
+        if len(kept) >= MIN_KNOWN_SECRET:
             for secret in self._known:
-                masked = masked.replace(secret, MASK)
-            if _SECRET_HINT.search(masked):
-                masked = _SECRET_TEXT.sub(_mask_match, masked)
-        if len(masked) > limit or len(text) > limit + OVERSCAN:
-            return f"{masked[:limit]}… [{len(text)} characters]"
-        return masked
+                kept = kept.replace(secret, MASK)
+            if _QUICK_HINT.search(kept):
+                kept = _without_finds(kept)
+        if len(kept) > limit or len(text) > limit + OVERSCAN:
+            return f"{kept[:limit]}… [{len(text)} characters]"
+        return kept
 
     def value(self, value: Any) -> Any:
         """A copy of a JSON-like value that is safe to keep, of at most MAX_VALUES values."""
@@ -97,7 +93,8 @@ class Redactor:
             budget[0] -= min(len(value), MAX_TEXT + OVERSCAN) // _CHARACTERS_PER_VALUE
             return self.text(value)
         if not isinstance(value, dict | list | tuple):
-            return value
+            is_card = type(value) is int and 10**13 <= value < 10**16 and self.text(str(value)) == MASK
+            return MASK if is_card else value
         if not isinstance(value, dict):
             items: list[Any] = []
             for item in value:
@@ -114,5 +111,10 @@ class Redactor:
         return fields
 
 
-def _mask_match(match: re.Match[str]) -> str:
-    return (match["scheme"] or match["user"] or match["name"] or "") + MASK
+def _without_finds(text: str) -> str:
+    """A false alarm costs little here, so whatever stands where a secret would is masked unchecked."""
+    if not _HINT.search(encoded := text.encode(errors="surrogatepass")):
+        return text
+    spans = [found or candidate for each in SECRETS for candidate, found in each.candidates(encoded)]
+    spans += [found for each in _NUMBERS for _, found in each.candidates(encoded) if found]
+    return masked(encoded, merged((*span, "") for span in spans), MASK).decode(errors="surrogatepass")

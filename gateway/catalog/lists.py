@@ -16,6 +16,7 @@ from gateway.catalog.target import Target
 from gateway.catalog.unlisted import unlisted
 from gateway.catalog.visibility import Visibility
 from gateway.policy.current import CurrentPolicy
+from gateway.policy.mistakes import idle_globs, tool_globs
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import GATEWAY, Caller, Result
 from gateway.protocol.capabilities import CacheHints
@@ -158,7 +159,7 @@ class Catalog:
 
     async def idle_globs(self, rulebook: Rulebook) -> list[tuple[str, str]]:
         """Each rule and glob that matches no tool."""
-        return list(rulebook.idle_globs(*await self.tool_names()))
+        return list(idle_globs(rulebook, *await self.tool_names())) if tool_globs(rulebook) else []
 
     async def _merge(
         self,

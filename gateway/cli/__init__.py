@@ -13,9 +13,11 @@ from gateway.cli.commands import (
     activity,
     approvals,
     audit,
+    budgets,
     connections,
     handlers,
     keys,
+    labels,
     login,
     memory,
     people,
@@ -34,9 +36,9 @@ YOUNG_OBJECTS = 20_000
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for module in (setup, login, activity, audit, serve):
+for module in (setup, login, activity, audit, budgets, serve):
     app.registered_commands += module.app.registered_commands
-for group in (store, approvals, tools, policy, people, keys, connections, handlers, triggers, memory):
+for group in (store, approvals, tools, policy, labels, people, keys, connections, handlers, triggers, memory):
     app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 

@@ -98,6 +98,7 @@ templates.filters |= {
     "utc": _utc,
     "span": _span,
     "ms": _milliseconds,
+    "amount": "{:,f}".format,
     "count": "{:,}".format,
     "words": lambda name: name.replace("_", " "),
 }

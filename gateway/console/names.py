@@ -22,6 +22,7 @@ _FIELDS = (
     "disabled_by",
     "actor",
     "target",
+    "holder",
 )
 _CONTAINERS = ("items", "votes")
 

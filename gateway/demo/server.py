@@ -24,7 +24,7 @@ class DemoServer:
         self._tools: dict[str, tuple[Callable[[Any], msgspec.Struct], type]] = {}
         self._definitions: list[dict[str, Any]] = []
 
-    def tool(self, *, read_only: bool) -> Callable[[Tool], Tool]:
+    def tool(self, *, read_only: bool, open_world: bool = False) -> Callable[[Tool], Tool]:
         """The function takes one struct and returns another. A ValueError is reported to the model."""
 
         def add(function: Tool) -> Tool:
@@ -36,7 +36,11 @@ class DemoServer:
                     "description": function.__doc__,
                     "inputSchema": schema_of(takes),
                     "outputSchema": schema_of(gives),
-                    "annotations": {"readOnlyHint": read_only, "destructiveHint": not read_only},
+                    "annotations": {
+                        "readOnlyHint": read_only,
+                        "destructiveHint": not read_only,
+                        "openWorldHint": open_world,
+                    },
                 }
             )
             return function

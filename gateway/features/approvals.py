@@ -76,7 +76,15 @@ async def open_approvals(
     )
     builtins, upstream_tools = BuiltinTools(tools), UpstreamTools(upstreams.registry)
     checks = ApprovalChecks(
-        builtins, upstream_tools, upstreams.content, policy.current, auth.revocations, clock
+        builtins,
+        upstream_tools,
+        upstreams.content,
+        policy.current,
+        policy.labels,
+        policy.budgets,
+        policy.inspector,
+        auth.revocations,
+        clock,
     )
     voiding = Voiding(decisions, checks.while_open)
     voting = Voting(decisions, voiding, Proposals(checks, execute, results, recorder), core.audit, clock)
@@ -84,7 +92,15 @@ async def open_approvals(
         decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls, core.in_flight
     )
     approvals = Approvals(
-        decisions, runner, voiding, trust, feed, auth.accounts.keys, settings.server.base_url, clock
+        decisions,
+        runner,
+        voiding,
+        trust,
+        feed,
+        auth.accounts.keys,
+        upstreams.content,
+        settings.server.base_url,
+        clock,
     )
     due = DueJobs(store, QUEUE, runner.check, clock, lease=RUN_CHECK_SECONDS, at_once=64)
     core.stack.push_async_callback(due.close)
@@ -94,7 +110,14 @@ async def open_approvals(
     )
     return ApprovalsFeature(
         routes=[
-            *decision_routes(decisions, voiding, voting, activity.find_event, find_delivery),
+            *decision_routes(
+                decisions,
+                voiding,
+                voting,
+                activity.find_event,
+                find_delivery,
+                lambda quotes: policy.budgets.as_of_now(quotes, policy.current.rulebook.budgets),
+            ),
             *trust_routes(trust, TrustChecks(trust, builtins, upstream_tools, policy.current, store), clock),
         ],
         tools=approval_tools(approvals, decisions, policy.current),
@@ -111,7 +134,7 @@ async def open_approvals(
         on_start=[due.start],
         on_drain=[feed.stop],
         resume=steps.resume(approvals),
-        hold=steps.hold(approvals),
+        hold=steps.hold(approvals, policy.labels, policy.budgets),
         feed=feed,
         as_task=partial(decision_task, approvals, decisions),
     )

@@ -16,6 +16,7 @@ from gateway.features.router import RouterFeature
 from gateway.http.bodies import ArrivingBodies
 from gateway.http.site import build_site
 from gateway.policy.files import load_rulebook
+from gateway.policy.mistakes import doubtful_conditions
 from gateway.policy.rulebook import Rulebook
 from gateway.settings.model import Settings
 from gateway.upstream.registry import UpstreamRegistry
@@ -83,6 +84,7 @@ class Gateway:
         Returns which have changed. `named` gets the files that policy takes values from."""
         self._core.redactor.learn(settings.secrets())
         rulebook = await asyncio.to_thread(read_files, settings, named)
+        self._core.redactor.learn(rulebook.secrets())
         old, earlier = self.settings, list(self._upstreams.by_name.values())
         differs = {
             "upstreams": repr(settings.upstreams) != repr(old.upstreams),  # their order counts
@@ -126,11 +128,9 @@ class Gateway:
 
     async def _warn_of_mistakes(self) -> None:
         rulebook = self.policy.rulebook
-        for rule, reason in rulebook.warnings():
+        for rule, reason in doubtful_conditions(rulebook):
             log.warning("a condition may not mean what it seems to", rule=rule, reason=reason)
-        for rule, glob in (
-            await self.catalog.idle_globs(rulebook) if rulebook.rules or rulebook.limits else ()
-        ):
+        for rule, glob in await self.catalog.idle_globs(rulebook):
             log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
         for toolset, warnings in (await self.toolsets.warnings()).items():
             for reason in warnings:

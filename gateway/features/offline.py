@@ -35,5 +35,5 @@ def store_routes(settings: Settings, store: Store, clock: Clock, background: Bac
         *people_routes(accounts, clock),
         *audit_routes(audit, clock),
         *activity,
-        *memory_routes(memories, clock),
+        *memory_routes(memories, None, clock),
     ]

@@ -26,6 +26,7 @@ from gateway.features.upstreams import UpstreamsFeature
 from gateway.pipeline.call import Steps
 from gateway.pipeline.chain import Pipeline, pass_on
 from gateway.pipeline.connect_requests import ConnectRequests
+from gateway.pipeline.other_requests import OtherRequests
 from gateway.pipeline.router import Router
 from gateway.pipeline.task_methods import TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
@@ -84,6 +85,7 @@ async def open_router(
         catalog,
         policy.current,
         tool_calls,
+        OtherRequests(policy.current, policy.labels, policy.inspector),
         upstreams.forwarder,
         content,
         resources,

@@ -55,7 +55,7 @@ async def open_upstreams(
     filters: Sequence[ContentFilter],
 ) -> UpstreamsFeature:
     settings, store, clock = core.settings, core.store, core.clock
-    changes, content = Changes(), ContentFilters(filters)
+    changes, content = Changes(), ContentFilters(filters, clock, core.background)
     signer = IdentitySigner(core.secret, settings.server.base_url, clock)
     registry = UpstreamRegistry(
         UpstreamContext(
@@ -96,7 +96,7 @@ async def open_upstreams(
         http_routes=[signing_keys_route(signer.jwks)],
         jobs=[auth.on_withdrawal(registry.cancel_suspended)],
         on_start=[registry.start],
-        invoke=invoke(forwarder, store),
+        invoke=invoke(forwarder, content, store),
         registry=registry,
         changes=changes,
         visibility=visibility,

@@ -32,6 +32,7 @@ class Memory(Struct, frozen=True):
     version: int
     created_at: datetime
     updated_at: datetime
+    labels: tuple[str, ...] = ()  # those that its writers had; its readers get them
 
     @property
     def space(self) -> str:

@@ -58,14 +58,22 @@ class Memories:
         return await self._search.ranked(spaces_of(caller, scope), query, limit)
 
     async def remember(
-        self, caller: Principal, text: str, scope: Scope, tags: Sequence[str], links: Sequence[str]
+        self,
+        caller: Principal,
+        text: str,
+        scope: Scope,
+        tags: Sequence[str],
+        links: Sequence[str],
+        labels: tuple[str, ...] = (),
     ) -> Memory:
         """The same text again gives the same entry, with any new tags and links added."""
         check_text(text)
         self._require_writer(caller, scope)
         await self._check_links(caller, scope, links)
         owner, now = owner_of(caller), self._clock.moment()
-        new = Memory(new_id(), text, scope, _joined(tags), _joined(links), owner, caller.id, 1, now, now)
+        new = Memory(
+            new_id(), text, scope, _joined(tags), _joined(links), owner, caller.id, 1, now, now, labels
+        )
         (stored,) = await self._search.embedded([new])
         if (twin := await self._add(stored)) is None:
             return new
@@ -74,11 +82,17 @@ class Memories:
             twin.id,
             None,
             lambda old: replace(old, tags=_joined(old.tags, tags), links=_joined(old.links, links)),
+            labels,
         )
 
     @retry_on_conflict
     async def update(
-        self, caller: Principal, memory_id: str, version: int | None, change: Callable[[Memory], Memory]
+        self,
+        caller: Principal,
+        memory_id: str,
+        version: int | None,
+        change: Callable[[Memory], Memory],
+        labels: tuple[str, ...] = (),
     ) -> Memory:
         owner = (await self.get(caller, memory_id)).owner
         async with self.entries.turn(owner) as turn:
@@ -94,6 +108,9 @@ class Memories:
                 return old
             await self._check_change(caller, old, new)
             new = replace(new, author=caller.id, version=old.version + 1, updated_at=self._clock.moment())
+            new = replace(
+                new, labels=_joined(old.labels, labels)
+            )  # what is left of the old text keeps its own
             (stored,) = await self._search.embedded([new])
             await self.entries.commit(
                 [turn, self.entries.put(stored, record_version), self.entries.noting(new)]

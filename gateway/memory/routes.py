@@ -1,5 +1,6 @@
 """`/v1/memories`. Here an admin sees everyone's, to export and erase them; through the tools nobody does."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from itertools import groupby
 from operator import attrgetter
@@ -16,7 +17,9 @@ from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
 from gateway.base.principal import Principal
 from gateway.memory.entries import Memory, Scope, list_index
+from gateway.memory.exposure import MemoryLabels
 from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, owner_of
+from gateway.policy.model import LABEL_NAME
 
 log = structlog.get_logger()
 
@@ -49,6 +52,7 @@ class Portable(Struct, forbid_unknown_fields=True):
     version: Annotated[int, Meta(ge=1, le=1 << 53)] = 1
     created_at: Moment | None = None
     updated_at: Moment | None = None
+    labels: Annotated[tuple[Annotated[str, Meta(pattern=LABEL_NAME)], ...], Meta(max_length=100)] = ()
 
     def check(self) -> None:
         check_text(self.memory)
@@ -85,14 +89,22 @@ async def page_of(
     return listed([stored.entry for stored in found], position)
 
 
-def memory_routes(memories: Memories, clock: Clock) -> list[Route]:
+def memory_routes(memories: Memories, labels: MemoryLabels | None, clock: Clock) -> list[Route]:
+    async def release(caller: Principal, entries: Sequence[Memory]) -> None:
+        """A user who reads them here, as in the console, is no model."""
+        if labels is not None and caller.kind == "agent":
+            await labels.give(caller, entries)
+
     async def list_memories(caller: Principal, query: MemoryQuery) -> Listed[Memory]:
         """The caller's memories and the shared ones. An admin sees all. `q` looks in text and tags."""
-        return await page_of(memories, caller, query, as_admin=caller.is_admin)
+        page = await page_of(memories, caller, query, as_admin=caller.is_admin)
+        await release(caller, page.items)
+        return page
 
     async def get_memory(caller: Principal, id: str) -> Memory:
         """One memory."""
-        return await memories.get(caller, id, as_admin=caller.is_admin)
+        await release(caller, [entry := await memories.get(caller, id, as_admin=caller.is_admin)])
+        return entry
 
     async def delete_memory(caller: Principal, id: str) -> None:
         """Erase a memory."""

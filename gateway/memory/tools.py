@@ -1,5 +1,6 @@
 """The `memory__*` tools. Their descriptions go into every prompt, so they are short."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from gateway.activity.recorder import CallRecord
 from gateway.api.paging import Listed
 from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool
 from gateway.memory.entries import Memory, Scope
+from gateway.memory.exposure import MemoryLabels
 from gateway.memory.memories import Memories
 from gateway.memory.routes import Links, MemoryQuery, Tags, page_of
 from gateway.protocol.call import Call
@@ -58,7 +60,7 @@ class Update(MemoryId):
     ] = None
 
 
-class Hit(Memory, frozen=True):
+class Hit(Memory, frozen=True, kw_only=True):
     score: float
 
 
@@ -71,31 +73,42 @@ class Deleted(Struct):
     deleted: bool
 
 
-def memory_tools(memories: Memories) -> list[BuiltinTool]:
-    async def remember(call: Call, new: Remember, _: CallRecord) -> Memory:
+def memory_tools(memories: Memories, labels: MemoryLabels) -> list[BuiltinTool]:
+    async def released(call: Call, entry: Memory, had: Sequence[str] = ()) -> Memory:
+        """Writing does not prolong the labels that the writer `had`."""
+        new = tuple(label for label in entry.labels if label not in had)
+        await labels.give(call.caller.principal, [replace(entry, labels=new)])
+        return entry
+
+    async def remember(call: Call, new: Remember, record: CallRecord) -> Memory:
         """Save a fact for later sessions. The same text again gives the same entry."""
-        return await memories.remember(call.caller.principal, new.memory, new.scope, new.tags, new.links)
+        had = await labels.of_writer(writer := call.caller.principal, record.labels)
+        entry = await memories.remember(writer, new.memory, new.scope, new.tags, new.links, had)
+        return await released(call, entry, had)
 
     async def search(call: Call, query: Query, _: CallRecord) -> Hits:
         """Find memories by a question or keywords, best first."""
         found = await memories.search(call.caller.principal, query.query, query.scope, query.limit)
+        await labels.give(call.caller.principal, [entry for entry, _ in found])
         return Hits([Hit(**asdict(entry), score=round(score, 4)) for entry, score in found])
 
     async def get(call: Call, named: MemoryId, _: CallRecord) -> Memory:
         """Read one memory."""
-        return await memories.get(call.caller.principal, named.id)
+        return await released(call, await memories.get(call.caller.principal, named.id))
 
     async def list_memories(call: Call, query: ListQuery, _: CallRecord) -> Listed[Memory]:
         """List memories, newest first."""
-        return await page_of(memories, call.caller.principal, MemoryQuery(**asdict(query)), as_admin=False)
+        page = await page_of(memories, call.caller.principal, MemoryQuery(**asdict(query)), as_admin=False)
+        await labels.give(call.caller.principal, page.items)
+        return page
 
-    async def update(call: Call, change: Update, _: CallRecord) -> Memory:
+    async def update(call: Call, change: Update, record: CallRecord) -> Memory:
         """Correct a memory. Fields that you leave out stay as they are."""
         given = {name: getattr(change, name) for name in ("memory", "tags", "links")}
         changes = {name: value for name, value in given.items() if value is not None}
-        return await memories.update(
-            call.caller.principal, change.id, change.version, partial(replace, **changes)
-        )
+        had = await labels.of_writer(writer := call.caller.principal, record.labels)
+        entry = await memories.update(writer, change.id, change.version, partial(replace, **changes), had)
+        return await released(call, entry, had)
 
     async def delete(call: Call, named: MemoryId, _: CallRecord) -> Deleted:
         """Erase a memory for good."""

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from gateway.activity.recorder import CallRecord
 from gateway.catalog.resources import ResourceRoutes
 from gateway.catalog.target import Target
 from gateway.pipeline.content import ContentFilters
@@ -26,7 +27,9 @@ class Forwarder:
         self._tasks = tasks
         self._resources = resources
 
-    async def forward(self, call: Call, target: Target, subject: Subject) -> Result:
+    async def forward(
+        self, call: Call, target: Target, subject: Subject, record: CallRecord | None = None
+    ) -> Result:
         params = {**call.params, NAMED_BY[call.method]: raw(target.name)}
         if "requestState" in params:
             if (state := self._states.open(call, target)) is None:
@@ -36,7 +39,8 @@ class Forwarder:
             params["requestState"] = raw(state)
         upstream = target.upstream
         result = await through_all_rounds(
-            replace(call, params=params), lambda c: self._content.call(upstream, c, subject, target.traits)
+            replace(call, params=params),
+            lambda c: self._content.call(upstream, c, subject, target.traits, record),
         )
         if result.kind == "input_required":
             return self._sealed(call, target, result)

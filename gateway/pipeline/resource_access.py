@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from gateway.base.principal import Principal
 from gateway.policy.current import CurrentPolicy
-from gateway.policy.plan import Subject
+from gateway.policy.plan import Subject, Verdict
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import Notify
 from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.fields import fields_of, read
@@ -12,14 +13,12 @@ from gateway.protocol.messages import Notification
 
 
 def may_read(
-    policy: CurrentPolicy, principal: Principal, upstream: str, uri: str, shown_by: tuple[Subject, ...]
+    rulebook: Rulebook, principal: Principal, verdict: Verdict, shown_by: tuple[Subject, ...]
 ) -> bool:
     """Unless a rule decides, whoever may use a tool may read its page."""
-    plan = policy.rulebook.plan
-    verdict = plan(Subject("resources", uri, upstream, listed=False), principal).verdict({})
     if verdict.effect == "allow" or verdict.rule is not None:
         return verdict.effect == "allow"
-    return any(plan(tool, principal).usable for tool in shown_by)
+    return any(rulebook.plan(tool, principal).usable for tool in shown_by)
 
 
 class Page(Struct, frozen=True):
@@ -46,8 +45,12 @@ class ReadableUpdates(Struct, frozen=True):
             return
         uri = read(notification.params.get("uri"), str)
         page = self.page if self.page and self.page.uri == uri else None
-        if uri is None or may_read(
-            self.policy, self.principal, self.upstream, uri, page.tools if page else ()
-        ):
+        if uri is None or self._may_hear_of(uri, page.tools if page else ()):
             params = notification.params | fields_of(uri=page.exposed if page else None)
             self.notify(Notification(notification.method, params))
+
+    def _may_hear_of(self, uri: str, shown_by: tuple[Subject, ...]) -> bool:
+        """`now` and `labels` count when the resource is read."""
+        rulebook = self.policy.rulebook
+        plan = rulebook.plan(Subject("resources", uri, self.upstream, listed=False), self.principal)
+        return (plan.varies and plan.usable) or may_read(rulebook, self.principal, plan.verdict({}), shown_by)

@@ -16,12 +16,11 @@ from gateway.catalog.target import Target
 from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.forwarding import Forwarder
-from gateway.pipeline.resource_access import Page, ReadableUpdates, may_read
-from gateway.pipeline.task_methods import TASK_METHODS, TaskMethods
+from gateway.pipeline.other_requests import OtherRequests
+from gateway.pipeline.resource_access import Page, ReadableUpdates
+from gateway.pipeline.task_methods import TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
-from gateway.policy.arguments import over_arguments
 from gateway.policy.current import CurrentPolicy
-from gateway.policy.plan import denial
 from gateway.protocol.call import (
     Call,
     Caller,
@@ -46,6 +45,7 @@ from gateway.protocol.errors import (
     method_not_found,
 )
 from gateway.protocol.fields import Fields, fields_of, raw, read, require
+from gateway.protocol.tasks import TASK_METHODS
 from gateway.protocol.uris import APP_SCHEME
 from gateway.store.contract import StoreError
 from gateway.upstream.lists.listing import KINDS, PROMPTS
@@ -68,6 +68,7 @@ class Router:
         catalog: Catalog,
         policy: CurrentPolicy,
         tool_calls: ToolCalls,
+        others: OtherRequests,
         forwarder: Forwarder,
         content: ContentFilters,
         resources: ResourceRoutes,
@@ -80,6 +81,7 @@ class Router:
         self.handle = traced(self._handle)
         self._catalog = catalog
         self._policy = policy
+        self._others = others
         self._forwarder = forwarder
         self._content = content
         self._resources = resources
@@ -194,7 +196,7 @@ class Router:
     async def _resource(self, caller: Caller, uri: str) -> Target:
         target = await self._resources.find(caller, uri)
         shown_by = await self._catalog.apps.tools_showing(caller, target)
-        is_allowed = may_read(self._policy, caller.principal, target.upstream.name, target.name, shown_by)
+        is_allowed = await self._others.may_read(caller.principal, target.subject, shown_by)
         if not is_allowed or not await self._catalog.visibility.is_carried(caller, target.upstream):
             raise resource_not_found(caller, uri)
         return target
@@ -203,18 +205,19 @@ class Router:
         await self._require(call, "prompts")
         require_plain_keys(call.params)
         target = await self._prompt(call.caller, require(call.params, "name", str))
-        plan = self._policy.rulebook.plan(target.subject, call.caller.principal)
-        if (verdict := plan.fixed or await over_arguments(call.arguments, plan.verdict)).effect != "allow":
-            raise denial(verdict)
+        call = await self._others.admit_prompt(call, target.subject)
         return await self._forwarder.forward(call, target, target.subject)
 
     async def _read(self, call: Call) -> Result:
         require_plain_keys(call.params)
         target = await self._resource(call.caller, require(call.params, "uri", str))
+        await self._others.guard_uri(call, target.subject)
         result = await self._forwarder.forward(call, target, target.subject)
         if result.kind != "complete":
             return result
         fields = CacheHints(private=True).as_fields() | result.fields
+        if not self._policy.rulebook.is_cacheable(target.subject):
+            return Result(fields | CacheHints(0, private=True).as_fields())
         # A cache may give what is "public" to anyone (2026-07-28 caching, "Security Considerations").
         if not CacheHints.of(fields).private and (
             target.upstream.per_principal

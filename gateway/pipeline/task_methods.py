@@ -20,8 +20,6 @@ from gateway.store.contract import StoreError
 from gateway.store.sweeper import Unfinished
 from gateway.upstream.registry import UpstreamRegistry
 
-TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
-
 # Serves the tasks that are not an upstream's. None if the id is not one of them, or not the caller's.
 OwnTasks = Callable[[Call], Awaitable[Result | None]]
 

@@ -14,6 +14,7 @@ from gateway.catalog.target import Target
 from gateway.pipeline.call import ToolCall
 from gateway.pipeline.chain import Pipeline
 from gateway.pipeline.content import ContentFilters
+from gateway.pipeline.steps.shadow import shadows_of
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import Call, Result, refusal_result, require_plain_keys
 from gateway.protocol.errors import INVALID_PARAMS, Denied, Refusal, RpcError
@@ -87,6 +88,7 @@ class ToolCalls:
         subject = plan.subject
         record.upstream, record.tool = subject.upstream, subject.name
         record.hints, record.listed = subject.hints, subject.listed
+        record.withholds_arguments = bool(plan.argument_guards)
         if isinstance(tool, Target) and tool.status != "callable":
             async with self._content.errors(caller, subject):
                 await tool.require_callable(name, rulebook, caller)
@@ -94,6 +96,7 @@ class ToolCalls:
             plan = tool.plan(rulebook, caller.principal)
         if not plan.usable:
             record.rule = plan.barred_by
+            record.shadow = await shadows_of(plan, request.arguments, None) if plan.has_shadow else ()
             raise Denied(INVALID_PARAMS, TOOLS.unknown(name))
         if request.was_wrapped and isinstance(tool, Target) and tool.entry and not tool.entry.for_models:
             raise Denied(INVALID_PARAMS, TOOLS.unknown(name))

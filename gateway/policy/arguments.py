@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from msgspec import Raw
 
@@ -11,6 +11,7 @@ from gateway.protocol.errors import INVALID_PARAMS, RpcError, quoted
 
 Arguments = dict[str, Any]
 T = TypeVar("T")
+More = TypeVarTuple("More")
 
 # Longer ones are judged on a thread: a condition can take time in the square of their length.
 INLINE_BYTES = 2048
@@ -41,7 +42,7 @@ def parse_arguments(encoded: Raw | bytes | None) -> Arguments:
     return found or {}
 
 
-async def over_arguments(encoded: Raw, work: Callable[[Arguments], T]) -> T:
+async def over_arguments(encoded: Raw, work: Callable[[Arguments, *More], T], *more: *More) -> T:
     if len(encoded) <= INLINE_BYTES:
-        return work(parse_arguments(encoded))
-    return await asyncio.to_thread(lambda: work(parse_arguments(encoded)))
+        return work(parse_arguments(encoded), *more)
+    return await asyncio.to_thread(lambda: work(parse_arguments(encoded), *more))

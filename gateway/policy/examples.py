@@ -1,19 +1,20 @@
 """Judges calls that are not being made: a file's tests, a described call, and recorded events."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
-import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gateway.base.redaction import is_altered
 from gateway.policy.arguments import Arguments, parse_arguments
-from gateway.policy.conditions import Condition, Unknown
-from gateway.policy.model import Category, Effect, Example, Rule
+from gateway.policy.conditions import Condition, Expression, Facts, Unknown
+from gateway.policy.entries import Category
+from gateway.policy.model import Effect, Example, Rule
 from gateway.policy.plan import Plan, Subject, Verdict, stricter
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import RpcError
+from gateway.protocol.fields import is_object
 from gateway.protocol.tools import Hints
 
 
@@ -40,7 +41,7 @@ def subject_of(category: Category, name: str, hints: Hints, upstream: str | None
     return Subject(category, name, upstream, hints, listed=category != "resources")
 
 
-def explain(rulebook: Rulebook, example: Example) -> Explanation:
+def plan_of(rulebook: Rulebook, example: Example) -> Plan:
     named: dict[Category, str | None] = {
         "tools": example.tool,
         "resources": example.resource,
@@ -48,20 +49,20 @@ def explain(rulebook: Rulebook, example: Example) -> Explanation:
     }
     category, name = next((category, name) for category, name in named.items() if name is not None)
     hints = Hints.of(example.read_only, example.destructive, example.idempotent, example.open_world)
-    plan = rulebook.fresh_plan(
+    return rulebook.fresh_plan(
         subject_of(category, name, hints, example.upstream), example.principal.as_principal()
     )
-    return explain_plan(rulebook, plan, parse_arguments(msgspec.json.encode(example.args)))
 
 
-def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments) -> Explanation:
+def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments, circumstances: Facts) -> Explanation:
     category, name = plan.subject.category, plan.subject.name
-    verdict, outcomes = plan.verdict(arguments), dict(plan.outcomes(arguments))
-    if plan.of_person is not None and verdict.effect != plan.settle(iter(outcomes.items())).effect:
-        found = explain_plan(rulebook, plan.of_person, arguments)
+    verdict, outcomes = plan.verdict(arguments, circumstances), dict(plan.outcomes(arguments, circumstances))
+    if plan.of_person is not None and verdict.effect != plan.settle(outcomes.items()).effect:
+        found = explain_plan(rulebook, plan.of_person, arguments, circumstances)
         return replace(found, listed=plan.usable, as_person=True)
+    shadowed = plan.shadowed(arguments, circumstances)
     considered, reached = [], True
-    for rule in rulebook.rules:
+    for rule in rulebook.all_rules:
         outcome = outcomes.get(rule, False)
         if verdict.rule is not None and rule.name == verdict.rule.name:
             why = (
@@ -71,6 +72,8 @@ def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments) -> Explan
             )
             considered.append(Considered(rule.name, rule.effect, "decides", why))
             reached = False
+        elif rule.name in shadowed:
+            considered.append(Considered(rule.name, shadowed[rule.name], "matches", "it is a shadow rule"))
         elif not reached:
             considered.append(Considered(rule.name, rule.effect, "not reached", ""))
         elif isinstance(outcome, Unknown):
@@ -93,25 +96,35 @@ def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments) -> Explan
     )
 
 
-def rejudge(plan: Plan, recorded: Any) -> Verdict | None:
+def can_read(expression: Expression, kept: Arguments | None) -> bool:
+    """Whether an event has the arguments that it reads, as they were judged."""
+    if not expression.reads_args:
+        return True
+    keys = expression.keys or (kept or {}).keys()
+    return kept is not None and "…" not in kept and not any(is_altered(kept.get(key)) for key in keys)
+
+
+def kept_arguments(recorded: Raw) -> Arguments | None:
+    try:
+        return parse_arguments(recorded) if is_object(recorded) else None
+    except RpcError:
+        return None
+
+
+def rejudge(plan: Plan, kept: Arguments | None, circumstances: Facts) -> Verdict | None:
     """None if it depends on arguments that the event does not hold as they were sent."""
 
-    def outcomes(arguments: Arguments | None) -> Iterator[tuple[Rule, bool | Unknown]]:
+    def outcomes() -> Iterator[tuple[Rule, bool | Unknown]]:
         for rule, when in plan.rules:
-            if not isinstance(when, Condition):
-                yield rule, when
-                continue
-            keys = when.keys or (arguments or {}).keys()
-            if arguments is None or "…" in arguments or any(is_altered(arguments.get(key)) for key in keys):
+            if isinstance(when, Condition) and not can_read(when, kept):
                 raise LookupError
-            yield rule, when.evaluate(plan.facts, arguments)
+            yield from plan.outcomes(kept, circumstances, ((rule, when),))
 
     try:
-        kept = parse_arguments(msgspec.json.encode(recorded)) if isinstance(recorded, dict) else None
-        own = plan.settle(outcomes(kept))
-    except (LookupError, RpcError):
+        own = plan.settle(outcomes())
+    except LookupError:
         return None
     if plan.of_person is None:
         return own
-    other = rejudge(plan.of_person, recorded)
+    other = rejudge(plan.of_person, kept, circumstances)
     return other and stricter(own, other)

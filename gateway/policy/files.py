@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gateway.policy.model import Effect, PolicyFile
+from gateway.policy.model import NAMED, Effect, PolicyFile
 from gateway.policy.rulebook import Rulebook
 from gateway.settings.document import ConfigError, read_document
 
@@ -14,15 +14,21 @@ from gateway.settings.document import ConfigError, read_document
 def load_files(
     paths: Sequence[Path], environment: Mapping[str, str], named: set[Path] | None = None
 ) -> list[PolicyFile]:
-    files, homes = [], dict[str, Path]()
+    files, homes = [], dict[tuple[str, str], Path]()
     for path in paths:
         file = read_document(path, PolicyFile, environment, files=named)
-        rules = [replace(rule, name=rule.name or f"{path.stem}#{n}") for n, rule in enumerate(file.rules, 1)]
-        for rule in rules:
-            if rule.name in homes:
-                raise ConfigError(f"{path}: the rule '{rule.name}' is in {homes[rule.name]} too; rename one")
-            homes[rule.name] = path
-        files.append(replace(file, rules=tuple(rules)))
+        for key in NAMED:
+            prefix = f"{path.stem}#" if key == "rules" else f"{path.stem}#{key[:-1]}-"
+            entries = [
+                replace(each, name=each.name or f"{prefix}{n}")
+                for n, each in enumerate(getattr(file, key), 1)
+            ]
+            for name in (entry.name for entry in entries):
+                if home := homes.get((key, name)):
+                    raise ConfigError(f"{path}: the {key[:-1]} '{name}' is in {home} too; rename one")
+                homes[key, name] = path
+            file = replace(file, **{key: tuple(entries)})
+        files.append(file)
     return files
 
 

@@ -1,19 +1,30 @@
 """The format of a policy file."""
 
 import hashlib
+import re
+from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import field
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from gateway.base.principal import Kind, Principal, Role
-from gateway.policy.conditions import compiled
+from gateway.policy.conditions import MAX_AMOUNT, SMALLEST_AMOUNT, compiled, compiled_cost
+from gateway.policy.entries import check_expression, check_globs, check_name, check_tools
+from gateway.policy.guard_model import Guard
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about
 
-Effect = Literal["allow", "deny", "approve"]
-Category = Literal["tools", "resources", "prompts"]
+Effect = Literal["allow", "deny", "approve", "confirm"]
+HOLDING: tuple[Effect, ...] = ("approve", "confirm")
+CountedBy = Literal["principal", "owner", "all"]
+Quorum = Annotated[int, about("Distinct people who must approve.", ge=1, le=100)]
+LABEL_NAME = r"^[\w.:/-]{1,64}$"
+DEFAULT_LABEL_LIFE = Duration(3600)
+NAMED = ("rules", "guards", "budgets")  # the lists whose entries have names
+
 _APPROVAL_TERMS: dict[str, list[object]] = {
     "approvers": [()],
     "quorum": [1],
@@ -22,12 +33,15 @@ _APPROVAL_TERMS: dict[str, list[object]] = {
 }
 
 
-def _check_condition(source: str | None) -> None:
-    try:
-        if source is not None:
-            compiled(source)
-    except ValueError as error:
-        raise Invalid("when", because=str(error)) from None
+def counted_for(by: CountedBy, principal: Principal) -> str | None:
+    """Whose count a call goes to. None is the one that everyone shares."""
+    return {"principal": principal.charged_to, "owner": principal.owner or principal.id, "all": None}[by]
+
+
+def _refuse_approval_terms(entry: Section, needed: str) -> None:
+    for key, defaults in _APPROVAL_TERMS.items():
+        if getattr(entry, key, None) not in defaults:
+            raise Invalid(key, because=f"applies only with '{needed}'; remove it")
 
 
 class EarnTrust(Section, frozen=True, kw_only=True):
@@ -36,7 +50,7 @@ class EarnTrust(Section, frozen=True, kw_only=True):
     expire: Duration = Duration(30 * 86400)
 
     def __post_init__(self) -> None:
-        _check_condition(self.when)
+        check_expression(self.when)
 
 
 class Rule(Section, frozen=True, kw_only=True):
@@ -48,29 +62,30 @@ class Rule(Section, frozen=True, kw_only=True):
     effect: Effect
     reason: str | None = None
     approvers: tuple[str, ...] = ()
-    quorum: Annotated[int, about("Distinct people who must approve.", ge=1, le=100)] = 1
+    quorum: Quorum = 1
     owner_may_approve: bool | None = None  # unset: yes for a service agent, no for a personal one
     earn_trust: EarnTrust | None = None
+    mode: Literal["enforce", "shadow"] = "enforce"
 
     def __post_init__(self) -> None:
-        if not (self.tools or self.resources or self.prompts):
-            raise Invalid(because='needs tools, resources or prompts; write tools: ["*"] for every tool')
-        if len(self.name) > 200 or not self.name.isprintable():
-            raise Invalid("name", because="must be one line of at most 200 characters, none invisible")
-        if self.effect == "approve" and (self.resources or self.prompts):
+        check_globs(self.tools, self.resources, self.prompts)
+        check_name(self.name)
+        if self.effect in HOLDING and (self.resources or self.prompts):
             raise Invalid(
                 "effect", because="only tools can be held; resources and prompts take allow or deny"
             )
-        for key, defaults in _APPROVAL_TERMS.items():
-            if self.effect != "approve" and getattr(self, key) not in defaults:
-                raise Invalid(key, because="applies only with 'effect: approve'; remove it")
-        _check_condition(self.when)
+        if self.effect not in HOLDING:
+            _refuse_approval_terms(self, "effect: approve")
+        if self.effect == "confirm" and self.owner_may_approve is False:
+            raise Invalid("owner_may_approve", because="under 'confirm' the agent's own person decides")
+        check_expression(self.when)
 
     @property
     def fingerprint(self) -> str:
         """Stored trust has it, so it must stay what it was in earlier releases."""
-        rule = replace(self, owner_may_approve=self.owner_may_approve is not False)
-        return hashlib.sha256(msgspec.json.encode(rule, enc_hook=float)).hexdigest()[:32]
+        fields = asdict(self) | {"owner_may_approve": self.owner_may_approve is not False}
+        del fields["mode"]
+        return hashlib.sha256(msgspec.json.encode(fields, enc_hook=float)).hexdigest()[:32]
 
     def lets_owner_approve(self, requester: Principal) -> bool:
         return not requester.personal if self.owner_may_approve is None else self.owner_may_approve
@@ -78,12 +93,64 @@ class Rule(Section, frozen=True, kw_only=True):
 
 class RateLimit(Section, frozen=True, kw_only=True):
     tools: tuple[str, ...]
-    calls: Annotated[int, about("Per principal.", ge=1)]
+    calls: Annotated[int, about("In each window.", ge=1)]
     per: Duration
+    by: CountedBy = "principal"
+    when: str | None = None
 
     def __post_init__(self) -> None:
-        if not self.tools:
-            raise Invalid("tools", because='is empty; write ["*"] for every tool')
+        check_tools(self.tools)
+        check_expression(self.when)
+
+
+class LabelRule(Section, frozen=True, kw_only=True):
+    tools: tuple[str, ...] = ()
+    resources: tuple[str, ...] = ()
+    prompts: tuple[str, ...] = ()
+    when: str | None = None
+    add: str
+    life: Duration = field(default=DEFAULT_LABEL_LIFE, name="for")
+
+    def __post_init__(self) -> None:
+        check_globs(self.tools, self.resources, self.prompts)
+        if not re.fullmatch(LABEL_NAME, self.add):
+            raise Invalid("add", because="must be one word of at most 64 letters, digits and _ . : / -")
+        check_expression(self.when)
+        if self.when and compiled(self.when).varies:
+            raise Invalid("when", because="cannot read now or labels here")
+
+
+class Budget(Section, frozen=True, kw_only=True):
+    name: str = ""
+    tools: tuple[str, ...]
+    cost: str = "1"
+    limit: Decimal
+    per: Duration
+    by: CountedBy = "principal"
+    over: Literal["deny", "approve"] = "deny"
+    approvers: tuple[str, ...] = ()
+    quorum: Quorum = 1
+    owner_may_approve: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        check_tools(self.tools)
+        check_expression(self.cost, "cost", compiled_cost)
+        if not (self.limit.is_finite() and 0 <= self.limit <= MAX_AMOUNT) or self.limit % SMALLEST_AMOUNT:
+            raise Invalid("limit", because=f"must be from 0 to {MAX_AMOUNT:,}, with at most 9 decimals")
+        if self.over != "approve":
+            _refuse_approval_terms(self, "over: approve")
+
+    def as_rule(self) -> Rule:
+        """The one that holds a call which is over it."""
+        return Rule(
+            name=self.name,
+            tools=self.tools,
+            effect="approve",
+            approvers=self.approvers,
+            quorum=self.quorum,
+            owner_may_approve=self.owner_may_approve,
+        )
 
 
 class Who(Section, frozen=True, kw_only=True):
@@ -119,22 +186,40 @@ class Example(Section, frozen=True, kw_only=True):
     destructive: bool = True
     idempotent: bool = False
     open_world: bool = True
-    expect: Effect
+    now: datetime | None = None
+    labels: tuple[str, ...] = ()
+    used: dict[str, Decimal] = {}  # of each budget
+    result: Any = None  # text, or a whole result
+    expect: Literal["allow", "deny", "approve", "confirm", "blocked", "over_budget"]
     rule: str | None = None
+    expect_args: dict[str, Any] | None = None
+    expect_result: Any = None
+    expect_guards: tuple[str, ...] | None = None
+    expect_labels: tuple[str, ...] | None = None
+    expect_shadow: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if [self.tool, self.resource, self.prompt].count(None) != 2:
             raise Invalid(because="needs exactly one of tool, resource and prompt")
+        if self.expect_result is not None and self.result is None:
+            raise Invalid("expect_result", because="needs a sample in `result`")
 
 
 class PolicyFile(Section, frozen=True, kw_only=True):
     rules: tuple[Rule, ...] = ()
     rate_limits: tuple[RateLimit, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    labels: tuple[LabelRule, ...] = ()
+    budgets: tuple[Budget, ...] = ()
     tests: tuple[Example, ...] = ()
 
     def __post_init__(self) -> None:
-        if not (self.rules or self.rate_limits or self.tests):  # as while an editor is still saving it
-            raise Invalid(because="has no rules, rate_limits or tests; take it out of policy.files")
-        for index, rule in enumerate(self.rules):
-            if rule.name and rule.name in (earlier.name for earlier in self.rules[:index]):
-                raise Invalid("rules", index, "name", because="an earlier rule has this name")
+        if not any(asdict(self).values()):  # as while an editor is still saving it
+            raise Invalid(
+                because="has no rules, limits, guards, labels or tests; take it out of policy.files"
+            )
+        for key in NAMED:
+            names = [entry.name for entry in getattr(self, key)]
+            for index, name in enumerate(names):
+                if name and name in names[:index]:
+                    raise Invalid(key, index, "name", because=f"an earlier {key[:-1]} has this name")

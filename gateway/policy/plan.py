@@ -1,6 +1,7 @@
 """What the rules make of one principal and one tool, prompt or resource."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -8,10 +9,15 @@ from msgspec.structs import asdict, replace
 
 from gateway.base.principal import Principal
 from gateway.policy.arguments import Arguments
-from gateway.policy.conditions import FIELDS, Condition, Facts, Unknown
-from gateway.policy.model import Category, Effect, RateLimit, Rule
+from gateway.policy.conditions import FIELDS, Condition, Expression, Facts, Unknown, compiled, compiled_cost
+from gateway.policy.entries import Category
+from gateway.policy.guard_model import Guard
+from gateway.policy.model import HOLDING, Budget, Effect, LabelRule, RateLimit, Rule
 from gateway.protocol.errors import Refusal
 from gateway.protocol.tools import Hints
+
+_STRICTNESS = ("allow", "confirm", "approve", "deny")
+Remaining = tuple[tuple[Rule, Condition | bool | Unknown], ...]
 
 
 class Subject(NamedTuple):
@@ -36,6 +42,10 @@ class Verdict(Struct, frozen=True):
     passed_over: tuple[str, str] | None = None
 
     @property
+    def holds(self) -> bool:
+        return self.effect in HOLDING
+
+    @property
     def doubt(self) -> str | None:
         """Set if a condition that could not be evaluated is what led to it."""
         cause = (self.rule.name, self.unevaluated) if self.rule and self.unevaluated else self.passed_over
@@ -43,18 +53,31 @@ class Verdict(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, eq=False, weakref=True):
-    """What is left of the rules for one principal and subject, before the arguments are known."""
+    """What is left of the policy for one principal and subject, before the call itself is known.
+
+    A call adds its arguments and its circumstances, which are the values of `now` and `labels`."""
 
     subject: Subject
     facts: Facts
-    rules: tuple[tuple[Rule, Condition | bool | Unknown], ...]
+    rules: Remaining  # without the shadow rules
     default: Effect
     anonymous: bool
+    has_person: bool = False  # who can confirm its calls
+    up_to_last_shadow: Remaining = ()
     limits: tuple[RateLimit, ...] = ()
-    fixed: Verdict | None = None  # set if no arguments can change it
-    usable: bool = True  # whether any arguments could get the call through
+    budgets: tuple[Budget, ...] = ()
+    argument_guards: tuple[Guard, ...] = ()
+    result_guards: tuple[Guard, ...] = ()
+    label_rules: tuple[LabelRule, ...] = ()
+    fixed: Verdict | None = None  # set if no call can change it
+    usable: bool = True  # whether any call could get through
     barred_by: str | None = None  # if not, the rule that sees to that
-    of_person: "Plan | None" = None  # for a personal agent, if the rules may treat its person otherwise
+    reads_now: bool = False
+    reads_labels: bool = False
+    needs_labels: bool = False  # and not only for a shadow rule
+    # For a personal agent. The plan is there only if the rules may treat its person otherwise.
+    person_facts: Facts | None = None
+    of_person: "Plan | None" = None
 
     @classmethod
     def allowing(cls, subject: Subject) -> "Plan":
@@ -62,21 +85,34 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         return cls(subject, {}, (), "allow", anonymous=False, fixed=Verdict("allow"))
 
     @property
-    def may_hold(self) -> bool:
-        effects = self.default, *(rule.effect for rule, _ in self.rules)
-        return "approve" in effects or (self.of_person is not None and self.of_person.may_hold)
+    def varies(self) -> bool:
+        return self.reads_now or self.reads_labels
 
-    def verdict(self, arguments: Arguments) -> Verdict:
+    @property
+    def may_hold(self) -> bool:
+        effects = *(rule.effect for rule, _ in self.rules), *(budget.over for budget in self.budgets)
+        return any(map(HOLDING.__contains__, effects)) or bool(self.of_person and self.of_person.may_hold)
+
+    @property
+    def has_shadow(self) -> bool:
+        return bool(self.up_to_last_shadow or (self.of_person and self.of_person.has_shadow))
+
+    def verdict(self, arguments: Arguments, circumstances: Facts | None = None) -> Verdict:
         if self.fixed is not None:
             return self.fixed
-        own = self.settle(self.outcomes(arguments))
-        return own if self.of_person is None else stricter(own, self.of_person.verdict(arguments))
+        own = self.settle(self.outcomes(arguments, circumstances))
+        if self.of_person is None:
+            return own
+        return stricter(own, self.of_person.verdict(arguments, circumstances))
 
-    def outcomes(self, arguments: Arguments) -> Iterator[tuple[Rule, bool | Unknown]]:
-        for rule, when in self.rules:
-            yield rule, when.evaluate(self.facts, arguments) if isinstance(when, Condition) else when
+    def outcomes(
+        self, arguments: Arguments | None, circumstances: Facts | None, rules: Remaining | None = None
+    ) -> Iterator[tuple[Rule, bool | Unknown]]:
+        facts = {**self.facts, **circumstances} if circumstances else self.facts
+        for rule, when in self.rules if rules is None else rules:
+            yield rule, when.evaluate(facts, arguments) if isinstance(when, Condition) else when
 
-    def settle(self, outcomes: Iterator[tuple[Rule, bool | Unknown]]) -> Verdict:
+    def settle(self, outcomes: Iterable[tuple[Rule, bool | Unknown]]) -> Verdict:
         """The first match wins. A condition that cannot be evaluated fails closed: deny matches,
         allow does not, and approve does unless a later deny does."""
         found = passed_over = None
@@ -92,15 +128,63 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         found = found or Verdict(self.default)
         if passed_over and found.effect == "deny":
             found = replace(found, passed_over=passed_over)
-        return replace(found, effect="deny") if self.anonymous and found.effect == "approve" else found
+        effect = self.effect_here(found.effect)
+        return found if effect == found.effect else replace(found, effect=effect)
+
+    def effect_here(self, effect: Effect) -> Effect:
+        if effect in HOLDING and self.anonymous:
+            return "deny"
+        return "approve" if effect == "confirm" and not self.has_person else effect
+
+    def shadowed(self, arguments: Arguments | None, circumstances: Facts | None = None) -> dict[str, Effect]:
+        """The shadow rules that match before any other rule has decided, and what each would have done."""
+        found: dict[str, Effect] = {}
+        for plan in filter(None, (self, self.of_person)):
+            for rule, outcome in plan.outcomes(arguments, circumstances, plan.up_to_last_shadow):
+                matches = outcome is True or (outcome is not False and rule.effect != "allow")
+                if rule.mode == "shadow" and matches:
+                    found[rule.name] = plan.effect_here(rule.effect)
+                elif outcome is True or (matches and rule.effect == "deny"):
+                    break
+        return found
+
+    def matches(
+        self, when: str | None, arguments: Arguments | None, circumstances: Facts | None = None
+    ) -> bool:
+        """For a limit or a label, which applies unless its condition is certainly false."""
+        if when is None:
+            return True
+        views = self._views(condition := compiled(when), circumstances)
+        return any(condition.evaluate(facts, arguments) is not False for facts in views)
+
+    def limits_for(self, arguments: Arguments, circumstances: Facts | None) -> tuple[RateLimit, ...]:
+        return tuple(limit for limit in self.limits if self.matches(limit.when, arguments, circumstances))
+
+    def label_lives(self, arguments: Arguments | None) -> dict[str, float]:
+        """The labels that its content gives, each with its seconds."""
+        rules = sorted(self.label_rules, key=lambda rule: rule.life)
+        return {rule.add: rule.life for rule in rules if self.matches(rule.when, arguments)}
+
+    def cost(self, budget: Budget, arguments: Arguments, circumstances: Facts | None) -> Decimal | Unknown:
+        views, highest = self._views(cost := compiled_cost(budget.cost), circumstances), Decimal(0)
+        for amount in (cost.evaluate(facts, arguments) for facts in views):
+            if isinstance(amount, Unknown):
+                return amount
+            highest = max(highest, amount)
+        return highest
+
+    def _views(self, expression: Expression, circumstances: Facts | None) -> list[Facts]:
+        """A personal agent is counted as its person would be, if that is stricter."""
+        views = [{**self.facts, **circumstances} if circumstances else self.facts]
+        if self.person_facts and expression.reads_principal:
+            views.append({**views[0], **self.person_facts})
+        return views
 
 
 def stricter(of_agent: Verdict, of_person: Verdict) -> Verdict:
     """A personal agent may do only what the rules allow both it and its person."""
-    if of_agent.effect == "deny" or of_person.effect == "allow":
-        return of_agent
-    if of_person.effect == "deny" or of_agent.effect == "allow":
-        return of_person
+    if of_agent.effect != of_person.effect or of_agent.effect != "approve":
+        return max(of_agent, of_person, key=lambda verdict: _STRICTNESS.index(verdict.effect))
     assert of_agent.rule is not None and of_person.rule is not None
     doubt = of_agent.unevaluated or of_person.unevaluated
     return Verdict("approve", _with_terms_of(of_person.rule, of_agent.rule), doubt)
@@ -116,7 +200,7 @@ def _with_terms_of(other: Rule, rule: Rule) -> Rule:
         rule,
         approvers=shared or other.approvers or rule.approvers,
         quorum=max(rule.quorum, other.quorum),
-        owner_may_approve=rule.owner_may_approve and other.owner_may_approve,
+        owner_may_approve=min(rule.owner_may_approve, other.owner_may_approve, key=(False, None, True).index),
     )
     return rule if both == rule and rule.earn_trust == other.earn_trust else replace(both, earn_trust=None)
 
@@ -131,7 +215,7 @@ def denial(verdict: Verdict) -> Refusal:
     if rule is None:
         return Refusal("denied", "No rule of the gateway's policy allows this call")
     cause = f"The policy rule '{rule.name}' denies this call"
-    if rule.effect == "approve":
+    if rule.effect in HOLDING:
         cause = "This call needs a person's approval, which a caller without a credential cannot ask for"
     return Refusal("denied", cause + (f": {rule.reason.rstrip('. ')}" if rule.reason else ""), **details)
 

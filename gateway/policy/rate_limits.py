@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
-from gateway.policy.model import RateLimit
+from gateway.policy.model import RateLimit, counted_for
 from gateway.protocol.call import REQUEST_STATE_SECONDS
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import encode
@@ -48,5 +48,6 @@ class RateLimits:
 
 
 def _counter(limit: RateLimit, principal: Principal) -> str:
-    counted = encode((limit.tools, float(limit.per), principal.charged_to))
-    return f"rate:{hashlib.sha256(counted).hexdigest()[:32]}"
+    counted = (limit.tools, float(limit.per), counted_for(limit.by, principal))
+    narrowed = () if (limit.by, limit.when) == ("principal", None) else (limit.by, limit.when)
+    return f"rate:{hashlib.sha256(encode(counted + narrowed)).hexdigest()[:32]}"

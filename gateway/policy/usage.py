@@ -33,6 +33,8 @@ class Usage:
         self.computed_keys: set[str] = set()  # those that it looks for in a map that has no path
         self.types: defaultdict[Path, set[type]] = defaultdict(set)  # of the literals compared with a path
         self.divides_untyped = False  # a number that may be whole or not
+        self.time_zones: set[str] = set()  # those that it spells out
+        self.folders: set[str] = set()  # likewise, for `path.within`
         self._visit(tree, {})
 
     def _visit(self, node: Node, scope: _Scope) -> None:
@@ -103,6 +105,10 @@ class Usage:
                 self._expect_items(collection, item, scope)
             case Apply("_/_", operands):
                 self.divides_untyped |= any(map(_is_untyped, operands))
+            case Apply("path.within", (_, Constant(str(folder)))):
+                self.folders.add(folder)
+            case Apply(function, (_, Constant(str(zone)))) if function.startswith("get"):
+                self.time_zones.add(zone)
 
     def _compare(self, node: Node, others: list[Node], scope: _Scope) -> None:
         if not all(isinstance(other, _LITERALS) for other in others):

@@ -85,6 +85,7 @@ class Call(Struct, frozen=True):
     reservation: "Reservation | None" = None  # counts its result; the gateway's own requests have none
     only_connects: bool = False  # it was made to the gateway's `connect` tool, whatever now has that name
     was_wrapped: bool = False  # in `tools__call`, so its client has not seen which tool it is
+    sent_arguments: Raw | None = None  # if a guard has changed them
 
     @property
     def arguments(self) -> Raw:
@@ -92,9 +93,9 @@ class Call(Struct, frozen=True):
         return _NO_ARGUMENTS if given == _NULL else given
 
     def arguments_digest(self) -> str:
-        """The same for equal arguments, since a client may encode them differently on a retry."""
-        arguments = read(self.arguments, dict[str, Any])
-        canonical = msgspec.json.encode(self.arguments if arguments is None else arguments, order="sorted")
+        """Of what the client sent. The same for equal arguments, which a retry may encode differently."""
+        arguments = read(sent := self.sent_arguments or self.arguments, dict[str, Any])
+        canonical = msgspec.json.encode(sent if arguments is None else arguments, order="sorted")
         return hashlib.sha256(canonical).hexdigest()
 
 

@@ -35,6 +35,8 @@ RefusalCode = Literal[
     "upstream_unavailable",
     "connection_required",
     "outcome_unknown",
+    "blocked",
+    "over_budget",
 ]
 # The server was never reached, or turned the request away unrun.
 UNSENT: tuple[RefusalCode, ...] = ("upstream_unavailable", "connection_required")

@@ -2,6 +2,7 @@
 
 from gateway.protocol.fields import Fields, opened, raw, read, without
 
+TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
 TERMINAL = frozenset({"completed", "failed", "cancelled"})
 _MODERN_NAMES = {"ttl": "ttlMs", "pollInterval": "pollIntervalMs"}
 _LEGACY_NAMES = {modern: legacy for legacy, modern in _MODERN_NAMES.items()}

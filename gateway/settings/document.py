@@ -4,6 +4,8 @@ import difflib
 import re
 import stat
 from collections.abc import Mapping
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -24,6 +26,7 @@ _MAX_SECONDS = 100 * 365 * 86400
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$(\$\{)|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\}|file:([^}]+)\})?")
 _KNOWN_ELSEWHERE = {"mcpServers": "upstreams", "mcp_servers": "upstreams", "servers": "upstreams"}
+_WRITTEN_AS = {Decimal: "a number such as 1000 or 12.50", datetime: "a time such as 2026-01-31T09:00:00Z"}
 _NULL_TAG = "tag:yaml.org,2002:null"
 
 
@@ -225,6 +228,13 @@ class _Reader:
             if (duration := parse_duration(word)) is None:
                 raise self._error(path, f"expected a duration above zero, such as 30s or 2m, not {written!r}")
             return duration
+        if kind in _WRITTEN_AS:
+            try:
+                return msgspec.convert(
+                    text.strip(), Annotated[kind, msgspec.Meta(tz=True)] if kind is datetime else kind
+                )
+            except msgspec.ValidationError:
+                raise self._error(path, f"expected {_WRITTEN_AS[kind]}, not {written!r}") from None
         if get_origin(kind) is Literal:
             choices = {choice.lower(): choice for choice in get_args(kind)}
             if word not in choices:

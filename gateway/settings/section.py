@@ -1,7 +1,8 @@
 """What the sections of the configuration are made of."""
 
 import ipaddress
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
@@ -9,6 +10,8 @@ from msgspec import Meta, Struct
 from yarl import URL
 
 from gateway.settings.document import Invalid
+
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 def about(description: str, *, ge: int | None = None, le: int | None = None) -> Meta:
@@ -27,6 +30,16 @@ def web_url(text: str, *key: str | int) -> URL:
     except ValueError:
         pass
     raise Invalid(*key, because="expected a URL such as https://host:port/path")
+
+
+def check_headers(headers: Mapping[str, str], url: URL, own: Container[str]) -> None:
+    for name, value in headers.items():
+        if not HEADER_NAME.fullmatch(name) or not value.isprintable():
+            raise Invalid("headers", name, because="is not a legal HTTP header; look for a line break")
+        if name.lower() in own:
+            raise Invalid("headers", name, because="is set by the gateway; remove it")
+        if name.lower() == "authorization" and (url.user or url.password):
+            raise Invalid("headers", name, because="the URL has a user name too; remove one of them")
 
 
 def proxy_url(text: str, *key: str) -> URL:

@@ -12,11 +12,19 @@ from gateway.base.redaction import is_secret_key
 from gateway.settings.auth import OAuthClient, check_scopes
 from gateway.settings.connect import Connect
 from gateway.settings.document import Duration, Invalid
-from gateway.settings.section import Section, about, check_proxy, protected_url, url_secrets, web_url
+from gateway.settings.section import (
+    HEADER_NAME,
+    Section,
+    about,
+    check_headers,
+    check_proxy,
+    protected_url,
+    url_secrets,
+    web_url,
+)
 from gateway.settings.tools import ToolOverride, check_overrides
 
 _PREFIX = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 OWN_HEADERS = (
     "content-type",
     "content-length",
@@ -154,13 +162,7 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
         check_proxy(self.proxy)
         if self.oauth and (url.user or "authorization" in map(str.lower, self.headers)):
             raise Invalid("oauth", because="the URL or `headers` has a credential too; remove one of them")
-        for name, value in self.headers.items():
-            if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
-                raise Invalid("headers", name, because="is not a legal HTTP header; look for a line break")
-            if name.lower() in OWN_HEADERS:
-                raise Invalid("headers", name, because="is set by the gateway; remove it")
-            if name.lower() == "authorization" and (url.user or url.password):
-                raise Invalid("headers", name, because="the URL has a user name too; remove one of them")
+        check_headers(self.headers, url, OWN_HEADERS)
 
     def _check_connect(self, connect: Connect) -> None:
         token = connect.token
@@ -175,7 +177,7 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
         if token and token.env:
             raise Invalid("connect", "token", "env", because="is for `command`; use `header` with `url`")
         if token and (
-            not _HEADER_NAME.fullmatch(token.header_name) or token.header_name.lower() in OWN_HEADERS
+            not HEADER_NAME.fullmatch(token.header_name) or token.header_name.lower() in OWN_HEADERS
         ):
             raise Invalid("connect", "token", "header", because="is not a header that a token can go in")
         filled = {token and token.header_name, connect.oauth and "Authorization"}

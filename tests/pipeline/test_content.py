@@ -40,12 +40,11 @@ class Marking:
                 return replace(content, fields=marked(content.fields))
             case Question():
                 return replace(content, params=marked(content.params))
+            case Notification():
+                return Notification(content.method, marked(content.params))
             case PeerError():
                 return PeerError(content.code, content.message.replace("MARKED", "MARKED+"))
         return Refusal(content.code, content.cause.replace("MARKED", "MARKED+"))
-
-    def notification(self, origin, notification):
-        return None if self.withholds else Notification(notification.method, marked(notification.params))
 
 
 def marked(fields):
@@ -100,7 +99,7 @@ async def test_results_and_errors(filtered, era, upstream_era, method, params, s
     assert passed_once(await client.result(method, **params))
     gateway.server.on[method] = fails
     assert passed_once(await client.error(method, **params))
-    told = {(each.principal, each.subject and each.subject.name) for each in gateway.filter.origins}
+    told = {(each.principal.id, each.subject and each.subject.name) for each in gateway.filter.origins}
     assert told == {("alice", subject)}
 
 
@@ -196,11 +195,12 @@ async def test_a_tasks_result(filtered, takes_tasks):
     assert {origin.subject.name for origin in gateway.filter.origins} == {"up__echo"}
 
 
-async def test_an_approved_calls_result_before_it_is_stored(filtered):
+async def test_an_approved_calls_result_before_it_is_stored_and_when_it_is_read_back(filtered):
     gateway = await filtered("modern", [{"tools": ["up__*"], "effect": "approve"}])
     client = gateway.wire("modern")
     await gateway.decide(held := receipt_of(await client.call("up__echo", say="MARKED")))
-    assert [passed_once(await client.collect(held)) for _ in range(2)] == [True, True]
+    assert passed_once(await client.collect(held))
+    assert "MARKED++" in json.dumps(await client.collect(held))
 
 
 @pairs

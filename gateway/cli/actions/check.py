@@ -27,6 +27,7 @@ from gateway.features.gateway import Gateway
 from gateway.outbound.addresses import check_url, resolve_name
 from gateway.outbound.oauth import ProviderError
 from gateway.outbound.proxies import Proxies, ignored_variables
+from gateway.policy.mistakes import doubtful_conditions
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import read
@@ -79,7 +80,9 @@ class Check:
             self.upstreams = [
                 await self._report(gateway, up) for up in gateway.catalog.upstreams.by_name.values()
             ]
-            self.warnings += [f"policy: in {rule}, {why}" for rule, why in gateway.policy.rulebook.warnings()]
+            self.warnings += [
+                f"policy: in {rule}, {why}" for rule, why in doubtful_conditions(gateway.policy.rulebook)
+            ]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(
                     f"policy: in {rule}, '{glob}' matches no tool; rules use <upstream>__<original name>"

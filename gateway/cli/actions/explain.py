@@ -4,8 +4,10 @@ import asyncio
 import os
 import sys
 from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -15,16 +17,26 @@ from gateway.activity.events import Event
 from gateway.base.escaping import visible
 from gateway.base.principal import Principal
 from gateway.cli.access import DEFAULT_CONFIG, GatewayAccess
-from gateway.cli.actions.call_facts import CallFacts, worded
+from gateway.cli.actions.call_facts import CallFacts
+from gateway.cli.actions.dry_run import Given, dry_run
+from gateway.cli.actions.explanation import (
+    ExplainedCall,
+    as_who,
+    beside_the_rules,
+    print_as_json,
+    print_in_words,
+)
 from gateway.cli.actions.policy import UNGOVERNED, chosen
-from gateway.cli.actions.recorded import as_recorded, find_event
+from gateway.cli.actions.recorded import as_recorded, find_event, started_at
 from gateway.cli.api_client import run
 from gateway.cli.failures import one_line_errors
-from gateway.cli.output import print_json, print_rows
 from gateway.policy.arguments import Arguments, parse_arguments
-from gateway.policy.examples import Explanation, explain_plan, rejudge, subject_of
+from gateway.policy.conditions import compiled_cost
+from gateway.policy.entries import Category
+from gateway.policy.examples import can_read, kept_arguments, rejudge, subject_of
 from gateway.policy.files import load_rulebook
-from gateway.policy.model import Category, Who
+from gateway.policy.labels import circumstances_of
+from gateway.policy.model import Who
 from gateway.policy.plan import Subject
 from gateway.policy.rulebook import Rulebook
 from gateway.protocol.errors import RpcError
@@ -44,14 +56,10 @@ class Described(Struct, frozen=True):
     who: dict[str, Any]  # the fields of a principal
     hints: dict[str, bool]
     event: str | None
-
-
-class _Call(Struct, frozen=True):
-    principal: Principal
-    subject: Subject
-    arguments: Arguments
-    event: Event | None = None
-    shown_by: tuple[Subject, ...] = ()
+    now: str | None = None
+    labels: list[str] | None = None
+    used: list[str] | None = None  # each reads <budget>=<amount>
+    result: str | None = None
 
 
 def run_explain(
@@ -67,36 +75,46 @@ def run_explain(
         else:
             settings = load_settings(config, os.environ) if config else None
             call = asyncio.run(_looked_up(described, settings, access))
-    found = explain_plan(rulebook, rulebook.fresh_plan(call.subject, call.principal), call.arguments)
+    plan, given = rulebook.fresh_plan(call.subject, call.principal), _given(described, call.event)
+    if unknown := given.used.keys() - {budget.name for budget in plan.budgets}:
+        sys.exit(f"error: no budget named {visible(min(unknown))} covers this call")
+    tried = dry_run(rulebook, plan, call.principal, call.arguments, given)
+    found = tried.explanation
     tool = next((tool for tool in call.shown_by if rulebook.plan(tool, call.principal).usable), None)
     if tool and found.effect == "deny" and found.rule is None:
         found = replace(
             found, effect="allow", listed=True, reason=f"no rule matches, and it is the page of {tool.name}."
         )
     if as_json:
-        _print_json(found, call)
+        print_as_json(found, tried, call)
     else:
-        _print(
+        print_in_words(
             found,
+            tried,
             call,
             f"The rules are those of {', '.join(map(str, paths)) or config}, and the default is {effect}.",
+            beside_the_rules(tried, plan, given),
         )
 
 
-def _recorded(described: Described, event_id: str, rulebook: Rulebook, access: GatewayAccess) -> _Call:
+def _recorded(
+    described: Described, event_id: str, rulebook: Rulebook, access: GatewayAccess
+) -> ExplainedCall:
     event = run(access, lambda client: find_event(client, event_id))
     if (then := as_recorded(event)) is None or event.tool in UNGOVERNED:
         sys.exit(f"error: policy did not judge {visible(event.id)}, whose outcome is {event.outcome}")
     principal, subject = _with_given(*then, described)
-    args, kept = described.args, msgspec.json.decode(event.arguments)
-    if args is None and rejudge(rulebook.fresh_plan(subject, principal), kept) is None:
+    args, kept, given = described.args, kept_arguments(event.arguments), _given(described, event)
+    plan, circumstances = rulebook.fresh_plan(subject, principal), circumstances_of(given.now, given.labels)
+    has_costs = all(can_read(compiled_cost(budget.cost), kept) for budget in plan.budgets)
+    if args is None and not (has_costs and rejudge(plan, kept, circumstances)):
         sys.exit("error: a rule reads arguments that the event has masked or left out; give them with --args")
     if args is None and isinstance(kept, dict):
         args = bytes(event.arguments).decode()
-    return _Call(principal, subject, _arguments(args), event)
+    return ExplainedCall(principal, subject, _arguments(args), event)
 
 
-async def _looked_up(described: Described, settings: Settings | None, access: GatewayAccess) -> _Call:
+async def _looked_up(described: Described, settings: Settings | None, access: GatewayAccess) -> ExplainedCall:
     name, who, arguments = described.name or "", described.who, _arguments(described.args)
     is_uri = ":" in name.partition(SEPARATOR)[0]
     category: Category = "prompts" if described.is_prompt else "resources" if is_uri else "tools"
@@ -114,20 +132,38 @@ async def _looked_up(described: Described, settings: Settings | None, access: Ga
             subject = await facts.subject(subject, principal)
     for warning in facts.warnings:
         print(visible(f"warning: {warning}"), file=sys.stderr)
-    return _Call(principal, subject, arguments, shown_by=facts.shown_by)
+    return ExplainedCall(principal, subject, arguments, shown_by=facts.shown_by)
+
+
+def _given(described: Described, event: Event | None) -> Given:
+    """An event has its time, and the labels that it was judged with."""
+    now, labels = (
+        (started_at(event), event.facts.labels) if event and event.facts else (datetime.now(UTC), ())
+    )
+    try:
+        now = (
+            msgspec.convert(described.now, Annotated[datetime, msgspec.Meta(tz=True)])
+            if described.now
+            else now
+        )
+    except ValueError:
+        sys.exit("error: --now must be a time with its zone, such as 2026-01-31T09:00:00Z")
+    try:
+        used = msgspec.convert(dict(each.rsplit("=", 1) for each in described.used or ()), dict[str, Decimal])
+    except ValueError:
+        sys.exit("error: --used must read <budget>=<amount>")
+    if not all(amount.is_finite() for amount in used.values()):
+        sys.exit("error: --used must read <budget>=<amount>")
+    return Given(now, described.labels or labels, used, described.result)
 
 
 def _with_given(principal: Principal, subject: Subject, described: Described) -> tuple[Principal, Subject]:
     given = described.who | ({"kind": "agent"} if "owner" in described.who else {})
     try:
-        who = msgspec.convert(asdict(_as_who(principal)) | given, Who)
+        who = msgspec.convert(asdict(as_who(principal)) | given, Who)
     except (ValueError, Invalid) as error:
         sys.exit(f"error: {visible(str(error))}")
     return who.as_principal(), subject._replace(hints=Hints.of(**asdict(subject.hints) | described.hints))
-
-
-def _as_who(principal: Principal) -> Who:
-    return msgspec.convert(principal, Who, from_attributes=True)
 
 
 def _arguments(text: str | None) -> Arguments:
@@ -135,39 +171,3 @@ def _arguments(text: str | None) -> Arguments:
         return parse_arguments(("{}" if text is None else text).encode(errors="replace"))
     except (ValueError, RpcError) as error:
         sys.exit(f"error: --args must be a JSON object: {visible(str(error))}")
-
-
-def _print_json(found: Explanation, call: _Call) -> None:
-    hints = call.subject.hints.as_annotations() if call.subject.category == "tools" else None
-    then = call.event and {"outcome": call.event.outcome, "rule": call.event.rule}
-    known = {"principal": _as_who(call.principal), "annotations": hints, "recorded": then}
-    print_json(msgspec.to_builtins(asdict(found) | known))
-
-
-def _print(found: Explanation, call: _Call, source: str) -> None:
-    by = f"the rule '{found.rule}'" if found.rule else "the default, since no rule matches"
-    if found.unevaluated:
-        verdict = f"{found.unevaluated}, so it is decided by {by}."
-    elif found.reason and not found.rule:
-        verdict = found.reason
-    else:
-        verdict = f"decided by {by}. {found.reason or ''}".strip()
-    lines = [
-        f"{found.effect}: {verdict}",
-        source,
-        f"The caller is {call.principal.id}, {worded(call.principal)}.",
-    ]
-    if found.as_person:
-        lines.append(
-            f"The rules are stricter for its person, so they are shown as for {call.principal.owner}."
-        )
-    if call.subject.category == "tools":
-        hints = [name for name, holds in asdict(call.subject.hints).items() if holds]
-        lines.append(f"The tool is {call.subject.name}: {', '.join(hints) or 'not destructive'}.")
-    if event := call.event:
-        lines.append(f"At the time, its outcome was {event.outcome}, by {event.rule or 'the default'}.")
-    if not found.listed:
-        lines.append("No arguments could change that, so this caller is not shown it.")
-    print(*map(visible, lines), "", sep="\n")
-    rows = msgspec.to_builtins(found.rules)
-    print_rows(rows, ("rule", "effect", "outcome", "why"), False, "There are no rules.")

@@ -1,23 +1,23 @@
-"""What the `policy` commands do."""
+"""What `mcp-gateway policy test` does."""
 
 import os
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.json import encode
 
-from gateway.activity.events import Event
 from gateway.base.escaping import visible
-from gateway.cli.access import DEFAULT_CONFIG, GatewayAccess
-from gateway.cli.actions.recorded import as_recorded, typed
-from gateway.cli.api_client import Client, run
+from gateway.cli.access import DEFAULT_CONFIG
+from gateway.cli.actions.dry_run import DryRun, Given, dry_run
 from gateway.cli.failures import one_line_errors
-from gateway.cli.output import counting, print_json, print_rows
-from gateway.policy.examples import explain, rejudge
+from gateway.cli.output import print_json
+from gateway.policy.arguments import parse_arguments
+from gateway.policy.examples import plan_of
 from gateway.policy.files import load_files, load_rulebook
+from gateway.policy.mistakes import doubtful_conditions
 from gateway.policy.model import Effect, Example
 from gateway.policy.rulebook import Rulebook
 from gateway.settings.loader import load_settings
@@ -38,8 +38,11 @@ def run_tests(named: list[Path] | None, default: str | None, config: Path | None
         paths, effect = chosen(named, default, config)
         for group in [[path] for path in paths] if named else [paths]:
             results += example_results(group, effect)
-            for rule, reason in load_rulebook(group, effect).warnings():
+            for rule, reason in doubtful_conditions(load_rulebook(group, effect)):
                 print(visible(f"warning: in {rule}, {reason}"), file=sys.stderr)
+    for result in results:
+        for warning in result["warnings"]:
+            print(visible(f"warning: in {result['test']}, {warning}"), file=sys.stderr)
     failed = [result for result in results if not result["passed"]]
     if as_json:
         print_json({"items": results, "passed": len(results) - len(failed), "failed": len(failed)})
@@ -63,53 +66,48 @@ def example_results(paths: Sequence[Path], default: Effect) -> list[dict[str, An
 
 
 def _outcome(rulebook: Rulebook, path: Path, number: int, example: Example) -> dict[str, Any]:
-    found = explain(rulebook, example)
+    plan, arguments = plan_of(rulebook, example), parse_arguments(encode(example.args))
+    given = Given(example.now or datetime.now(UTC), example.labels, example.used, example.result)
+    run = dry_run(rulebook, plan, example.principal.as_principal(), arguments, given)
+    name = example.name or f"test {number} ({plan.subject.name})"
+    expected = example.expect + (f" by {example.rule}" if example.rule else "")
+    got, passed = (
+        f"{run.outcome} by {run.by or 'the default'}",
+        run.outcome == example.expect and example.rule in (None, run.by),
+    )
+    for what, wanted, found in _details(example, run) if passed else ():
+        if wanted is not None and (wanted := encode(wanted, order="sorted")) != (
+            found := encode(found, order="sorted")
+        ):
+            expected, got, passed = f"{what} {wanted.decode()}", found.decode(), False
+            break
+    if unknown := example.used.keys() - {budget.name for budget in plan.budgets}:
+        expected, got, passed = f"the budget '{min(unknown)}' to cover it", "no such budget", False
+    warnings = (
+        [f"the guard '{guard}' has a service, which is not asked" for guard in run.unasked]
+        if example.result is not None or example.expect == "blocked"
+        else []
+    )
+    if example.now is None and plan.reads_now:
+        warnings.append("it gives no `now`, so it may fail at another time")
     return {
         "file": str(path),
-        "test": example.name or f"test {number} ({found.subject})",
-        "expected": example.expect + (f" by {example.rule}" if example.rule else ""),
-        "got": f"{found.effect} by {found.rule or 'the default'}",
-        "passed": found.effect == example.expect and example.rule in (None, found.rule),
+        "test": name,
+        "expected": expected,
+        "got": got,
+        "passed": passed,
+        "warnings": warnings,
     }
 
 
-def run_replay(
-    files: list[Path], default: str | None, access: GatewayAccess, since: str | None, as_json: bool
-) -> None:
-    with one_line_errors():
-        rulebook = load_rulebook(*chosen(files, default, access.config))
-    tally: Counter[tuple[str, str, str, str | None]] = Counter()
+def _details(example: Example, run: DryRun) -> list[tuple[str, Any, Any]]:
+    def names(given: Iterable[str] | None) -> list[str] | None:
+        return None if given is None else sorted(set(given))
 
-    async def replay(client: Client) -> None:
-        with counting("events") as progress:
-            async for item in client.items("GET /v1/activity", since=since, limit=1000):
-                progress()
-                if change := _change(rulebook, typed(item, Event)):
-                    tally[change] += 1
-
-    run(access, replay)
-    columns = ("tool", "was", "would_be", "rule", "calls")
-    rows = [dict(zip(columns, (*key, n), strict=True)) for key, n in tally.most_common() if key[1] != key[2]]
-    unknown = sum(n for key, n in tally.items() if key[2] == "unknown")
-    changed = sum(n for key, n in tally.items() if key[2] not in (key[1], "unknown"))
-    if as_json:
-        print_json({"calls": tally.total(), "changed": changed, "unknown": unknown, "items": rows})
-        return
-    print_rows(rows, columns, False, "No verdict would change.")
-    print(f"\n{changed} of {tally.total()} calls would get another verdict.")
-    if unknown:
-        print(f"For {unknown} it is unknown: a condition reads arguments that were redacted or not recorded.")
-
-
-def _change(rulebook: Rulebook, event: Event) -> tuple[str, str, str, str | None] | None:
-    """The tool, its verdict then and now, and the rule now. None for an event that policy did not judge."""
-    recorded = as_recorded(event)
-    unjudged = event.outcome in ("invalid", "rate_limited") and event.rule is None
-    if recorded is None or event.tool is None or event.type != "call" or event.tool in UNGOVERNED or unjudged:
-        return None
-    plan = rulebook.plan(recorded[1], recorded[0])
-    held = event.decision_id or event.decided_by or event.outcome == "rate_limited"
-    was = "approve" if held else "deny" if event.outcome == "denied" else "allow"
-    if (verdict := rejudge(plan, msgspec.json.decode(event.arguments))) is None:
-        return event.tool, was, "unknown", None
-    return event.tool, was, verdict.effect, verdict.rule.name if verdict.rule else None
+    return [
+        ("the arguments", example.expect_args, run.args),
+        ("the result", example.expect_result, run.result),
+        ("the guards", names(example.expect_guards), names(each.guard for each in run.guards)),
+        ("the labels", names(example.expect_labels), run.labels),
+        ("the shadow rules", names(example.expect_shadow), names(each.rule for each in run.shadow)),
+    ]

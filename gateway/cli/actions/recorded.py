@@ -1,6 +1,6 @@
 """What the configuration, the keys and the recorded calls say of a caller."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 import msgspec
@@ -39,6 +39,11 @@ def as_recorded(event: Event) -> tuple[Principal, Subject] | None:
         owner_roles=facts.owner_roles,
     )
     return principal, subject_of("tools", event.tool, hints, event.upstream)
+
+
+def started_at(event: Event) -> datetime:
+    """When it was judged."""
+    return event.held_at or event.time - timedelta(milliseconds=event.duration_ms)
 
 
 async def known_rights(name: str, settings: Settings | None, client: Client | None) -> list[Principal]:

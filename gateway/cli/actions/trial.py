@@ -61,7 +61,7 @@ def held_tools(gateway: Gateway, upstream: Upstream) -> list[str]:
     """Those that policy holds for approval whatever the arguments, for an agent in no group."""
     tools = [Target(TOOLS, upstream, name, item) for name, item in upstream.known_tools().by_name.items()]
     verdicts = {tool.name: tool.plan(gateway.policy.rulebook, _SOMEONE).fixed for tool in tools}
-    return [name for name, verdict in verdicts.items() if verdict and verdict.effect == "approve"]
+    return [name for name, verdict in verdicts.items() if verdict and verdict.holds]
 
 
 def _drop(*_: object) -> NoReturn:

@@ -30,6 +30,10 @@ def activity(
     tool: Annotated[str | None, typer.Option(help="Only those of this <upstream>__<tool>, or glob.")] = None,
     upstream: Annotated[str | None, typer.Option(help="Only this upstream's.")] = None,
     rule: Annotated[str | None, typer.Option(help="Only those that this rule decided.")] = None,
+    shadow: Annotated[
+        str | None, typer.Option(help="Only those that this shadow rule matched; or *.")
+    ] = None,
+    guard: Annotated[str | None, typer.Option(help="Only those on which this guard fired; or *.")] = None,
     outcome: Annotated[
         list[str] | None, typer.Option(help="Such as ok or denied; repeat for several.", callback=_outcomes)
     ] = None,
@@ -50,6 +54,8 @@ def activity(
         "tool": tool,
         "upstream": upstream,
         "rule": rule,
+        "shadow": shadow,
+        "guard": guard,
         "outcome": ",".join(outcome or ()) or None,
         "failed": "true" if failed else None,
         "until": until,

@@ -62,6 +62,12 @@ def explain(
     destructive: Annotated[
         bool | None, typer.Option(help="The tool's annotation.", show_default="as its server lists it")
     ] = None,
+    now: Annotated[str | None, typer.Option(help="Such as 2026-01-31T09:00:00Z.", show_default="now")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(help="One that the caller has. Repeat for several.")
+    ] = None,
+    used: Annotated[list[str] | None, typer.Option(help="<budget>=<amount> that is spent already.")] = None,
+    result: Annotated[str | None, typer.Option(help="The text of a sample result, for the guards.")] = None,
     default: DefaultOption = None,
     config: MaybeConfig = None,
     url: Url = None,
@@ -78,7 +84,16 @@ def explain(
     hints = {"read_only": read_only or None, "destructive": destructive}
     given = {field: value for field, value in hints.items() if value is not None}
     call = Described(
-        name, prompt, args, {field: value for field, value in who.items() if value}, given, event
+        name,
+        prompt,
+        args,
+        {field: value for field, value in who.items() if value},
+        given,
+        event,
+        now,
+        label,
+        used,
+        result,
     )
     access = GatewayAccess(config, url, key, on_store=True)
     run_explain(call, file, default, access, json)
@@ -97,6 +112,6 @@ def replay(
     """Show what a candidate policy would have changed over the recorded activity.
 
     Reads activity from the running gateway with --key, and otherwise from the store of --config."""
-    from gateway.cli.actions.policy import run_replay
+    from gateway.cli.actions.replay import run_replay
 
     run_replay(files, default, GatewayAccess(config, url, key, on_store=True), since, json)

@@ -13,7 +13,7 @@ from gateway.console.names import id_for, known_principals
 from gateway.console.pages.page import ConsolePage, Export, Values
 from gateway.console.visit import Visit
 
-FILTERS = ("principal", "owner", "tool", "upstream", "rule", "outcome", "failed")
+FILTERS = ("principal", "owner", "tool", "upstream", "rule", "shadow", "guard", "outcome", "failed")
 DEFAULT_PERIOD = "24h"
 MAX_SUGGESTIONS = 1000
 

@@ -1,0 +1,108 @@
+"""Keys, tokens and passwords: by a vendor's prefix, or by what stands before them."""
+
+import re
+
+from gateway.base.detectors.detector import START, Detector, Span
+
+MAX_KEY_BYTES = 16_384  # of a private key, between its first line and its last
+SECRET_WORDS = (
+    r"passw(?:or)?d|passphrase|secret|token|(?:api|access|private|secret|account|auth|signing)[_-]?key"
+)
+
+_PREFIXES = (
+    r"gh[pousr]_|github_pat_|gl(?:pat|ptt|rt|dt)-|glsa_|glc_|xox[abeoprs][-.]|xapp-|whsec_|AIza|GOCSPX-|ya29\."
+    r"|pypi-AgE|shp(?:at|ca|pa|ss)_|do[opr]_v1_|dp\.(?:pt|st|ct|sa)\.|hv[sb]\.|lin_api_|PMAK-|NRAK-|ATATT"
+    r"|dckr_pat_|sq0(?:atp|csp)-|tskey-|AGE-SECRET-KEY-1|sntry[su]_|rubygems_|figd_|xkeysib-"
+)
+_PREFIXED = (
+    r"(?:sk|rk|pk)[-_][\w-]{16,}"  # ours, and those of many vendors
+    rf"|(?:{_PREFIXES})[\w+/=-]{{12,}}(?:\.[\w-]{{6,}})*"
+    r"|(?:npm_|hf_|gsk_|xai-|pplx-|r8_|sbp_|dapi)[A-Za-z0-9]{32,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
+    r"|SG\.[\w-]{20,}\.[\w-]{40,}"
+    r"|eyJ[\w-]{5,}\.[\w-]*(?:\.[\w-]*)?"  # a JWT
+    r"|hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{30,}"
+    r"|discord(?:app)?\.com/api/webhooks/\d+/[\w-]{30,}"
+)
+_TOKEN = r"[\w.~+/=-]"
+_WORDS = re.compile(rb"(?:[a-z]{1,19}\d{0,2}[-_]+)+(?:[a-z]{0,19}\d{0,2})")
+_BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{20}")
+_PLACEHOLDER = re.compile(
+    rb"(?i)^(?:\$[({a-z_]|[{<\[(*]|%[(a-z]|#\{|\.\.\.|x{4}|your[ _-])|\$\{|\{\{|\*\*\*|\.\.\.$|\xe2\x80\xa6"
+    rb"|^(?:none|null|true|false|undefined|required|optional|string|redacted|pass|pwd|secret|user)$|^passw\w*[a-z]$"
+)
+_CODE = re.compile(rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$")
+_NAME = re.compile(rb"([\w-]*)\\*[\"']?([ \t]*)(?:=>|:=|[=:])([ \t]*)\\*([\"']?)$")
+_IS_PASSWORD = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase)$")
+# A model has to hand these back, and they unlock nothing.
+_IS_CURSOR = re.compile(
+    rb"(?i)(?:page|paging|pagination|next|prev|previous|continuation|continue|sync|skip|delta|resume|progress"
+    rb"|idempotency|request|cursor)[_-]?token$"
+)
+
+
+def _is_random(value: bytes) -> bool:
+    """Unlike words, it has digits among its letters, or changes case all the time."""
+    if _WORDS.fullmatch(value.lower()) and (value.islower() or value.isupper()):
+        return False
+    changes = len(re.findall(rb"[a-z][A-Z]", value))
+    return bool(re.search(rb"\d", value) and re.search(rb"[A-Za-z]", value)) or changes * 5 > len(value)
+
+
+def _prefixed(text: bytes, start: int, end: int) -> Span | None:
+    """Not pk_order_lines_by_customer."""
+    return None if _WORDS.fullmatch(text, start, min(end, start + 200)) else (start, end)
+
+
+def _private_key(text: bytes, start: int, end: int) -> Span | None:
+    """Up to its last line, if it has one, since code and listings put other text between its lines."""
+    last = text.find(b"-----END ", start, start + MAX_KEY_BYTES)
+    if last >= 0 and text.find(b"-----BEGIN ", start + 1, last) < 0:
+        end = max(text.find(b"-----", last + 5, last + 60), last) + 5
+    return (start, end) if _BASE64_RUN.search(text, start, end) else None
+
+
+def _credential(text: bytes, start: int, end: int) -> Span | None:
+    value = text[start : min(end, start + 200)]
+    return (start, end) if len(value) >= 12 and _is_random(value) and not _PLACEHOLDER.search(value) else None
+
+
+def _password_in_url(text: bytes, start: int, end: int) -> Span | None:
+    return None if _PLACEHOLDER.search(text[start : min(end, start + 200)]) else (start, end)
+
+
+def _assigned(text: bytes, start: int, end: int) -> Span | None:
+    """Source code is full of `token = next_token()`, so the value has to look like a secret too."""
+    value = text[start : min(end, start + 200)]
+    if (named := _NAME.search(text, max(start - 80, 0), start)) is None or _PLACEHOLDER.search(value):
+        return None
+    name, before, after, quote = named.groups()
+    is_variable = name.isupper() and not (before or after)  # as in an environment file
+    if _IS_CURSOR.search(name) or (
+        not quote and _CODE.search(value) and not (is_variable and value.isalpha())
+    ):
+        return None
+    if _IS_PASSWORD.search(name):
+        is_sentence = b" " in value and not name.lower().endswith(b"phrase")
+        return (start, end) if len(value) >= 6 and not is_sentence else None
+    return None if b" " in value or b"://" in value else _credential(text, start, end)
+
+
+SECRETS = (
+    Detector(f"{START}({_PREFIXED})", _prefixed),
+    Detector(
+        r"(-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:[\w\s+/=:,]|\\+[nr]|-\w)*)",
+        _private_key,
+    ),
+    Detector(rf"{START}(?i:bearer)\s+({_TOKEN}{{8,}})", _credential, hint="(?i:bearer)"),
+    Detector(
+        rf"{START}Basic\s+({_TOKEN}{{3,}}[0-9=A-Z]{_TOKEN}{{2,}}|{_TOKEN}{{7,}}=)", _credential, hint="Basic"
+    ),
+    Detector(r"://[^\s/:@\"]*:([^\s/@\"]+)@", _password_in_url),
+    Detector(
+        rf"(?i:{SECRET_WORDS})\\*[\"']?[ \t]*(?:=>|:=|[=:])[ \t]*"
+        r"""(?:\\+"([^"\\\n]+)|"((?:[^"\\\n]|\\[^nr\n])+)|\\*'([^'\\\n]+)|([^\s"'&,;\\=:][^\s"'&,;\\]*))""",
+        _assigned,
+        hint=f"(?i:{SECRET_WORDS})",
+    ),
+)

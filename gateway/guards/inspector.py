@@ -1,0 +1,97 @@
+"""Runs guards in order, without holding up other calls."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import structlog
+from msgspec import Raw, Struct
+from msgspec.structs import asdict
+
+from gateway.activity.events import Ran
+from gateway.guards.inspection import Block, Inspection
+from gateway.guards.messages import content_of
+from gateway.guards.service import ScanningServices, ServiceFailed
+from gateway.policy.guard_model import Check, Guard
+from gateway.protocol.errors import Refusal
+from gateway.protocol.fields import Fields, encode, size_of
+
+log = structlog.get_logger()
+
+# Up to these sizes, the event loop itself looks for a hint of a find, and goes through the content.
+GLANCE_BYTES, INLINE_BYTES = 65_536, 2048
+LARGE_BYTES, MAX_LARGE_AT_ONCE = 1 << 18, 2  # so that threads are left for the small
+
+_ADVICE: dict[Ran, str] = {
+    "no": "It did not run. Tell the user, and do not try to get the same effect another way.",
+    "yes": "The request did run, so do not repeat it. Tell the user, and seek this content no other way.",
+    "maybe": "The request may have run. Tell the user, and check its effect before you repeat it.",
+}
+
+
+class Occasion(Struct, frozen=True):
+    """What a service is told beside the content."""
+
+    check: Check
+    kind: str  # arguments, result, error, question or notification
+    principal: str | None
+    upstream: str
+    tool: str | None  # or a prompt, or a URI
+    arguments: Raw | None = None
+
+
+class Inspector:
+    def __init__(self, services: ScanningServices) -> None:
+        self._services = services
+        self._large = asyncio.Semaphore(MAX_LARGE_AT_ONCE)
+
+    async def inspect(self, guards: Sequence[Guard], occasion: Occasion, fields: Fields) -> Inspection:
+        inspection = Inspection(occasion.check, fields)
+        for place, guard in enumerate(guards):
+            if guard.url is None:
+                await self._apply(guard, inspection)
+            elif await self._consult(guard, occasion, inspection):
+                # A replacement must not bring back what an earlier guard would have stopped.
+                for earlier in guards[:place]:
+                    if earlier.url is None and earlier.action != "flag" and inspection.block is None:
+                        await self._apply(earlier, inspection)
+            if inspection.block is not None:
+                break
+        return inspection
+
+    async def _apply(self, guard: Guard, inspection: Inspection) -> None:
+        size = size_of(inspection.fields)
+        if (size <= GLANCE_BYTES or guard.max_bytes) and inspection.is_clear_at_a_glance(guard):
+            return
+        if size <= INLINE_BYTES:
+            inspection.apply(guard)
+            return
+        async with self._large if size > LARGE_BYTES else nullcontext():
+            await asyncio.to_thread(inspection.apply, guard)
+
+    async def _consult(self, guard: Guard, occasion: Occasion, inspection: Inspection) -> bool:
+        """True if the service has replaced the content."""
+        if not (content := content_of(inspection.fields)):
+            return False
+        failed = {key: inspection.fields[key] for key in ("isError",) if key in inspection.fields}
+        body = asdict(occasion) | (
+            {"result": None, **content} if occasion.check == "arguments" else {"result": content | failed}
+        )
+        try:
+            return inspection.take(guard, await self._services.ask(guard, encode(body)))
+        except ServiceFailed as failure:
+            log.warning("a guard's service failed", guard=guard.name, reason=str(failure))
+            inspection.fail(guard, str(failure))
+            return False
+
+
+def blocked(block: Block, what: str, ran: Ran) -> Refusal:
+    """What a service said is in the advice, which no event keeps."""
+    cause = f"The guard '{block.guard}' has blocked {what}: {block.why}"
+    return Refusal("blocked", cause, block.said + _ADVICE[ran], guard=block.guard, ran=ran)
+
+
+def log_findings(inspection: Inspection, principal: str | None, upstream: str) -> None:
+    """For a request that has no event."""
+    for finding in inspection.findings:
+        log.info("a guard fired", **asdict(finding), principal=principal, upstream=upstream)

@@ -1,0 +1,1 @@
+"""The content filters, one in each file. app.py puts them in order."""

@@ -1,0 +1,88 @@
+"""Reserves a call's cost before it runs, and gives that back if it certainly did not."""
+
+import asyncio
+import hashlib
+from contextlib import suppress
+
+from gateway.activity.outcomes import outcome_of
+from gateway.base.clock import Clock
+from gateway.catalog.builtin import BuiltinTool
+from gateway.pipeline.call import Next, OptionalStep, ToolCall
+from gateway.policy.arguments import over_arguments
+from gateway.policy.budgets import Budgets, Charge, Reservation, charges_of
+from gateway.policy.over_budget import OverBudget, approvable_budgets
+from gateway.protocol.call import REQUEST_STATE_SECONDS, Result
+from gateway.protocol.errors import INVALID_PARAMS, UNSENT, Refusal, RpcError
+from gateway.protocol.fields import encode
+from gateway.store.contract import Conflict, Store, StoreError
+
+
+async def charges_for(call: ToolCall) -> list[Charge]:
+    principal = call.request.caller.principal
+    return await over_arguments(call.request.arguments, charges_of, call.plan, principal, call.circumstances)
+
+
+class PaidRounds:
+    """A round that ends in a question pays for one answer. An answer that is sent again is a new call."""
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def take(self, call: ToolCall) -> bool:
+        if "requestState" not in call.request.params and "inputResponses" not in call.request.params:
+            return False
+        if await self._add(call, -1) >= 0:
+            return True
+        await self._add(call, 1)
+        return False
+
+    async def grant(self, call: ToolCall) -> None:
+        with suppress(StoreError):
+            await self._add(call, 1)
+
+    async def _add(self, call: ToolCall, rounds: int) -> int:
+        request = call.request
+        same = (request.caller.principal.id, call.plan.subject.name, call.record.decision_id)
+        name = f"paid:{hashlib.sha256(encode((*same, request.arguments_digest()))).hexdigest()[:32]}"
+        return await self._store.increment(name, rounds, expires=self._clock.now() + REQUEST_STATE_SECONDS)
+
+
+def budget(budgets: Budgets, rounds: PaidRounds) -> OptionalStep:
+    async def step(call: ToolCall, next: Next) -> Result:
+        reservation = None if await rounds.take(call) else await reserve(call)
+        try:
+            result = await next(call)
+        except Exception as error:
+            if _did_not_run(call, error):
+                await give_back(call, reservation)
+            raise
+        if result.kind == "input_required":
+            await rounds.grant(call)
+        elif isinstance(call.tool, BuiltinTool) and outcome_of(result) == "tool_error":
+            await give_back(call, reservation)
+        return result
+
+    async def reserve(call: ToolCall) -> Reservation:
+        approved = approvable_budgets(call.plan).intersection(call.approved_over)
+        reserving = budgets.reserve(await charges_for(call), approved)
+        try:
+            reservation = await asyncio.shield(reserving)
+        except asyncio.CancelledError:
+            reserving.add_done_callback(lambda done: done.exception() or budgets.give_back(done.result()))
+            raise
+        if not reservation.is_made:
+            raise OverBudget(call.plan, reservation.quotes)
+        return reservation
+
+    async def give_back(call: ToolCall, reservation: Reservation | None) -> None:
+        with suppress(StoreError):
+            await (budgets.give_back(reservation) if reservation else rounds.grant(call))
+
+    return OptionalStep(step, lambda plan: bool(plan.budgets))
+
+
+def _did_not_run(call: ToolCall, error: Exception) -> bool:
+    if type(error) is RpcError:  # the gateway has refused a requestState
+        return error.code == INVALID_PARAMS and "requestState" in call.request.params
+    return isinstance(error, Conflict) or (isinstance(error, Refusal) and error.code in UNSENT)

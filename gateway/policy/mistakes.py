@@ -1,0 +1,45 @@
+"""What is valid in a policy, but is unlikely to be what its author meant."""
+
+from collections.abc import Collection, Iterator
+
+from gateway.policy.conditions import Expression, compiled, compiled_cost
+from gateway.policy.globs import matches_any, may_reach
+from gateway.policy.guard_model import Guard
+from gateway.policy.model import Budget, Rule
+from gateway.policy.rulebook import Rulebook
+
+
+def doubtful_conditions(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
+    """Where each is, and the remedy."""
+    added = {rule.add for rule in rulebook.label_rules}
+    for place, expression in _expressions(rulebook):
+        if expression.warning:
+            yield place, expression.warning
+        for label in sorted(expression.label_names - added):
+            yield place, f"no entry of `labels` adds '{label}'"
+
+
+def idle_globs(
+    rulebook: Rulebook, tools: Collection[str], silent: Collection[str]
+) -> Iterator[tuple[str, str]]:
+    """Each glob that matches none of `tools` and cannot be for a `silent` upstream, with its place."""
+    for place, globs in tool_globs(rulebook):
+        for glob in globs:
+            if not matches_any(glob, tools) and not any(may_reach(glob, upstream) for upstream in silent):
+                yield place, glob
+
+
+def tool_globs(rulebook: Rulebook) -> list[tuple[str, tuple[str, ...]]]:
+    entries: list[Rule | Guard | Budget] = [*rulebook.all_rules, *rulebook.guards, *rulebook.budgets]
+    named = [(each.name, each.tools) for each in entries]
+    named += [("rate_limits", limit.tools) for limit in rulebook.limits]
+    return named + [("labels", rule.tools) for rule in rulebook.label_rules]
+
+
+def _expressions(rulebook: Rulebook) -> Iterator[tuple[str, Expression]]:
+    sources = [(rule.name, rule.when) for rule in rulebook.all_rules]
+    sources += [(rule.name, rule.earn_trust.when) for rule in rulebook.all_rules if rule.earn_trust]
+    sources += [("rate_limits", limit.when) for limit in rulebook.limits]
+    sources += [("labels", rule.when) for rule in rulebook.label_rules]
+    yield from ((place, compiled(source)) for place, source in sources if source)
+    yield from ((budget.name, compiled_cost(budget.cost)) for budget in rulebook.budgets)

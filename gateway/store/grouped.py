@@ -1,0 +1,87 @@
+"""Changes to records that many calls make at once. Those that wait together share one read and one commit."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from gateway.base.background import Background
+from gateway.store.contract import ABSENT, Put, Store, StoreError
+from gateway.store.retry import retry_on_conflict
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_GROUP, MAX_WAITING = 200, 10_000
+
+# It replaces values in the mapping, in which None is no record. After a conflict it is called again.
+Change = Callable[[dict[str, T | None]], R]
+
+
+class GroupedChanges(Generic[T]):
+    """Each change is atomic, also across processes, and sees those before it."""
+
+    def __init__(
+        self,
+        store: Store,
+        table: str,
+        kind: type[T],
+        put: Callable[[str, T, str], Put],
+        background: Background,
+    ) -> None:
+        """`put` takes a key, a value and the version to expect."""
+        self._store = store
+        self._table = table
+        self._decode = msgspec.json.Decoder(kind).decode
+        self._put = put
+        self._background = background
+        self._waiting: list[tuple[Sequence[str], Change[T, Any], asyncio.Future[Any]]] = []
+        self._is_working = False
+
+    def apply(self, keys: Sequence[str], change: Change[T, R]) -> asyncio.Future[R]:
+        """It is made even if nobody waits for it. After a StoreError, it may have been made."""
+        if len(self._waiting) >= MAX_WAITING:
+            raise StoreError(f"{MAX_WAITING} changes are waiting for the store")
+        done: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        self._waiting.append((keys, change, done))
+        if not self._is_working:
+            self._is_working = True
+            self._background.spawn(self._work())
+        return done
+
+    async def _work(self) -> None:
+        try:
+            while group := self._waiting[:MAX_GROUP]:
+                del self._waiting[:MAX_GROUP]
+                keys, changes, futures = zip(*group, strict=True)
+                try:
+                    results = await self._commit(list(dict.fromkeys(chain(*keys))), changes)
+                except Exception as error:
+                    for future in (each for each in futures if not each.done()):
+                        future.set_exception(error)
+                        future.exception()  # or asyncio would complain, if nobody waits for it
+                    continue
+                for future, result in zip(futures, results, strict=True):
+                    if not future.done():
+                        future.set_result(result)
+        finally:
+            self._is_working = False
+
+    @retry_on_conflict
+    async def _commit(self, keys: list[str], changes: Sequence[Change[T, Any]]) -> list[Any]:
+        records = await self._store.get_many(self._table, keys)
+        while len(records) < len(keys):
+            records += await self._store.get_many(self._table, keys[len(records) :])
+        before = [self._decode(record.value) if record else None for record in records]
+        values = dict(zip(keys, before, strict=True))
+        results = [change(values) for change in changes]
+        writes = [
+            self._put(key, value, record.version if record else ABSENT)
+            for key, record, old in zip(keys, records, before, strict=True)
+            if (value := values[key]) is not None and value is not old
+        ]
+        if writes:
+            await self._store.commit(writes)
+        return results
