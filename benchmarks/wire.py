@@ -56,6 +56,7 @@ class EchoServer(Messages):
         modern |= {"ttlMs": 60_000, "cacheScope": "public"} if modern and method != "tools/call" else {}
         if method == "tools/call":
             text = params["arguments"]["text"] * params["arguments"]["times"]
+            text = text.join(params["arguments"].get("around", ("", "")))
             return {"content": [{"type": "text", "text": text}], **modern}
         if method == "tools/list":
             schema = {

@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.base.detectors.detector import compile_pattern
 from gateway.base.detectors.kinds import DETECTORS, masked, merged
-from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS
+from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS, SPOKEN_SECRETS
 
 MASK = "[redacted]"
 MAX_TEXT = 1024
@@ -28,8 +28,8 @@ _SECRET_KEY = re.compile(
     re.IGNORECASE,
 )
 # Not email addresses, which are how people are known.
-_NUMBERS = (*DETECTORS["card"], *DETECTORS["iban"], *DETECTORS["us_ssn"])
-_HINT = compile_pattern("|".join(detector.hint for detector in (*SECRETS, *_NUMBERS)))
+_CHECKED = (*SPOKEN_SECRETS, *DETECTORS["card"], *DETECTORS["iban"], *DETECTORS["us_ssn"])
+_HINT = compile_pattern("|".join(detector.hint for detector in (*SECRETS, *_CHECKED)))
 # Part of every match of those, and far quicker to rule out.
 _QUICK_HINT = re.compile(r"[-_:=.\d]|[A-Z]\w*[A-Z]|(?i:bearer)|Basic")
 _ALTERED = re.compile(r"\[(redacted|\d+ (more|bytes|characters))\]")
@@ -116,5 +116,5 @@ def _without_finds(text: str) -> str:
     if not _HINT.search(encoded := text.encode(errors="surrogatepass")):
         return text
     spans = [found or candidate for each in SECRETS for candidate, found in each.candidates(encoded)]
-    spans += [found for each in _NUMBERS for _, found in each.candidates(encoded) if found]
+    spans += [found for each in _CHECKED for _, found in each.candidates(encoded) if found]
     return masked(encoded, merged((*span, "") for span in spans), MASK).decode(errors="surrogatepass")

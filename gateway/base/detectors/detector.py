@@ -9,8 +9,8 @@ Span = tuple[int, int]  # in UTF-8 bytes
 # Is given the text and where the candidate is. Returns what to mask, or None for a false alarm.
 Confirm = Callable[[bytes, int, int], Span | None]
 
-# The start of a word, also after an escape such as \n in text that holds JSON.
-START = r"(?:\\[bfnrt]|\b)"
+# The start of a word, also after an escape such as \n in text that holds JSON, or a terminal's colour.
+START = r"(?:\\[bfnrt]|\x1b\[[0-9;]*m|\b)"
 SPACE = r"[ \x{A0}\x{2009}\x{202F}]"
 
 

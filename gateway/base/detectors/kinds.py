@@ -6,20 +6,22 @@ from typing import Literal
 
 from gateway.base.detectors import personal
 from gateway.base.detectors.detector import Detector
-from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS
+from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS, SPOKEN_SECRETS
 
 Kind = Literal["secrets", "card", "iban", "us_ssn", "email"]
 Find = tuple[int, int, str]  # where it starts and ends, and its kind
 
 DETECTORS: dict[Kind, tuple[Detector, ...]] = {
-    "secrets": SECRETS,
+    "secrets": SECRETS + SPOKEN_SECRETS,
     "card": (personal.CARD,),
     "iban": (personal.IBAN,),
     "us_ssn": (personal.US_SSN,),
     "email": (personal.EMAIL,),
 }
 # A name that may say what the value under it is.
-TELLING_NAME = re.compile(f"{SECRET_WORDS}|{personal.CARD_WORDS}|{personal.SSN_WORDS}", re.IGNORECASE)
+TELLING_NAME = re.compile(
+    f"{SECRET_WORDS}|pwd|_pass|{personal.CARD_WORDS}|{personal.SSN_WORDS}", re.IGNORECASE
+)
 
 
 def merged(finds: Iterable[Find]) -> list[Find]:

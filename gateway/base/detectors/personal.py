@@ -63,7 +63,7 @@ def _ssn(text: bytes, start: int, end: int) -> Span | None:
 
 def _email(text: bytes, start: int, end: int) -> Span | None:
     """Not logo@2x.png, git@host.org:path, or the user of a URL."""
-    if text[start - 1 : start] == b"\\":  # its first letter belongs to an escape
+    if text[start - 1 : start + 1] in (b"\\n", b"\\r", b"\\t"):  # its first letter belongs to an escape
         start += 1
     address, before = text[start:end].lower(), text[max(start - 3, 0) : start]
     is_other = address.startswith((b"@", b"git@")) or address.endswith(_FILE_ENDINGS) or before == b"://"

@@ -9,15 +9,19 @@ SECRET_WORDS = (
     r"passw(?:or)?d|passphrase|secret|token|(?:api|access|private|secret|account|auth|signing)[_-]?key"
 )
 
+_NAMES = rf"(?i:{SECRET_WORDS}|pwd|_pass)"
+_SPOKEN = rf"{SECRET_WORDS}|api key|access key"
 _PREFIXES = (
-    r"gh[pousr]_|github_pat_|gl(?:pat|ptt|rt|dt)-|glsa_|glc_|xox[abeoprs][-.]|xapp-|whsec_|AIza|GOCSPX-|ya29\."
+    r"gh[pousr]_|github_pat_|gl(?:pat|ptt|rt|dt|oas|cbt|soat|ffct|imt|agent)-|glsa_|glc_|xox[abeoprs][-.]|xapp-|whsec_|AIza|GOCSPX-|ya29\."
     r"|pypi-AgE|shp(?:at|ca|pa|ss)_|do[opr]_v1_|dp\.(?:pt|st|ct|sa)\.|hv[sb]\.|lin_api_|PMAK-|NRAK-|ATATT"
-    r"|dckr_pat_|sq0(?:atp|csp)-|tskey-|AGE-SECRET-KEY-1|sntry[su]_|rubygems_|figd_|xkeysib-"
+    r"|dckr_[po]at_|sq0(?:atp|csp)-|tskey-|AGE-SECRET-KEY-1|sntry[su]_|rubygems_|figd_|xkeysib-"
+    r"|pscale_(?:pw|tkn|oauth)_|HRKU-|SWMTKN-|BBDC-|CLOJARS_|ops_eyJ|tvly-|dt0c01\.|bedrock-api-key-"
 )
 _PREFIXED = (
     r"(?:sk|rk|pk)[-_][\w-]{16,}"  # ours, and those of many vendors
     rf"|(?:{_PREFIXES})[\w+/=-]{{12,}}(?:\.[\w-]{{6,}})*"
-    r"|(?:npm_|hf_|gsk_|xai-|pplx-|r8_|sbp_|dapi)[A-Za-z0-9]{32,}"
+    r"|(?:npm_|hf_|gsk_|xai-|pplx-|r8_|sbp_|dapi|ntn_|nfp_|sq[upa]_|cfat_|vcp_|ATBB)[A-Za-z0-9]{32,}"
+    r"|\d{8,10}:AA[\w-]{33}"  # Telegram
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
     r"|SG\.[\w-]{20,}\.[\w-]{40,}"
     r"|eyJ[\w-]{5,}\.[\w-]*(?:\.[\w-]*)?"  # a JWT
@@ -25,15 +29,17 @@ _PREFIXED = (
     r"|discord(?:app)?\.com/api/webhooks/\d+/[\w-]{30,}"
 )
 _TOKEN = r"[\w.~+/=-]"
-_WORDS = re.compile(rb"(?:[a-z]{1,19}\d{0,2}[-_]+)+(?:[a-z]{0,19}\d{0,2})")
+_WORDS = re.compile(rb"(?:[a-z]{1,19}\d{0,3}[-_]+)+(?:[a-z]{0,19}\d{0,3})")
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{20}")
 _PLACEHOLDER = re.compile(
     rb"(?i)^(?:\$[({a-z_]|[{<\[(*]|%[(a-z]|#\{|\.\.\.|x{4}|your[ _-])|\$\{|\{\{|\*\*\*|\.\.\.$|\xe2\x80\xa6"
-    rb"|^(?:none|null|true|false|undefined|required|optional|string|redacted|pass|pwd|secret|user)$|^passw\w*[a-z]$"
+    rb"|^(?:none|null|true|false|undefined|required|optional|string\??|redacted|pass|pwd|secret|token|user)$|^passw\w*[a-z]$"
 )
-_CODE = re.compile(rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$")
+_CODE = re.compile(
+    rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$|^[A-Z]\w+(?:Key|Types?|Token)\W*$|^/"
+)
 _NAME = re.compile(rb"([\w-]*)\\*[\"']?([ \t]*)(?:=>|:=|[=:])([ \t]*)\\*([\"']?)$")
-_IS_PASSWORD = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase)$")
+_IS_PASSWORD = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase|pass|pwd)$")
 # A model has to hand these back, and they unlock nothing.
 _IS_CURSOR = re.compile(
     rb"(?i)(?:page|paging|pagination|next|prev|previous|continuation|continue|sync|skip|delta|resume|progress"
@@ -88,6 +94,12 @@ def _assigned(text: bytes, start: int, end: int) -> Span | None:
     return None if b" " in value or b"://" in value else _credential(text, start, end)
 
 
+def _spoken(text: bytes, start: int, end: int) -> Span | None:
+    value = text[start : min(end, start + 200)]
+    is_secret = len(value) >= 8 and _is_random(value) and not _PLACEHOLDER.search(value)
+    return (start, end) if is_secret and not value.startswith((b"/", b"~/", b"./", b"-")) else None
+
+
 SECRETS = (
     Detector(f"{START}({_PREFIXED})", _prefixed),
     Detector(
@@ -100,9 +112,18 @@ SECRETS = (
     ),
     Detector(r"://[^\s/:@\"]*:([^\s/@\"]+)@", _password_in_url),
     Detector(
-        rf"(?i:{SECRET_WORDS})\\*[\"']?[ \t]*(?:=>|:=|[=:])[ \t]*"
+        rf"{_NAMES}\\*[\"']?[ \t]*(?:=>|:=|[=:])[ \t]*"
         r"""(?:\\+"([^"\\\n]+)|"((?:[^"\\\n]|\\[^nr\n])+)|\\*'([^'\\\n]+)|([^\s"'&,;\\=:][^\s"'&,;\\]*))""",
         _assigned,
-        hint=f"(?i:{SECRET_WORDS})",
+        hint=_NAMES,
+    ),
+)
+# With no sign between name and value, only the check tells these from any sentence.
+SPOKEN_SECRETS = (
+    Detector(
+        rf"(?:(?i:(?:{_SPOKEN})(?: is| was):?|--[\w-]*(?:{SECRET_WORDS})) +\\*[\"'`]?"
+        rf"|(?:PASSWORD|(?i:identified by)) +')([^\s\"'`\\]*[^\s\"'`\\.,;])",
+        _spoken,
+        hint=rf"(?i:{_SPOKEN}|identified by)",
     ),
 )
