@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.base.detectors.detector import compile_pattern
+from gateway.base.detectors.detector import Hints
 from gateway.base.detectors.kinds import DETECTORS, masked, merged
 from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS, SPOKEN_SECRETS
 
@@ -29,9 +29,8 @@ _SECRET_KEY = re.compile(
 )
 # Not email addresses, which are how people are known.
 _CHECKED = (*SPOKEN_SECRETS, *DETECTORS["card"], *DETECTORS["iban"], *DETECTORS["us_ssn"])
-_HINT = compile_pattern("|".join(detector.hint for detector in (*SECRETS, *_CHECKED)))
-# Part of every match of those, and far quicker to rule out.
-_QUICK_HINT = re.compile(r"[-_:=.\d]|[A-Z]\w*[A-Z]|(?i:bearer)|Basic")
+_DETECTORS = (*SECRETS, *_CHECKED)
+_HINTS = Hints(detector.hint for detector in _DETECTORS)
 _ALTERED = re.compile(r"\[(redacted|\d+ (more|bytes|characters))\]")
 
 
@@ -68,8 +67,7 @@ class Redactor:
         if len(kept) >= MIN_KNOWN_SECRET:
             for secret in self._known:
                 kept = kept.replace(secret, MASK)
-            if _QUICK_HINT.search(kept):
-                kept = _without_finds(kept)
+            kept = _without_finds(kept)
         if len(kept) > limit or len(text) > limit + OVERSCAN:
             return f"{kept[:limit]}… [{len(text)} characters]"
         return kept
@@ -113,8 +111,12 @@ class Redactor:
 
 def _without_finds(text: str) -> str:
     """A false alarm costs little here, so whatever stands where a secret would is masked unchecked."""
-    if not _HINT.search(encoded := text.encode(errors="surrogatepass")):
+    if not (hinted := _HINTS.matching(encoded := text.encode(errors="surrogatepass"))):
         return text
-    spans = [found or candidate for each in SECRETS for candidate, found in each.candidates(encoded)]
-    spans += [found for each in _CHECKED for _, found in each.candidates(encoded) if found]
-    return masked(encoded, merged((*span, "") for span in spans), MASK).decode(errors="surrogatepass")
+    finds = [
+        (*(found or candidate), "")
+        for place in hinted
+        for candidate, found in _DETECTORS[place].candidates(encoded)
+        if found or place < len(SECRETS)
+    ]
+    return masked(encoded, merged(finds), MASK).decode(errors="surrogatepass")

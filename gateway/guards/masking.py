@@ -9,7 +9,7 @@ from functools import lru_cache
 import msgspec
 from msgspec import Raw
 
-from gateway.base.detectors.detector import Detector, compile_pattern
+from gateway.base.detectors.detector import Detector, Hints, compile_pattern
 from gateway.base.detectors.kinds import DETECTORS, TELLING_NAME, Find, Kind, masked, merged
 from gateway.guards.messages import LIST, OBJECT, TEXT, decode_list, decode_object, kind_of
 from gateway.protocol.fields import Fields, encode, raw, read
@@ -22,17 +22,27 @@ _ZERO = Raw(b"0")
 _decode_text = msgspec.json.Decoder(str).decode
 
 
+Named = tuple[str, Detector]
+
+
 class Finder:
     def __init__(self, kinds: Sequence[Kind], patterns: Sequence[str]) -> None:
-        self.built_in = [(kind, detector) for kind in dict.fromkeys(kinds) for detector in DETECTORS[kind]]
-        self.all = [*self.built_in, *(("patterns", Detector(each, whole=True)) for each in patterns)]
+        self._built_in: list[Named] = [
+            (kind, each) for kind in dict.fromkeys(kinds) for each in DETECTORS[kind]
+        ]
+        self.patterns: list[Named] = [("patterns", Detector(each, whole=True)) for each in patterns]
         # An escape can hide a find. The built-in hints allow for all but these two.
-        hints = [r"\\" if patterns else r"\\[u/]", *(detector.hint for _, detector in self.built_in)]
-        self._searches = [compile_pattern(each).search for each in ("|".join(hints), *patterns)]
+        self._hints = Hints([*(each.hint for _, each in self._built_in), r"\\" if patterns else r"\\[u/]"])
+        self._searches = [compile_pattern(each).search for each in patterns]
         self._is_anchored = any(map(_may_be_anchored, patterns))
 
     def may_match(self, encoded: Raw | bytes) -> bool:
-        return self._is_anchored or any(search(encoded) for search in self._searches)
+        if self._is_anchored or self._hints.matching(encoded):
+            return True
+        return bool(self._searches) and any(search(encoded) for search in self._searches)
+
+    def built_in_for(self, text: bytes) -> list[Named]:
+        return [self._built_in[place] for place in self._hints.matching(text) if place < len(self._built_in)]
 
 
 def _may_be_anchored(pattern: str) -> bool:
@@ -48,6 +58,14 @@ def _is_telling(name: str) -> bool:
     return TELLING_NAME.search(name) is not None
 
 
+def _is_json(text: bytes) -> bool:
+    """Only an object or a list counts."""
+    if text[:64].lstrip().startswith((b"{", b"[")):
+        with suppress(ValueError, RecursionError):
+            return bool(msgspec.json.decode(text, type=Raw))
+    return False
+
+
 class Masker:
     """For one message. Raises ValueError if that is more than it can inspect."""
 
@@ -55,6 +73,7 @@ class Masker:
         self.finds: Counter[str] = Counter()
         self.may_change = finder.may_match
         self._finder = finder
+        self._plain_keys: set[str] = set()
         self._deadline = time.monotonic() + MAX_SECONDS
 
     def rewrite(self, key: str, value: Raw) -> Raw:
@@ -76,53 +95,69 @@ class Masker:
         label = read(fields.get("name") or fields.get("key"), str) if "value" in fields else None
         written: Fields = {}
         for key, value in fields.items():
-            name = self._text(key.encode()).decode(errors="replace")
+            name = key if key in self._plain_keys else self._key(key)
             while name != key and (name in written or name in fields):
                 name = f"{name} {len(written) + 1}"
             written[name] = self.rewrite(label if label and key == "value" else key, value)
         return written
 
+    def _key(self, key: str) -> str:
+        """Rows repeat their keys, so those that hold nothing are remembered."""
+        name = self._text(key.encode()).decode(errors="replace")
+        if name == key and len(key) <= 64 and len(self._plain_keys) < 1024:
+            self._plain_keys.add(key)
+        return name
+
     def _single(self, name: str, value: Raw) -> Raw:
         """A number becomes 0, so that it still fits its schema."""
-        is_text, is_named = kind_of(value) == TEXT, _is_telling(name)
-        if kind_of(value) in b"tfn" or not (is_named or self.may_change(value)):
+        if (kind := kind_of(value)) in b"tfn":
             return value
-        text = _decode_text(value).encode() if is_text else bytes(value)
-        changed = self._text(self._within_json(text) if is_text else text)
-        if changed == text and is_named:
+        text = _decode_text(value).encode() if kind == TEXT else bytes(value)
+        if (changed := self._as_json(text) if _is_json(text) else self._text(text)) == text and _is_telling(
+            name
+        ):
             changed = self._by_name(name, text)
         if changed == text:
             return value
-        return raw(changed.decode(errors="replace")) if is_text else _ZERO
+        return raw(changed.decode(errors="replace")) if kind == TEXT else _ZERO
 
-    def _within_json(self, text: bytes) -> bytes:
+    def _as_json(self, text: bytes) -> bytes:
         """Tools repeat their structured content as text, which has to stay JSON too."""
-        document, before = None, self.finds.total()
-        if text[:64].lstrip().startswith((b"{", b"[")):
-            with suppress(ValueError, RecursionError):
-                document = msgspec.json.decode(text, type=Raw)
-        changed = encode(self.rewrite("", document)) if document else text
+        before = self.finds.total()
+        changed = encode(self.rewrite("", Raw(text.strip())))
+        detectors = self._finder.patterns  # one may span a key and its value
         if self.finds.total() == before:
+            detectors = detectors + self._finder.built_in_for(text)  # for what is under a repeated key
+        else:
+            text = msgspec.json.format(
+                changed, indent=2 if b"\n" in text.strip() else 0 if b'": ' in text else -1
+            )
+        if not (finds := self._counted(text, detectors)):
             return text
-        return msgspec.json.format(
-            changed, indent=2 if b"\n" in text.strip() else 0 if b'": ' in text else -1
-        )
+        forms = (masked(text, finds, mask) for mask in (MASK, "0"))
+        return next(filter(_is_json, forms), None) or masked(text, finds, MASK)
 
     def _text(self, text: bytes) -> bytes:
-        finds = self._finds(text, self._finder.all) if self.may_change(text) else []
-        self.finds.update(kind for _, _, kind in finds)
-        return masked(text, finds, MASK) if finds else text
+        detectors = self._finder.built_in_for(text) + self._finder.patterns
+        return masked(text, finds, MASK) if detectors and (finds := self._counted(text, detectors)) else text
+
+    def _counted(self, text: bytes, detectors: Sequence[Named]) -> list[Find]:
+        finds = self._finds(text, detectors)
+        for _, _, kind in finds:
+            self.finds[kind] += 1
+        return finds
 
     def _by_name(self, name: str, text: bytes) -> bytes:
         """Under "password", a value is found as it would be in a line of text."""
         before = f'"{name}": "'.encode()
-        for start, _, kind in self._finds(before + text[:256] + b'"', self._finder.built_in):
+        line = before + text[:256] + b'"'
+        for start, _, kind in self._finds(line, self._finder.built_in_for(line)):
             if start == len(before):
                 self.finds[kind] += 1
                 return MASK.format(kind=kind).encode()
         return text
 
-    def _finds(self, text: bytes, detectors: Sequence[tuple[str, Detector]]) -> list[Find]:
+    def _finds(self, text: bytes, detectors: Sequence[Named]) -> list[Find]:
         finds = []
         for kind, detector in detectors:
             for _, found in detector.candidates(text):
