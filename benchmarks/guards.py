@@ -41,17 +41,23 @@ def gateway_with(stage, upstreams, name, policy):
     return stage.gateway(upstreams, policy={"files": files})
 
 
-async def beside_a_large_call(gateway, unit, mebibytes):
+async def beside_a_large_call(gateway, unit, mebibytes, connections):
     """The seconds of the large call, and the latencies of the small ones made meanwhile."""
-    large, small = [
-        await Client.connect(gateway.port, "modern", "modern__echo", gateway.key) for _ in range(2)
+    large, *small = [
+        await Client.connect(gateway.port, "modern", "modern__echo", gateway.key)
+        for _ in range(1 + connections)
     ]
-    around = ["[", "0]"] if unit.startswith("{") else ["", ""]
-    arguments = {"text": unit, "times": (mebibytes << 20) // len(json.dumps(unit)), "around": around}
+    around, text = ["[", "0]"] if unit.startswith("{") else ["", ""], unit * 4
+    arguments = {"text": text, "times": (mebibytes << 20) // len(json.dumps(text)), "around": around}
     calling, latencies = asyncio.create_task(large.call(1, arguments)), []
-    while not calling.done():
-        await small.call_until(time.perf_counter() + 0.001, latencies)
-    assert "4111" not in (text := calling.result()["content"][0]["text"]) and len(text) > mebibytes << 19
+
+    async def keep_calling(client):
+        while not calling.done():
+            await client.call_until(time.perf_counter() + 0.001, latencies)
+
+    await asyncio.gather(*map(keep_calling, small))
+    text = calling.result()["content"][0]["text"]
+    assert "4111" not in text and len(text) > mebibytes << 19
     return large.took, latencies
 
 
@@ -72,8 +78,9 @@ def main():
             ("no guard", gateways["neither"], TEXTS["prose"]),
             *((n, guarded, u) for n, u in TEXTS.items()),
         ]:
+            uvloop.run(beside_a_large_call(gateway, unit, 1, 1))  # starts a worker
             for mebibytes in (1, 10):
-                took, others = uvloop.run(beside_a_large_call(gateway, unit, mebibytes))
+                took, others = uvloop.run(beside_a_large_call(gateway, unit, mebibytes, 1))
                 median, slowest = statistics.median(others) * 1000, max(others) * 1000
                 print(f"{name:20}{mebibytes:4}{took:9.2f}{median:18.1f} ms{slowest:6.0f} ms")
 

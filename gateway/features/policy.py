@@ -6,6 +6,7 @@ from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.guards.inspector import Inspector
 from gateway.guards.service import ScanningServices
+from gateway.guards.workers import Workers
 from gateway.pipeline.call import OptionalStep, Step
 from gateway.pipeline.content import ContentFilter
 from gateway.pipeline.filters.guards import GuardFilter
@@ -47,7 +48,9 @@ async def open_policy(core: Core, rulebook: Rulebook) -> PolicyFeature:
     current = CurrentPolicy(rulebook, core.settings.auth.anonymous)
     services = ScanningServices(core.proxies, clock, core.background)
     core.stack.push_async_callback(services.close)
-    inspector = Inspector(services)
+    workers = Workers(clock)
+    core.stack.push_async_callback(workers.close)
+    inspector = Inspector(services, workers)
     labels, budgets = Labels(store, clock, core.calls), Budgets(store, clock, core.calls)
     shows_arguments = core.settings.activity.arguments != "none"
     return PolicyFeature(

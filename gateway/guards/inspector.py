@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import structlog
 from msgspec import Raw, Struct
@@ -12,6 +11,7 @@ from gateway.activity.events import Ran
 from gateway.guards.inspection import Block, Inspection
 from gateway.guards.messages import content_of
 from gateway.guards.service import ScanningServices, ServiceFailed
+from gateway.guards.workers import Workers
 from gateway.policy.guard_model import Check, Guard
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import Fields, encode, size_of
@@ -20,7 +20,6 @@ log = structlog.get_logger()
 
 # Up to these sizes, the event loop itself looks for a hint of a find, and goes through the content.
 GLANCE_BYTES, INLINE_BYTES = 65_536, 2048
-LARGE_BYTES, MAX_LARGE_AT_ONCE = 1 << 18, 2  # so that threads are left for the small
 
 _ADVICE: dict[Ran, str] = {
     "no": "It did not run. Tell the user, and do not try to get the same effect another way.",
@@ -41,9 +40,9 @@ class Occasion(Struct, frozen=True):
 
 
 class Inspector:
-    def __init__(self, services: ScanningServices) -> None:
+    def __init__(self, services: ScanningServices, workers: Workers) -> None:
         self._services = services
-        self._large = asyncio.Semaphore(MAX_LARGE_AT_ONCE)
+        self._workers = workers
 
     async def inspect(self, guards: Sequence[Guard], occasion: Occasion, fields: Fields) -> Inspection:
         inspection = Inspection(occasion.check, fields)
@@ -61,13 +60,14 @@ class Inspector:
 
     async def _apply(self, guard: Guard, inspection: Inspection) -> None:
         size = size_of(inspection.fields)
-        if (size <= GLANCE_BYTES or guard.max_bytes) and inspection.is_clear_at_a_glance(guard):
-            return
-        if size <= INLINE_BYTES:
+        if size <= GLANCE_BYTES or guard.max_bytes:
+            is_clear = inspection.is_clear_at_a_glance(guard)
+        else:  # with an operator's pattern even that may take long
+            is_clear = not guard.patterns and await asyncio.to_thread(inspection.is_clear_at_a_glance, guard)
+        if not is_clear and size <= INLINE_BYTES:
             inspection.apply(guard)
-            return
-        async with self._large if size > LARGE_BYTES else nullcontext():
-            await asyncio.to_thread(inspection.apply, guard)
+        elif not is_clear:
+            await self._workers.apply(guard, inspection)
 
     async def _consult(self, guard: Guard, occasion: Occasion, inspection: Inspection) -> bool:
         """True if the service has replaced the content."""

@@ -1,6 +1,5 @@
 """Masks what detectors and patterns find in JSON. Only the parts that may hold a find are decoded."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +15,6 @@ from gateway.protocol.fields import Fields, encode, raw, read
 from gateway.protocol.measure import holds_more_than
 
 MASK = "[redacted:{kind}]"
-MAX_SECONDS = 60.0
 MAX_VALUES = 2_000_000  # of one object or list, with all that is in it
 _ZERO = Raw(b"0")
 _decode_text = msgspec.json.Decoder(str).decode
@@ -74,7 +72,6 @@ class Masker:
         self.may_change = finder.may_match
         self._finder = finder
         self._plain_keys: set[str] = set()
-        self._deadline = time.monotonic() + MAX_SECONDS
 
     def rewrite(self, key: str, value: Raw) -> Raw:
         """An object that it opens is written anew, so that nothing stays behind under a repeated key."""
@@ -83,7 +80,6 @@ class Masker:
             return self._single(key[-64:], value)
         if not self.may_change(value):
             return value
-        self._check_time()
         if len(value) > 2 * MAX_VALUES and holds_more_than(bytes(value), MAX_VALUES):
             raise ValueError(f"it holds more than {MAX_VALUES:,} values")
         if kind == LIST:
@@ -142,7 +138,7 @@ class Masker:
         return masked(text, finds, MASK) if detectors and (finds := self._counted(text, detectors)) else text
 
     def _counted(self, text: bytes, detectors: Sequence[Named]) -> list[Find]:
-        finds = self._finds(text, detectors)
+        finds = _finds(text, detectors)
         for _, _, kind in finds:
             self.finds[kind] += 1
         return finds
@@ -151,21 +147,12 @@ class Masker:
         """Under "password", a value is found as it would be in a line of text."""
         before = f'"{name}": "'.encode()
         line = before + text[:256] + b'"'
-        for start, _, kind in self._finds(line, self._finder.built_in_for(line)):
+        for start, _, kind in _finds(line, self._finder.built_in_for(line)):
             if start == len(before):
                 self.finds[kind] += 1
                 return MASK.format(kind=kind).encode()
         return text
 
-    def _finds(self, text: bytes, detectors: Sequence[Named]) -> list[Find]:
-        finds = []
-        for kind, detector in detectors:
-            for _, found in detector.candidates(text):
-                self._check_time()
-                if found:
-                    finds.append((*found, kind))
-        return merged(finds)
 
-    def _check_time(self) -> None:
-        if time.monotonic() > self._deadline:
-            raise ValueError(f"it takes more than {MAX_SECONDS:g} s")
+def _finds(text: bytes, detectors: Sequence[Named]) -> list[Find]:
+    return merged((*found, kind) for kind, each in detectors for _, found in each.candidates(text) if found)

@@ -102,8 +102,6 @@ def test_what_cannot_be_inspected_is_blocked(monkeypatch):
     assert "nested too deeply" in inspect(deep).block.why
     monkeypatch.setattr("gateway.guards.masking.MAX_VALUES", 10)
     assert "more than 10 values" in inspect({"structuredContent": [KEY] * 11}).block.why
-    monkeypatch.setattr("gateway.guards.masking.MAX_SECONDS", -1)
-    assert "takes more than" in inspect(text(KEY)).block.why
 
 
 @given(

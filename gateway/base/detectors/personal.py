@@ -1,6 +1,7 @@
 """Payment cards, bank accounts, US social security numbers and email addresses."""
 
 import re
+import string
 
 from stdnum import iban
 
@@ -10,6 +11,7 @@ CONTEXT_BYTES = 48  # before a number that only a nearby word can tell from an i
 
 _GAP = rf"(?:{SPACE}|-)"
 _NOT_DIGITS = bytes(range(256)).translate(None, b"0123456789")
+_AS_DIGITS = {ord(letter): str(int(letter, 36)) for letter in string.ascii_uppercase}
 _VALUES = bytes.maketrans(b"0123456789", bytes(range(10)))
 _DOUBLED = bytes.maketrans(b"0123456789", bytes((0, 2, 4, 6, 8, 1, 3, 5, 7, 9)))
 # Visa, Mastercard, Mir, Discover, UnionPay and JCB; American Express; Diners Club.
@@ -49,7 +51,9 @@ def _card(text: bytes, start: int, end: int) -> Span | None:
 def _iban(text: bytes, start: int, end: int) -> Span | None:
     """Short words that follow one in groups of four look like more of it."""
     while end - start >= 15:
-        if iban.is_valid(text[start:end].decode("ascii", "ignore"), check_country=False):
+        number = text[start:end].decode("ascii", "ignore").replace(" ", "").upper()
+        # The checksum is far quicker than stdnum's check of the country's format.
+        if int((number[4:] + number[:4]).translate(_AS_DIGITS)) % 97 == 1 and iban.is_valid(number, False):
             return start, end
         end = text.rfind(b" ", start, end)
     return None

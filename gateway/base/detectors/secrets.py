@@ -1,6 +1,7 @@
 """Keys, tokens and passwords: by a vendor's prefix, or by what stands before them."""
 
 import re
+import string
 
 from gateway.base.detectors.detector import START, Detector, Span
 
@@ -38,7 +39,7 @@ _PLACEHOLDER = re.compile(
 _CODE = re.compile(
     rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$|^[A-Z]\w+(?:Key|Types?|Token)\W*$|^/"
 )
-_NAME = re.compile(rb"([\w-]*)\\*[\"']?([ \t]*)(?:=>|:=|[=:])([ \t]*)\\*([\"']?)$")
+_SIGNS, _NAME_CHARACTERS = b"\\\"' \t=:>", f"{string.ascii_letters}{string.digits}_-".encode()
 _IS_PASSWORD = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase|pass|pwd)$")
 # A model has to hand these back, and they unlock nothing.
 _IS_CURSOR = re.compile(
@@ -80,17 +81,19 @@ def _password_in_url(text: bytes, start: int, end: int) -> Span | None:
 def _assigned(text: bytes, start: int, end: int) -> Span | None:
     """Source code is full of `token = next_token()`, so the value has to look like a secret too."""
     value = text[start : min(end, start + 200)]
-    if (named := _NAME.search(text, max(start - 80, 0), start)) is None or _PLACEHOLDER.search(value):
+    if len(value) < 6 or _PLACEHOLDER.search(value):
         return None
-    name, before, after, quote = named.groups()
-    is_variable = name.isupper() and not (before or after)  # as in an environment file
+    ahead = (before := text[max(start - 80, 0) : start]).rstrip(_SIGNS)
+    name, sign = ahead[len(ahead.rstrip(_NAME_CHARACTERS)) :], before[len(ahead) :]
+    quote = sign.endswith((b'"', b"'"))
+    is_variable = name.isupper() and sign == b"="  # as in an environment file
     if _IS_CURSOR.search(name) or (
         not quote and _CODE.search(value) and not (is_variable and value.isalpha())
     ):
         return None
     if _IS_PASSWORD.search(name):
         is_sentence = b" " in value and not name.lower().endswith(b"phrase")
-        return (start, end) if len(value) >= 6 and not is_sentence else None
+        return None if is_sentence else (start, end)
     return None if b" " in value or b"://" in value else _credential(text, start, end)
 
 
