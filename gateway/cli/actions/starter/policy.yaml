@@ -14,6 +14,11 @@ rules:
     # Someone other than its person must approve a personal agent's call. If you work alone, add:
     # owner_may_approve: true
 
+# To keep keys and card numbers from the model, change `flag` to `mask`.
+# To see what it would have masked: mcp-gateway activity --guard secrets
+guards:
+  - {name: secrets, tools: ["*"], resources: ["*"], find: [secrets, card], action: flag}
+
 tests:
   - {tool: any__lookup, read_only: true, expect: allow}
   - {tool: any__delete, expect: approve}
