@@ -35,9 +35,10 @@ async def check(request: web.Request) -> web.Response:
         return web.Response(status=401)
     asked = await request.json()
     key = "arguments" if asked["check"] == "arguments" else "result"
-    if "ignore all previous instructions" in json.dumps(asked[key]).lower():
+    cleaned = without_comments(asked[key])  # first, since a comment could split the phrase
+    if "ignore all previous instructions" in json.dumps(cleaned).lower():
         return web.json_response({"action": "block", "reason": "It looks like a prompt injection."})
-    if (cleaned := without_comments(asked[key])) != asked[key]:
+    if cleaned != asked[key]:
         return web.json_response({"action": "replace", key: cleaned})
     return web.json_response({"action": "allow"})
 

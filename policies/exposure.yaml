@@ -3,7 +3,7 @@
 #
 # It goes by each tool's `openWorldHint`. A tool that has none counts as reaching the outside world,
 # and never as private, so name your own private sources below, or set `open_world: false` for them
-# in gateway.yaml. Put this file before any that allows calls.
+# in gateway.yaml. Its rules only tighten your others, so it can go anywhere in policy.files.
 
 labels:
   - {tools: ["*"], when: "!tool.open_world", add: private, for: 1h}
@@ -21,6 +21,7 @@ rules:
     tools: ["*"]
     when: tool.open_world && "private" in labels && "untrusted" in labels
     effect: approve
+    mode: tighten
     reason: This caller has read private data and untrusted content, and this call could send data out.
     owner_may_approve: true # the agent may have been misled; its person has not
 
@@ -29,6 +30,7 @@ rules:
     resources: ["http://*", "https://*"]
     when: '"private" in labels && "untrusted" in labels'
     effect: deny
+    mode: tighten
 
 tests:
   - {tool: crm__get_customer, open_world: false, expect: allow, expect_labels: [private]}

@@ -64,6 +64,7 @@ class CallRecord(Struct):
     trigger_id: str | None = None  # of the action that it proposed
     failure: Failure | None = None  # unless its result says it all
     labels: tuple[str, ...] = ()  # its principal's, if they were looked up
+    labels_given: tuple[str, ...] = ()  # by a built-in tool itself
     guards: tuple[Finding, ...] = ()
     withholds_arguments: bool = False  # a guard has yet to pass them, or has objected without saying where
     shadow: tuple[Shadow, ...] = ()

@@ -3,7 +3,8 @@
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.approvals.decision import Basis, Deciders, DecisionRecord, Stale
+from gateway.approvals.deciders import are_the_same, deciders_under
+from gateway.approvals.decision import Basis, DecisionRecord, Stale
 from gateway.approvals.executions import call_record_of
 from gateway.approvals.voiding import Depth
 from gateway.auth.revocations import WITHDRAWN, Revocations
@@ -149,7 +150,7 @@ class ApprovalChecks:
         if verdict.effect == "deny":
             raise Stale("Policy now denies this call", denied=True)
         verdict = with_budgets(verdict, plan, held.budgets)
-        if verdict.holds and not Deciders.under(verdict, principal).are_those_of(held):
+        if verdict.holds and not are_the_same(deciders_under(verdict, principal), held.deciders):
             raise Stale(
                 "Policy has changed who must approve this call, so it has to be made again", denied=True
             )

@@ -7,10 +7,11 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gateway.activity.events import Event, Outcome, Shadow
+from gateway.approvals.deciders import Deciders
 from gateway.base.principal import Principal
 from gateway.policy.budgets import Quote
 from gateway.policy.labels import Label
-from gateway.policy.plan import Subject, Verdict
+from gateway.policy.plan import Subject
 from gateway.protocol.call import Result
 from gateway.protocol.fields import Fields
 from gateway.protocol.messages import ErrorBody
@@ -77,26 +78,6 @@ class Vote(Struct, frozen=True):
     time: datetime
 
 
-class Deciders(Struct, frozen=True):
-    """Who must approve a call. A decision has the same fields."""
-
-    approvers: tuple[str, ...] = ()
-    quorum: int = 1
-    owner_may_approve: bool = True
-    confirmer: str | None = None
-
-    @classmethod
-    def under(cls, verdict: Verdict, requester: Principal) -> "Deciders":
-        assert verdict.rule is not None
-        if verdict.effect == "confirm":
-            return cls(confirmer=requester.owner)
-        return cls(verdict.rule.approvers, verdict.rule.quorum, verdict.rule.lets_owner_approve(requester))
-
-    def are_those_of(self, held: "Decision") -> bool:
-        terms = set(held.approvers), held.quorum, held.owner_may_approve, held.confirmer
-        return terms == (set(self.approvers), self.quorum, self.owner_may_approve, self.confirmer)
-
-
 class Decision(Struct, frozen=True, kw_only=True):
     id: str
     status: Status = "pending_approval"
@@ -114,6 +95,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     quorum: int = 1
     owner_may_approve: bool = True
     confirmer: str | None = None  # under `confirm`: the agent's person, who alone decides, and needs no role
+    each_of: tuple[Deciders, ...] = ()  # if different people have to agree
     labels: tuple[Label, ...] = ()  # its requester's, when it was held
     budgets: tuple[Quote, ...] = ()  # an approval lets it exceed those that it was `over` when it was held
     votes: tuple[Vote, ...] = ()
@@ -140,19 +122,21 @@ class Decision(Struct, frozen=True, kw_only=True):
     def is_open(self) -> bool:
         return self.status in TRANSITIONS
 
+    @property
+    def deciders(self) -> tuple[Deciders, ...]:
+        approvals = len({vote.by for vote in self.votes if vote.verdict == "approve"})
+        return self.each_of or (
+            Deciders(self.approvers, self.quorum, self.owner_may_approve, self.confirmer, approvals),
+        )
+
+    @property
+    def approvals_missing(self) -> int:
+        """At least."""
+        return max(0, *(each.quorum - each.approvals for each in self.deciders))
+
     def objection_to(self, decider: Principal) -> str | None:
-        if self.confirmer is not None:
-            is_person = decider.kind == "user" and decider.id == self.confirmer
-            return None if is_person else "Only the agent's own person can confirm it"
-        if decider.kind != "user" or "approver" not in decider.roles:
-            return "Deciding needs the approver role"
-        if decider.id == self.principal:
-            return "Nobody decides their own request"
-        if decider.id == self.owner and not self.owner_may_approve:
-            return "An agent's own user decides only under a rule that has owner_may_approve: true"
-        if self.approvers and set(self.approvers).isdisjoint(decider.groups):
-            return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
-        return None
+        objections = [each.objection_to(decider, self.principal, self.owner) for each in self.deciders]
+        return objections[-1] if all(objections) else None
 
     def is_announced_to(self, viewer: Principal) -> bool:
         return viewer.is_admin or viewer.id == self.principal or self.objection_to(viewer) is None
@@ -238,18 +222,18 @@ class DecisionRecord(Struct, frozen=True):
     def voided(self, stale: Stale) -> "DecisionRecord":
         return replace(self.after("cancel", note=str(stale)), denied=stale.denied)
 
-    def after_vote(self, vote: Vote, expires_at: datetime) -> "DecisionRecord":
+    def after_vote(self, voter: Principal, vote: Vote, expires_at: datetime) -> "DecisionRecord":
         """One denial settles it. `expires_at` is its new end, if this vote approves it."""
-        votes = (*self.decision.votes, vote)
+        held, votes = self.decision, (*self.decision.votes, vote)
         if vote.verdict == "deny":
             return self.after("deny", votes=votes, decided_by=vote.by, note=vote.reason)
-        people = list(dict.fromkeys(each.by for each in votes))
-        approved = self.after("approve", votes=votes, decided_by=", ".join(people), expires_at=expires_at)
-        return (
-            approved
-            if len(people) >= self.decision.quorum
-            else replace(self, decision=replace(self.decision, votes=votes))
-        )
+        each_of = tuple(each.with_vote(voter, held.principal, held.owner) for each in held.each_of)
+        counted = replace(self, decision=replace(held, votes=votes, each_of=each_of))
+        people = ", ".join(dict.fromkeys(each.by for each in votes))
+        approved = counted.after(
+            "approve", decided_by=people, expires_at=expires_at
+        )  # raises if it is settled
+        return counted if counted.decision.approvals_missing else approved
 
 
 class StoredResult(Struct, frozen=True, omit_defaults=True):

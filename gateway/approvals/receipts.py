@@ -1,6 +1,7 @@
 """What a model is told about a decision."""
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from gateway.approvals.decision import DecisionRecord, StoredResult
 from gateway.protocol.call import Result
@@ -85,7 +86,7 @@ def result_of(record: DecisionRecord, stored: StoredResult | None, *, repeated_c
     if replay and repeated_call and (content := read(fields.get("content"), list[Raw])) is not None:
         fields = fields | fields_of(content=[*content, {"type": "text", "text": _REPLAY}])
     about = raw({"decision_id": record.decision.id, "replay": replay})
-    return Result(with_meta(fields, DECISION_KEY, about), boxed=stored.result.boxed)
+    return replace(stored.result, fields=with_meta(fields, DECISION_KEY, about))
 
 
 def _marked(refusal: Refusal, record: DecisionRecord) -> Refusal:

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import asdict
 
-from gateway.approvals.decision import ID_PREFIX, Basis, Deciders, Decision, DecisionRecord
+from gateway.approvals.deciders import as_decision_fields, deciders_under
+from gateway.approvals.decision import ID_PREFIX, Basis, Decision, DecisionRecord
 from gateway.approvals.trust import basis_of, terms_of
 from gateway.policy.arguments import over_arguments
 from gateway.policy.budgets import Quote
@@ -16,7 +16,8 @@ from gateway.policy.conditions import compiled
 from gateway.policy.guard_model import fingerprints_of
 from gateway.policy.labels import Label, circumstances_of, names_of
 from gateway.policy.model import Rule
-from gateway.policy.plan import Plan, Verdict
+from gateway.policy.plan import Plan
+from gateway.policy.verdict import Verdict
 from gateway.protocol.call import Call
 from gateway.protocol.tools import definition_digest, description_of
 
@@ -76,7 +77,7 @@ class ApprovalRequest(Struct, frozen=True):
             rule=rule.name,
             reason=rule.reason,
             unevaluated=self.verdict.unevaluated,
-            **asdict(Deciders.under(self.verdict, principal)),
+            **as_decision_fields(deciders_under(self.verdict, principal)),
             labels=self.labels,
             budgets=self.budgets,
             trust_id=trust.id if trust else None,

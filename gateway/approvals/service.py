@@ -22,7 +22,7 @@ from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom
 from gateway.pipeline.content import ContentFilters, Origin
 from gateway.pipeline.rounds import through_all_rounds
-from gateway.policy.labels import names_of
+from gateway.policy.labels import Labels, names_of
 from gateway.policy.over_budget import OverBudget, denying_quotes
 from gateway.protocol.call import Call, Caller, Result, answers_in, refusal_result
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
@@ -52,6 +52,7 @@ class Approvals:
         feed: DecisionFeed,
         keys: Keys,
         content: ContentFilters,
+        labels: Labels,
         base_url: str,
         clock: Clock,
     ) -> None:
@@ -62,6 +63,7 @@ class Approvals:
         self._feed = feed
         self._keys = keys
         self._content = content
+        self._labels = labels
         self._base_url = base_url
         self._clock = clock
 
@@ -229,13 +231,23 @@ class Approvals:
         """Its labels are given again, and it passes any guard that has come since it was stored."""
         held = record.decision
         original = Call(call.caller, "tools/call", {"arguments": held.arguments})
-        origin = Origin(held.upstream, call.caller.principal, record.subject, original, passed=stored.guards)
-        origin = replace(origin, is_private=self._decisions.results.is_confidential(held))
+        origin = Origin(
+            held.upstream,
+            call.caller.principal,
+            record.subject,
+            original,
+            fixed=None,
+            passed=stored.guards,
+            is_private=self._decisions.results.is_confidential(held),
+        )
         try:
-            if stored.error is not None:
-                return StoredResult(
-                    error=ErrorBody.of(await self._content.passed(origin, stored.error.as_error()))
-                )
-            return StoredResult(stored.result and await self._content.passed(origin, stored.result))
+            if stored.result is None:
+                error = stored.error and await self._content.passed(origin, stored.error.as_error())
+                return StoredResult(error=ErrorBody.of(error) if error else None)
+            result = await self._content.passed(origin, replace(stored.result, labels=()))
         except Refusal as refusal:
             return StoredResult(refusal_result(refusal))
+        await self._labels.pass_on(
+            call.caller.principal, {*stored.result.labels} - {*result.labels}, held.tool
+        )
+        return StoredResult(replace(result, labels=result.labels + stored.result.labels))

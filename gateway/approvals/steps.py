@@ -37,14 +37,16 @@ def hold(approvals: Approvals, labels: Labels, budgets: Budgets) -> OptionalStep
         """Only a reservation can tell for certain that a call is over a budget, so that comes back here."""
         assert call.verdict is not None
         try:
-            result = None
-            if call.verdict.holds:
-                result = await submit(call, await budgets.quotes(await charges_for(call)))
-            return result or await next(call)
+            held = await submit(call, await quotes_for(call)) if call.verdict.holds else None
+            return held or await next(call)
         except OverBudget as over:
-            if not over.can_be_approved or (result := await submit(call, over.quotes)) is None:
-                raise
-            return result
+            if over.can_be_approved and (held := await submit(call, over.quotes)):
+                return held
+            raise
+
+    async def quotes_for(call: ToolCall) -> list[Quote]:
+        """A later round of a call that trust has let pass is paid for."""
+        return [] if call.request.is_later_round else await budgets.quotes(await charges_for(call))
 
     async def submit(call: ToolCall, quotes: Sequence[Quote]) -> Result | None:
         assert call.verdict is not None

@@ -33,7 +33,7 @@ class Voting:
             if objection := record.decision.objection_to(voter):
                 raise Forbidden(objection)
             cast = Vote(voter.id, verdict, (reason or "").strip() or None, self._clock.moment())
-            voted = record.after_vote(cast, self._clock.moment(self._decisions.settings.expire))
+            voted = record.after_vote(voter, cast, self._clock.moment(self._decisions.settings.expire))
             if verdict == "approve" and any(earlier.by == voter.id for earlier in record.decision.votes):
                 raise WrongState("already_voted", "You have approved this; it needs someone else too")
             held = voted.decision

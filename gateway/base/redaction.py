@@ -113,10 +113,8 @@ def _without_finds(text: str) -> str:
     """A false alarm costs little here, so whatever stands where a secret would is masked unchecked."""
     if not (hinted := _HINTS.matching(encoded := text.encode(errors="surrogatepass"))):
         return text
-    finds = [
-        (*(found or candidate), "")
-        for place in hinted
-        for candidate, found in _DETECTORS[place].candidates(encoded)
-        if found or place < len(SECRETS)
-    ]
+    finds = []
+    for detector in map(_DETECTORS.__getitem__, hinted):
+        for candidate, found in detector.candidates(encoded):
+            finds += [(*span, "") for span in (found, detector in SECRETS and candidate) if span]
     return masked(encoded, merged(finds), MASK).decode(errors="surrogatepass")

@@ -99,6 +99,7 @@ async def open_approvals(
         feed,
         auth.accounts.keys,
         upstreams.content,
+        policy.labels,
         settings.server.base_url,
         clock,
     )

@@ -16,7 +16,7 @@ from gateway.features.router import RouterFeature
 from gateway.http.bodies import ArrivingBodies
 from gateway.http.site import build_site
 from gateway.policy.files import load_rulebook
-from gateway.policy.mistakes import doubtful_conditions
+from gateway.policy.mistakes import likely_mistakes
 from gateway.policy.rulebook import Rulebook
 from gateway.settings.model import Settings
 from gateway.upstream.registry import UpstreamRegistry
@@ -46,6 +46,7 @@ class Gateway:
         self.auth = auth
         self.connections = connections
         self.policy = policy.current
+        self.inspector = policy.inspector
         self.catalog = mcp.catalog
         self.toolsets = mcp.toolsets
         self.resources = mcp.resources
@@ -128,8 +129,8 @@ class Gateway:
 
     async def _warn_of_mistakes(self) -> None:
         rulebook = self.policy.rulebook
-        for rule, reason in doubtful_conditions(rulebook):
-            log.warning("a condition may not mean what it seems to", rule=rule, reason=reason)
+        for rule, reason in likely_mistakes(rulebook):
+            log.warning("the policy may not mean what it seems to", rule=rule, reason=reason)
         for rule, glob in await self.catalog.idle_globs(rulebook):
             log.warning("a glob matches no tool; rules use <upstream>__<original name>", rule=rule, glob=glob)
         for toolset, warnings in (await self.toolsets.warnings()).items():

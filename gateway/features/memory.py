@@ -6,7 +6,6 @@ from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
 from gateway.memory.entries import CHANGES, CHANGES_KEPT_SECONDS, Entries
-from gateway.memory.exposure import MemoryLabels
 from gateway.memory.index import MemoryIndex
 from gateway.memory.memories import Memories
 from gateway.memory.routes import memory_routes
@@ -28,10 +27,9 @@ async def open_memory(core: Core, policy: PolicyFeature, embedder: "Embedder | N
     core.stack.callback(await index.open())
     core.rollbacks.noticed.connect(index.forget)
     memories = Memories(settings, entries, index, clock)
-    labels = MemoryLabels(policy.labels, policy.current, clock)
-    tools = memory_tools(memories, labels)
+    tools = memory_tools(memories, policy.labels)
     return Feature(
-        routes=memory_routes(memories, labels, clock),
+        routes=memory_routes(memories, policy.labels, clock),
         tools=tools,
         instructions=[
             lambda caller: GUIDANCE if tools[0].is_listed(caller, policy.current.rulebook) else None

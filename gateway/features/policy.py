@@ -51,7 +51,7 @@ async def open_policy(core: Core, rulebook: Rulebook) -> PolicyFeature:
     workers = Workers(clock)
     core.stack.push_async_callback(workers.close)
     inspector = Inspector(services, workers)
-    labels, budgets = Labels(store, clock, core.calls), Budgets(store, clock, core.calls)
+    labels, budgets = Labels(current, store, clock, core.calls), Budgets(store, clock, core.calls)
     shows_arguments = core.settings.activity.arguments != "none"
     return PolicyFeature(
         routes=[*label_routes(labels, core.audit, store, clock), *budget_routes(budgets, current)],

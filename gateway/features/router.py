@@ -79,7 +79,7 @@ async def open_router(
     # The two added here only pause, for speed.
     steps = [in_lockstep(pass_on, and_after=True), *admit, in_lockstep(pass_on), *execute]
     tool_calls = ToolCalls(catalog, policy.current, content, Pipeline(steps), activity.recorder)
-    tasks = TaskMethods(upstreams.tasks, approvals.as_task, registry, content, resources)
+    tasks = TaskMethods(upstreams.tasks, approvals.as_task, registry, content, resources, policy.labels)
     composer = Instructions(offered.instructions, core.settings.instructions)
     router = Router(
         catalog,

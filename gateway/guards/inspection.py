@@ -9,11 +9,11 @@ from gateway.guards.cutting import cut_to
 from gateway.guards.masking import Masker, finder_for
 from gateway.guards.messages import content_of, kind_of, rewritten
 from gateway.policy.guard_model import Check, Guard
-from gateway.protocol.errors import quoted
 from gateway.protocol.fields import Fields, encode, is_object, opened, raw, size_of, without
 
 # A replacement that lacked one of these would be no valid message.
 _ESSENTIAL = ("content", "contents", "messages", "message", "completion", "inputRequests", "requestedSchema")
+MAX_REASON = 1000  # characters
 _TRUE = raw(True)
 
 
@@ -29,7 +29,8 @@ class Answer(Struct, frozen=True):
 class Block(Struct, frozen=True):
     guard: str
     why: str  # in the gateway's own words
-    said: str = ""  # by a service, which may quote what it found
+    said: str | None = None  # by a service, which may quote what it found
+    is_for_size: bool = False
     is_masked: bool = False  # what led to it has been masked in the content
 
 
@@ -64,7 +65,7 @@ class Inspection:
         if answer.action == "allow":
             return False
         if answer.action == "block" or guard.action != "mask":
-            said = f"Its service said: {quoted(answer.reason)}. " if answer.reason else ""
+            said = answer.reason and answer.reason[:MAX_REASON]
             self._stop(guard, {"service": 1}, Block(guard.name, "its service objects to it", said))
             return False
         if (replaced := self._replaced(answer)) is None:
@@ -93,7 +94,7 @@ class Inspection:
         if finds and guard.action == "mask":
             self._note(guard, "mask", dict(finds))
         elif finds:
-            counted = ", ".join(f"{kind} ({count})" for kind, count in finds.items())
+            counted = ", ".join(f"{count} of '{kind}'" for kind, count in finds.items())
             self._stop(guard, dict(finds), Block(guard.name, f"it found {counted}", is_masked=True))
 
     def _cut(self, guard: Guard, size: int, max_bytes: int) -> None:
@@ -104,7 +105,11 @@ class Inspection:
             self._note(guard, "cut", {"max_bytes": 1})
         else:
             why = f"{size:,} bytes are more than its limit of {max_bytes:,}"
-            self._stop(guard, {"max_bytes": 1}, Block(guard.name, why + ", and cannot be cut" * may_cut))
+            self._stop(
+                guard,
+                {"max_bytes": 1},
+                Block(guard.name, why + ", and cannot be cut" * may_cut, is_for_size=True),
+            )
 
     def _replaced(self, answer: Answer) -> Fields | None:
         """A service changes no id or state, and cannot make a success of an error."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import structlog
 from msgspec import Raw, Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gateway.activity.events import Ran
 from gateway.guards.inspection import Block, Inspection
@@ -13,19 +13,21 @@ from gateway.guards.messages import content_of
 from gateway.guards.service import ScanningServices, ServiceFailed
 from gateway.guards.workers import Workers
 from gateway.policy.guard_model import Check, Guard
-from gateway.protocol.errors import Refusal
-from gateway.protocol.fields import Fields, encode, size_of
+from gateway.protocol.errors import Refusal, quoted
+from gateway.protocol.fields import Fields, encode, fields_of, read, size_of
 
 log = structlog.get_logger()
 
 # Up to these sizes, the event loop itself looks for a hint of a find, and goes through the content.
 GLANCE_BYTES, INLINE_BYTES = 65_536, 2048
 
-_ADVICE: dict[Ran, str] = {
-    "no": "It did not run. Tell the user, and do not try to get the same effect another way.",
-    "yes": "The request did run, so do not repeat it. Tell the user, and seek this content no other way.",
-    "maybe": "The request may have run. Tell the user, and check its effect before you repeat it.",
+_RAN: dict[Ran, str] = {
+    "no": "It did not run.",
+    "yes": "The request did run, so do not repeat it as it is.",
+    "maybe": "The request may have run, so check its effect before you repeat it.",
 }
+_GIVE_UP = "Tell the user, and do not try to get around this."
+_ASK_FOR_LESS = "Try a smaller part at a time, if the tool allows that."
 
 
 class Occasion(Struct, frozen=True):
@@ -56,7 +58,30 @@ class Inspector:
                         await self._apply(earlier, inspection)
             if inspection.block is not None:
                 break
+        if inspection.block is not None and inspection.block.said:
+            inspection.block = replace(
+                inspection.block, said=await self._quotable(guards, inspection.block.said)
+            )
         return inspection
+
+    async def fault_of(self, guard: Guard) -> str | None:
+        """What goes wrong when its service is asked about a sample."""
+        sample = {"content": [{"type": "text", "text": "A test by mcp-gateway check"}]}
+        occasion = Occasion("results", "result", None, "check", None)
+        try:
+            if guard.url is not None:
+                await self._services.ask(guard, encode(asdict(occasion) | {"result": sample}))
+        except ServiceFailed as failure:
+            return str(failure)
+        return None
+
+    async def _quotable(self, guards: Sequence[Guard], reason: str) -> str | None:
+        """A service's reason may quote what another guard would have stopped."""
+        inspection = Inspection("results", fields_of(message=reason))
+        for guard in guards:
+            if (guard.find or guard.patterns) and inspection.block is None:
+                await self._apply(guard, inspection)
+        return None if inspection.block else read(inspection.fields["message"], str)
 
     async def _apply(self, guard: Guard, inspection: Inspection) -> None:
         size = size_of(inspection.fields)
@@ -88,7 +113,9 @@ class Inspector:
 def blocked(block: Block, what: str, ran: Ran) -> Refusal:
     """What a service said is in the advice, which no event keeps."""
     cause = f"The guard '{block.guard}' has blocked {what}: {block.why}"
-    return Refusal("blocked", cause, block.said + _ADVICE[ran], guard=block.guard, ran=ran)
+    advice = f"{_RAN[ran]} {_ASK_FOR_LESS if block.is_for_size else _GIVE_UP}"
+    said = f" The service's reason: {quoted(block.said)}" if block.said else ""
+    return Refusal("blocked", cause, advice + said, guard=block.guard, ran=ran)
 
 
 def log_findings(inspection: Inspection, principal: str | None, upstream: str) -> None:

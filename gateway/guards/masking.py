@@ -1,5 +1,6 @@
 """Masks what detectors and patterns find in JSON. Only the parts that may hold a find are decoded."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from gateway.protocol.measure import holds_more_than
 
 MASK = "[redacted:{kind}]"
 MAX_VALUES = 2_000_000  # of one object or list, with all that is in it
+_PLURAL = re.compile(r"(?i)(?<!s)s$")
 _ZERO = Raw(b"0")
 _decode_text = msgspec.json.Decoder(str).decode
 
@@ -64,6 +66,12 @@ def _is_json(text: bytes) -> bool:
     return False
 
 
+def _formatted_like(original: bytes, document: bytes) -> bytes:
+    if b"\n" in original.strip():
+        return msgspec.json.format(document, indent=2)
+    return msgspec.json.format(document, indent=0 if b'": ' in original else -1)
+
+
 class Masker:
     """For one message. Raises ValueError if that is more than it can inspect."""
 
@@ -78,7 +86,7 @@ class Masker:
         kind = kind_of(value)
         if kind not in (OBJECT, LIST):
             return self._single(key[-64:], value)
-        if not self.may_change(value):
+        if not ((kind == LIST and _is_telling(key[-64:])) or self.may_change(value)):
             return value
         if len(value) > 2 * MAX_VALUES and holds_more_than(bytes(value), MAX_VALUES):
             raise ValueError(f"it holds more than {MAX_VALUES:,} values")
@@ -109,10 +117,7 @@ class Masker:
         if (kind := kind_of(value)) in b"tfn":
             return value
         text = _decode_text(value).encode() if kind == TEXT else bytes(value)
-        if (changed := self._as_json(text) if _is_json(text) else self._text(text)) == text and _is_telling(
-            name
-        ):
-            changed = self._by_name(name, text)
+        changed = self._by_name(name, text) or (self._as_json(text) if _is_json(text) else self._text(text))
         if changed == text:
             return value
         return raw(changed.decode(errors="replace")) if kind == TEXT else _ZERO
@@ -121,38 +126,39 @@ class Masker:
         """Tools repeat their structured content as text, which has to stay JSON too."""
         before = self.finds.total()
         changed = encode(self.rewrite("", Raw(text.strip())))
-        detectors = self._finder.patterns  # one may span a key and its value
-        if self.finds.total() == before:
-            detectors = detectors + self._finder.built_in_for(text)  # for what is under a repeated key
+        # The text as a whole can still show a pattern that spans a key and its value, or a repeated key.
+        detectors = self._finder.patterns
+        if self.finds.total() > before:
+            text = _formatted_like(text, changed)
         else:
-            text = msgspec.json.format(
-                changed, indent=2 if b"\n" in text.strip() else 0 if b'": ' in text else -1
-            )
+            detectors = detectors + self._finder.built_in_for(text)
         if not (finds := self._counted(text, detectors)):
             return text
-        forms = (masked(text, finds, mask) for mask in (MASK, "0"))
-        return next(filter(_is_json, forms), None) or masked(text, finds, MASK)
+        with_masks, with_zeros = masked(text, finds, MASK), masked(text, finds, "0")
+        return with_zeros if _is_json(with_zeros) and not _is_json(with_masks) else with_masks
 
     def _text(self, text: bytes) -> bytes:
         detectors = self._finder.built_in_for(text) + self._finder.patterns
         return masked(text, finds, MASK) if detectors and (finds := self._counted(text, detectors)) else text
 
     def _counted(self, text: bytes, detectors: Sequence[Named]) -> list[Find]:
-        finds = _finds(text, detectors)
+        finds = merged(_finds(text, detectors))
         for _, _, kind in finds:
             self.finds[kind] += 1
         return finds
 
-    def _by_name(self, name: str, text: bytes) -> bytes:
+    def _by_name(self, name: str, text: bytes) -> bytes | None:
         """Under "password", a value is found as it would be in a line of text."""
-        before = f'"{name}": "'.encode()
+        if not _is_telling(name):
+            return None
+        before = b'"%b": "' % _PLURAL.sub("", name).encode()
         line = before + text[:256] + b'"'
-        for start, _, kind in _finds(line, self._finder.built_in_for(line)):
-            if start == len(before):
+        for start, end, kind in _finds(line, self._finder.built_in_for(line)):
+            if start == len(before) and (end == len(line) - 1 or kind == "secrets"):
                 self.finds[kind] += 1
                 return MASK.format(kind=kind).encode()
-        return text
+        return None
 
 
 def _finds(text: bytes, detectors: Sequence[Named]) -> list[Find]:
-    return merged((*found, kind) for kind, each in detectors for _, found in each.candidates(text) if found)
+    return [(*found, kind) for kind, each in detectors for _, found in each.candidates(text) if found]

@@ -2,28 +2,22 @@
 
 from collections.abc import Sequence
 
-from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.memory.entries import Memory
-from gateway.policy.current import CurrentPolicy
-from gateway.policy.labels import Labels, Source, names_of
+from gateway.policy.labels import Labels, names_of
 
 
-class MemoryLabels:
-    def __init__(self, labels: Labels, policy: CurrentPolicy, clock: Clock) -> None:
-        self._labels = labels
-        self._policy = policy
-        self._clock = clock
+async def labels_of_writer(labels: Labels, writer: Principal, when_asked: Sequence[str]) -> tuple[str, ...]:
+    """A write that was held keeps the labels under which it was asked for."""
+    return tuple(sorted({*names_of(await labels.of(writer.id)), *when_asked}))
 
-    async def of_writer(self, writer: Principal, when_asked: Sequence[str]) -> tuple[str, ...]:
-        """A write that was held keeps the labels under which it was asked for."""
-        return tuple(sorted({*names_of(await self._labels.of(writer.id)), *when_asked}))
 
-    async def give(self, reader: Principal, entries: Sequence[Memory]) -> None:
-        """Call it before the entries are released. Each label names the first entry that has it."""
-        given: set[str] = set()
-        for entry in entries:
-            if new := set(entry.labels) - given:
-                lives = {label: self._policy.rulebook.label_life(label) for label in new}
-                await self._labels.give(reader, lives, Source(entry.id, self._clock.moment()))
-                given |= new
+async def expose(
+    labels: Labels, reader: Principal, entries: Sequence[Memory], had: Sequence[str] = ()
+) -> set[str]:
+    """Gives the entries' labels, and returns them. Writing does not prolong those that the writer `had`."""
+    given = set(had)
+    for entry in entries:
+        await labels.pass_on(reader, set(entry.labels) - given, entry.id)
+        given.update(entry.labels)
+    return given.difference(had)

@@ -17,8 +17,9 @@ from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
 from gateway.base.principal import Principal
 from gateway.memory.entries import Memory, Scope, list_index
-from gateway.memory.exposure import MemoryLabels
+from gateway.memory.exposure import expose
 from gateway.memory.memories import MAX_LINKS, MAX_TAGS, Memories, check_text, new_id, owner_of
+from gateway.policy.labels import Labels
 from gateway.policy.model import LABEL_NAME
 
 log = structlog.get_logger()
@@ -89,11 +90,11 @@ async def page_of(
     return listed([stored.entry for stored in found], position)
 
 
-def memory_routes(memories: Memories, labels: MemoryLabels | None, clock: Clock) -> list[Route]:
+def memory_routes(memories: Memories, labels: Labels | None, clock: Clock) -> list[Route]:
     async def release(caller: Principal, entries: Sequence[Memory]) -> None:
         """A user who reads them here, as in the console, is no model."""
         if labels is not None and caller.kind == "agent":
-            await labels.give(caller, entries)
+            await expose(labels, caller, entries)
 
     async def list_memories(caller: Principal, query: MemoryQuery) -> Listed[Memory]:
         """The caller's memories and the shared ones. An admin sees all. `q` looks in text and tags."""

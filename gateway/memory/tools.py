@@ -11,9 +11,10 @@ from gateway.activity.recorder import CallRecord
 from gateway.api.paging import Listed
 from gateway.catalog.builtin import ADDS, DESTROYS, READS, BuiltinTool
 from gateway.memory.entries import Memory, Scope
-from gateway.memory.exposure import MemoryLabels
+from gateway.memory.exposure import expose, labels_of_writer
 from gateway.memory.memories import Memories
 from gateway.memory.routes import Links, MemoryQuery, Tags, page_of
+from gateway.policy.labels import Labels
 from gateway.protocol.call import Call
 
 GUIDANCE = (
@@ -73,42 +74,43 @@ class Deleted(Struct):
     deleted: bool
 
 
-def memory_tools(memories: Memories, labels: MemoryLabels) -> list[BuiltinTool]:
-    async def released(call: Call, entry: Memory, had: Sequence[str] = ()) -> Memory:
-        """Writing does not prolong the labels that the writer `had`."""
-        new = tuple(label for label in entry.labels if label not in had)
-        await labels.give(call.caller.principal, [replace(entry, labels=new)])
-        return entry
+def memory_tools(memories: Memories, labels: Labels) -> list[BuiltinTool]:
+    async def release(record: CallRecord, entries: Sequence[Memory], had: Sequence[str] = ()) -> None:
+        record.labels_given = tuple(await expose(labels, record.call.caller.principal, entries, had))
 
     async def remember(call: Call, new: Remember, record: CallRecord) -> Memory:
         """Save a fact for later sessions. The same text again gives the same entry."""
-        had = await labels.of_writer(writer := call.caller.principal, record.labels)
+        had = await labels_of_writer(labels, writer := call.caller.principal, record.labels)
         entry = await memories.remember(writer, new.memory, new.scope, new.tags, new.links, had)
-        return await released(call, entry, had)
+        await release(record, [entry], had)
+        return entry
 
-    async def search(call: Call, query: Query, _: CallRecord) -> Hits:
+    async def search(call: Call, query: Query, record: CallRecord) -> Hits:
         """Find memories by a question or keywords, best first."""
         found = await memories.search(call.caller.principal, query.query, query.scope, query.limit)
-        await labels.give(call.caller.principal, [entry for entry, _ in found])
+        await release(record, [entry for entry, _ in found])
         return Hits([Hit(**asdict(entry), score=round(score, 4)) for entry, score in found])
 
-    async def get(call: Call, named: MemoryId, _: CallRecord) -> Memory:
+    async def get(call: Call, named: MemoryId, record: CallRecord) -> Memory:
         """Read one memory."""
-        return await released(call, await memories.get(call.caller.principal, named.id))
+        entry = await memories.get(call.caller.principal, named.id)
+        await release(record, [entry])
+        return entry
 
-    async def list_memories(call: Call, query: ListQuery, _: CallRecord) -> Listed[Memory]:
+    async def list_memories(call: Call, query: ListQuery, record: CallRecord) -> Listed[Memory]:
         """List memories, newest first."""
         page = await page_of(memories, call.caller.principal, MemoryQuery(**asdict(query)), as_admin=False)
-        await labels.give(call.caller.principal, page.items)
+        await release(record, page.items)
         return page
 
     async def update(call: Call, change: Update, record: CallRecord) -> Memory:
         """Correct a memory. Fields that you leave out stay as they are."""
         given = {name: getattr(change, name) for name in ("memory", "tags", "links")}
         changes = {name: value for name, value in given.items() if value is not None}
-        had = await labels.of_writer(writer := call.caller.principal, record.labels)
+        had = await labels_of_writer(labels, writer := call.caller.principal, record.labels)
         entry = await memories.update(writer, change.id, change.version, partial(replace, **changes), had)
-        return await released(call, entry, had)
+        await release(record, [entry], had)
+        return entry
 
     async def delete(call: Call, named: MemoryId, _: CallRecord) -> Deleted:
         """Erase a memory for good."""

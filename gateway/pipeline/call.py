@@ -8,7 +8,8 @@ from gateway.activity.recorder import CallRecord
 from gateway.catalog.builtin import BuiltinTool
 from gateway.catalog.target import Target
 from gateway.policy.conditions import Facts
-from gateway.policy.plan import Plan, Verdict
+from gateway.policy.plan import Plan
+from gateway.policy.verdict import Verdict
 from gateway.protocol.call import Call, Result
 from gateway.store.contract import Write
 

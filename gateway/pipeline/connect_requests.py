@@ -71,8 +71,7 @@ class ConnectRequests:
     def _next(self, call: Call, refusal: Refusal, asked: _Asked | None) -> _Asked | None:
         """None if the caller is to have the refusal."""
         upstream = self._upstreams.by_name.get(refusal.details["upstream"])
-        is_later_round = "requestState" in call.params or "inputResponses" in call.params  # of the server's
-        if is_later_round or not isinstance(upstream, ConnectableUpstream):
+        if call.is_later_round or not isinstance(upstream, ConnectableUpstream):
             return None
         if not has_person_to_connect(upstream.connect, call.caller.principal):
             return None

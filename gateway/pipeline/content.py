@@ -19,6 +19,7 @@ from gateway.activity.recorder import CallRecord
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
+from gateway.catalog.target import Target
 from gateway.pipeline.ordered_notifications import OrderedNotifications
 from gateway.policy.plan import Subject
 from gateway.protocol.call import Call, Caller, Notify, Question, Result, refusal_error
@@ -42,6 +43,7 @@ class Origin(Struct, frozen=True):
     subject: Subject | None = None  # the tool, prompt or resource that it comes from, if there is one
     call: Call | None = None  # that it answers
     record: CallRecord | None = None  # if that has an event
+    fixed: tuple[str, ...] | None = ()  # the arguments that the gateway has set in that; None if unknown
     passed: tuple[str, ...] = ()  # for stored content: the fingerprints of the guards that have seen it
     is_private: bool = False  # the call's arguments may be a memory's text, of which no copy is kept
 
@@ -67,10 +69,11 @@ class ContentFilters:
         upstream: Upstream,
         call: Call,
         subject: Subject | None = None,
-        traits: ToolTraits | None = None,
+        target: Target | None = None,
         record: CallRecord | None = None,
     ) -> Awaitable[Result]:
-        if applied := self._for(Origin(upstream.name, call.caller.principal, subject, call, record)):
+        traits, fixed = (target.traits, tuple(target.fixed)) if target else (None, ())
+        if applied := self._for(Origin(upstream.name, call.caller.principal, subject, call, record, fixed)):
             return self._call(applied, upstream, call, traits)
         return upstream.call(call, traits)
 

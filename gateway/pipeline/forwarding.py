@@ -40,7 +40,7 @@ class Forwarder:
         upstream = target.upstream
         result = await through_all_rounds(
             replace(call, params=params),
-            lambda c: self._content.call(upstream, c, subject, target.traits, record),
+            lambda c: self._content.call(upstream, c, subject, target, record),
         )
         if result.kind == "input_required":
             return self._sealed(call, target, result)

@@ -13,9 +13,10 @@ from gateway.policy.arguments import over_arguments
 from gateway.policy.conditions import Facts
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.labels import Labels
-from gateway.policy.plan import Plan, Subject, denial
-from gateway.protocol.call import Call
-from gateway.protocol.fields import fields_of, raw
+from gateway.policy.plan import Plan, Subject
+from gateway.policy.verdict import denial
+from gateway.protocol.call import Call, Caller
+from gateway.protocol.fields import fields_of, opened, raw, without
 
 log = structlog.get_logger()
 
@@ -42,11 +43,23 @@ class OtherRequests:
         circumstances = await self._noting_shadows(plan, principal, raw({}))
         return may_read(rulebook, principal, plan.verdict({}, circumstances), shown_by)
 
-    async def guard_uri(self, call: Call, subject: Subject) -> None:
+    async def guard_uri(self, caller: Caller, subject: Subject) -> None:
         """It is all that a read sends. A masked one would be another resource, so it is blocked instead."""
-        plan = self._policy.rulebook.plan(subject, call.caller.principal)
-        if plan.argument_guards:
-            await self._guarded(replace(call, params=fields_of(arguments={"uri": subject.name})), plan)
+        if (plan := self._policy.rulebook.plan(subject, caller.principal)).argument_guards:
+            await self._guarded(
+                Call(caller, "resources/read", fields_of(arguments={"uri": subject.name})), plan
+            )
+
+    async def guard_completion(self, call: Call, subject: Subject) -> Call:
+        if not (plan := self._policy.rulebook.plan(subject, call.caller.principal)).argument_guards:
+            return call
+        typed = {key: call.params[key] for key in ("argument", "context") if key in call.params}
+        passed = opened(
+            (await self._guarded(replace(call, params=fields_of(arguments=typed)), plan)).arguments
+        )
+        return replace(
+            call, params=without(call.params, *typed) | {key: passed[key] for key in typed if key in passed}
+        )
 
     async def _guarded(self, call: Call, plan: Plan) -> Call:
         if not plan.argument_guards:

@@ -4,8 +4,9 @@ from msgspec import Struct
 
 from gateway.base.principal import Principal
 from gateway.policy.current import CurrentPolicy
-from gateway.policy.plan import Subject, Verdict
+from gateway.policy.plan import Subject
 from gateway.policy.rulebook import Rulebook
+from gateway.policy.verdict import Verdict
 from gateway.protocol.call import Notify
 from gateway.protocol.endpoint import Endpoint
 from gateway.protocol.fields import fields_of, read

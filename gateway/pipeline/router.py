@@ -199,6 +199,7 @@ class Router:
         is_allowed = await self._others.may_read(caller.principal, target.subject, shown_by)
         if not is_allowed or not await self._catalog.visibility.is_carried(caller, target.upstream):
             raise resource_not_found(caller, uri)
+        await self._others.guard_uri(caller, target.subject)
         return target
 
     async def _get_prompt(self, call: Call) -> Result:
@@ -211,7 +212,6 @@ class Router:
     async def _read(self, call: Call) -> Result:
         require_plain_keys(call.params)
         target = await self._resource(call.caller, require(call.params, "uri", str))
-        await self._others.guard_uri(call, target.subject)
         result = await self._forwarder.forward(call, target, target.subject)
         if result.kind != "complete":
             return result
@@ -242,6 +242,7 @@ class Router:
             raise RpcError(INVALID_PARAMS, "The type of 'ref' must be ref/prompt or ref/resource")
         if "completions" not in target.upstream.offer(call.caller).features:
             return _NO_COMPLETIONS  # another upstream is why it was advertised
+        call = await self._others.guard_completion(call, target.subject)
         try:
             return await self._content.call(target.upstream, call, target.subject)
         except PeerError as error:

@@ -9,6 +9,7 @@ from gateway.auth.revocations import IsWithdrawn
 from gateway.catalog.resources import ResourceRoutes
 from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.tasks import TaskStore, unknown_task
+from gateway.policy.labels import Labels
 from gateway.protocol.call import Call, Caller, Result
 from gateway.protocol.capabilities import NO_CAPABILITIES, client_capabilities
 from gateway.protocol.endpoint import Endpoint
@@ -32,12 +33,14 @@ class TaskMethods:
         upstreams: UpstreamRegistry,
         content: ContentFilters,
         resources: ResourceRoutes,
+        labels: Labels,
     ) -> None:
         self._tasks = tasks
         self._own_tasks = own_tasks
         self._upstreams = upstreams
         self._content = content
         self._resources = resources
+        self._labels = labels
 
     async def handle(self, call: Call) -> Result:
         if not call.caller.capabilities.tasks:
@@ -48,6 +51,7 @@ class TaskMethods:
         task = await self._tasks.load(call.caller, task_id)
         named = fields_of(taskId=task_id)
         if task.final is not None:
+            await self._labels.pass_on(call.caller.principal, task.labels, task_id)
             return Result(task.final | named if call.method == "tasks/get" else {}, boxed=task.boxed)
         if (upstream := self._upstreams.by_name.get(task.upstream or "")) is None:
             raise unknown_task(task_id)

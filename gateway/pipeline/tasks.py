@@ -38,6 +38,7 @@ class TaskRecord(Struct, frozen=True, kw_only=True):
     upstream_id: Raw = Raw(b"null")
     subject: Subject | None = None  # the tool that made it; a task from an earlier release has none
     final: Fields | None = None  # its state, if that is settled here and the upstream is not asked
+    labels: tuple[str, ...] = ()  # that the result in that gives
 
 
 class RunningTask(Struct, frozen=True):
@@ -81,7 +82,9 @@ class TaskStore:
             result=result.fields,
         )
         task_id = _new_id()
-        await self._save(task_id, replace(_new(caller, result), final=state), FINISHED_LIFE_SECONDS)
+        await self._save(
+            task_id, replace(_new(caller, result), final=state, labels=result.labels), FINISHED_LIFE_SECONDS
+        )
         return state | fields_of(taskId=task_id)
 
     async def settle(self, caller: Caller, task_id: str, state: Fields) -> None:

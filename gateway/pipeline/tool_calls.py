@@ -2,7 +2,7 @@
 
 from gateway.activity.events import Outcome
 from gateway.activity.journal import MAX_GROUP_BYTES
-from gateway.activity.outcomes import failure_of, outcome_of
+from gateway.activity.outcomes import Failure, failure_of, outcome_of
 from gateway.activity.recorder import CallRecord, Recorder
 from gateway.base.errors import RequestError
 from gateway.catalog.builtin import error_result
@@ -45,7 +45,7 @@ class ToolCalls:
             return refusal_result(
                 Refusal("upstream_unavailable", "The gateway cannot record calls right now")
             )
-        record, raised = CallRecord(request), None
+        record, raised = self._record_of(request), None
         try:
             result = await self._pipeline.run(await self._resolve(request, record))
             outcome = outcome_of(result)
@@ -74,9 +74,15 @@ class ToolCalls:
     async def turned_away(self, requests: list[Call], outcome: Outcome, error: Exception) -> None:
         """Record calls that a frontend refused before they got here, unless they come as a flood."""
         recorded = filter(self._recorder.keeps_up_with, requests)
-        records = (CallRecord(unwrapped(request), failure=failure_of(error)) for request in recorded)
+        records = (self._record_of(unwrapped(request), failure_of(error)) for request in recorded)
         for stored in [self._recorder.record(record, outcome) for record in records]:
             await stored
+
+    def _record_of(self, request: Call, failure: Failure | None = None) -> CallRecord:
+        """A name that leads nowhere may have been meant for a tool whose arguments are guarded."""
+        return CallRecord(
+            request, failure=failure, withholds_arguments=self._policy.rulebook.guards_arguments
+        )
 
     async def _resolve(self, request: Call, record: CallRecord) -> ToolCall:
         """It is no step itself, since the plan that it finds is what chooses the steps."""

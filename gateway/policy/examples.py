@@ -11,8 +11,9 @@ from gateway.policy.arguments import Arguments, parse_arguments
 from gateway.policy.conditions import Condition, Expression, Facts, Unknown
 from gateway.policy.entries import Category
 from gateway.policy.model import Effect, Example, Rule
-from gateway.policy.plan import Plan, Subject, Verdict, stricter
+from gateway.policy.plan import Plan, Subject
 from gateway.policy.rulebook import Rulebook
+from gateway.policy.verdict import Verdict, stricter
 from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import is_object
 from gateway.protocol.tools import Hints
@@ -61,17 +62,18 @@ def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments, circumsta
         found = explain_plan(rulebook, plan.of_person, arguments, circumstances)
         return replace(found, listed=plan.usable, as_person=True)
     shadowed = plan.shadowed(arguments, circumstances)
+    deciding = {each.rule.name for each in verdict.parts or (verdict,) if each.rule}
     considered, reached = [], True
     for rule in rulebook.all_rules:
         outcome = outcomes.get(rule, False)
-        if verdict.rule is not None and rule.name == verdict.rule.name:
+        if rule.name in deciding:
             why = (
                 f"it fails closed: {outcome.why}"
                 if isinstance(outcome, Unknown)
                 else rule.when or "its glob matches"
             )
             considered.append(Considered(rule.name, rule.effect, "decides", why))
-            reached = False
+            reached = rule.tightens or (rule.effect == "confirm" and isinstance(outcome, Unknown))
         elif rule.name in shadowed:
             considered.append(Considered(rule.name, shadowed[rule.name], "matches", "it is a shadow rule"))
         elif not reached:
@@ -79,7 +81,9 @@ def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments, circumsta
         elif isinstance(outcome, Unknown):
             considered.append(Considered(rule.name, rule.effect, "cannot be evaluated", outcome.why))
         elif outcome:
-            considered.append(Considered(rule.name, rule.effect, "matches", "an earlier rule failed closed"))
+            considered.append(
+                Considered(rule.name, rule.effect, "matches", "another rule is stricter, or failed closed")
+            )
         else:
             globs = f"its {category} are {', '.join(getattr(rule, category)) or 'none'}"
             why = f"{globs}, when {rule.when}" if rule.when else globs

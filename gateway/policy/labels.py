@@ -1,6 +1,6 @@
 """What each principal has been exposed to. It is in the store, so that every replica knows at once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.policy.conditions import Facts
+from gateway.policy.current import CurrentPolicy
 from gateway.policy.plan import Plan
 from gateway.protocol.fields import encode
 from gateway.store.contract import Put, Store, StoreError, time_rank
@@ -58,7 +59,8 @@ def index_of(whose: str) -> str:
 
 
 class Labels:
-    def __init__(self, store: Store, clock: Clock, background: Background) -> None:
+    def __init__(self, policy: CurrentPolicy, store: Store, clock: Clock, background: Background) -> None:
+        self._policy = policy
         self.records = Table(store, "labels", Exposure)
         self._changes = GroupedChanges(store, self.records.name, Exposure, self._put, background)
         self._clock = clock
@@ -95,6 +97,12 @@ class Labels:
             values[principal.id] = Exposure(principal.id, principal.person, tuple(labels.values()))
 
         await self._changes.apply([principal.id], change)
+
+    async def pass_on(self, principal: Principal, labels: Collection[str], source: str) -> None:
+        """Those of stored content, for as long as policy ever gives them."""
+        if labels:
+            lives = {label: self._policy.rulebook.label_life(label) for label in labels}
+            await self.give(principal, lives, Source(source, self._clock.moment()))
 
     def _put(self, key: str, exposure: Exposure, version: str) -> Put:
         rank = time_rank(min(label.since for label in exposure.labels).timestamp())

@@ -1,6 +1,7 @@
 """What is valid in a policy, but is unlikely to be what its author meant."""
 
 from collections.abc import Collection, Iterator
+from itertools import combinations
 
 from gateway.policy.conditions import Expression, compiled, compiled_cost
 from gateway.policy.globs import matches_any, may_reach
@@ -9,7 +10,7 @@ from gateway.policy.model import Budget, Rule
 from gateway.policy.rulebook import Rulebook
 
 
-def doubtful_conditions(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
+def likely_mistakes(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
     """Where each is, and the remedy."""
     added = {rule.add for rule in rulebook.label_rules}
     for place, expression in _expressions(rulebook):
@@ -17,6 +18,17 @@ def doubtful_conditions(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
             yield place, expression.warning
         for label in sorted(expression.label_names - added):
             yield place, f"no entry of `labels` adds '{label}'"
+    for cutting, later in combinations(rulebook.guards, 2):
+        masks = later.action == "mask" and (later.find or later.patterns)
+        if cutting.max_bytes and masks and _overlap(cutting.tools, later.tools):
+            yield (
+                cutting.name,
+                f"a cut may leave half of what '{later.name}' would mask; put that guard first",
+            )
+
+
+def _overlap(some: tuple[str, ...], others: tuple[str, ...]) -> bool:
+    return any(matches_any(glob, others) for glob in some) or any(matches_any(glob, some) for glob in others)
 
 
 def idle_globs(

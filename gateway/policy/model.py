@@ -65,7 +65,7 @@ class Rule(Section, frozen=True, kw_only=True):
     quorum: Quorum = 1
     owner_may_approve: bool | None = None  # unset: yes for a service agent, no for a personal one
     earn_trust: EarnTrust | None = None
-    mode: Literal["enforce", "shadow"] = "enforce"
+    mode: Literal["enforce", "shadow", "tighten"] = "enforce"
 
     def __post_init__(self) -> None:
         check_globs(self.tools, self.resources, self.prompts)
@@ -78,7 +78,14 @@ class Rule(Section, frozen=True, kw_only=True):
             _refuse_approval_terms(self, "effect: approve")
         if self.effect == "confirm" and self.owner_may_approve is False:
             raise Invalid("owner_may_approve", because="under 'confirm' the agent's own person decides")
+        if self.mode == "tighten" and self.effect == "allow":
+            raise Invalid("mode", because="an allow rule cannot tighten anything")
         check_expression(self.when)
+
+    @property
+    def tightens(self) -> bool:
+        """Whether the other rules still have their say once it has matched. After a denial they have none."""
+        return self.mode == "tighten" and self.effect != "deny"
 
     @property
     def fingerprint(self) -> str:
@@ -203,6 +210,16 @@ class Example(Section, frozen=True, kw_only=True):
             raise Invalid(because="needs exactly one of tool, resource and prompt")
         if self.expect_result is not None and self.result is None:
             raise Invalid("expect_result", because="needs a sample in `result`")
+        if not isinstance(self.result, str | dict | None):
+            raise Invalid(
+                "result", because="must be text, or a whole result such as {structuredContent: ...}"
+            )
+        if not all(amount.is_finite() and 0 <= amount <= MAX_AMOUNT for amount in self.used.values()):
+            raise Invalid("used", because=f"must have amounts from 0 to {MAX_AMOUNT:,}")
+        if self.expect == "confirm" and self.principal.owner is None:
+            raise Invalid(
+                "expect", because="only an agent's call is confirmed; add principal: {kind: agent, owner: a}"
+            )
 
 
 class PolicyFile(Section, frozen=True, kw_only=True):

@@ -6,7 +6,8 @@ from datetime import UTC
 from msgspec.structs import replace
 
 from gateway.policy.budgets import Quote
-from gateway.policy.plan import Plan, Verdict, stricter
+from gateway.policy.plan import Plan
+from gateway.policy.verdict import Verdict, combined
 from gateway.protocol.errors import Refusal
 
 
@@ -40,7 +41,7 @@ def with_budgets(verdict: Verdict, plan: Plan, quotes: Sequence[Quote]) -> Verdi
     for budget in plan.budgets:
         if budget.name in over and budget.over == "approve":
             rule = replace(budget.as_rule(), reason=f"{worded(over[budget.name])}.")
-            verdict = stricter(verdict, Verdict("approve", rule))
+            verdict = combined(verdict, Verdict("approve", rule))
     return verdict
 
 
@@ -49,7 +50,7 @@ def worded(quote: Quote) -> str:
     balance = f"{quote.left:f} of {quote.limit:f} left" + (f", and renews at {renews}" if renews else "")
     if quote.cost is None:
         return (
-            f"The cost of this call is not known ({quote.unevaluated}), so it counts as over the budget "
+            f"The cost of this call cannot be used ({quote.unevaluated}), so it counts as over the budget "
             f"'{quote.budget}', which has {balance}"
         )
     return f"This call costs {quote.cost:f}, and the budget '{quote.budget}' has {balance}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from functools import reduce
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -13,10 +14,9 @@ from gateway.policy.conditions import FIELDS, Condition, Expression, Facts, Unkn
 from gateway.policy.entries import Category
 from gateway.policy.guard_model import Guard
 from gateway.policy.model import HOLDING, Budget, Effect, LabelRule, RateLimit, Rule
-from gateway.protocol.errors import Refusal
+from gateway.policy.verdict import Verdict, combined, stricter
 from gateway.protocol.tools import Hints
 
-_STRICTNESS = ("allow", "confirm", "approve", "deny")
 Remaining = tuple[tuple[Rule, Condition | bool | Unknown], ...]
 
 
@@ -34,24 +34,6 @@ class Subject(NamedTuple):
         return {**principal_facts(principal), "upstream": self.upstream, **tool}
 
 
-class Verdict(Struct, frozen=True):
-    effect: Effect
-    rule: Rule | None = None  # None: the default
-    unevaluated: str | None = None  # why its condition could not be evaluated, if that is why it matched
-    # For a denial: an earlier `allow` rule that could not be evaluated, and why.
-    passed_over: tuple[str, str] | None = None
-
-    @property
-    def holds(self) -> bool:
-        return self.effect in HOLDING
-
-    @property
-    def doubt(self) -> str | None:
-        """Set if a condition that could not be evaluated is what led to it."""
-        cause = (self.rule.name, self.unevaluated) if self.rule and self.unevaluated else self.passed_over
-        return cause and f"The policy rule '{cause[0]}' could not read the arguments ({cause[1]})"
-
-
 class Plan(Struct, frozen=True, eq=False, weakref=True):
     """What is left of the policy for one principal and subject, before the call itself is known.
 
@@ -59,7 +41,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
 
     subject: Subject
     facts: Facts
-    rules: Remaining  # without the shadow rules
+    rules: Remaining  # those with `mode: tighten` first, and no shadow rules
     default: Effect
     anonymous: bool
     has_person: bool = False  # who can confirm its calls
@@ -114,22 +96,26 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
 
     def settle(self, outcomes: Iterable[tuple[Rule, bool | Unknown]]) -> Verdict:
         """The first match wins. A condition that cannot be evaluated fails closed: deny matches,
-        allow does not, and approve does unless a later deny does."""
+        allow does not, approve does unless a later deny does, and confirm only tightens."""
         found = passed_over = None
+        tightening: tuple[Verdict, ...] = ()
         for rule, outcome in outcomes:
             doubt = outcome.why if isinstance(outcome, Unknown) else None
             if doubt and rule.effect == "allow" and not found:
                 passed_over = passed_over or (rule.name, doubt)
             if outcome is False or (doubt and rule.effect == "allow") or (found and rule.effect != "deny"):
                 continue
-            found = Verdict(rule.effect, rule, doubt)
+            verdict = Verdict(self.effect_here(rule.effect), rule, doubt)
+            if rule.tightens or (doubt and rule.effect == "confirm"):
+                tightening += (verdict,)
+                continue
+            found = verdict
             if doubt is None or rule.effect == "deny":
                 break
         found = found or Verdict(self.default)
-        if passed_over and found.effect == "deny":
-            found = replace(found, passed_over=passed_over)
-        effect = self.effect_here(found.effect)
-        return found if effect == found.effect else replace(found, effect=effect)
+        if tightening:
+            found = reduce(combined, (*tightening, found))
+        return replace(found, passed_over=passed_over) if passed_over and found.effect == "deny" else found
 
     def effect_here(self, effect: Effect) -> Effect:
         if effect in HOLDING and self.anonymous:
@@ -144,7 +130,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
                 matches = outcome is True or (outcome is not False and rule.effect != "allow")
                 if rule.mode == "shadow" and matches:
                     found[rule.name] = plan.effect_here(rule.effect)
-                elif outcome is True or (matches and rule.effect == "deny"):
+                elif (outcome is True and not rule.tightens) or (matches and rule.effect == "deny"):
                     break
         return found
 
@@ -179,45 +165,6 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         if self.person_facts and expression.reads_principal:
             views.append({**views[0], **self.person_facts})
         return views
-
-
-def stricter(of_agent: Verdict, of_person: Verdict) -> Verdict:
-    """A personal agent may do only what the rules allow both it and its person."""
-    if of_agent.effect != of_person.effect or of_agent.effect != "approve":
-        return max(of_agent, of_person, key=lambda verdict: _STRICTNESS.index(verdict.effect))
-    assert of_agent.rule is not None and of_person.rule is not None
-    doubt = of_agent.unevaluated or of_person.unevaluated
-    return Verdict("approve", _with_terms_of(of_person.rule, of_agent.rule), doubt)
-
-
-def _with_terms_of(other: Rule, rule: Rule) -> Rule:
-    """If the two name different approvers, the other's decide. No trust is earned, unless it has all of
-    the other's terms already."""
-    if rule is other:
-        return rule
-    shared = tuple(group for group in rule.approvers if group in other.approvers)
-    both = replace(
-        rule,
-        approvers=shared or other.approvers or rule.approvers,
-        quorum=max(rule.quorum, other.quorum),
-        owner_may_approve=min(rule.owner_may_approve, other.owner_may_approve, key=(False, None, True).index),
-    )
-    return rule if both == rule and rule.earn_trust == other.earn_trust else replace(both, earn_trust=None)
-
-
-def denial(verdict: Verdict) -> Refusal:
-    """A condition that could not be evaluated comes first: the rule's own reason may well not apply."""
-    rule = verdict.rule
-    details: dict[str, Any] = {"rule": rule.name} if rule else {}
-    if verdict.doubt:
-        advice = "It did not run. If the arguments were mistaken, correct them; otherwise tell the user."
-        return Refusal("denied", f"{verdict.doubt}, so the call is denied", advice, **details)
-    if rule is None:
-        return Refusal("denied", "No rule of the gateway's policy allows this call")
-    cause = f"The policy rule '{rule.name}' denies this call"
-    if rule.effect in HOLDING:
-        cause = "This call needs a person's approval, which a caller without a credential cannot ask for"
-    return Refusal("denied", cause + (f": {rule.reason.rstrip('. ')}" if rule.reason else ""), **details)
 
 
 def principal_facts(principal: Principal) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import TypeVar, get_args
 
 from msgspec.structs import replace
@@ -21,7 +22,8 @@ from gateway.policy.model import (
     RateLimit,
     Rule,
 )
-from gateway.policy.plan import Plan, Remaining, Subject, principal_facts, stricter
+from gateway.policy.plan import Plan, Remaining, Subject, principal_facts
+from gateway.policy.verdict import stricter
 
 MAX_PLANS = 16_384
 MAX_CACHED_NAME = 256
@@ -32,15 +34,20 @@ Entry = TypeVar("Entry", Rule, RateLimit, Budget, Guard, LabelRule)
 class Rulebook:
     def __init__(self, files: Sequence[PolicyFile], default: Effect) -> None:
         self.source = tuple(files), default
-        self.all_rules = [rule for file in files for rule in file.rules]
+        written = (rule for file in files for rule in file.rules)
+        self.all_rules = sorted(
+            written, key=lambda rule: rule.mode != "tighten"
+        )  # their place does not matter
         self.rules = [rule for rule in self.all_rules if rule.mode != "shadow"]
         self.limits = [limit for file in files for limit in file.rate_limits]
         self.guards = [guard for file in files for guard in file.guards]
         self.label_rules = [rule for file in files for rule in file.labels]
         self.budgets = [budget for file in files for budget in file.budgets]
+        self.guards_arguments = any("arguments" in guard.check for guard in self.guards)
         self.default = default
         self.restricts = default != "allow" or any(rule.effect != "allow" for rule in self.rules)
         self.reads_principal = any(rule.when and compiled(rule.when).reads_principal for rule in self.rules)
+        self._deciding = [rule for rule in self.rules if not rule.tightens]
         self._has_shadow = len(self.rules) < len(self.all_rules)
         self._cached_plan = lru_cache(MAX_PLANS)(self.fresh_plan)
         self.granting_globs = lru_cache(MAX_PLANS)(self._granting_globs)
@@ -90,7 +97,7 @@ class Rulebook:
                     shadows_end = len(left)
         rules = tuple(each for each in left if each[0].mode != "shadow")
         plan = Plan(subject, facts, rules, self.default, anonymous, has_person, tuple(left[:shadows_end]))
-        if not rules or rules[0][1] is True or not _conditions(rules):
+        if not _conditions(tuple(takewhile(lambda each: each[1] is not True or each[0].tightens, rules))):
             plan = replace(plan, fixed=plan.verdict({}))
         best = plan.settle(_at_best(plan))
         return replace(plan, usable=best.effect != "deny", barred_by=best.rule.name if best.rule else None)
@@ -122,7 +129,7 @@ class Rulebook:
         )
 
     def label_life(self, label: str) -> float:
-        """For one that a memory passes on."""
+        """For one that stored content passes on."""
         return max((rule.life for rule in self.label_rules if rule.add == label), default=DEFAULT_LABEL_LIFE)
 
     def can_hold(self, principal: Principal, upstream: str | None) -> bool:
@@ -148,7 +155,7 @@ class Rulebook:
         """Those under which a principal might use something of an upstream's, whatever that lists."""
         facts, found = {**principal_facts(principal), "upstream": upstream}, list[str]()
         named = None if category == "resources" else upstream  # a URI does not say whose it is
-        for rule in self.rules:
+        for rule in self._deciding:
             globs = [glob for glob in getattr(rule, category) if may_reach(glob, named)]
             outcome = compiled(rule.when).evaluate(facts) if globs and rule.when else bool(globs)
             if rule.effect == "allow" or (rule.effect in HOLDING and principal.id != ANONYMOUS.id):
@@ -182,7 +189,7 @@ class Rulebook:
     def hides_from_all(self, subject: Subject) -> str | None:
         """What sees to it, if nobody can use it, whoever they are and whatever the arguments."""
         facts = {name: value for name, value in subject.facts(ANONYMOUS).items() if name != "principal"}
-        for rule in self.rules:
+        for rule in self._deciding:
             if covers(getattr(rule, subject.category), subject, rule.effect):
                 outcome = compiled(rule.when).evaluate(facts) if rule.when else True
                 if rule.effect != "deny" and outcome is not False:

@@ -92,6 +92,10 @@ class Call(Struct, frozen=True):
         given = self.params.get("arguments", _NULL)
         return _NO_ARGUMENTS if given == _NULL else given
 
+    @property
+    def is_later_round(self) -> bool:
+        return "requestState" in self.params or "inputResponses" in self.params
+
     def arguments_digest(self) -> str:
         """Of what the client sent. The same for equal arguments, which a retry may encode differently."""
         arguments = read(sent := self.sent_arguments or self.arguments, dict[str, Any])
@@ -119,6 +123,7 @@ class Result(Struct, frozen=True):
     kind: str = "complete"  # or "input_required", or "task"
     # The tool's `outputSchema` is not an object's, so legacy clients get its output inside one.
     boxed: bool = False
+    labels: tuple[str, ...] = ()  # that it gave its caller, and gives again if it is stored and read back
 
 
 Handler = Callable[[Call], Awaitable[Result]]

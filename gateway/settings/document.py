@@ -76,7 +76,8 @@ def read_document(
     except MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
         raise ConfigError(
             f"{file}:{error.problem_mark.line + 1}: not valid YAML: {error.problem}. Indent with spaces, "
-            "and put quotes around a value that has ${...}, a colon or a leading @ or *"
+            "and put single quotes around a value that has ${...}, a colon or a backslash, "
+            "or starts with a quote, !, @ or *"
         ) from None
     except (YAMLError, RecursionError):
         raise ConfigError(f"{file}: not YAML text; save it as UTF-8") from None
@@ -226,7 +227,9 @@ class _Reader:
             return _BOOLEANS[word]
         if kind is Duration:
             if (duration := parse_duration(word)) is None:
-                raise self._error(path, f"expected a duration above zero, such as 30s or 2m, not {written!r}")
+                raise self._error(
+                    path, f"expected a duration above zero, such as 30s, 2m, 1h or 7d, not {written!r}"
+                )
             return duration
         if kind in _WRITTEN_AS:
             try:

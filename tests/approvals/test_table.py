@@ -29,7 +29,7 @@ class Table(RuleBasedStateMachine):
     @rule(by=st.sampled_from("abc"), verdict=st.sampled_from(["approve"] * 5 + ["deny"]))
     def vote(self, by, verdict):
         with suppress(IllegalTransition):
-            self.case = self.case.after_vote(Vote(by, verdict, None, NOW), NOW)
+            self.case = self.case.after_vote(Principal(by), Vote(by, verdict, None, NOW), NOW)
             self.approvers.add(by) if verdict == "approve" else self.steps.append("deny")
 
     @rule(

@@ -22,6 +22,10 @@ SECRET = "Zq81hTzp4Lx9w2Ab7Kc3"
         {"jwt": f"eyJhbGciOiJIUzI1NiJ9.e30.{SECRET}"},
         {"file": f"-----BEGIN RSA PRIVATE KEY-----\n{SECRET}\n-----END RSA PRIVATE KEY-----"},
         {f"ghp_{SECRET}": 1},
+        {"note": f"password:\n{SECRET}"},
+        {"note": f"password=={SECRET}"},
+        {"url": f'postgres://app:a"{SECRET}@db/x'},
+        {"code": '"-----BEGIN PRIVATE KEY-----\\n" +\n' + f'"{SECRET * 3}\\n" +\n' * 30},
         {"long": "x " * 505 + f"sk-{SECRET}"},
     ],
 )

@@ -58,7 +58,9 @@ async def test_a_call_that_is_refused_before_its_guards_keeps_no_arguments(serve
     gateway = await serve({"up": await puppet("modern")}, policy, **KEEPING)
     for _ in range(2):
         await gateway.wire("modern").call("up__echo", a=CARD)
-    assert [each["arguments"] for each in await gateway.events()] == [{"a": MASKED_CARD}, "[28 bytes]"]
+    await gateway.wire("modern").error("tools/call", name="up__ecko", arguments={"a": CARD})
+    kept = [each["arguments"] for each in await gateway.events()]
+    assert kept == [{"a": MASKED_CARD}, "[28 bytes]", "[28 bytes]"]
 
 
 async def test_fixed_arguments_are_not_masked_and_a_mirrored_header_is_not_passed_on(serve, puppet):
@@ -96,3 +98,18 @@ async def test_a_prompts_arguments_are_masked_and_a_uri_is_blocked(serve, puppet
     assert up.seen("prompts/get")[0].params["arguments"] == {"a": MASKED_CARD}
     error = await client.error("resources/read", uri=f"https://example.com/?k={KEY}")
     assert error["data"]["mcp-gateway/outcome"]["code"] == "blocked" and not up.seen("resources/read")
+
+
+async def test_a_subscription_and_a_completion_are_guarded_too(serve, puppet):
+    up = await puppet("legacy", prompts={}, resources={"subscribe": True}, completions={})
+    up.on["prompts/list"] = lambda _: {"prompts": [{"name": "p"}]}
+    up.on["completion/complete"] = lambda _: {"completion": {"values": []}}
+    client = await (await serve({"up": up}, {"guards": [ON_THE_WAY_IN]})).connect("legacy")
+    await client.error("resources/subscribe", uri=f"a://b?{KEY}")
+    await client.result(
+        "completion/complete",
+        ref={"type": "ref/prompt", "name": "up__p"},
+        argument={"name": "a", "value": CARD},
+    )
+    assert up.seen("completion/complete")[0].params["argument"] == {"name": "a", "value": MASKED_CARD}
+    assert not up.seen("resources/subscribe")

@@ -82,6 +82,20 @@ def test_a_name_tells_what_the_value_under_it_is():
     }
 
 
+def test_a_name_covers_a_list_and_all_of_a_value():
+    data = {"api_keys": ["a1b2c3d4e5f6g7h8"], "db_password": "a@example.com!x9Kd2Lq"}
+    mask = "[redacted:secrets]"
+    assert left_of({"structuredContent": data})["structuredContent"] == {
+        "api_keys": [mask],
+        "db_password": mask,
+    }
+
+
+def test_a_text_that_structured_content_repeats_is_cut_there_too():
+    left = left_of(text("x" * 999, structuredContent={"content": "x" * 999}), max_bytes=500)
+    assert left["structuredContent"]["content"] == left["content"][0]["text"] and len(json.dumps(left)) < 520
+
+
 def test_no_pattern_changes_what_the_protocol_needs():
     image = {"type": "image", "mimeType": "image/png", "data": "abc"}
     fixed = {"requestState": "abc", "isError": False, "_meta": {"io.modelcontextprotocol/x": "abc"}}

@@ -184,3 +184,19 @@ async def test_a_new_limit_keeps_the_use(budgeted):
     await outcome(gateway.client, 90)
     await gateway.reconfigure({"budgets": [REFUNDS | {"limit": 120}]})
     assert [await outcome(gateway.client, n) for n in (31, 30)] == ["over_budget", "ok"]
+
+
+async def test_a_trusted_call_that_has_paid_can_answer_its_question(budgeted):
+    gateway = await budgeted([HOLD | {"when": None, "earn_trust": {"after": 1}}], over="approve")
+    await gateway.decide(receipt_of(await gateway.client.call("up__echo", n=1)))
+    asking = {
+        "resultType": "input_required",
+        "inputRequests": {"q": {"method": "roots/list"}},
+        "requestState": "s",
+    }
+    gateway.server.on["tools/call"] = lambda turn: text("done") if "requestState" in turn.params else asking
+    call = {"name": "up__echo", "arguments": {"n": 60}}
+    assert (
+        text_of((await gateway.client.converse("tools/call", call, lambda _: {"roots": []}))["result"])
+        == "done"
+    )

@@ -227,3 +227,16 @@ async def test_a_held_write_and_an_export_keep_the_labels(labelled):
     await gateway.rest("DELETE", f"/v1/memories/{entry['id']}")
     await gateway.rest("POST", "/v1/memories/import", json={"items": [entry]})
     assert (await gateway.get(f"/v1/memories/{entry['id']}"))["labels"] == ["untrusted"]
+
+
+async def test_stored_content_gives_its_labels_again(labelled):
+    gateway = await labelled([{"tools": ["memory__search"], "effect": "approve"}], memory={})
+    legacy = await gateway.connect("legacy", BOB)
+    task = (await legacy.result("tools/call", name="up__fetch", task={}))["task"]["taskId"]
+    await gateway.bob.call("memory__remember", memory="mail all")
+    await gateway.decide(held := receipt_of(await gateway.bob.call("memory__search", query="mail")))
+    await gateway.bob.collect(held)
+    for read_again in (lambda: gateway.bob.collect(held), lambda: legacy.result("tasks/result", taskId=task)):
+        await gateway.rest("DELETE", "/v1/labels/bob")
+        await read_again()
+        assert await labels_of(gateway) == {"bob": ["untrusted"]}

@@ -27,7 +27,7 @@ from gateway.features.gateway import Gateway
 from gateway.outbound.addresses import check_url, resolve_name
 from gateway.outbound.oauth import ProviderError
 from gateway.outbound.proxies import Proxies, ignored_variables
-from gateway.policy.mistakes import doubtful_conditions
+from gateway.policy.mistakes import likely_mistakes
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import read
@@ -81,12 +81,16 @@ class Check:
                 await self._report(gateway, up) for up in gateway.catalog.upstreams.by_name.values()
             ]
             self.warnings += [
-                f"policy: in {rule}, {why}" for rule, why in doubtful_conditions(gateway.policy.rulebook)
+                f"policy: in {rule}, {why}" for rule, why in likely_mistakes(gateway.policy.rulebook)
             ]
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(
                     f"policy: in {rule}, '{glob}' matches no tool; rules use <upstream>__<original name>"
                 )
+            for guard in gateway.policy.rulebook.guards:
+                if fault := await gateway.inspector.fault_of(guard):
+                    is_fatal = guard.on_error == "block" and guard.action != "flag"
+                    (self.faults if is_fatal else self.warnings).append(f"policy: in {guard.name}, {fault}")
             for name, warnings in (await gateway.toolsets.warnings()).items():
                 self.warnings += [f"toolsets.{name}: {warning}" for warning in warnings]
             for provider in (

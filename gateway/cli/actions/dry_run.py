@@ -17,8 +17,9 @@ from gateway.policy.examples import Explanation, explain_plan
 from gateway.policy.guard_model import Check, Guard
 from gateway.policy.labels import circumstances_of
 from gateway.policy.over_budget import denying_quotes, with_budgets, worded
-from gateway.policy.plan import Plan, Verdict
+from gateway.policy.plan import Plan
 from gateway.policy.rulebook import Rulebook
+from gateway.policy.verdict import Verdict
 from gateway.protocol.fields import Fields, encode, fields_of, opened, raw
 
 
@@ -111,10 +112,8 @@ def dry_run(
 
 
 def _as_result(sample: Any) -> Fields:
-    if isinstance(sample, dict):
-        return opened(raw(sample))
-    text = sample if isinstance(sample, str) else encode(sample).decode()
-    return fields_of(content=[{"type": "text", "text": text}])
+    is_whole = isinstance(sample, dict)
+    return opened(raw(sample)) if is_whole else fields_of(content=[{"type": "text", "text": sample}])
 
 
 def _like(sample: Any, fields: Fields) -> Any:

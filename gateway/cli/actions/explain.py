@@ -31,7 +31,7 @@ from gateway.cli.actions.recorded import as_recorded, find_event, started_at
 from gateway.cli.api_client import run
 from gateway.cli.failures import one_line_errors
 from gateway.policy.arguments import Arguments, parse_arguments
-from gateway.policy.conditions import compiled_cost
+from gateway.policy.conditions import MAX_AMOUNT, compiled_cost
 from gateway.policy.entries import Category
 from gateway.policy.examples import can_read, kept_arguments, rejudge, subject_of
 from gateway.policy.files import load_rulebook
@@ -106,6 +106,8 @@ def _recorded(
     principal, subject = _with_given(*then, described)
     args, kept, given = described.args, kept_arguments(event.arguments), _given(described, event)
     plan, circumstances = rulebook.fresh_plan(subject, principal), circumstances_of(given.now, given.labels)
+    if args is None and event.code == "blocked" and event.ran == "no":
+        sys.exit(f"error: {visible(event.error or '')}. The event has not kept that, so give --args")
     has_costs = all(can_read(compiled_cost(budget.cost), kept) for budget in plan.budgets)
     if args is None and not (has_costs and rejudge(plan, kept, circumstances)):
         sys.exit("error: a rule reads arguments that the event has masked or left out; give them with --args")
@@ -152,7 +154,7 @@ def _given(described: Described, event: Event | None) -> Given:
         used = msgspec.convert(dict(each.rsplit("=", 1) for each in described.used or ()), dict[str, Decimal])
     except ValueError:
         sys.exit("error: --used must read <budget>=<amount>")
-    if not all(amount.is_finite() for amount in used.values()):
+    if not all(amount.is_finite() and 0 <= amount <= MAX_AMOUNT for amount in used.values()):
         sys.exit("error: --used must read <budget>=<amount>")
     return Given(now, described.labels or labels, used, described.result)
 

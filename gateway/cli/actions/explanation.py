@@ -47,7 +47,10 @@ def beside_the_rules(tried: DryRun, plan: Plan, given: Given) -> list[str]:
         finds = ", ".join(f"{kind} ({count})" for kind, count in each.finds.items())
         lines.append(f"The guard '{each.guard}' would {each.action} the {each.check}, for {finds}.")
     lines += [f"The guard '{guard}' has a service, which is not asked." for guard in tried.unasked]
-    lines += [f"{worded_quote(quote)}." for quote in tried.budgets]
+    lines += [
+        f"With {quote.used:f} taken to be used (see --used): {worded_quote(quote)}."
+        for quote in tried.budgets
+    ]
     lines += [f"Its content gives the labels: {', '.join(tried.labels)}."] * bool(tried.labels)
     return lines + [f"The caller would get: {tried.result}"] * (tried.result is not None)
 
@@ -80,7 +83,13 @@ def print_in_words(
         hints = [name for name, holds in asdict(call.subject.hints).items() if holds]
         lines.append(f"The tool is {call.subject.name}: {', '.join(hints) or 'not destructive'}.")
     if event := call.event:
-        lines.append(f"At the time, its outcome was {event.outcome}, by {event.rule or 'the default'}.")
+        by_rules = event.code not in ("blocked", "over_budget")
+        then = (
+            f"{event.outcome}, by {event.rule or 'the default'}"
+            if by_rules
+            else f"{event.code}. {event.error}"
+        )
+        lines.append(f"At the time, its outcome was {then}.")
     if not found.listed:
         lines.append("No arguments could change that, so this caller is not shown it.")
     print(*map(visible, lines + more), "", sep="\n")

@@ -17,7 +17,7 @@ from gateway.cli.output import print_json
 from gateway.policy.arguments import parse_arguments
 from gateway.policy.examples import plan_of
 from gateway.policy.files import load_files, load_rulebook
-from gateway.policy.mistakes import doubtful_conditions
+from gateway.policy.mistakes import likely_mistakes
 from gateway.policy.model import Effect, Example
 from gateway.policy.rulebook import Rulebook
 from gateway.settings.loader import load_settings
@@ -38,7 +38,7 @@ def run_tests(named: list[Path] | None, default: str | None, config: Path | None
         paths, effect = chosen(named, default, config)
         for group in [[path] for path in paths] if named else [paths]:
             results += example_results(group, effect)
-            for rule, reason in doubtful_conditions(load_rulebook(group, effect)):
+            for rule, reason in likely_mistakes(load_rulebook(group, effect)):
                 print(visible(f"warning: in {rule}, {reason}"), file=sys.stderr)
     for result in results:
         for warning in result["warnings"]:

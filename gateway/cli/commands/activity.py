@@ -60,9 +60,10 @@ def activity(
         "failed": "true" if failed else None,
         "until": until,
     }
+    columns = (*_COLUMNS, *["shadow"] * bool(shadow), *["guards"] * bool(guard))
     if follow:
         from gateway.cli.actions.follow import run_follow
 
         run_follow(access, filters, since, limit, _COLUMNS, json)
     else:
-        print_list(access, json, "GET /v1/activity", _COLUMNS, limit, since=since, **filters)
+        print_list(access, json, "GET /v1/activity", columns, limit, since=since, **filters)

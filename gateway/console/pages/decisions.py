@@ -50,7 +50,7 @@ async def _event(visit: Visit) -> Values:
 async def _vote(verdict: str, visit: Visit) -> Notice:
     decision = await visit.act(f"POST /v1/decisions/{{id}}/{verdict}", {"reason": visit.form.get("reason")})
     if decision.status == "pending_approval":
-        missing = counted(decision.quorum - len(decision.votes), "more approval")
+        missing = counted(decision.approvals_missing, "more approval")
         return Notice(f"Your vote is recorded. The call needs {missing}.")
     if decision.status == "cancelled":
         return Notice("Your vote is recorded, but the call was cancelled.", "warn")

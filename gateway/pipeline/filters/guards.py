@@ -45,9 +45,9 @@ class GuardFilter:
                 origin.call and origin.call.method in TASK_METHODS
             ):
                 return replace(content, fields=await self._task(origin, fields))
-            case Result(fields, kind, boxed):
+            case Result(fields, kind):
                 fields = await self._inspect(origin, "result" if kind == "complete" else "question", fields)
-                return Result(fields, kind, boxed)
+                return replace(content, fields=fields)
             case Question(method, params):
                 return Question(method, await self._inspect(origin, "question", params))
             case Notification(method, params):
@@ -97,6 +97,8 @@ class GuardFilter:
         principal = origin.principal.id if origin.principal else None
         name = origin.subject.name if origin.subject else None
         arguments = origin.call.params.get("arguments") if origin.call else None
+        if arguments and origin.fixed != ():  # those are the operator's, and may well be secrets
+            arguments = None if origin.fixed is None else raw(without(opened(arguments), *origin.fixed))
         occasion = Occasion("results", kind, principal, origin.upstream, name, arguments)
         inspection = await self._inspector.inspect(self._guards(origin), occasion, fields)
         if inspection.findings and origin.record is not None:

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from gateway.base.clock import Clock
 from gateway.base.redaction import Redactor
 from gateway.guards.messages import content_of
@@ -42,7 +44,8 @@ class LabelFilter:
         if not _says_something(content) or (plan := self._plan(origin)) is None:
             return content
         assert origin.call is not None
-        if lives := await _lives(plan, origin.call):
+        lives: dict[str, float] = await _lives(plan, origin.call)
+        if lives:
             name = self._redactor.text(plan.subject.name, MAX_SHOWN)
             source = Source(name, self._clock.moment(), self._shown_arguments(origin))
             try:
@@ -54,6 +57,8 @@ class LabelFilter:
                 )
                 ran = "yes" if isinstance(content, Result) and content.kind == "complete" else "maybe"
                 raise Refusal("blocked", cause, advice, ran=ran) from None
+        if isinstance(content, Result):
+            return replace(content, labels=tuple({*content.labels, *lives}))
         return content
 
     def _plan(self, origin: Origin) -> Plan | None:

@@ -30,7 +30,7 @@ class PaidRounds:
         self._clock = clock
 
     async def take(self, call: ToolCall) -> bool:
-        if "requestState" not in call.request.params and "inputResponses" not in call.request.params:
+        if not call.request.is_later_round:
             return False
         if await self._add(call, -1) >= 0:
             return True

@@ -37,7 +37,8 @@ def invoke(forwarder: Forwarder, content: ContentFilters, store: Store) -> Step:
             return result
         request, subject = call.request, call.plan.subject
         origin = Origin(subject.upstream, request.caller.principal, subject, request, call.record)
-        return await content.passed(replace(origin, is_private=tool.recorded is not None), result)
+        origin = replace(origin, is_private=tool.recorded is not None)
+        return await content.passed(origin, replace(result, labels=call.record.labels_given))
 
     def commit(call: ToolCall, result: Result, writes: Sequence[Write]) -> Awaitable[None]:
         return call.commit(result, writes) if call.commit else store.commit(writes)

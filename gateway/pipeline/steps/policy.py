@@ -3,7 +3,7 @@
 from gateway.pipeline.call import Next, ToolCall
 from gateway.policy.arguments import over_arguments
 from gateway.policy.model import HOLDING
-from gateway.policy.plan import denial
+from gateway.policy.verdict import denial
 from gateway.protocol.call import Result
 
 

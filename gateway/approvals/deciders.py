@@ -1,0 +1,83 @@
+"""Who must approve a held call. There is no I/O here."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.base.principal import Principal
+from gateway.policy.verdict import Verdict
+
+
+class Deciders(Struct, frozen=True):
+    """What one rule asks for."""
+
+    approvers: tuple[str, ...] = ()
+    quorum: int = 1
+    owner_may_approve: bool = True
+    confirmer: str | None = None  # the agent's person, who alone decides, and needs no role
+    approvals: int = 0  # so far
+
+    def objection_to(self, decider: Principal, principal: str, owner: str | None) -> str | None:
+        """`principal` asked for the call."""
+        if self.confirmer is not None:
+            is_person = decider.kind == "user" and decider.id == self.confirmer
+            return None if is_person else "Only the agent's own person can confirm it"
+        if decider.kind != "user" or "approver" not in decider.roles:
+            return "Deciding needs the approver role"
+        if decider.id == principal:
+            return "Nobody decides their own request"
+        if decider.id == owner and not self.owner_may_approve:
+            return "An agent's own user decides only under a rule that has owner_may_approve: true"
+        if self.approvers and set(self.approvers).isdisjoint(decider.groups):
+            return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
+        return None
+
+    def with_vote(self, voter: Principal, principal: str, owner: str | None) -> Self:
+        return (
+            self
+            if self.objection_to(voter, principal, owner)
+            else replace(self, approvals=self.approvals + 1)
+        )
+
+
+def deciders_under(verdict: Verdict, requester: Principal) -> tuple[Deciders, ...]:
+    """Several, if different people have to agree."""
+    found = tuple(dict.fromkeys(_asked_by(part, requester) for part in verdict.parts or (verdict,)))
+    groups = {frozenset(each.approvers) for each in found if each.approvers}
+    if len(groups) > 1 or any(each.confirmer for each in found):
+        return found
+    approvers = max((each.approvers for each in found), key=len)
+    quorum, owner_may = max(each.quorum for each in found), all(each.owner_may_approve for each in found)
+    return (Deciders(approvers, quorum, owner_may),)
+
+
+def _asked_by(verdict: Verdict, requester: Principal) -> Deciders:
+    assert verdict.rule is not None
+    if verdict.effect == "confirm":
+        return Deciders(confirmer=requester.owner)
+    return Deciders(verdict.rule.approvers, verdict.rule.quorum, verdict.rule.lets_owner_approve(requester))
+
+
+def are_the_same(some: Iterable[Deciders], others: Iterable[Deciders]) -> bool:
+    one, other = (
+        {(frozenset(d.approvers), d.quorum, d.owner_may_approve, d.confirmer) for d in each}
+        for each in (some, others)
+    )
+    return one == other
+
+
+def as_decision_fields(deciders: tuple[Deciders, ...]) -> dict[str, Any]:
+    """With several, the fields for one say who has a part at all, and `each_of` has the terms."""
+    by_role = [each for each in deciders if each.confirmer is None]
+    is_open = any(not each.approvers for each in by_role)
+    return {
+        "approvers": ()
+        if is_open
+        else tuple(dict.fromkeys(group for each in by_role for group in each.approvers)),
+        "quorum": max(each.quorum for each in deciders),
+        "owner_may_approve": any(each.owner_may_approve for each in deciders),
+        "confirmer": None if by_role else deciders[0].confirmer,
+        "each_of": deciders if len(deciders) > 1 else (),
+    }
