@@ -42,6 +42,7 @@ class Facts(Struct, omit_defaults=True):
     idempotent: bool = False
     open_world: bool = True
     labels: tuple[str, ...] = ()  # if they were looked up
+    confirm: bool = False  # the verdict was `confirm`
 
 
 class Finding(Struct, frozen=True):

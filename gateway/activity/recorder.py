@@ -64,6 +64,7 @@ class CallRecord(Struct):
     trigger_id: str | None = None  # of the action that it proposed
     failure: Failure | None = None  # unless its result says it all
     labels: tuple[str, ...] = ()  # its principal's, if they were looked up
+    confirm: bool = False  # its verdict was that
     labels_given: tuple[str, ...] = ()  # by a built-in tool itself
     guards: tuple[Finding, ...] = ()
     withholds_arguments: bool = False  # a guard has yet to pass them, or has objected without saying where
@@ -187,7 +188,13 @@ class Recorder:
             response_bytes=size_of(result.fields) if result else 0,
             trace_id=trace[1] if trace else None,
             arguments=raw(self._arguments(record, tool)),
-            facts=Facts(*who, principal.owner_roles, **asdict(record.hints), labels=record.labels)
+            facts=Facts(
+                *who,
+                principal.owner_roles,
+                **asdict(record.hints),
+                labels=record.labels,
+                confirm=record.confirm,
+            )
             if record.hints
             else None,
             owner=principal.owner,

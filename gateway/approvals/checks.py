@@ -3,7 +3,7 @@
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.approvals.deciders import are_the_same, deciders_under
+from gateway.approvals.deciders import deciders_under, suffice
 from gateway.approvals.decision import Basis, DecisionRecord, Stale
 from gateway.approvals.executions import call_record_of
 from gateway.approvals.voiding import Depth
@@ -21,10 +21,11 @@ from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.steps.budget import charges_for
 from gateway.policy.arguments import over_arguments
 from gateway.policy.budgets import Budgets
+from gateway.policy.conditions import Facts
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.labels import Labels
 from gateway.policy.over_budget import approvable_budgets, with_budgets, worded
-from gateway.policy.plan import Subject
+from gateway.policy.plan import Plan, Subject
 from gateway.protocol.call import GATEWAY, Call, Caller
 from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.errors import Refusal
@@ -98,7 +99,7 @@ class ApprovalChecks:
             tool, request = found, replace(request, destination=record.decision.handler_id)
         plan, held = tool.plan(self._policy.rulebook, caller.principal), record.decision
         call = ToolCall(request, tool, plan, call_record_of(request, record))
-        call.circumstances = await self._labels.circumstances(plan, caller.principal, held.labels)
+        call.circumstances = await self._circumstances(record, plan, caller.principal)
         call.approved_over = tuple(quote.budget for quote in held.budgets if quote.over)
         if record.run is None:
             await self._check_newer_guards(record, call)
@@ -144,16 +145,25 @@ class ApprovalChecks:
 
     async def _check_policy(self, record: DecisionRecord, subject: Subject, principal: Principal) -> None:
         held, plan = record.decision, self._policy.rulebook.plan(subject, principal)
-        # The labels under which its arguments were written count even once they have gone.
-        circumstances = await self._labels.circumstances(plan, principal, held.labels)
+        circumstances = await self._circumstances(record, plan, principal)
         verdict = plan.fixed or await over_arguments(held.arguments, plan.verdict, circumstances)
         if verdict.effect == "deny":
             raise Stale("Policy now denies this call", denied=True)
-        verdict = with_budgets(verdict, plan, held.budgets)
-        if verdict.holds and not are_the_same(deciders_under(verdict, principal), held.deciders):
+        if not (verdict := with_budgets(verdict, plan, held.budgets)).holds:
+            return
+        needed = deciders_under(verdict, principal)
+        # Of several things that held it, one may have lapsed.
+        if not (suffice(held.deciders, needed) and (record.held_by or suffice(needed, held.deciders))):
             raise Stale(
                 "Policy has changed who must approve this call, so it has to be made again", denied=True
             )
+
+    async def _circumstances(self, record: DecisionRecord, plan: Plan, principal: Principal) -> Facts | None:
+        """The labels under which its arguments were written count even once they have gone."""
+        held = record.decision
+        return await self._labels.circumstances(
+            plan, principal, held.labels, held.tool if record.run else None
+        )
 
 
 def caller_of(requester: Principal, basis: Basis | None) -> Caller:

@@ -1,6 +1,6 @@
 """Who must approve a held call. There is no I/O here."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, Self
 
 from msgspec import Struct
@@ -34,6 +34,14 @@ class Deciders(Struct, frozen=True):
             return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
         return None
 
+    def implies(self, other: "Deciders") -> bool:
+        """Whether any votes that meet these terms meet the other's too."""
+        is_within = not other.approvers or bool(
+            self.approvers and set(self.approvers) <= set(other.approvers)
+        )
+        is_as_strict = self.quorum >= other.quorum and self.owner_may_approve <= other.owner_may_approve
+        return self.confirmer == other.confirmer and is_within and is_as_strict
+
     def with_vote(self, voter: Principal, principal: str, owner: str | None) -> Self:
         return (
             self
@@ -44,13 +52,11 @@ class Deciders(Struct, frozen=True):
 
 def deciders_under(verdict: Verdict, requester: Principal) -> tuple[Deciders, ...]:
     """Several, if different people have to agree."""
-    found = tuple(dict.fromkeys(_asked_by(part, requester) for part in verdict.parts or (verdict,)))
-    groups = {frozenset(each.approvers) for each in found if each.approvers}
-    if len(groups) > 1 or any(each.confirmer for each in found):
-        return found
-    approvers = max((each.approvers for each in found), key=len)
-    quorum, owner_may = max(each.quorum for each in found), all(each.owner_may_approve for each in found)
-    return (Deciders(approvers, quorum, owner_may),)
+    kept: list[Deciders] = []
+    for new in (_asked_by(part, requester) for part in verdict.parts or (verdict,)):
+        if not any(each.implies(new) for each in kept):
+            kept = [*(each for each in kept if not new.implies(each)), new]
+    return tuple(kept)
 
 
 def _asked_by(verdict: Verdict, requester: Principal) -> Deciders:
@@ -60,12 +66,8 @@ def _asked_by(verdict: Verdict, requester: Principal) -> Deciders:
     return Deciders(verdict.rule.approvers, verdict.rule.quorum, verdict.rule.lets_owner_approve(requester))
 
 
-def are_the_same(some: Iterable[Deciders], others: Iterable[Deciders]) -> bool:
-    one, other = (
-        {(frozenset(d.approvers), d.quorum, d.owner_may_approve, d.confirmer) for d in each}
-        for each in (some, others)
-    )
-    return one == other
+def suffice(held: Sequence[Deciders], needed: Sequence[Deciders]) -> bool:
+    return all(any(each.implies(other) for each in held) for other in needed)
 
 
 def as_decision_fields(deciders: tuple[Deciders, ...]) -> dict[str, Any]:

@@ -199,6 +199,8 @@ class DecisionRecord(Struct, frozen=True):
     denied: bool = False  # see Stale
     epoch: str = ""  # the store's, when it was held
     result_bytes: int = 0
+    held_by: tuple[str, ...] = ()  # the names of the rules and budgets, if there were several
+    action: str | None = None  # that it proposes
     shadow: tuple[Shadow, ...] = ()  # for its later events
 
     @property

@@ -90,7 +90,15 @@ class ApprovalRequest(Struct, frozen=True):
         )
         binding = binding_of(call, subject.name, self.handler_id)
         return DecisionRecord(
-            decision, principal, binding, trust, destination=self.destination, basis=basis, epoch=epoch
+            decision,
+            principal,
+            binding,
+            trust,
+            destination=self.destination,
+            basis=basis,
+            epoch=epoch,
+            held_by=tuple(part.rule.name for part in self.verdict.parts if part.rule),
+            action=self.action,
         )
 
 

@@ -46,7 +46,7 @@ def hold(approvals: Approvals, labels: Labels, budgets: Budgets) -> OptionalStep
 
     async def quotes_for(call: ToolCall) -> list[Quote]:
         """A later round of a call that trust has let pass is paid for."""
-        return [] if call.request.is_later_round else await budgets.quotes(await charges_for(call))
+        return [] if "requestState" in call.request.params else await budgets.quotes(await charges_for(call))
 
     async def submit(call: ToolCall, quotes: Sequence[Quote]) -> Result | None:
         assert call.verdict is not None

@@ -95,10 +95,18 @@ def terms_of(
 ) -> TrustTerms | None:
     if rule.earn_trust is None:
         return None
-    name = hashlib.sha256(encode((principal, rule.name, tool, action))).hexdigest()[:32]
     return TrustTerms(
-        f"trust_{name}", basis, action, rule.earn_trust.after, float(rule.earn_trust.expire), destination
+        _id_of(principal, rule.name, tool, action),
+        basis,
+        action,
+        rule.earn_trust.after,
+        float(rule.earn_trust.expire),
+        destination,
     )
+
+
+def _id_of(principal: str, rule: str, tool: str, action: str | None) -> str:
+    return f"trust_{hashlib.sha256(encode((principal, rule, tool, action))).hexdigest()[:32]}"
 
 
 def _with_one_more(
@@ -148,13 +156,14 @@ class TrustStore:
         return self._resetting(trust, by, reason) if trust else [Delete(_TABLE, trust_id)]
 
     async def observe(self, before: DecisionRecord | None, record: DecisionRecord) -> Sequence[Write]:
-        if record.trust is None or before is None or before.decision.status != "pending_approval":
+        if before is None or before.decision.status != "pending_approval":
             return ()
         if (held := record.decision).status in ("denied", "expired"):
-            return await self.resetting(
-                record.trust.id, held.decided_by or ITSELF, f"{held.id} was {held.status}"
-            )
-        if record.decision.status != "approved":
+            ids = [record.trust.id] if record.trust else []
+            ids += [_id_of(held.principal, rule, held.tool, record.action) for rule in set(record.held_by)]
+            by, reason = held.decided_by or ITSELF, f"{held.id} was {held.status}"
+            return [write for each in ids for write in await self.resetting(each, by, reason)]
+        if record.trust is None or held.status != "approved":
             return ()
         return await self._counted(record, replace(record.trust, destination=record.destination))
 

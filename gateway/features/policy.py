@@ -52,11 +52,12 @@ async def open_policy(core: Core, rulebook: Rulebook) -> PolicyFeature:
     core.stack.push_async_callback(workers.close)
     inspector = Inspector(services, workers)
     labels, budgets = Labels(current, store, clock, core.calls), Budgets(store, clock, core.calls)
+    states = RequestStates(core.sealer)
     shows_arguments = core.settings.activity.arguments != "none"
     return PolicyFeature(
         routes=[*label_routes(labels, core.audit, store, clock), *budget_routes(budgets, current)],
-        circumstances=circumstances(labels),
-        rate_limit=rate_limit(RateLimits(store, clock), RequestStates(core.sealer)),
+        circumstances=circumstances(labels, states),
+        rate_limit=rate_limit(RateLimits(store, clock), states),
         guard_arguments=guard_arguments(inspector),
         shadow=shadow,
         judge=judge,

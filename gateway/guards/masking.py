@@ -17,7 +17,7 @@ from gateway.protocol.measure import holds_more_than
 
 MASK = "[redacted:{kind}]"
 MAX_VALUES = 2_000_000  # of one object or list, with all that is in it
-_PLURAL = re.compile(r"(?i)(?<!s)s$")
+_PLURAL = re.compile(r"(?i)(?<!s)(?<!secret)s$")  # "secrets" is as often a list of their names
 _ZERO = Raw(b"0")
 _decode_text = msgspec.json.Decoder(str).decode
 

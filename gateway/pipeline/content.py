@@ -23,10 +23,11 @@ from gateway.catalog.target import Target
 from gateway.pipeline.ordered_notifications import OrderedNotifications
 from gateway.policy.plan import Subject
 from gateway.protocol.call import Call, Caller, Notify, Question, Result, refusal_error
-from gateway.protocol.errors import PeerError, Refusal
+from gateway.protocol.errors import PeerError, Refusal, RpcError
 from gateway.protocol.fields import Fields
 from gateway.protocol.messages import Notification
 from gateway.protocol.tools import ToolTraits
+from gateway.upstream.adapters.suspended import abandoning
 from gateway.upstream.notifier import Notice
 from gateway.upstream.server import Upstream
 
@@ -136,7 +137,14 @@ class ContentFilters:
         finally:
             if notifications.worker:
                 notifications.worker.cancel()
-        return await applied.content(result)
+        try:
+            return await applied.content(result)
+        except Refusal:
+            is_suspended = result.kind == "input_required" and upstream.era_for(call.caller) == "legacy"
+            if is_suspended and (retry := abandoning(call, result)):  # or its server would wait for an answer
+                with suppress(RpcError, Refusal):
+                    await upstream.call(retry, traits)
+            raise
 
     async def _catch_up(self, notifications: OrderedNotifications) -> None:
         if notifications.worker:

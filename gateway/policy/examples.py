@@ -84,6 +84,7 @@ def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments, circumsta
             considered.append(
                 Considered(rule.name, rule.effect, "matches", "another rule is stricter, or failed closed")
             )
+            reached = rule.tightens
         else:
             globs = f"its {category} are {', '.join(getattr(rule, category)) or 'none'}"
             why = f"{globs}, when {rule.when}" if rule.when else globs

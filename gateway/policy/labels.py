@@ -70,13 +70,16 @@ class Labels:
         return exposure.at(self._clock.moment()).labels if exposure else ()
 
     async def circumstances(
-        self, plan: Plan, principal: Principal, also: Sequence[Label] = ()
+        self, plan: Plan, principal: Principal, also: Sequence[Label] = (), begun: str | None = None
     ) -> Facts | None:
-        """As much of them as the plan needs."""
+        """As much of them as the plan needs. `begun` names the subject of a call that has asked a question:
+        a label that nothing else has given must not stop the answer."""
         if not plan.varies:
             return None
         try:
-            labels = names_of([*await self.of(principal.id), *also]) if plan.reads_labels else None
+            found = await self.of(principal.id) if plan.reads_labels else ()
+            others = (label for label in found if any(source.name != begun for source in label.sources))
+            labels = names_of([*others, *also]) if plan.reads_labels else None
         except StoreError:
             if plan.needs_labels:
                 raise

@@ -32,13 +32,18 @@ class Verdict(Struct, frozen=True):
 
 def stricter(of_agent: Verdict, of_person: Verdict) -> Verdict:
     """A personal agent may do only what the rules allow both it and its person."""
-    if (of_agent.parts or of_person.parts) and of_agent.holds and of_person.holds:
+    if of_agent == of_person:
+        return of_agent
+    if not (_is_plain_approval(of_agent) and _is_plain_approval(of_person)):
         return combined(of_agent, of_person)
-    if of_agent.effect != of_person.effect or of_agent.effect != "approve":
-        return max(of_agent, of_person, key=lambda verdict: _STRICTNESS.index(verdict.effect))
     assert of_agent.rule is not None and of_person.rule is not None
     doubt = of_agent.unevaluated or of_person.unevaluated
     return Verdict("approve", _with_terms_of(of_person.rule, of_agent.rule), doubt)
+
+
+def _is_plain_approval(verdict: Verdict) -> bool:
+    is_approval = verdict.effect == "approve" and not verdict.parts
+    return is_approval and verdict.rule is not None and not verdict.rule.tightens
 
 
 def combined(first: Verdict, second: Verdict) -> Verdict:
@@ -47,6 +52,8 @@ def combined(first: Verdict, second: Verdict) -> Verdict:
     if not (first.holds and second.holds):
         return strictest
     assert first.rule is not None and second.rule is not None
+    if first.rule is second.rule and not (first.parts or second.parts):
+        return first if first.unevaluated else second
     reason = " ".join(dict.fromkeys(filter(None, (first.rule.reason, second.rule.reason))))
     rule = replace(first.rule, reason=reason or None, earn_trust=None)
     parts = (first.parts or (first,)) + (second.parts or (second,))

@@ -44,4 +44,6 @@ async def test_a_person_cannot_confirm_what_they_would_need_approval_for(confirm
     await gateway.decide(held := receipt_of(await client.call("up__echo")), token=ALICE)
     await gateway.reconfigure([needed, CONFIRM])
     assert outcome_of(await client.collect(held)) == "denied"
-    assert await gateway.decide(receipt_of(await client.call("up__echo")), token=ALICE) == 403
+    held = receipt_of(await client.call("up__echo"))
+    for token, status in ((FAY, "pending_approval"), (ALICE, "approved")):
+        assert (await gateway.decide(held, token=token), await gateway.status(held)) == (200, status)

@@ -5,6 +5,7 @@ from ruamel.yaml import YAML
 
 from tests.servers.puppet import tool
 from tests.support.harness import ALICE, BOB, FAY, GUS
+from tests.support.oauth import OAUTH, personal_key
 from tests.support.processes import ROOT
 from tests.support.wire import receipt_of, value_of
 
@@ -66,3 +67,33 @@ async def test_the_exposure_policy_only_tightens_the_rules_around_it(serve, pupp
     ]
     for name in ("up__wipe", "up__other"):
         await client.error("tools/call", name=name)
+
+
+async def test_a_rule_that_tightens_only_for_its_person_adds_to_a_personal_agents_own(serve, puppet):
+    rules = [
+        SECURITY | {"when": "principal.kind == 'agent'"},
+        FINANCE | {"when": "principal.id == 'alice'", "effect": "approve", "mode": "tighten"},
+    ]
+    gateway = await serve({"up": await puppet("modern")}, rules, approvals={"hold": "1ms"}, auth=OAUTH)
+    client = gateway.wire("modern", (await personal_key(gateway, ALICE))["key"])
+    await gateway.decide(held := receipt_of(await client.call("up__echo")))
+    assert await gateway.status(held) == "pending_approval"
+
+
+async def test_one_vote_meets_several_terms_a_lapsed_one_does_no_harm_and_a_denial_resets_trust(
+    serve, puppet, clock
+):
+    until = f"now < timestamp('{clock.moment(600).isoformat()}') && args.n > 1"
+    rules = [
+        EVERY | {"effect": "approve", "quorum": 2, "earn_trust": {"after": 1}},
+        FINANCE | {"when": until, "effect": "approve", "mode": "tighten"},
+    ]
+    gateway = await serve({"up": await puppet("modern")}, rules, approvals={"hold": "1ms"})
+    client = gateway.wire("modern")
+    held = [receipt_of(await client.call("up__echo", n=n)) for n in (1, 2, 3)]
+    assert [await gateway.decide(each, token=token) for each in held[:2] for token in (GUS, FAY)] == [200] * 4
+    assert value_of(await client.call("up__echo", n=0)) == {"n": 0}
+    await gateway.decide(held[2], "deny")
+    assert receipt_of(await client.call("up__echo", n=0))
+    clock.advance(601)
+    assert value_of(await client.collect(held[1])) == {"n": 2}

@@ -79,6 +79,7 @@ def test_it_masks_all_of_a_find_and_nothing_else(kind, around, found):
         "token = lexer.next_token()",
         "password: ${DB_PASSWORD}",
         "connect(PASSWORD=read_secret(), token=$TOKEN, kind=Token::Identifier2)",
+        "if (password === confirm2) {",
         "password = self.password1",
         f'{{"nextPageToken": "{RANDOM}", "max_tokens": 4096, "token": "USDC"}}',
         'label = {"password": "Enter your password"}',

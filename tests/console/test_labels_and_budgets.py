@@ -1,3 +1,4 @@
+import pytest
 from playwright.async_api import expect
 
 from tests.servers.puppet import tool
@@ -24,6 +25,7 @@ POLICY = {
 }
 
 
+@pytest.mark.slow
 @one_store
 async def test_an_approver_sees_labels_and_budgets_and_activity_shows_guards_and_trials(serve, puppet, page):
     tokens = [each | {"roles": ["approver", "admin"]} if each["token"] == ALICE else each for each in TOKENS]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.servers.puppet import Failure, text, tool
 from tests.support.guards import CARD, KEY, MASKED_CARD, details_of, guard
+from tests.support.waiting import eventually
 from tests.support.wire import ASKABLE, ERAS, META, TASKS, outcome_of, receipt_of, text_of
 
 CALL = {"name": "up__echo"}
@@ -185,3 +186,13 @@ async def test_guards_apply_in_order_and_only_where_they_match(serve, puppet):
     fired = [(each["guard"], each["action"]) for each in (await gateway.events(guard="*"))[0]["guards"]]
     assert fired == [("noted", "flag"), ("cards", "mask"), ("short", "cut")]
     assert await gateway.events(guard="elsewhere") == []
+
+
+async def test_a_legacy_server_is_not_left_waiting_for_the_answer_to_a_blocked_question(guarded):
+    gateway = await guarded("legacy", action="block")
+    form = {"message": CARD, "requestedSchema": {"type": "object", "properties": {}}}
+    gateway.server.on["tools/call"] = lambda turn: turn.ask("elicitation/create", **form)
+    result = await gateway.wire("modern", capabilities=ASKABLE).call("up__echo")
+    assert details_of(result) == {"code": "blocked", "guard": "g", "ran": "maybe"}
+    await eventually(lambda: gateway.server.seen("notifications/cancelled"))
+    assert len(gateway.server.seen("tools/call")) == 1

@@ -57,7 +57,7 @@ async def test_decimal_amounts_add_up_exactly_and_the_refusal_says_what_is_left(
     )
 
 
-@pytest.mark.every_store
+@pytest.mark.slow
 async def test_it_holds_exactly_under_concurrency_on_two_replicas(replicas, puppet):
     up = await puppet("modern")
     cluster = await replicas(
@@ -200,3 +200,14 @@ async def test_a_trusted_call_that_has_paid_can_answer_its_question(budgeted):
         text_of((await gateway.client.converse("tools/call", call, lambda _: {"roots": []}))["result"])
         == "done"
     )
+
+
+async def test_answers_without_the_questions_state_are_a_new_call(budgeted):
+    gateway = await budgeted([HOLD])
+    gateway.server.on["tools/call"] = lambda _: {"resultType": "input_required", "requestState": "s"}
+    await gateway.client.call("up__echo", n=50)
+    for n, code in ((50, None), (50, "over_budget"), (60, "over_budget")):
+        result = await gateway.client.result(
+            "tools/call", name="up__echo", arguments={"n": n}, inputResponses={}
+        )
+        assert (outcome_of(result) if code else result.get("isError")) == code

@@ -6,7 +6,7 @@ from gateway.store.contract import StoreError
 from tests.servers.puppet import text, tool
 from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS
 from tests.support.oauth import OAUTH, personal_key
-from tests.support.wire import TASKS, outcome_of, receipt_of, text_of
+from tests.support.wire import ASKABLE, TASKS, outcome_of, receipt_of, text_of
 
 TOOLS = [tool("fetch"), tool("send"), tool("lookup")]
 LABELS = [
@@ -65,7 +65,7 @@ async def test_a_label_holds_its_principals_next_call_until_it_ends(labelled, cl
     assert not await is_held(gateway.bob, n=2) and await labels_of(gateway) == {}
 
 
-@pytest.mark.every_store
+@pytest.mark.slow
 async def test_the_very_next_call_on_another_replica_is_held(replicas, puppet):
     up = await puppet("modern", TOOLS)
     policy = {"labels": LABELS, "rules": [EXFILTRATION]}
@@ -240,3 +240,23 @@ async def test_stored_content_gives_its_labels_again(labelled):
         await gateway.rest("DELETE", "/v1/labels/bob")
         await read_again()
         assert await labels_of(gateway) == {"bob": ["untrusted"]}
+
+
+@pytest.mark.parametrize("is_confirmed", [False, True])
+async def test_a_calls_own_question_does_not_stop_its_answer(labelled, is_confirmed):
+    rules = [
+        EXFILTRATION | {"tools": ["up__fetch"]},
+        *[{"tools": ["up__*"], "effect": "confirm"}] * is_confirmed,
+    ]
+    gateway, call = await labelled(rules), {"name": "up__fetch"}
+    asking = {
+        "resultType": "input_required",
+        "inputRequests": {"q": {"method": "roots/list"}},
+        "requestState": "s",
+    }
+    gateway.server.on["tools/call"] = lambda turn: text("done") if "requestState" in turn.params else asking
+    client = gateway.wire("modern", BOB, capabilities=ASKABLE)
+    if is_confirmed:
+        await gateway.decide(receipt_of(await client.call("up__fetch")), token=ALICE)
+    assert text_of((await client.converse("tools/call", call, lambda _: {"roots": []}))["result"]) == "done"
+    assert await is_held(client, "up__fetch", n=2)

@@ -129,3 +129,31 @@ async def test_replay_foresees_what_the_policy_then_does(serve, puppet, written,
     assert [event["code"] for event in refused] == ["pending_approval", "blocked", "over_budget"]
     again = await cli("policy", "explain", "--event", refused[0]["id"], "-c", gateway.file, "--json")
     assert again.json["rule"] == "out"
+
+
+async def test_replay_forgets_the_old_policys_labels_and_charges_what_it_newly_allows(
+    serve, puppet, written, clock
+):
+    rules = [
+        {"tools": ["up__refund"], "when": "'untrusted' in labels", "effect": "deny"},
+        {"tools": ["up__send"], "effect": "confirm"},
+    ]
+    up = await puppet("modern", [tool(name) for name in ("fetch", "send", "refund")])
+    gateway = await serve({"up": up}, {"rules": rules, "labels": POLICY["labels"]}, approvals={"hold": "1ms"})
+    for name in ("fetch", "refund", "refund", "send"):
+        await gateway.wire("modern", BOB).call(f"up__{name}", n=60)
+        clock.advance(120)
+    candidate = {
+        "rules": rules,
+        "labels": [POLICY["labels"][0] | {"for": "1m"}],
+        "budgets": POLICY["budgets"],
+    }
+    rows = (await gateway.cli("policy", "replay", written(candidate), "--json")).json["items"]
+    assert [(row["was"], row["would_be"]) for row in rows] == [("deny", "allow"), ("deny", "over_budget")]
+
+
+async def test_explain_shows_where_the_search_ends_beside_a_rule_that_tightens(written):
+    rules = [{"tools": ["*"], "effect": effect} for effect in ("allow", "deny")]
+    file = written({"rules": [*rules, {"tools": ["*"], "effect": "approve", "mode": "tighten"}]})
+    found = (await cli("policy", "explain", "-f", file, "up__a", "--json")).json["rules"]
+    assert [each["outcome"] for each in found] == ["decides", "matches", "not reached"]

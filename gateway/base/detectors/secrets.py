@@ -107,7 +107,7 @@ def _assigned(text: bytes, start: int, end: int) -> Span | None:
     if len(value) < 6 or sign == b"::" or _PLACEHOLDER.search(value) or _IS_CURSOR.search(name):
         return None
     is_variable = name.isupper() and sign == b"="  # as in an environment file
-    if not is_quoted and (_CALL if is_variable else _CODE).search(value):
+    if not is_quoted and (b"==" in sign or (_CALL if is_variable else _CODE).search(value)):
         return None
     if _IS_PASSWORD.search(name):
         return None if b" " in value and not _PASSPHRASE.fullmatch(value) else (start, end)

@@ -27,6 +27,7 @@ from gateway.policy.labels import circumstances_of
 from gateway.policy.plan import Plan
 from gateway.policy.rulebook import Rulebook
 
+_STOPPED = ("deny", "blocked", "over_budget")
 _COLUMNS = ("tool", "was", "would_be", "rule", "calls")
 _SHADOW_COLUMNS = ("tool", "rule", "effect", "calls")
 
@@ -84,6 +85,7 @@ class Replay:
         self.rulebook = rulebook
         self.verdicts: Counter[tuple[str, str, str, str | None]] = Counter()
         self.shadows: Counter[tuple[str, str, str]] = Counter()
+        self._simulated = {rule.add for rule in rulebook.label_rules if rule.tools}  # others are as recorded
         self._labels: dict[str, dict[str, datetime]] = {}  # each principal's, with their ends
         self._windows: dict[str, Window | None] = {}
 
@@ -94,20 +96,24 @@ class Replay:
             return
         plan, kept = self.rulebook.plan(recorded[1], recorded[0]), kept_arguments(event.arguments)
         began, given = started_at(event), self._labels.setdefault(event.principal, {})
-        labels = {*event.facts.labels, *(label for label, end in given.items() if end > began)}
+        labels = {*event.facts.labels} - self._simulated | {
+            label for label, end in given.items() if end > began
+        }
         circumstances = circumstances_of(began, sorted(labels))
         charges = charges_of(kept or {}, plan, recorded[0], circumstances)
         would_be, by = self._judge(event, plan, kept, circumstances, charges)
+        was = _verdict_then(event)
         if event.type == "call":
-            was = _verdict_then(event)
-            would_be = was if (was, would_be, by) == ("approve", "confirm", event.rule) else would_be
             self.verdicts[plan.subject.name, was, would_be, by] += 1
             self.shadows.update(
                 (plan.subject.name, *each) for each in plan.shadowed(kept, circumstances).items()
             )
-        if event.ran not in ("yes", "maybe") or would_be in ("deny", "blocked", "over_budget"):
+        would_run = event.ran in ("yes", "maybe") or (would_be == "allow" and was in _STOPPED)
+        if not would_run or would_be in _STOPPED:
             return
-        for label, life in plan.label_lives(kept).items() if event.code != "blocked" else ():
+        for label, life in (
+            plan.label_lives(kept).items() if (event.code, event.ran) != ("blocked", "yes") else ()
+        ):
             given[label] = max(given.get(label, event.time), event.time + timedelta(seconds=life))
         for charge in charges if event.outcome != "input_required" else ():
             self._windows[charge.key] = charge.added_to(self._window(charge, began), began)
@@ -140,5 +146,5 @@ def _verdict_then(event: Event) -> str:
     if event.code in ("blocked", "over_budget") and event.ran == "no" and not event.decision_id:
         return event.code
     if event.decision_id or event.decided_by or event.outcome == "rate_limited":
-        return "approve"
+        return "confirm" if event.facts and event.facts.confirm else "approve"
     return "deny" if event.outcome == "denied" and event.code != "blocked" else "allow"

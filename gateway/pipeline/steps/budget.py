@@ -13,7 +13,7 @@ from gateway.policy.budgets import Budgets, Charge, Reservation, charges_of
 from gateway.policy.over_budget import OverBudget, approvable_budgets
 from gateway.protocol.call import REQUEST_STATE_SECONDS, Result
 from gateway.protocol.errors import INVALID_PARAMS, UNSENT, Refusal, RpcError
-from gateway.protocol.fields import encode
+from gateway.protocol.fields import Fields, encode, read
 from gateway.store.contract import Conflict, Store, StoreError
 
 
@@ -32,18 +32,19 @@ class PaidRounds:
     async def take(self, call: ToolCall) -> bool:
         if not call.request.is_later_round:
             return False
-        if await self._add(call, -1) >= 0:
+        if await self._add(call, call.request.params, -1) >= 0:
             return True
-        await self._add(call, 1)
+        await self._add(call, call.request.params, 1)
         return False
 
-    async def grant(self, call: ToolCall) -> None:
+    async def grant(self, call: ToolCall, state_in: Fields) -> None:
         with suppress(StoreError):
-            await self._add(call, 1)
+            await self._add(call, state_in, 1)
 
-    async def _add(self, call: ToolCall, rounds: int) -> int:
-        request = call.request
-        same = (request.caller.principal.id, call.plan.subject.name, call.record.decision_id)
+    async def _add(self, call: ToolCall, state_in: Fields, rounds: int) -> int:
+        """A server may give no requestState, so the arguments are in the name too."""
+        request, state = call.request, read(state_in.get("requestState"), str)
+        same = (request.caller.principal.id, call.plan.subject.name, call.record.decision_id, state)
         name = f"paid:{hashlib.sha256(encode((*same, request.arguments_digest()))).hexdigest()[:32]}"
         return await self._store.increment(name, rounds, expires=self._clock.now() + REQUEST_STATE_SECONDS)
 
@@ -58,7 +59,7 @@ def budget(budgets: Budgets, rounds: PaidRounds) -> OptionalStep:
                 await give_back(call, reservation)
             raise
         if result.kind == "input_required":
-            await rounds.grant(call)
+            await rounds.grant(call, result.fields)
         elif isinstance(call.tool, BuiltinTool) and outcome_of(result) == "tool_error":
             await give_back(call, reservation)
         return result
@@ -77,7 +78,7 @@ def budget(budgets: Budgets, rounds: PaidRounds) -> OptionalStep:
 
     async def give_back(call: ToolCall, reservation: Reservation | None) -> None:
         with suppress(StoreError):
-            await (budgets.give_back(reservation) if reservation else rounds.grant(call))
+            await (budgets.give_back(reservation) if reservation else rounds.grant(call, call.request.params))
 
     return OptionalStep(step, lambda plan: bool(plan.budgets))
 

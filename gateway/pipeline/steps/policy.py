@@ -12,6 +12,7 @@ async def judge(call: ToolCall, next: Next) -> Result:
     if verdict is None or verdict.effect in HOLDING:  # an approver must be shown arguments that can be read
         verdict = await over_arguments(call.request.arguments, call.plan.verdict, call.circumstances)
     call.verdict, call.record.rule = verdict, verdict.rule.name if verdict.rule else None
+    call.record.confirm = verdict.effect == "confirm"
     if verdict.effect == "deny":
         raise denial(verdict)
     return await next(call)

@@ -21,6 +21,7 @@ MAX_SUSPENDED_PER_PRINCIPAL = 200
 MAX_MISSED_NOTIFICATIONS = 100
 # Questions that a server sends together arrive one by one. This gathers them into one round.
 GATHER_SECONDS = 0.02
+_ABANDON = "mcp-gateway/abandon"  # a parameter of a retry
 
 
 class BackgroundCall:
@@ -92,6 +93,13 @@ def suspended_on(call: Call) -> str | None:
     return node if dot else None
 
 
+def abandoning(call: Call, asking: Result) -> Call | None:
+    """The retry that ends a suspended call, on whichever process has it, instead of answering it."""
+    state = read(asking.fields.get("requestState"), str)
+    retry = replace(call, params=call.params | fields_of(requestState=state or "", **{_ABANDON: True}))
+    return retry if suspended_on(retry) else None
+
+
 class SuspendedCalls:
     def __init__(self, node: str, clock: Clock, background: Background) -> None:
         self._node = node
@@ -107,6 +115,9 @@ class SuspendedCalls:
         return await self._next_round(self.begin(call, handler), call)
 
     async def resume(self, handle: str, call: Call) -> Result:
+        if _ABANDON in call.params:
+            self.abandon(handle)
+            raise RpcError(INVALID_PARAMS, "The call was abandoned")
         answers = answers_in(call)
         live = self.take(handle)  # a handle works once, so a replayed retry cannot answer twice
         if live is None:
