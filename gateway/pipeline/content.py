@@ -50,6 +50,9 @@ class Origin(Struct, frozen=True):
 
 
 class ContentFilter(Protocol):
+    def is_configured(self) -> bool:
+        """If not, it applies to nothing. Every call asks, so it must be quick."""
+
     def applies(self, origin: Origin) -> bool: ...
 
     async def content(self, origin: Origin, content: Content) -> Content:
@@ -73,9 +76,13 @@ class ContentFilters:
         target: Target | None = None,
         record: CallRecord | None = None,
     ) -> Awaitable[Result]:
-        traits, fixed = (target.traits, tuple(target.fixed)) if target else (None, ())
-        if applied := self._for(Origin(upstream.name, call.caller.principal, subject, call, record, fixed)):
-            return self._call(applied, upstream, call, traits)
+        traits = target.traits if target else None
+        if any([each.is_configured() for each in self._filters]):  # noqa: C419  a generator costs more
+            fixed = tuple(target.fixed) if target else ()
+            if applied := self._for(
+                Origin(upstream.name, call.caller.principal, subject, call, record, fixed)
+            ):
+                return self._call(applied, upstream, call, traits)
         return upstream.call(call, traits)
 
     async def passed(self, origin: Origin, content: Content) -> Content:
@@ -156,7 +163,7 @@ class ContentFilters:
         return applied.errors() if (applied := self._for(origin)) else nullcontext()
 
     def _for(self, origin: Origin) -> "_Applied | None":
-        filters = [each for each in self._filters if each.applies(origin)]
+        filters = [each for each in self._filters if each.is_configured() and each.applies(origin)]
         return _Applied(origin, filters) if filters else None
 
 

@@ -28,6 +28,9 @@ class Marking:
     def __init__(self):
         self.origins, self.withholds = [], False
 
+    def is_configured(self):
+        return True
+
     def applies(self, origin):
         return origin.upstream == "up"
 

@@ -31,8 +31,11 @@ class GuardFilter:
         self._policy = policy
         self._inspector = inspector
 
+    def is_configured(self) -> bool:
+        return bool(self._policy.rulebook.guards)
+
     def applies(self, origin: Origin) -> bool:
-        return bool(self._policy.rulebook.guards and self._guards(origin))
+        return bool(self._guards(origin))
 
     async def content(self, origin: Origin, content: Content) -> Content:
         return cast(Content, await self._passed(origin, content))

@@ -37,8 +37,11 @@ class LabelFilter:
         self._clock = clock
         self._shows_arguments = shows_arguments
 
+    def is_configured(self) -> bool:
+        return bool(self._policy.rulebook.label_rules)
+
     def applies(self, origin: Origin) -> bool:
-        return bool(self._policy.rulebook.label_rules and (plan := self._plan(origin)) and plan.label_rules)
+        return bool((plan := self._plan(origin)) and plan.label_rules)
 
     async def content(self, origin: Origin, content: Content) -> Content:
         if not _says_something(content) or (plan := self._plan(origin)) is None:
