@@ -43,11 +43,8 @@ class Deciders(Struct, frozen=True):
         return self.confirmer == other.confirmer and is_within and is_as_strict
 
     def with_vote(self, voter: Principal, principal: str, owner: str | None) -> Self:
-        return (
-            self
-            if self.objection_to(voter, principal, owner)
-            else replace(self, approvals=self.approvals + 1)
-        )
+        counts = self.objection_to(voter, principal, owner) is None
+        return replace(self, approvals=self.approvals + counts)
 
 
 def deciders_under(verdict: Verdict, requester: Principal) -> tuple[Deciders, ...]:
@@ -74,10 +71,9 @@ def as_decision_fields(deciders: tuple[Deciders, ...]) -> dict[str, Any]:
     """With several, the fields for one say who has a part at all, and `each_of` has the terms."""
     by_role = [each for each in deciders if each.confirmer is None]
     is_open = any(not each.approvers for each in by_role)
+    groups = dict.fromkeys(group for each in by_role for group in each.approvers)
     return {
-        "approvers": ()
-        if is_open
-        else tuple(dict.fromkeys(group for each in by_role for group in each.approvers)),
+        "approvers": () if is_open else tuple(groups),
         "quorum": max(each.quorum for each in deciders),
         "owner_may_approve": any(each.owner_may_approve for each in deciders),
         "confirmer": None if by_role else deciders[0].confirmer,

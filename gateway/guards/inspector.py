@@ -98,10 +98,10 @@ class Inspector:
         """True if the service has replaced the content."""
         if not (content := content_of(inspection.fields)):
             return False
-        failed = {key: inspection.fields[key] for key in ("isError",) if key in inspection.fields}
-        body = asdict(occasion) | (
-            {"result": None, **content} if occasion.check == "arguments" else {"result": content | failed}
-        )
+        if "isError" in inspection.fields:
+            content = content | {"isError": inspection.fields["isError"]}
+        shown = {"result": content} if occasion.check == "results" else {"result": None, **content}
+        body = asdict(occasion) | shown
         try:
             return inspection.take(guard, await self._services.ask(guard, encode(body)))
         except ServiceFailed as failure:

@@ -4,6 +4,7 @@ import re
 import string
 
 from gateway.base.detectors.detector import START, Detector, Span
+from gateway.base.detectors.vendors import PREFIXED
 
 MAX_KEY_BYTES, MAX_GAP_BYTES = 65_536, 200  # of a private key, and between two of its lines
 SECRET_WORDS = (
@@ -13,40 +14,27 @@ SECRET_WORDS = (
 
 _NAMES = rf"(?i:{SECRET_WORDS}|pwd|_pass)"
 _SPOKEN = rf"{SECRET_WORDS}|api key|access key"
-_PREFIXES = (
-    r"gh[pousr]_|github_pat_|gl(?:pat|ptt|rt|dt|oas|cbt|soat|ffct|imt|agent)-|glsa_|glc_|xox[abeoprs][-.]|xapp-|whsec_|AIza|GOCSPX-|ya29\."
-    r"|pypi-AgE|shp(?:at|ca|pa|ss)_|do[opr]_v1_|dp\.(?:pt|st|ct|sa)\.|hv[sb]\.|lin_api_|PMAK-|NRAK-|ATATT"
-    r"|dckr_[po]at_|sq0(?:atp|csp)-|tskey-|AGE-SECRET-KEY-1|sntry[su]_|rubygems_|figd_|xkeysib-"
-    r"|pscale_(?:pw|tkn|oauth)_|HRKU-|SWMTKN-|BBDC-|CLOJARS_|ops_eyJ|tvly-|dt0c01\.|bedrock-api-key-"
-)
-_PREFIXED = (
-    r"(?:sk|rk|pk)[-_][\w-]{16,}"  # ours, and those of many vendors
-    rf"|(?:{_PREFIXES})[\w+/=-]{{12,}}(?:\.[\w-]{{6,}})*"
-    r"|(?:npm_|hf_|gsk_|xai-|pplx-|r8_|sbp_|dapi|ntn_|nfp_|sq[upa]_|cfat_|vcp_|ATBB)[A-Za-z0-9]{32,}"
-    r"|\d{8,10}:AA[\w-]{33}"  # Telegram
-    r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
-    r"|SG\.[\w-]{20,}\.[\w-]{40,}"
-    r"|eyJ[\w-]{5,}\.[\w-]*(?:\.[\w-]*)?"  # a JWT
-    r"|hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{30,}"
-    r"|discord(?:app)?\.com/api/webhooks/\d+/[\w-]{30,}"
-)
 _KEY_START = r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----"
 _QUOTED = r"""\\+"([^"\\\n]+)|"((?:[^"\\\n]|\\[^nr\n])+)|\\*'([^'\\\n]+)|`([^`\n]+)"""
 _UNQUOTED = r"""([^\s"'`&,;\\=:][^\s"'`&,;\\]*)"""
 # These signs end a value only if another setting follows, as in a query or a connection string.
 _REST_OF_VALUE = re.compile(rb"""(?:[&,;](?![\w .-]+[=:])[^\s"'`&,;\\]+)+""")
 _PASSPHRASE = re.compile(rb"(?!.*[Pp]ass)[a-z0-9][\w -]+")  # unlike a prompt's sentence
-_CALL = re.compile(rb"^[a-z_.]+[(\[]|^/")
+_CALL = re.compile(rb"^[a-z_.]+[(\[]|^/")  # all that counts as code in an environment file
 _TOKEN = r"[\w.~+/=-]"
 _WORDS = re.compile(rb"(?:[a-z]{1,19}\d{0,3}[-_]+)+(?:[a-z]{0,19}\d{0,3})")
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{20,}=*")
+# ${VAR}, <your key>, ****, and the words that stand for a secret in samples and schemas.
 _PLACEHOLDER = re.compile(
     rb"(?i)^(?:\$[({]|\$[a-z_]+\d?$|[{<\[(*]|%[(a-z]|#\{|\.\.\.|x{4}|your[ _-])"
     rb"|\$\{|\{\{|\*\*\*|\.\.\.$|\xe2\x80\xa6"
-    rb"|^(?:none|null|true|false|undefined|required|optional|string\??|redacted|pass|pwd|secret|token|user)$|^passw\w*[a-z]$"
+    rb"|^(?:none|null|true|false|undefined|required|optional|string\??|redacted|pass|pwd|secret|token|user)$"
+    rb"|^passw\w*[a-z]$"
 )
+# A call, an attribute, a bare name, the name of a type, or a path.
 _CODE = re.compile(
-    rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$|^[A-Z]\w+(?:Key|Types?|Token)\W*$|^/"
+    rb"[(\[{<]|^[A-Za-z_]\w*(?:(?:\.|::|->)[A-Za-z_]\w*)+\W*$|^[A-Za-z_-]+\W*$"
+    rb"|^[A-Z]\w+(?:Key|Types?|Token)\W*$|^/"
 )
 _SIGNS, _NAME_CHARACTERS = b"\\\"'` \t\r\n=:>", f"{string.ascii_letters}{string.digits}_-".encode()
 _IS_PASSWORD = re.compile(rb"(?i)(?:passw(?:or)?d|passphrase|pass|pwd)$")
@@ -121,7 +109,7 @@ def _spoken(text: bytes, start: int, end: int) -> Span | None:
 
 
 SECRETS = (
-    Detector(f"{START}({_PREFIXED})", _prefixed),
+    Detector(f"{START}({PREFIXED})", _prefixed),
     Detector(rf"({_KEY_START}(?:[^-]|-[^-])*)", _private_key, hint=_KEY_START),
     Detector(rf"{START}(?i:bearer)\s+({_TOKEN}{{8,}})", _credential, hint="(?i:bearer)"),
     Detector(

@@ -13,7 +13,7 @@ from gateway.policy.current import CurrentPolicy
 from gateway.policy.guard_model import Guard
 from gateway.protocol.call import Question, Result, refusal_result
 from gateway.protocol.errors import PeerError, Refusal
-from gateway.protocol.fields import Fields, fields_of, opened, raw, read, without
+from gateway.protocol.fields import Fields, fields_of, is_object, opened, raw, read, without
 from gateway.protocol.messages import Notification
 from gateway.protocol.tasks import TASK_METHODS
 
@@ -43,10 +43,9 @@ class GuardFilter:
     async def _passed(
         self, origin: Origin, content: Result | Question | Notification | PeerError | Refusal
     ) -> object:
+        is_about_task = origin.call is not None and origin.call.method in TASK_METHODS
         match content:
-            case Result(fields, kind) if kind == "task" or (
-                origin.call and origin.call.method in TASK_METHODS
-            ):
+            case Result(fields, kind) if kind == "task" or is_about_task:
                 return replace(content, fields=await self._task(origin, fields))
             case Result(fields, kind):
                 fields = await self._inspect(origin, "result" if kind == "complete" else "question", fields)
@@ -66,9 +65,8 @@ class GuardFilter:
     async def _refusal(self, origin: Origin, refusal: Refusal) -> Refusal:
         """Its code stays, since that says whether the call ran."""
         try:
-            cause = read(
-                (await self._inspect(origin, "error", fields_of(message=refusal.cause)))["message"], str
-            )
+            passed = await self._inspect(origin, "error", fields_of(message=refusal.cause))
+            cause = read(passed["message"], str)
         except Refusal:
             cause = None
         cause = cause or f"The server '{origin.upstream}' failed, and a guard has withheld why"
@@ -88,13 +86,12 @@ class GuardFilter:
             ends = {
                 key: await self._inspect(origin, key, opened(task[key]))
                 for key in ("result", "error")
-                if opened(task.get(key))
+                if key in task and is_object(task[key])
             }
         except Refusal as refusal:
             result = refusal_result(refusal).fields | fields_of(resultType="complete")
             return state | fields_of(status="completed", result=result)
-        empty = {key: raw({}) for key in ("result",) if key in task}
-        return state | empty | fields_of(**ends)
+        return state | fields_of(**ends)
 
     async def _inspect(self, origin: Origin, kind: str, fields: Fields) -> Fields:
         principal = origin.principal.id if origin.principal else None
