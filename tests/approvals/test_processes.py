@@ -24,6 +24,7 @@ async def test_fifty_waits_and_retries_on_two_replicas_run_the_call_once(replica
     assert len(upstream.seen("tools/call")) == len((await cluster.get("/v1/decisions"))["items"]) == 1
 
 
+@pytest.mark.slow
 async def test_kill_9_in_each_state_loses_no_decision_and_reruns_nothing(replicas, puppet):
     upstream = await puppet("modern")
 

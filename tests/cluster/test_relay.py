@@ -54,6 +54,7 @@ def losing(store, monkeypatch, word):
     monkeypatch.setattr(store, "publish", lossy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10, 40 << 20])
 async def test_a_request_of_any_size_streams_and_answers(nodes, monkeypatch, size):
     monkeypatch.setattr(relay_module, "SILENT_BEATS", 1000)

@@ -68,6 +68,7 @@ async def test_state_questions_and_the_record_hold_across_replicas(replicas, sdk
     assert len(value_of(await at(cluster.nodes[1], racer).call("child__big", size=5 << 20))) == 5 << 20
 
 
+@pytest.mark.slow
 async def test_cancellation_finds_its_call(replicas, sdk_server):
     cluster = await replicas({era: sdk_server(era) for era in ERAS})
     for era, upstream in [(a, b) for a in ERAS for b in ERAS]:
@@ -159,6 +160,7 @@ async def test_a_session_is_one_on_every_replica(replicas, puppet):
     assert (sent.status, await stream.next()) == (202, {"jsonrpc": "2.0", "id": sent.id, "result": {}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=lambda number: number.name)
 async def test_a_session_goes_on_after_the_end_of_the_replica_that_made_it(replicas, sdk_server, ending):
     cluster = await replicas({"up": sdk_server("legacy"), "child": unruly()})
@@ -192,7 +194,7 @@ async def test_a_session_goes_on_after_the_end_of_the_replica_that_made_it(repli
     )
 
 
-@pytest.mark.every_store
+@pytest.mark.slow
 async def test_every_answered_call_is_recorded_and_run_once_though_a_replica_is_killed(replicas, puppet):
     up = await puppet("legacy")
     cluster = await replicas({"up": {"url": up.url}})
@@ -214,6 +216,7 @@ async def test_every_answered_call_is_recorded_and_run_once_though_a_replica_is_
     assert set(Counter(turn.params["arguments"]["n"] for turn in up.seen("tools/call")).values()) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store_url", ["its own"])
 async def test_without_redis_nothing_passes_unchecked_and_then_all_recovers(replicas, tmp_path, store_url):
     redis = RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always")
@@ -241,6 +244,7 @@ async def test_without_redis_nothing_passes_unchecked_and_then_all_recovers(repl
         assert len(await cluster.events(principal="carol")) == 4
 
 
+@pytest.mark.slow
 async def test_workers_share_a_port_and_a_dead_one_is_replaced(replicas, sdk_server):
     cluster = await replicas({"up": sdk_server("legacy")}, count=1, server={"workers": 2})
     (gateway,) = cluster.processes

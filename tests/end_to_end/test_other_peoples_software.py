@@ -75,6 +75,7 @@ async def test_the_python_client_answers_an_elicitation_from_server_everything(s
     assert "Ada" in "".join(block.text for block in result.content)
 
 
+@pytest.mark.slow
 async def test_server_everythings_task_reaches_a_modern_client(serve):
     client = (await serve({"up": npm_server("server-everything")})).wire(
         "modern", capabilities=TASKS | ASKABLE
@@ -92,6 +93,7 @@ async def test_server_everythings_task_reaches_a_modern_client(serve):
     assert "snake" in text_of(await eventually(finished))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["http", "sse"])
 async def test_the_typescript_client_answers_an_elicitation_from_a_modern_only_server(
     serve, sdk_server, transport

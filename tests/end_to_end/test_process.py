@@ -95,6 +95,7 @@ async def test_a_request_that_is_not_valid_http_is_not_quoted_in_the_log(tmp_pat
     assert gateway.log.count("a request was not valid HTTP") == len(faults)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("era", ERAS)
 async def test_sigterm_finishes_calls_closes_streams_and_ends_children(
     tmp_path, http, puppet, store_url, era

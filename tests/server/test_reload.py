@@ -131,6 +131,7 @@ async def test_policy_and_tokens_change_and_a_bad_file_changes_nothing(reloading
     assert (await gateway.change(auth=fewer, limits={"batch": 1}))["sections"] == ["limits"]
 
 
+@pytest.mark.slow
 async def test_sighup_reaches_every_worker_and_a_new_one_has_the_new_file(tmp_path, http, store_url):
     config = {"store": store_url, "server": {"workers": 2}, "auth": {"tokens": TOKENS}, "upstreams": {}}
     with GatewayProcess(tmp_path, config).running() as gateway:

@@ -2,6 +2,7 @@ import os
 import signal
 
 import aiohttp
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.store.contract import StoreError
@@ -67,6 +68,7 @@ async def test_public_metrics_outlast_the_store(serve, http, store_class, monkey
     assert found["store_up",] == 0 and ("pending_decisions",) not in found
 
 
+@pytest.mark.slow
 async def test_any_worker_reports_the_calls_of_all_even_of_dead_ones(tmp_path, puppet):
     upstreams = {"up": {"url": (await puppet("modern")).url}}
     config = {"server": {"workers": 2}, "auth": {"tokens": TOKENS}, "upstreams": upstreams}

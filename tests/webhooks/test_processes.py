@@ -24,7 +24,7 @@ async def none_pending(cluster):
     return not (await cluster.get("/v1/triggers", status="pending", limit=1))["items"]
 
 
-@pytest.mark.every_store
+@pytest.mark.slow
 async def test_two_replicas_deliver_each_exactly_once(replicas_with_webhooks, receiver):
     cluster = await replicas_with_webhooks()
     await cluster.register(actions=["deploy"])
