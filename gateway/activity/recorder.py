@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 from msgspec.json import decode
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import astuple, replace
 
 from gateway.activity.error_text import masked_error, secrets_in
 from gateway.activity.events import (
@@ -169,7 +169,6 @@ class Recorder:
         if tool is not None and (record.tool is None or len(tool) > MAX_TOOL_NAME):
             tool = self._redactor.text(tool, MAX_TOOL_NAME)
         trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
-        who = (principal.kind, principal.owner, principal.groups, principal.roles, principal.personal)
         failure = record.failure or (failure_of(result) if result and outcome == "tool_error" else None)
         record.event = Event(
             id=new_id(now),
@@ -188,15 +187,7 @@ class Recorder:
             response_bytes=size_of(result.fields) if result else 0,
             trace_id=trace[1] if trace else None,
             arguments=raw(self._arguments(record, tool)),
-            facts=Facts(
-                *who,
-                principal.owner_roles,
-                **asdict(record.hints),
-                labels=record.labels,
-                confirm=record.confirm,
-            )
-            if record.hints
-            else None,
+            facts=_facts(record),
             owner=principal.owner,
             guards=record.guards,
             shadow=record.shadow,
@@ -235,6 +226,17 @@ class Recorder:
         for consequences in self._consequences:
             writes += consequences(event)
         return writes
+
+
+def _facts(record: CallRecord) -> Facts | None:
+    if record.hints is None:
+        return None
+    who = record.call.caller.principal
+    facts = Facts(
+        who.kind, who.owner, who.groups, who.roles, who.personal, who.owner_roles, *astuple(record.hints)
+    )
+    facts.labels, facts.confirm = record.labels, record.confirm
+    return facts
 
 
 def _ran(record: CallRecord, outcome: Outcome, failure: Failure | None) -> Ran | None:

@@ -2,6 +2,7 @@
 
 from gateway.base.sealing import Sealer
 from gateway.catalog.target import Target
+from gateway.pipeline.call import ToolCall
 from gateway.protocol.call import REQUEST_STATE_SECONDS, Call
 from gateway.protocol.fields import require
 
@@ -18,6 +19,10 @@ class RequestStates:
         if "requestState" not in call.params:
             return None
         return self._sealer.open(require(call.params, "requestState", str), _purpose(call, target))
+
+    def is_answer(self, call: ToolCall) -> bool:
+        """Whether it answers a question that its tool has asked."""
+        return isinstance(call.tool, Target) and self.open(call.request, call.tool) is not None
 
 
 def _purpose(call: Call, target: Target) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from gateway.catalog.target import Target
 from gateway.pipeline.call import Next, OptionalStep, ToolCall
 from gateway.pipeline.request_state import RequestStates
 from gateway.policy.arguments import over_arguments
@@ -14,9 +13,8 @@ from gateway.protocol.fields import require
 
 def rate_limit(limits: RateLimits, states: RequestStates) -> OptionalStep:
     async def step(call: ToolCall, next: Next) -> Result:
-        request, tool = call.request, call.tool
-        is_answer = isinstance(tool, Target) and states.open(request, tool) is not None
-        state = require(request.params, "requestState", str) if is_answer else None
+        request = call.request
+        state = require(request.params, "requestState", str) if states.is_answer(call) else None
         counted = call.plan.limits
         if any(limit.when for limit in counted):
             with suppress(RpcError):  # arguments that cannot be read count against every limit
