@@ -46,5 +46,8 @@ upstreams:
 policy:
   files: [policies/exposure.yaml, policies/demo-shop.yaml]
 
+# A held call gets its receipt before any client gives up, and only approvers' clients are told of it unasked.
+approvals: {hold: 3s, wait: 20s, notify: approvers}
+
 # Given to every model that connects, before the servers' own instructions.
 instructions: These are demo servers; nothing you do here is real.

@@ -15,6 +15,8 @@ sessions:
   timeout: 60s # short, to see how a client copes with a lost session
   adopt_client_ids: true
 
+approvals: {hold: 3s, wait: 20s, notify: approvers}
+
 upstreams:
   shop: {command: mcp-gateway, args: [demo, shop], isolation: shared}
   calendar: {command: mcp-gateway, args: [demo, calendar]}

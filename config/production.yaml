@@ -24,6 +24,9 @@ auth:
   tokens:
     - {name: ops, token: "${ADMIN_TOKEN}", principal: ops, roles: [admin]}
 
+# A held call gets its receipt before any client gives up, and only approvers' clients are told of it unasked.
+approvals: {hold: 3s, wait: 20s, notify: approvers}
+
 upstreams:
   # Replace the demo with your own servers.
   shop: {command: mcp-gateway, args: [demo, shop], isolation: shared, pin: enforce}

@@ -66,6 +66,7 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         )
         # A client's call takes these first.
         admit: Steps = [
+            approvals.remind,
             approvals.resume,
             policy.circumstances,
             policy.rate_limit,

@@ -53,6 +53,9 @@ TRANSITIONS: dict[Status, dict[Transition, Status]] = {
     "awaiting_input": {"resume": "running", **_WHILE_WAITING},
 }
 CANCELLABLE = tuple(status for status, transitions in TRANSITIONS.items() if "cancel" in transitions)
+# In these, an approved call has something for its requester to come for.
+UNCOLLECTED: tuple[Status, ...] = ("approved", "completed", "failed", "outcome_unknown")
+NEVER_COLLECTED = "It was approved, but its requester did not collect it in time"
 ID_PREFIX = "dec_"
 ANY_GROUP = ""  # stands in an index for the groups of a rule that names none
 
@@ -130,6 +133,15 @@ class Decision(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def awaits_confirmation(self) -> bool:
+        is_pending = self.status == "pending_approval"
+        return is_pending and any(each.confirmer and not each.approvals for each in self.deciders)
+
+    @property
+    def was_never_collected(self) -> bool:
+        return self.status == "expired" and self.note == NEVER_COLLECTED
+
+    @property
     def approvals_missing(self) -> int:
         """At least."""
         return max(0, *(each.quorum - each.approvals for each in self.deciders))
@@ -202,6 +214,14 @@ class DecisionRecord(Struct, frozen=True):
     held_by: tuple[str, ...] = ()  # the names of the rules and budgets, if there were several
     action: str | None = None  # that it proposes
     shadow: tuple[Shadow, ...] = ()  # for its later events
+    mentioned: Status | None = None  # the status in which its requester was last reminded of it
+
+    @property
+    def needs_mention(self) -> bool:
+        """A proposal is carried out without its requester."""
+        held = self.decision
+        is_uncollected = held.status in UNCOLLECTED and self.sent_at is None and held.handler_id is None
+        return is_uncollected and self.mentioned != held.status
 
     @property
     def subject(self) -> Subject:
@@ -215,6 +235,9 @@ class DecisionRecord(Struct, frozen=True):
         if status is None:
             raise IllegalTransition(self.decision)
         return replace(self, decision=replace(self.decision, status=status, **changes))
+
+    def expired(self) -> "DecisionRecord":
+        return self.after("expire", note=NEVER_COLLECTED if self.decision.status == "approved" else None)
 
     def with_event(self, event: Event | None) -> "DecisionRecord":
         assert event is not None

@@ -12,6 +12,7 @@ from gateway.approvals.decision import Decision
 from gateway.protocol.call import Caller, Notify
 from gateway.protocol.fields import fields_of
 from gateway.protocol.messages import Notification
+from gateway.settings.model import ApprovalSettings
 from gateway.store.contract import Store, StoreError
 
 CREATED = "notifications/decisions/created"
@@ -24,8 +25,9 @@ class Change(Struct, frozen=True):
 
 
 class DecisionFeed:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, settings: ApprovalSettings, store: Store) -> None:
         self.stopping = False
+        self._unasked = settings.notify
         self._store = store
         self._waiting: dict[str | None, set[asyncio.Event]] = {}
         self._listeners: set[Callable[[Change], None]] = set()
@@ -66,12 +68,15 @@ class DecisionFeed:
             self._listeners.remove(listener)
 
     @contextmanager
-    def notifying(self, caller: Caller, notify: Notify) -> Iterator[None]:
-        """Tell a client of each new decision that it asked for or may decide."""
+    def notifying(self, caller: Caller, notify: Notify, *, asked: bool) -> Iterator[None]:
+        """Tell a client of each new decision that it asked for or may decide. A client that has not `asked`
+        for that may log a notification that it does not know as an error."""
+        audience = "all" if asked else self._unasked
 
         def listener(change: Change) -> None:
             held, principal = change.decision, caller.principal
-            concerned = held.principal == principal.id or held.objection_to(principal) is None
+            is_own = held.principal == principal.id and audience == "all"
+            concerned = is_own or (audience != "none" and held.objection_to(principal) is None)
             if change.created and concerned and caller.endpoint.has_tool(held.upstream, held.tool):
                 shown = ("status", "principal", "tool", "rule", "reason", "review_url", "expires_at")
                 notify(

@@ -3,7 +3,7 @@
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.approvals.decision import DecisionRecord, StoredResult
+from gateway.approvals.decision import Decision, DecisionRecord, StoredResult
 from gateway.protocol.call import Result
 from gateway.protocol.errors import Refusal
 from gateway.protocol.fields import fields_of, raw, read, with_meta
@@ -22,17 +22,16 @@ def refusal_for(record: DecisionRecord) -> Refusal:
     held = record.decision
     details = {"decision_id": held.id, "status": held.status, "rule": held.rule}
     said = f": {held.note.rstrip('. ')}" if held.note else ""
-    wait = f'Call action__wait with {{"decision_id": "{held.id}"}} to get its result.'
+    wait = f"Call {_collecting(held)} to get its result, and again if that times out."
     undone = "It did not finish; check what it had done." if record.run else "It did not run."
     match held.status:
         case "pending_approval":
-            because = f" ({held.reason.rstrip('. ')})" if held.reason else ""
-            whose = "its user's confirmation" if held.confirmer else "a person's approval"
-            cause = f"This call has not run: it is waiting for {whose}{because}"
             advice = f"It can be reviewed at {held.review_url} . {wait} Do not try another way."
-            return Refusal("pending_approval", cause, advice, review_url=held.review_url, **details)
+            return Refusal(
+                "pending_approval", _how_it_stands(held), advice, review_url=held.review_url, **details
+            )
         case "approved" | "running" | "awaiting_input":
-            return Refusal("pending_approval", "This call is approved, and has not finished", wait, **details)
+            return Refusal("pending_approval", _how_it_stands(held), wait, **details)
         case "denied":
             return Refusal(
                 "denied", f"{held.decided_by} denied this call ({held.id}){said}", reason=held.note, **details
@@ -60,10 +59,28 @@ def refusal_for(record: DecisionRecord) -> Refusal:
     return Refusal("expired", f"The result of {held.id} is no longer kept", advice, **details)
 
 
+def status_message(held: Decision) -> str:
+    """For the person at a client that shows how an open call stands."""
+    return _how_it_stands(held) + (
+        f". Review it at {held.review_url}" if held.status == "pending_approval" else ""
+    )
+
+
+def reminder_of(held: Decision) -> str:
+    about = f"A note from the gateway, apart from this result: your earlier call to {held.tool}"
+    if held.status == "approved":
+        return (
+            f"{about} was approved, and has not run. Call {_collecting(held)} to run it, "
+            "or action__cancel if it is no longer wanted."
+        )
+    ran = "may have run" if held.status == "outcome_unknown" else "has run"
+    return f"{about} {ran}, and its answer did not reach you. Do not repeat it; call {_collecting(held)}."
+
+
 def not_sent(record: DecisionRecord, refusal: Refusal) -> Refusal:
     """For an approved call that could not be sent just now. Advice of its own is for a lasting cause."""
     held = record.decision
-    collect = f'action__wait with {{"decision_id": "{held.id}"}}'
+    collect = _collecting(held)
     if refusal.code == "over_budget":
         until = f"{held.expires_at:%Y-%m-%d %H:%M:%S} UTC"
         advice = (
@@ -87,6 +104,18 @@ def result_of(record: DecisionRecord, stored: StoredResult | None, *, repeated_c
         fields = fields | fields_of(content=[*content, {"type": "text", "text": _REPLAY}])
     about = raw({"decision_id": record.decision.id, "replay": replay})
     return replace(stored.result, fields=with_meta(fields, DECISION_KEY, about))
+
+
+def _how_it_stands(held: Decision) -> str:
+    if held.status != "pending_approval":
+        return "This call is approved, and has not finished"
+    because = f" ({held.reason.rstrip('. ')})" if held.reason else ""
+    whose = "its user's confirmation" if held.awaits_confirmation else "a person's approval"
+    return f"This call has not run: it is waiting for {whose}{because}"
+
+
+def _collecting(held: Decision) -> str:
+    return f'action__wait with {{"decision_id": "{held.id}"}}'
 
 
 def _marked(refusal: Refusal, record: DecisionRecord) -> Refusal:

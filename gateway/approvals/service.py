@@ -5,11 +5,13 @@ from contextlib import suppress
 from functools import partial
 
 import structlog
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.recorder import CallRecord
+from gateway.approvals.confirm_requests import ConfirmRequests, round_in
 from gateway.approvals.decision import ID_PREFIX, DecisionRecord, StoredResult
-from gateway.approvals.feed import DecisionFeed
+from gateway.approvals.progress import Progress
 from gateway.approvals.receipts import not_sent, result_of
 from gateway.approvals.request import ApprovalRequest, binding_of
 from gateway.approvals.runner import DecisionState, OriginalRequest, Runner
@@ -17,6 +19,7 @@ from gateway.approvals.store import DecisionStore
 from gateway.approvals.tasks import as_task
 from gateway.approvals.trust import DECIDER, TrustStore
 from gateway.approvals.voiding import Voiding
+from gateway.approvals.waiting import Waiting, needs_waiting
 from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom
@@ -26,7 +29,7 @@ from gateway.policy.labels import Labels, names_of
 from gateway.policy.over_budget import OverBudget, denying_quotes
 from gateway.protocol.call import Call, Caller, Result, answers_in, refusal_result
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
-from gateway.protocol.fields import Fields, fields_of, raw, read, require
+from gateway.protocol.fields import Fields, fields_of, raw, read, require, without
 from gateway.protocol.messages import ErrorBody
 from gateway.store.contract import StoreError
 
@@ -42,6 +45,17 @@ def resumes_decision(call: Call) -> bool:
     )
 
 
+class _Wait(Struct, frozen=True):
+    """What the rounds of one request share."""
+
+    decision_id: str
+    seconds: float
+    call_record: CallRecord
+    original: OriginalRequest
+    progress: Progress
+    repeated_call: bool
+
+
 class Approvals:
     def __init__(
         self,
@@ -49,7 +63,8 @@ class Approvals:
         runner: Runner,
         voiding: Voiding,
         trust: TrustStore,
-        feed: DecisionFeed,
+        waiting: Waiting,
+        confirm: ConfirmRequests,
         keys: Keys,
         content: ContentFilters,
         labels: Labels,
@@ -60,7 +75,8 @@ class Approvals:
         self._runner = runner
         self._voiding = voiding
         self._trust = trust
-        self._feed = feed
+        self._waiting = waiting
+        self._confirm = confirm
         self._keys = keys
         self._content = content
         self._labels = labels
@@ -101,14 +117,25 @@ class Approvals:
                 principal=record.decision.principal,
                 tool=record.decision.tool,
             )
-        return await self.wait(call, record, call_record, own=own, repeated_call=not record.decision.is_open)
+        asks = record.decision.awaits_confirmation and call.caller.capabilities.url
+        return await self._wait(
+            call, record, call_record, own=own, repeated_call=not record.decision.is_open, confirms=asks
+        )
 
     async def resume(self, call: Call, tool: str, call_record: CallRecord) -> Result:
         """A retry of the original call, with the answers to its questions."""
         record = await self.owned(call.caller, require(call.params, "requestState", str).partition(".")[0])
         if record is None or record.binding != binding_of(call, tool, record.decision.handler_id):
             raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        return await self.wait(call, record, call_record)
+        return await self._wait(
+            call, record, call_record, confirms=round_in(call, record.decision) is not None
+        )
+
+    async def wait(self, call: Call, record: DecisionRecord, call_record: CallRecord) -> Result:
+        """For `action__wait`."""
+        is_new = "requestState" not in call.params
+        seconds = await self._waiting.begin_wait(record.decision) if is_new else None
+        return await self._wait(call, record, call_record, seconds)
 
     async def owned(self, caller: Caller, decision_id: str) -> DecisionRecord | None:
         record = await self._decisions.get(decision_id) if len(decision_id) < 100 else None
@@ -119,14 +146,16 @@ class Approvals:
         )
         return record if mine else None
 
-    async def wait(
+    async def _wait(
         self,
         call: Call,
         record: DecisionRecord,
         call_record: CallRecord,
+        seconds: float | None = None,
         *,
         own: bool = False,
         repeated_call: bool = False,
+        confirms: bool = False,
     ) -> Result:
         """The call's result, a question from it, a task, or a raised Refusal."""
         call_record.decision_id, call_record.rule = record.decision.id, record.decision.rule
@@ -134,23 +163,22 @@ class Approvals:
             call_record.held_at = record.decision.created_at
         else:
             call_record.follow_up, call_record.held_arguments = True, record.decision.arguments
+        progress, seconds = Progress(call, self._clock), seconds or self._decisions.settings.hold
+        if confirms:
+            if (asking := await self._confirm.ask(call, record.decision, progress)) is not None:
+                return asking
+            call, seconds = replace(call, params=without(call.params, "requestState", "inputResponses")), 0
         original = OriginalRequest(call_record if own else None)
+        wait = _Wait(record.decision.id, seconds, call_record, original, progress, repeated_call)
         try:
             return await through_all_rounds(
-                call, partial(self._wait_once, record.decision.id, call_record, original, repeated_call)
+                replace(call, notify=progress.pass_on), partial(self._wait_once, wait)
             )
         finally:
             original.record = None
 
-    async def _wait_once(
-        self,
-        decision_id: str,
-        call_record: CallRecord,
-        original: OriginalRequest,
-        repeated_call: bool,
-        call: Call,
-    ) -> Result:
-        state = None
+    async def _wait_once(self, wait: _Wait, call: Call) -> Result:
+        decision_id, original, state = wait.decision_id, wait.original, None
         if "requestState" in call.params:
             record = await self._decisions.get(decision_id)
             ticket = record.run.ticket if record and record.run else None
@@ -161,15 +189,15 @@ class Approvals:
                 valid = state is not None
             if not valid and call.ask is None:  # a legacy client sent none: another just answered first
                 raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        state = state or await self.collect(call, decision_id, original, self._decisions.settings.hold)
+        state = state or await self.collect(call, decision_id, original, wait.seconds, wait.progress)
         record = state.record
-        call_record.decided_by = record.decision.decided_by
+        wait.call_record.decided_by = record.decision.decided_by
         if record.decision.status == "awaiting_input" and record.run is not None:
             asked = fields_of(inputRequests=record.run.questions or None, requestState=record.run.ticket)
             return Result(asked, "input_required")
         if record.decision.is_open and call.caller.capabilities.tasks:
             return Result(as_task(state), "task")
-        return result_of(record, (await self.hand_over(call, state)).stored, repeated_call=repeated_call)
+        return result_of(record, (await self.hand_over(call, state)).stored, repeated_call=wait.repeated_call)
 
     async def collect(
         self,
@@ -177,23 +205,18 @@ class Approvals:
         decision_id: str,
         original: OriginalRequest,
         hold: float,
+        progress: Progress | None = None,
         patience: float | None = None,
     ) -> DecisionState:
-        """Wait up to `hold` for a verdict or for another request's run, and `patience` for one's own."""
+        """Wait up to `hold` for a verdict or for another request's run, and `patience` for one's own.
+        A request whose client has gone starts nothing, since its model has been told that it failed."""
         deadline = self._clock.now() + hold
-        with self._feed.watching(decision_id) as woken:
-            while True:
-                woken.clear()
-                if (record := await self._decisions.get(decision_id)) is None:
-                    raise RpcError(INVALID_PARAMS, "The decision is no longer kept")
-                status, left = record.decision.status, deadline - self._clock.now()
-                if status == "approved" and not self._feed.stopping:
-                    if state := await self.advance(call, record, original, patience=patience):
-                        return state
-                elif status in ("pending_approval", "running") and left > 0 and not self._feed.stopping:
-                    await self._clock.wait(woken, left)
-                else:
-                    return DecisionState(record)
+        while True:
+            record = await self._waiting.as_long_as(needs_waiting, decision_id, deadline, progress)
+            if record.decision.status != "approved" or self._waiting.stopping or not call.is_awaited():
+                return DecisionState(record)
+            if state := await self.advance(call, record, original, patience=patience):
+                return state
 
     async def advance(
         self,
@@ -222,7 +245,7 @@ class Approvals:
                 ) from None
             stored = await self._decisions.results.get(record.decision.id)
         shown = await self._filtered(call, record, stored) if stored and not state.stored else stored
-        if not record.decision.is_open and record.sent_at is None:
+        if not record.decision.is_open and record.sent_at is None and call.is_awaited():
             with suppress(StoreError):
                 await self._decisions.mark_sent(record.decision, stored)
         return DecisionState(record, shown)

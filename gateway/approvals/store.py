@@ -137,6 +137,17 @@ class DecisionStore:
             decision.id, lambda record: (record if record.sent_at else replace(record, sent_at=now), writes)
         )
 
+    async def mark_mentioned(self, seen: DecisionRecord) -> bool:
+        """False if it has moved on, or another request has mentioned it."""
+        is_first = False
+
+        def mention(record: DecisionRecord) -> Revised:
+            nonlocal is_first
+            is_first = record.needs_mention and record.decision.status == seen.decision.status
+            return replace(record, mentioned=record.decision.status) if is_first else record, ()
+
+        return await self.change(seen.decision.id, mention) is not None and is_first
+
     def has_lapsed(self, record: DecisionRecord) -> bool:
         decision = record.decision
         return (
@@ -152,7 +163,7 @@ class DecisionStore:
     async def _ended_by_itself(self, record: DecisionRecord) -> DecisionRecord | None:
         if record.decision.status in CANCELLABLE and record.epoch != await self.epoch():
             return record.after("lose", note=_ROLLED_BACK)
-        return record.after("expire") if self.has_lapsed(record) else None
+        return record.expired() if self.has_lapsed(record) else None
 
     async def _commit(
         self, before: DecisionRecord | None, revised: Revised, version: str, conclude: Conclude | None = None
@@ -182,6 +193,7 @@ class DecisionStore:
             names += [] if decision.confirmer else for_approvers(state, decision.approvers or [ANY_GROUP])
             names += [for_owner(state, decision.owner)] if decision.owner else []
         names += [index("open", decision.principal)] * decision.is_open
+        names += [index("uncollected"), index("uncollected", decision.principal)] * record.needs_mention
         if record.requester.personal and decision.status == "pending_approval":
             names.append(_of_personal_agents(record.requester.charged_to))
         # After these, an identical call starts afresh: it has no result, and nobody decided against it.

@@ -1,6 +1,6 @@
 """A decision in the shape of a task, for a client that takes them. Its id is the decision's."""
 
-from gateway.approvals.receipts import refusal_for, result_of
+from gateway.approvals.receipts import result_of, status_message
 from gateway.approvals.runner import DecisionState
 from gateway.protocol.call import refusal_result
 from gateway.protocol.errors import PeerError, Refusal
@@ -26,10 +26,8 @@ def as_task(state: DecisionState) -> Fields:
         # A task never uses a key twice, and a server may in each round.
         keyed = {f"{record.run.round}.{key}": asked for key, asked in unanswered.items()}
         return task | fields_of(status="input_required", inputRequests=keyed)
-    if held.status == "pending_approval":
-        return task | fields_of(statusMessage=f"{refusal_for(record).cause}. Review it at {held.review_url}")
     if held.is_open:
-        return task | fields_of(statusMessage=refusal_for(record).cause)
+        return task | fields_of(statusMessage=status_message(held))
     if held.status == "cancelled":
         return task | fields_of(status="cancelled", statusMessage=held.note)
     try:

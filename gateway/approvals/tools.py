@@ -57,7 +57,7 @@ def approval_tools(
 
     async def wait(call: Call, named: DecisionId, call_record: CallRecord) -> Result:
         """Wait for a call that is held for approval. Returns that tool's result, a denial, or a new
-        receipt; after a receipt, call this again."""
+        receipt; after a receipt or a timeout, call this again."""
         return await approvals.wait(call, await owned(call, named), call_record)
 
     async def pending(call: Call, _: NoArguments, call_record: CallRecord) -> DecisionSummaries:
@@ -104,7 +104,7 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
     try:
         if run is not None and run.questions.keys() <= run.answers.keys():
             await approvals.advance(call, record, original, run.answers, POLL_PATIENCE_SECONDS)
-        state = await approvals.collect(call, decision_id, original, 0, POLL_PATIENCE_SECONDS)
+        state = await approvals.collect(call, decision_id, original, 0, patience=POLL_PATIENCE_SECONDS)
     except Refusal as refusal:  # it cannot run just now, or no longer may; its status tells which
         state = DecisionState(await decisions.get(decision_id) or record)
         if "url" in refusal.details:

@@ -6,10 +6,12 @@ from functools import partial
 
 from gateway.approvals import steps
 from gateway.approvals.checks import ApprovalChecks
+from gateway.approvals.confirm_requests import ConfirmRequests
 from gateway.approvals.executions import record_ending
 from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.proposals import FindDelivery, Proposals
 from gateway.approvals.receipts import GUIDANCE
+from gateway.approvals.reminders import Reminders
 from gateway.approvals.results import ResultStore
 from gateway.approvals.routes import decision_routes, trust_routes
 from gateway.approvals.runner import Runner
@@ -21,6 +23,7 @@ from gateway.approvals.trust_checks import TrustChecks
 from gateway.approvals.upgrade import complete_records
 from gateway.approvals.voiding import Voiding
 from gateway.approvals.voting import Voting
+from gateway.approvals.waiting import Waiting
 from gateway.catalog.builtin import BuiltinTool, BuiltinTools
 from gateway.catalog.upstream_tool import UpstreamTools
 from gateway.features.activity import ActivityFeature
@@ -40,6 +43,7 @@ from gateway.telemetry.metrics import Gauge
 
 @dataclass(kw_only=True)
 class ApprovalsFeature(Feature):
+    remind: OptionalStep
     resume: Step
     hold: OptionalStep
     feed: DecisionFeed
@@ -60,7 +64,7 @@ async def open_approvals(
     """`tools` are the built-in ones that a rule can hold."""
     settings, store, clock = core.settings, core.store, core.clock
     recorder, execute = activity.recorder, Pipeline(execute_steps)
-    feed, trust = DecisionFeed(store), TrustStore(core.audit, store, clock)
+    feed, trust = DecisionFeed(settings.approvals, store), TrustStore(core.audit, store, clock)
     core.stack.callback(await feed.open())
     confidential = {tool.name for tool in tools if tool.governed and tool.recorded is not None}
     results = ResultStore(settings.approvals, confidential, core.sealer, store, clock)
@@ -91,12 +95,15 @@ async def open_approvals(
     runner = Runner(
         decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls, core.in_flight
     )
+    waiting, reminders = Waiting(decisions, feed, store, clock), Reminders(decisions)
+    core.stack.enter_context(feed.listening(reminders.notice))
     approvals = Approvals(
         decisions,
         runner,
         voiding,
         trust,
-        feed,
+        waiting,
+        ConfirmRequests(settings.approvals, waiting, clock),
         auth.accounts.keys,
         upstreams.content,
         policy.labels,
@@ -126,6 +133,7 @@ async def open_approvals(
         gauges=[Gauge("mcp_gateway_pending_decisions", "Calls that wait for a person.", pending)],
         jobs=[
             Sweeper(upgrade, clock).run,
+            Sweeper(reminders.load, clock).run,
             # Two sweeps, so that a slow server delays no revocation. A reload changes credentials too.
             Sweeper(partial(voiding.sweep, "local"), clock, auth.authenticator.changes).run,
             Sweeper(partial(voiding.sweep, "tools"), clock, upstreams.changes.tools_changed).run,
@@ -134,6 +142,7 @@ async def open_approvals(
         ],
         on_start=[due.start],
         on_drain=[feed.stop],
+        remind=OptionalStep(reminders.step, lambda _: policy.current.rulebook.holds_any),
         resume=steps.resume(approvals),
         hold=steps.hold(approvals, policy.labels, policy.budgets),
         feed=feed,

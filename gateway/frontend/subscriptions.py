@@ -68,7 +68,7 @@ class Subscriptions:
         async with AsyncExitStack() as undo:
             undo.callback(self._changes.listen(caller, lambda n: send(n) if n.method in methods else None))
             if wanted.decisions:
-                undo.enter_context(self._decisions.notifying(caller, send))
+                undo.enter_context(self._decisions.notifying(caller, send, asked=True))
             for uri in dict.fromkeys(wanted.resource_subscriptions):
                 with suppress(RpcError):  # the acknowledgement leaves it out
                     undo.callback(await self._router.watch(caller, uri, send))

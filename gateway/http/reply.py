@@ -45,6 +45,7 @@ class Reply:
         self._reservation = reservation
         self._clock = clock
         self._open = accepts.stream
+        self._ended = False
         self._stream: web.StreamResponse | None = None
         self._unsent: list[bytes] = []
         self._unsent_bytes = self._notification_bytes = 0  # of those that are still queued
@@ -57,7 +58,7 @@ class Reply:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._open = False
+        self._open, self._ended = False, True
         self._timer.cancel()
         if self._writer is not None:
             self._writer.cancel()
@@ -65,6 +66,9 @@ class Reply:
     @property
     def streaming(self) -> bool:
         return self._stream is not None
+
+    def is_awaited(self) -> bool:
+        return not self._ended
 
     def send(self, message: Any) -> bool:
         """Queue an event. False if the client takes no stream, or has gone."""

@@ -1,7 +1,6 @@
 """Asks a client that takes URL elicitation to open the page where its person connects an account, and then
 makes the call again. The link is the same for everyone, so passing it on gains nobody anything."""
 
-import secrets
 from collections.abc import Awaitable
 from contextlib import suppress
 
@@ -11,9 +10,9 @@ from msgspec.structs import replace
 
 from gateway.base.sealing import Sealer
 from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result, answers_in, refusal_result
+from gateway.protocol.elicitation import accepts, for_legacy, url_question
 from gateway.protocol.errors import INVALID_PARAMS, PeerError, Refusal, RpcError
-from gateway.protocol.fields import Fields, fields_of, read, without
-from gateway.protocol.messages import Notification
+from gateway.protocol.fields import fields_of, read, without
 from gateway.upstream.auth.accounts import has_person_to_connect
 from gateway.upstream.connectable import ConnectableUpstream
 from gateway.upstream.lists.naming import SEPARATOR
@@ -48,7 +47,7 @@ class ConnectRequests:
         if (asked := self._resumed(call)) is not None:
             answer = answers_in(call).get(_KEY)
             call = replace(call, params=without(call.params, "requestState", "inputResponses"))
-            asked = await self._wait(call, asked, answer is None or _accepts(answer), WAIT_SECONDS)
+            asked = await self._wait(call, asked, answer is None or accepts(answer), WAIT_SECONDS)
         while True:
             try:
                 return await handler(
@@ -86,13 +85,14 @@ class ConnectRequests:
     async def _ask(self, call: Call, asked: _Asked, question: Question | None) -> _Asked:
         """A legacy client, which is also told when it is over (2025-11-25 elicitation)."""
         assert call.ask is not None
-        named, accepted = fields_of(elicitationId=secrets.token_hex(16)), False
+        completion = None
         if question is not None:
+            question, when_over = for_legacy(question)
             with suppress(PeerError):
-                accepted = _accepts(await call.ask(replace(question, params=question.params | named)))
-        asked = await self._wait(call, asked, accepted, WAIT_SECONDS * MAX_ROUNDS)
-        if accepted:
-            call.notify(Notification("notifications/elicitation/complete", named))
+                completion = when_over if accepts(await call.ask(question)) else None
+        asked = await self._wait(call, asked, completion is not None, WAIT_SECONDS * MAX_ROUNDS)
+        if completion is not None:
+            call.notify(completion)
         return asked
 
     async def _wait(self, call: Call, asked: _Asked, accepted: bool, seconds: float) -> _Asked:
@@ -112,16 +112,11 @@ class ConnectRequests:
 
 
 def _question(refusal: Refusal) -> Question:
-    message = f"{refusal.cause}. Open this page to connect."
-    return Question("elicitation/create", fields_of(mode="url", url=refusal.details["url"], message=message))
+    return url_question(refusal.details["url"], f"{refusal.cause}. Open this page to connect.")
 
 
 def _is_connect(call: Call) -> bool:
     return (read(call.params.get("name"), str) or "").split(SEPARATOR, 1)[-1] == CONNECT
-
-
-def _accepts(answer: Fields) -> bool:
-    return read(answer.get("action"), str) == "accept"
 
 
 def _purpose(call: Call) -> tuple[str, ...]:

@@ -46,6 +46,9 @@ class Rulebook:
         self.guards_arguments = any("arguments" in guard.check for guard in self.guards)
         self.default = default
         self.restricts = default != "allow" or any(rule.effect != "allow" for rule in self.rules)
+        self.holds_any = any(rule.effect in HOLDING for rule in self.rules) or any(
+            budget.over == "approve" for budget in self.budgets
+        )
         self.reads_principal = any(rule.when and compiled(rule.when).reads_principal for rule in self.rules)
         self._deciding = [rule for rule in self.rules if not rule.tightens]
         self._has_shadow = len(self.rules) < len(self.all_rules)

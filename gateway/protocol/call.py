@@ -70,6 +70,10 @@ def ignore(_notification: Notification) -> None:
     """For a call that nobody is listening to."""
 
 
+def always() -> bool:
+    return True
+
+
 class Call(Struct, frozen=True):
     caller: Caller
     method: str
@@ -86,6 +90,8 @@ class Call(Struct, frozen=True):
     only_connects: bool = False  # it was made to the gateway's `connect` tool, whatever now has that name
     was_wrapped: bool = False  # in `tools__call`, so its client has not seen which tool it is
     sent_arguments: Raw | None = None  # if a guard has changed them
+    # False once its answer can no longer arrive. In the legacy era, hanging up does not cancel a call.
+    is_awaited: Callable[[], bool] = always
 
     @property
     def arguments(self) -> Raw:

@@ -112,6 +112,11 @@ class ApprovalSettings(Section, frozen=True, kw_only=True):
     hold: Annotated[Duration, about("How long a call waits for a verdict before it gets a receipt.")] = (
         Duration(20)
     )
+    wait: Annotated[Duration | None, about("The same for `action__wait`; `hold` if unset.")] = None
+    notify: Annotated[
+        Literal["all", "approvers", "none"],
+        about("Whose legacy streams get `notifications/decisions/created`. `all` adds the requester's."),
+    ] = "all"
     expire: Annotated[Duration, about("Life of a decision; it starts again on approval.")] = Duration(3600)
     dedupe: Annotated[
         Duration, about("How long after its result or denial an identical call gets the same again.")

@@ -43,6 +43,7 @@ from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES, TOOLS, Lis
 from gateway.upstream.server import Upstream
 
 UNDECLARED_SECONDS = 2.0
+SHORTEST_TIMEOUT = 5  # of the common clients, in seconds: the OpenAI Agents SDK's
 _OPERATOR = Principal("check", roles=("admin",))
 
 
@@ -83,6 +84,11 @@ class Check:
             self.warnings += [
                 f"policy: in {rule}, {why}" for rule, why in likely_mistakes(gateway.policy.rulebook)
             ]
+            if (hold := settings.approvals.hold) >= SHORTEST_TIMEOUT and gateway.policy.rulebook.holds_any:
+                self.warnings.append(
+                    f"approvals.hold: it is {hold:g} s, and some clients give up after {SHORTEST_TIMEOUT}, "
+                    "so their model never gets its receipt; write `approvals: {hold: 3s, wait: 20s}`"
+                )
             for rule, glob in await gateway.catalog.idle_globs(gateway.policy.rulebook):
                 self.warnings.append(
                     f"policy: in {rule}, '{glob}' matches no tool; rules use <upstream>__<original name>"

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.base.errors import NotFound
 from gateway.console.pages.page import Action, ConsolePage, Notice, Values, counted
-from gateway.console.visit import Visit
+from gateway.console.visit import PAGE_SIZE, Visit
 
 # The tabs that are more than one status.
 _TABS: dict[str, Values] = {
@@ -22,7 +22,13 @@ async def _inbox(visit: Visit) -> Values:
     return {
         "tab": tab,
         "decisions": await visit.listed("GET /v1/decisions", **_TABS.get(tab, {"status": tab})),
+        "uncollected": await _count_uncollected(visit) if tab == "pending_approval" else 0,
     }
+
+
+async def _count_uncollected(visit: Visit) -> int:
+    approved = await visit.call("GET /v1/decisions", status="approved", limit=PAGE_SIZE)
+    return sum(any(vote.by == visit.principal.id for vote in each.votes) for each in approved.items)
 
 
 async def _decision(visit: Visit) -> Values:

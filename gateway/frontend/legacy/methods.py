@@ -17,7 +17,7 @@ from gateway.frontend.subscriptions import MAX_SUBSCRIPTIONS
 from gateway.http.reply import Reply
 from gateway.pipeline.router import Router, as_rpc_error
 from gateway.protocol import versions
-from gateway.protocol.call import SEVERITY, Call, Caller
+from gateway.protocol.call import SEVERITY, Call, Caller, always
 from gateway.protocol.capabilities import client_capabilities
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import Fields, fields_of, opened, require, without
@@ -110,6 +110,7 @@ class LegacyMethods:
             ask=partial(session.ask, reply),
             size=size,
             reservation=reservation,
+            is_awaited=reply.is_awaited if reply else always,
         )
         try:
             return Response(request.id, await self._result(session, request, call))

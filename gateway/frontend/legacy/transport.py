@@ -133,7 +133,7 @@ class LegacyFrontend:
     ) -> None:
         # Who may hear of a decision depends on the stream's credential, which the session does not have.
         with self._decisions.notifying(
-            session.caller(exchange.principal), partial(session.notify_if_newest, reply)
+            session.caller(exchange.principal), partial(session.notify_if_newest, reply), asked=False
         ):
             await session.stream(reply, carries_answers=carries_answers)
 

@@ -21,5 +21,8 @@ proxy: env
 # Under `pin: enforce`, one that is new or has changed waits for an admin: mcp-gateway tools changes
 upstreams:
 %(upstreams)s
+# A held call gets its receipt before any client gives up, and only approvers' clients are told of it unasked.
+approvals: {hold: 3s, wait: 20s, notify: approvers}
+
 # Rules that allow or deny calls, or hold them for a person's approval.
 %(policy)s

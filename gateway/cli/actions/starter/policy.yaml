@@ -11,8 +11,8 @@ rules:
     when: tool.destructive # by the server's own annotations; a tool with none counts as destructive
     effect: approve
     reason: This tool may change or delete something for good.
-    # Someone other than its person must approve a personal agent's call. If you work alone, add:
-    # owner_may_approve: true
+    # Someone other than its person must approve a personal agent's call.
+    # If you work alone, write `effect: confirm`, and your agents ask you.
 
 # To keep keys and card numbers from the model, change `flag` to `mask`.
 # To see what it would have masked: mcp-gateway activity --guard secrets

@@ -1,0 +1,64 @@
+"""Keeps a request waiting for a change to its decision."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+from gateway.approvals.decision import Decision, DecisionRecord
+from gateway.approvals.feed import DecisionFeed
+from gateway.approvals.progress import Progress
+from gateway.approvals.store import DecisionStore
+from gateway.base.clock import Clock
+from gateway.protocol.errors import INVALID_PARAMS, RpcError
+from gateway.store.contract import Put, Store, StoreError
+
+_TABLE = "decision-waits"  # when the last `action__wait` for each was to end
+SKEW_SECONDS = 1.0  # between two processes' clocks
+
+
+def needs_waiting(decision: Decision) -> bool:
+    return decision.status in ("pending_approval", "running")
+
+
+class Waiting:
+    def __init__(self, decisions: DecisionStore, feed: DecisionFeed, store: Store, clock: Clock) -> None:
+        self._decisions = decisions
+        self._feed = feed
+        self._store = store
+        self._clock = clock
+
+    @property
+    def stopping(self) -> bool:
+        return self._feed.stopping
+
+    async def as_long_as(
+        self,
+        goes_on: Callable[[Decision], bool],
+        decision_id: str,
+        deadline: float,
+        progress: Progress | None,
+    ) -> DecisionRecord:
+        with self._feed.watching(decision_id) as woken:
+            while True:
+                woken.clear()
+                if (record := await self._decisions.get(decision_id)) is None:
+                    raise RpcError(INVALID_PARAMS, "The decision is no longer kept")
+                left = deadline - self._clock.now()
+                if not goes_on(record.decision) or left <= 0 or self.stopping:
+                    return record
+                with progress.waiting_for(record.decision) if progress else nullcontext():
+                    await self._clock.wait(woken, left)
+
+    async def begin_wait(self, decision: Decision) -> float:
+        """How long an `action__wait` may take. If the last one is not over yet, its client has given up
+        on it, which many do without a word. That client's timeout is below `wait`, so it gets `hold`."""
+        hold, now = self._decisions.settings.hold, self._clock.now()
+        wait = self._decisions.settings.wait or hold
+        if wait <= hold or not needs_waiting(decision):
+            return wait
+        earlier = await self._store.get(_TABLE, decision.id)
+        has_given_up = earlier is not None and now < float(earlier.value) - SKEW_SECONDS
+        end, expires = math.inf if has_given_up else now + wait, now + self._decisions.settings.expire
+        with suppress(StoreError):
+            await self._store.commit([Put(_TABLE, decision.id, b"%f" % end, expires=expires)], durable=False)
+        return hold if has_given_up else wait
