@@ -19,6 +19,7 @@ from gateway.features.operators import open_operators
 from gateway.features.pins import open_pins
 from gateway.features.policy import open_policy
 from gateway.features.router import open_router
+from gateway.features.slack import open_slack, require_slack_sdk, slack_observers
 from gateway.features.telemetry import open_telemetry
 from gateway.features.upstreams import open_upstreams
 from gateway.features.webhooks import open_webhooks
@@ -29,6 +30,7 @@ from gateway.settings.model import Settings
 @asynccontextmanager
 async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
     rulebook = read_files(settings)  # first, so that a start that fails on one has not migrated the store
+    require_slack_sdk(settings)
     async with AsyncExitStack() as stack:
         features = Features()
         add = features.add
@@ -58,12 +60,13 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
             policy.budget,
             upstreams.invoke,
         ]
-        on_decision = [webhooks.on_decision(activity.recorder)]
+        on_decision = [webhooks.on_decision(activity.recorder), *slack_observers(core)]
         approvals = await add(
             open_approvals(
                 core, auth, policy, upstreams, activity, tools, execute, on_decision, webhooks.find_delivery
             )
         )
+        await add(open_slack(core, auth, oauth, activity, approvals))
         # A client's call takes these first.
         admit: Steps = [
             approvals.remind,

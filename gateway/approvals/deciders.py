@@ -34,6 +34,11 @@ class Deciders(Struct, frozen=True):
             return f"Deciding needs membership of one of these groups: {', '.join(self.approvers)}"
         return None
 
+    def in_words(self) -> str:
+        """Who is to approve."""
+        who = " or ".join(self.approvers) or ("any approver" if self.quorum == 1 else "the approvers")
+        return self.confirmer or (who if self.quorum == 1 else f"{self.quorum} from {who}")
+
     def implies(self, other: "Deciders") -> bool:
         """Whether any votes that meet these terms meet the other's too."""
         is_within = not other.approvers or bool(

@@ -214,6 +214,9 @@ class DecisionRecord(Struct, frozen=True):
     held_by: tuple[str, ...] = ()  # the names of the rules and budgets, if there were several
     action: str | None = None  # that it proposes
     shadow: tuple[Shadow, ...] = ()  # for its later events
+    channels: tuple[
+        str | None, ...
+    ] = ()  # in Slack, of the rules that want an approver; None for the default
     mentioned: Status | None = None  # the status in which its requester was last reminded of it
 
     @property

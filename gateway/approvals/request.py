@@ -99,6 +99,11 @@ class ApprovalRequest(Struct, frozen=True):
             epoch=epoch,
             held_by=tuple(part.rule.name for part in self.verdict.parts if part.rule),
             action=self.action,
+            channels=tuple(
+                part.rule.channel
+                for part in self.verdict.parts or (self.verdict,)
+                if part.rule and part.effect == "approve"
+            ),
         )
 
 

@@ -18,7 +18,7 @@ from gateway.approvals.store import DecisionStore, State, for_approvers, for_own
 from gateway.approvals.trust import Trust, TrustRecord, TrustStore
 from gateway.approvals.trust_checks import TrustChecks
 from gateway.approvals.voiding import Voiding
-from gateway.approvals.voting import Voting
+from gateway.approvals.voting import MAX_REASON, Voting
 from gateway.base.clock import Clock
 from gateway.base.errors import NotFound, not_found
 from gateway.base.principal import Principal
@@ -51,7 +51,7 @@ class DecisionQuery(PageQuery):
 
 
 class Reason(Struct, forbid_unknown_fields=True):
-    reason: Annotated[str, Meta(max_length=2000)] | None = None
+    reason: Annotated[str, Meta(max_length=MAX_REASON)] | None = None
 
 
 def decision_routes(

@@ -15,6 +15,8 @@ from gateway.base.principal import Principal
 
 log = structlog.get_logger()
 
+MAX_REASON = 2000
+
 
 class Voting:
     def __init__(
@@ -27,8 +29,15 @@ class Voting:
         self._clock = clock
 
     async def vote(
-        self, voter: Principal, decision_id: str, verdict: Literal["approve", "deny"], reason: str | None
+        self,
+        voter: Principal,
+        decision_id: str,
+        verdict: Literal["approve", "deny"],
+        reason: str | None,
+        via: str | None = None,
     ) -> Decision:
+        """`via` names where it was cast, if not through a route."""
+
         def count(record: DecisionRecord) -> Revised:
             if objection := record.decision.objection_to(voter):
                 raise Forbidden(objection)
@@ -42,7 +51,7 @@ class Voting:
                 "reason": cast.reason,
                 "principal": held.principal,
                 "tool": held.tool,
-            }
+            } | ({"via": via} if via else {})
             return voted, [self._audit.record(voter.id, "vote.cast", held.id, **details, status=held.status)]
 
         if (record := await self._decisions.get(decision_id)) and record.decision.objection_to(voter) is None:

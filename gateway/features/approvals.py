@@ -47,6 +47,8 @@ class ApprovalsFeature(Feature):
     resume: Step
     hold: OptionalStep
     feed: DecisionFeed
+    decisions: DecisionStore
+    voting: Voting
     as_task: OwnTasks
 
 
@@ -146,5 +148,7 @@ async def open_approvals(
         resume=steps.resume(approvals),
         hold=steps.hold(approvals, policy.labels, policy.budgets),
         feed=feed,
+        decisions=decisions,
+        voting=voting,
         as_task=partial(decision_task, approvals, decisions),
     )

@@ -21,6 +21,7 @@ class Feature:
     """A subclass adds its steps, which app.py puts in order, and the parts that later features use."""
 
     routes: list[Route] = field(default_factory=list)  # under /v1
+    console_routes: list[Route] = field(default_factory=list)  # that only the console's pages can call
     http_routes: list[web.RouteDef] = field(default_factory=list)  # any others, with their own authentication
     tools: list[BuiltinTool] = field(default_factory=list)
     instructions: list[Guidance] = field(default_factory=list)

@@ -42,7 +42,7 @@ async def open_operators(
         sessions,
         SignIn(browser, sessions, auth.authenticator, oauth.provider_tokens, core.sealer, clock),
         submissions,
-        Api(offered.routes),
+        Api([*offered.routes, *offered.console_routes]),
         accounts.identities,
         auth.throttle,
         clock,

@@ -16,6 +16,7 @@ from gateway.policy.entries import check_expression, check_globs, check_name, ch
 from gateway.policy.guard_model import Guard
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about
+from gateway.settings.slack import tidy_channel
 
 Effect = Literal["allow", "deny", "approve", "confirm"]
 HOLDING: tuple[Effect, ...] = ("approve", "confirm")
@@ -30,6 +31,7 @@ _APPROVAL_TERMS: dict[str, list[object]] = {
     "quorum": [1],
     "owner_may_approve": [None, True],
     "earn_trust": [None],
+    "channel": [None],
 }
 
 
@@ -66,6 +68,7 @@ class Rule(Section, frozen=True, kw_only=True):
     owner_may_approve: bool | None = None  # unset: yes for a service agent, no for a personal one
     earn_trust: EarnTrust | None = None
     mode: Literal["enforce", "shadow", "tighten"] = "enforce"
+    channel: str | None = None  # in Slack
 
     def __post_init__(self) -> None:
         check_globs(self.tools, self.resources, self.prompts)
@@ -81,6 +84,7 @@ class Rule(Section, frozen=True, kw_only=True):
         if self.mode == "tighten" and self.effect == "allow":
             raise Invalid("mode", because="an allow rule cannot tighten anything")
         check_expression(self.when)
+        tidy_channel(self, self.channel)
 
     @property
     def tightens(self) -> bool:
@@ -91,7 +95,7 @@ class Rule(Section, frozen=True, kw_only=True):
     def fingerprint(self) -> str:
         """Stored trust has it, so it must stay what it was in earlier releases."""
         fields = asdict(self) | {"owner_may_approve": self.owner_may_approve is not False}
-        del fields["mode"]
+        del fields["mode"], fields["channel"]
         return hashlib.sha256(msgspec.json.encode(fields, enc_hook=float)).hexdigest()[:32]
 
     def lets_owner_approve(self, requester: Principal) -> bool:
@@ -138,6 +142,7 @@ class Budget(Section, frozen=True, kw_only=True):
     approvers: tuple[str, ...] = ()
     quorum: Quorum = 1
     owner_may_approve: bool | None = None
+    channel: str | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -147,6 +152,7 @@ class Budget(Section, frozen=True, kw_only=True):
             raise Invalid("limit", because=f"must be from 0 to {MAX_AMOUNT:,}, with at most 9 decimals")
         if self.over != "approve":
             _refuse_approval_terms(self, "over: approve")
+        tidy_channel(self, self.channel)
 
     def as_rule(self) -> Rule:
         """The one that holds a call which is over it."""
@@ -157,6 +163,7 @@ class Budget(Section, frozen=True, kw_only=True):
             approvers=self.approvers,
             quorum=self.quorum,
             owner_may_approve=self.owner_may_approve,
+            channel=self.channel,
         )
 
 

@@ -72,7 +72,10 @@ def _with_terms_of(other: Rule, rule: Rule) -> Rule:
         quorum=max(rule.quorum, other.quorum),
         owner_may_approve=rule.owner_may_approve and other.owner_may_approve,
     )
-    return rule if both == rule and rule.earn_trust == other.earn_trust else replace(both, earn_trust=None)
+    if both == rule and rule.earn_trust == other.earn_trust:
+        return rule
+    channel = rule.channel if both.approvers == rule.approvers else other.channel
+    return replace(both, earn_trust=None, channel=channel)
 
 
 def denial(verdict: Verdict) -> Refusal:

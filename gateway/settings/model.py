@@ -11,6 +11,7 @@ from yarl import URL
 from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, check_proxy, is_protected, url_secrets, web_url
+from gateway.settings.slack import Slack
 from gateway.settings.tools import ToolsetSettings
 from gateway.settings.upstream import UpstreamSettings
 from gateway.settings.webhooks import Webhooks
@@ -220,6 +221,7 @@ class Settings(Section, frozen=True, kw_only=True):
     activity: Activity = field(default_factory=Activity)
     audit: Audit = field(default_factory=Audit)
     webhooks: Webhooks = field(default_factory=Webhooks)
+    slack: Annotated[Slack | None, about("Approvals in Slack.")] = None
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
@@ -233,6 +235,8 @@ class Settings(Section, frozen=True, kw_only=True):
             raise Invalid("auth", "oauth", "enabled", because="needs a server.public_url that is https://")
         if self.auth.oauth.enabled and self.server.path.split("/")[1] == "oauth":
             raise Invalid("server", "path", because="auth.oauth is served there; use a path such as /mcp")
+        if self.slack and self.slack.signing_secret and self.server.path.split("/")[1] == "slack":
+            raise Invalid("server", "path", because="Slack's requests go there; use a path such as /mcp")
         longest = self.server.max_tool_name - NAME_ROOM
         for name, upstream in self.upstreams.items():
             if not UPSTREAM_NAME.fullmatch(name):
@@ -258,5 +262,6 @@ class Settings(Section, frozen=True, kw_only=True):
         yield from url_secrets(self.proxy)
         yield from self.auth.secrets()
         yield from self.webhooks.secrets()
+        yield from self.slack.secrets() if self.slack else ()
         for upstream in self.upstreams.values():
             yield from upstream.secrets()

@@ -4,7 +4,9 @@ from typing import Any
 
 import msgspec
 
-from gateway.base.escaping import readable, visible, visible_json
+from gateway.approvals.decision import Decision
+from gateway.base.escaping import readable, visible_json
+from gateway.base.mrkdwn import code, code_block, escaped, link
 from gateway.catalog.pins.diff import in_words
 from gateway.webhooks.envelope import TriggerEnvelope
 
@@ -20,41 +22,43 @@ def slack_message(envelope: TriggerEnvelope) -> dict[str, Any]:
     data = msgspec.json.decode(envelope.data)
     if envelope.type in _SUMMARIES:
         sentence, *keys = _SUMMARIES[envelope.type]
-        text = sentence.format(*(_code(data[key]) for key in keys))
+        facts = {
+            "Agent of": data.get("owner"),
+            "Decided by": data.get("decided_by"),
+            "Decision": envelope.decision_id,
+        }
+        more = (f" {name} {code(value)}." for name, value in facts.items() if value)
+        text = sentence.format(*(code(data[key]) for key in keys)) + "".join(more)
     elif envelope.type == "tool.changed":
         text = _change(data)
     else:
-        arguments = visible_json(msgspec.json.encode(data["arguments"]))
-        if len(arguments) > MAX_ARGUMENT_CHARACTERS:
-            arguments = arguments[:MAX_ARGUMENT_CHARACTERS] + "\n… (the review page has all of it)"
-        until = data["expires_at"][:16].replace("T", " ")
-        lines = [
-            f"*Approval needed:* {_code(data['principal'])} wants to call {_code(data['tool'])}",
-            f"Rule {_code(data['rule'])}"
-            + (f": {_escaped(readable(data['reason']))}" if data["reason"] else ""),
-            f"```{_escaped(arguments)}```",
-            f"<{_escaped(data['review_url'])}|Review it> before {until} UTC.",
-        ]
-        text = "\n".join(lines)
+        text = _request(msgspec.json.decode(envelope.data, type=Decision))
     return {"text": text, "unfurl_links": False, "unfurl_media": False}
 
 
+def _request(held: Decision) -> str:
+    arguments = visible_json(held.arguments)
+    if len(arguments) > MAX_ARGUMENT_CHARACTERS:
+        arguments = arguments[:MAX_ARGUMENT_CHARACTERS] + "\n… (the review page has all of it)"
+    who = code(held.principal) + (f", an agent of {code(held.owner)}," if held.owner else "")
+    deciders = " and ".join(code(each.in_words()) for each in held.deciders)
+    lines = [
+        f"*Approval needed:* {who} wants to call {code(held.tool)}",
+        f"Rule {code(held.rule)}" + (f": {escaped(readable(held.reason))}" if held.reason else ""),
+        code_block(arguments),
+        f"{link(held.review_url, 'Review it')} before {held.expires_at:%Y-%m-%d %H:%M} UTC.",
+        f"Decision {code(held.id)}, for {deciders}.",
+    ]
+    return "\n".join(lines)
+
+
 def _change(data: dict[str, Any]) -> str:
-    text = f"The instructions of {_code(data['upstream'])} have changed."
+    text = f"The instructions of {code(data['upstream'])} have changed."
     if data["tool"] is not None:
-        text = f"The {data['kind']} {_code(data['tool'])} was {data['change']}."
+        text = f"The {data['kind']} {code(data['tool'])} was {data['change']}."
     if data["loosened"]:
         text += f" *It now says that it {in_words(data['loosened'])}.*"
     if data["status"] != "pending":
         return text
     state = "The change is withheld." if data["withheld"] else "The change is already being served."
-    return f"{text} {state} <{_escaped(data['review_url'])}|Review it>"
-
-
-def _code(value: object) -> str:
-    return f"`{_escaped(visible(str(value)))}`"
-
-
-def _escaped(text: str) -> str:
-    """So that it can neither mention nor link, nor leave its code span."""
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("`", "\\u0060")
+    return f"{text} {state} {link(data['review_url'], 'Review it')}"

@@ -6,7 +6,9 @@ import re
 import sys
 
 import pytest
+from ruamel.yaml import YAML
 
+from tests.support.cli import cli
 from tests.support.harness import ALICE
 from tests.support.processes import ROOT, node_package
 from tests.support.waiting import eventually
@@ -49,3 +51,21 @@ async def test_the_typescript_client_does_too(shop):
     assert await process.stdout.readline() == b"pending_approval\n"
     await shop.decide(*await eventually(shop.pending))
     assert json.loads((await process.communicate())[0])["refunded"] == 250
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_client_with_a_five_second_timeout_completes_a_held_call_under_inits_settings(
+    serve_with_approval, tmp_path, clock, era
+):
+    await cli("init", "-c", tmp_path / "new" / "gateway.yaml")
+    written = YAML(typ="safe").load(tmp_path / "new" / "gateway.yaml")["approvals"]
+    assert written == {"hold": "3s", "wait": "20s", "notify": "approvers"}
+    gateway = await serve_with_approval(approvals=written)
+    async with gateway.sdk(era, read_timeout_seconds=5) as client:
+        call = asyncio.ensure_future(client.call_tool("up__echo", {"n": 1}))
+        (held,) = await eventually(gateway.pending)
+        clock.advance(3)
+        assert held in (await call).content[0].text
+        waiting = asyncio.ensure_future(client.call_tool("action__wait", {"decision_id": held}))
+        await gateway.decide(held)
+        assert (await waiting).content[0].text == '{"n": 1}' and gateway.runs() == [{"n": 1}]

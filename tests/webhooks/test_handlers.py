@@ -132,6 +132,21 @@ async def test_a_slack_message_is_readable_and_inert(serve_with_webhooks, receiv
     assert "secret-path" not in str(await gateway.get("/v1/handlers"))
 
 
+async def test_a_slack_message_names_the_owner_the_approver_and_the_decision(
+    serve_with_webhooks, receiver, puppet
+):
+    events = ["decision.created", "decision.resolved", "tool_call.completed"]
+    handlers = [{"url": receiver.url, "format": "slack", "events": events}]
+    rule = HELD | {"approvers": ["finance"]}
+    gateway = await serve_with_webhooks({"up": await puppet("modern")}, [rule], {"handlers": handlers})
+    await gateway.decide(held := receipt_of(await gateway.wire("modern", BOB).call("up__echo")))
+    await receiver.nth(3)
+    created, resolved, called = sorted(each.json["text"] for each in receiver.got)
+    assert "`bob`, an agent of `alice`," in created and f"Decision `{held}`, for `finance`." in created
+    assert resolved.endswith(f"`approved`. Agent of `alice`. Decided by `fay`. Decision `{held}`.")
+    assert called.endswith(f"Agent of `alice`. Decision `{held}`.")
+
+
 async def test_a_complete_that_races_an_attempt_wins_and_can_be_repeated(
     serve_with_webhooks, receiver, clock
 ):

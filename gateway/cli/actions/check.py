@@ -24,10 +24,12 @@ from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
 from gateway.connections.discovery import SetupFault
 from gateway.features.gateway import Gateway
+from gateway.features.slack import require_slack_sdk
 from gateway.outbound.addresses import check_url, resolve_name
 from gateway.outbound.oauth import ProviderError
 from gateway.outbound.proxies import Proxies, ignored_variables
 from gateway.policy.mistakes import likely_mistakes
+from gateway.policy.rulebook import Rulebook
 from gateway.protocol.call import GATEWAY
 from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import read
@@ -97,6 +99,7 @@ class Check:
                 if fault := await gateway.inspector.fault_of(guard):
                     is_fatal = guard.on_error == "block" and guard.action != "flag"
                     (self.faults if is_fatal else self.warnings).append(f"policy: in {guard.name}, {fault}")
+            await self._try_slack(gateway.policy.rulebook)
             for name, warnings in (await gateway.toolsets.warnings()).items():
                 self.warnings += [f"toolsets.{name}: {warning}" for warning in warnings]
             for provider in (
@@ -123,6 +126,26 @@ class Check:
                 await check_url(handler.url, webhooks.networks(), resolve_name, may_be_unknown=proxied)
             except ValueError as error:
                 self.faults.append(f"webhooks.handlers[{number}]: the url {error}")
+
+    async def _try_slack(self, rulebook: Rulebook) -> None:
+        rules = [*rulebook.rules, *(budget.as_rule() for budget in rulebook.budgets)]
+        named = [rule.channel for rule in rules if rule.channel]
+        if (slack := self._settings.slack) is None:
+            self.warnings += ["policy: it names a Slack channel, but there is no `slack` section"] * bool(
+                named
+            )
+            return
+        require_slack_sdk(self._settings)
+        from gateway.slack.api import SlackApi
+        from gateway.slack.setup import examine
+
+        api = SlackApi(slack, Proxies.of(self._settings.proxy, os.environ), Clock())
+        try:
+            found = await examine(slack, api, filter(None, [slack.channel, *named]))
+        finally:
+            await api.close()
+        self.faults += found.faults
+        self.warnings += found.warnings
 
     async def _try_store(self, clock: Clock) -> bytes | None:
         if (path := sqlite_path(self._settings.store)) and not path.exists():

@@ -27,14 +27,17 @@ _SOMEONE = Principal("someone", kind="agent")
 
 @asynccontextmanager
 async def trial_gateway(settings: Settings, secret: bytes | None = None) -> AsyncIterator[Gateway]:
-    """On the real store, it would deliver that one's webhooks and join its replicas.
+    """On the real store, it would deliver that one's webhooks and join its replicas. With Slack, it would
+    take votes that were meant for those.
     `secret` is the real store's, which `forward_identity` signs with."""
     clock, logging = Clock(), structlog.get_config()
     structlog.configure(processors=[_drop])
     try:
         with tempfile.TemporaryDirectory() as scratch:
             unpinned = {name: replace(each, pin="off") for name, each in settings.upstreams.items()}
-            settings = replace(settings, store=f"sqlite:///{scratch}/gateway.db", upstreams=unpinned)
+            settings = replace(
+                settings, store=f"sqlite:///{scratch}/gateway.db", upstreams=unpinned, slack=None
+            )
             store = await open_store(settings.store, clock)
             await stored_secret(store, secret)
             await store.close()

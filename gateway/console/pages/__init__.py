@@ -11,6 +11,7 @@ from gateway.console.pages import (
     labels,
     memories,
     people,
+    slack,
     tool_changes,
     trust,
     upstreams,
@@ -32,4 +33,5 @@ PAGES = (
     *audit.PAGES,
     *connections.PAGES,
     *access.PAGES,
+    *slack.PAGES,
 )

@@ -11,6 +11,7 @@ async def _access(visit: Visit) -> Values:
         "own": await visit.call("GET /v1/me"),
         "grants": await visit.call("GET /v1/me/grants", limit=ALL),
         "keys": await visit.call("GET /v1/me/keys", limit=ALL),
+        "slack": await visit.call("GET /slack/link") if "GET /slack/link" in visit.api.routes else None,
     }
 
 

@@ -1,0 +1,216 @@
+"""A decision as a Slack message, and the form that asks why it is denied. There is no I/O here."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from gateway.approvals.decision import Decision
+from gateway.approvals.voting import MAX_REASON
+from gateway.auth.identities import KnownPrincipal
+from gateway.base.escaping import readable, visible_json
+from gateway.base.mrkdwn import code_block, escaped, link
+
+Block = dict[str, Any]
+Redact = Callable[[str, Raw], Any]  # a tool's arguments, as they may be kept or sent on
+People = Mapping[str, KnownPrincipal]
+
+MAX_ARGUMENT_BYTES = 3000  # Slack takes that many characters in a section
+MAX_TEXT = 1400
+REASON = "reason"  # the form's block and its field
+_TITLES = {
+    "running": "Approved",
+    "awaiting_input": "Approved",
+    "completed": "Approved",
+    "failed": "Approved, and failed",
+    "outcome_unknown": "Outcome unknown",
+    "denied": "Denied",
+    "expired": "Expired",
+    "cancelled": "Cancelled",
+    "approved": "Approved, not collected",
+}
+_ENDINGS = {
+    "approved": "It has not run yet. It runs when its requester collects it.",
+    "running": "It is running.",
+    "awaiting_input": "It is running, and has a question for its requester.",
+    "failed": "It ended in an error.",
+    "outcome_unknown": "It may have run. Check at the server before it is tried again.",
+    "denied": "It did not run.",
+}
+_OUTCOMES: dict[str | None, str] = {
+    "ok": "It ran, and succeeded.",
+    "tool_error": "It ran, and the tool reported an error.",
+    "denied": "It reached its server, but the answer was withheld from the agent.",
+}
+
+
+class Content(Struct, frozen=True):
+    text: str  # for a notification
+    blocks: list[Block]
+
+
+def shown_arguments(held: Decision, redact: Redact) -> str | None:
+    """None unless all of them fit, with nothing that would have to be masked."""
+    if len(held.arguments) > MAX_ARGUMENT_BYTES * 6:  # each character may be written as an escape
+        return None
+    try:
+        is_whole = redact(held.tool, held.arguments) == json.loads(
+            bytes(held.arguments), object_pairs_hook=_without_repeats
+        )
+    except (ValueError, RecursionError):
+        return None
+    shown = code_block(visible_json(held.arguments))
+    return shown if is_whole and len(shown.encode()) <= MAX_ARGUMENT_BYTES else None
+
+
+def people_in(held: Decision) -> set[str | None]:
+    return {held.principal, held.owner, *(vote.by for vote in held.votes)}
+
+
+def message_for(held: Decision, arguments: str | None, people: People) -> Content:
+    """Others' words go only into plain text and code."""
+    title, is_pending = _title(held), held.status == "pending_approval"
+    facts = [f"Asked by: {_person(held.principal, people)}"]
+    facts += [f"Its person: {_person(held.owner, people)}"] if held.owner else []
+    facts += [f"Rule: {held.rule}"]
+    blocks = [
+        {"type": "header", "block_id": held.id, "text": _plain(title)},
+        _section(f"Tool: {held.tool}"),
+        _section(*facts),
+    ]
+    blocks += [_section(f"Reason: {held.reason}")] if held.reason else []
+    if held.unevaluated:
+        blocks.append(_section("The rule could not read these arguments, so it held the call."))
+    if held.labels:
+        blocks.append(
+            _section(f"It had read content labelled: {', '.join(each.name for each in held.labels)}")
+        )
+    if arguments is not None:
+        blocks.append({"type": "section", "text": _formatted(arguments), "expand": True})
+    elif is_pending:
+        blocks.append(
+            _section("Its arguments are too long or too sensitive to show here. Decide in the console.")
+        )
+    blocks += [_section(*lines) for lines in (_votes(held, people), _state(held, people)) if lines]
+    if is_pending and arguments is not None:
+        buttons = [_button("approve", "primary", held), _button("deny", "danger", held)]
+        blocks.append({"type": "actions", "elements": buttons})
+    footer = [_time_left(held)] * is_pending + [link(held.review_url, "Open in the console"), f"`{held.id}`"]
+    blocks.append({"type": "context", "elements": [_formatted(" · ".join(footer))]})
+    return Content(_plain(f"{title}: {held.tool}")["text"], blocks)
+
+
+def denial_form(held: Decision, channel: str) -> Block:
+    field = {"type": "plain_text_input", "action_id": REASON, "multiline": True, "max_length": MAX_REASON}
+    return {
+        "type": "modal",
+        "callback_id": "deny",
+        "private_metadata": f"{held.id} {channel}",
+        "title": _plain("Deny this call"),
+        "submit": _plain("Deny"),
+        "close": _plain("Cancel"),
+        "blocks": [
+            _section(f"Tool: {held.tool}", f"Asked by: {held.principal}"),
+            {
+                "type": "input",
+                "block_id": REASON,
+                "label": _plain("Why? The agent is told."),
+                "element": field,
+            },
+        ],
+    }
+
+
+def _title(held: Decision) -> str:
+    if held.status == "pending_approval":
+        return "Confirmation needed" if held.confirmer else "Approval needed"
+    if held.was_never_collected:
+        return "Approved, never collected"
+    return _TITLES["failed" if held.has_failed else held.status]
+
+
+def _votes(held: Decision, people: People) -> list[str]:
+    """A denial comes first, since a long list is cut."""
+    return [
+        f"{'Approved' if vote.verdict == 'approve' else 'Denied'} by {_person(vote.by, people)}"
+        + (f": {vote.reason}" if vote.reason else "")
+        for vote in sorted(held.votes, key=lambda vote: vote.verdict == "approve")
+    ]
+
+
+def _state(held: Decision, people: People) -> list[str]:
+    if held.status == "pending_approval":
+        missing = [each for each in held.deciders if each.approvals < each.quorum]
+        return [
+            f"Waiting for: {_person(each.confirmer, people) if each.confirmer else each.in_words()}"
+            + (f" ({each.approvals} so far)" if each.approvals else "")
+            for each in missing
+        ]
+    if held.status == "completed":
+        return [
+            "It was passed to its handler." if held.handler_id else _OUTCOMES.get(held.outcome, "It ran.")
+        ]
+    if held.status in _ENDINGS:
+        return [_ENDINGS[held.status]]
+    return [
+        f"{held.note}."
+        if held.note
+        else "It was not finished in time."
+        if held.decided_by
+        else "Nobody decided in time."
+    ]
+
+
+def _time_left(held: Decision) -> str:
+    minutes = math.ceil((held.expires_at - held.created_at).total_seconds() / 60)
+    span = f"{minutes} min" if minutes < 120 else f"{minutes // 60} h"
+    return f"Time left: {span} from when it was asked, until {_local_time(held.expires_at)}"
+
+
+def _local_time(moment: datetime) -> str:
+    return f"<!date^{moment.timestamp():.0f}^{{date_short_pretty}} {{time}}|{moment:%Y-%m-%d %H:%M} UTC>"
+
+
+def _person(name: str, people: People) -> str:
+    """A provider may let people choose their names, so the id is always there."""
+    known = people.get(name)
+    called = known and (known.name or known.email)
+    return f"{called[:100]} ({name})" if called else name
+
+
+def _button(verdict: str, style: str, held: Decision) -> Block:
+    return {
+        "type": "button",
+        "action_id": verdict,
+        "text": _plain(verdict.title()),
+        "style": style,
+        "value": held.id,
+    }
+
+
+def _section(*lines: str) -> Block:
+    return {"type": "section", "text": _plain(*lines)}
+
+
+def _plain(*lines: str) -> Block:
+    """A line break inside a line could pass for another fact."""
+    text = "\n".join(escaped(readable(" ".join(line[:MAX_TEXT].split()))) for line in lines)
+    return {
+        "type": "plain_text",
+        "text": text if len(text) < MAX_TEXT else f"{text[:MAX_TEXT]}…",
+        "emoji": False,
+    }
+
+
+def _formatted(text: str) -> Block:
+    """Without `verbatim`, Slack would make links and mentions of bare words."""
+    return {"type": "mrkdwn", "text": text, "verbatim": True}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("the redactor has seen only one of a repeated key's values")
+    return fields

@@ -1,0 +1,48 @@
+"""`POST /slack/interactions`, for an app that does not use Socket Mode."""
+
+from urllib.parse import parse_qsl
+
+import msgspec
+from aiohttp import web
+from slack_sdk import signature
+
+from gateway.base.clock import Clock
+from gateway.base.errors import InvalidRequest
+from gateway.http.bodies import json_response, read_body
+from gateway.http.errors import HttpError
+from gateway.settings.slack import INTERACTIONS_PATH
+from gateway.slack.interactions import Interactions
+
+MAX_BODY_BYTES = 256 << 10  # a press comes with its whole message
+
+
+class _SignatureClock(signature.Clock):
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def now(self) -> float:
+        return self._clock.now()
+
+
+def interactions_route(secret: str, interactions: Interactions, clock: Clock) -> web.RouteDef:
+    verifier = signature.SignatureVerifier(secret, _SignatureClock(clock))
+
+    async def handle(request: web.Request) -> web.Response:
+        stamp, signed = (
+            request.headers.get(f"X-Slack-{name}") for name in ("Request-Timestamp", "Signature")
+        )
+        is_signed = signed and stamp and len(stamp) < 20
+        body = await read_body(request.clone(client_max_size=MAX_BODY_BYTES)) if is_signed else b""
+        if not (is_signed and verifier.is_valid(body, stamp, signed)):
+            raise HttpError(
+                401, "invalid_signature", "It is not signed by Slack, or is over five minutes old"
+            )
+        form = dict(parse_qsl(body.decode()))
+        try:
+            payload = msgspec.json.decode(form["payload"]) if "payload" in form else form
+        except (ValueError, RecursionError):
+            raise InvalidRequest("The payload is not JSON") from None
+        answer = await interactions.answer(payload)
+        return web.Response() if answer is None else json_response(answer)
+
+    return web.post(INTERACTIONS_PATH, handle)

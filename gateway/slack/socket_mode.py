@@ -1,0 +1,74 @@
+"""Hears from Slack over a connection that the gateway opens."""
+
+import asyncio
+import random
+from contextlib import suppress
+
+import aiohttp
+import structlog
+from slack_sdk.socket_mode.aiohttp import SocketModeClient
+from slack_sdk.socket_mode.async_client import AsyncBaseSocketModeClient
+from slack_sdk.socket_mode.request import SocketModeRequest
+from slack_sdk.socket_mode.response import SocketModeResponse
+
+from gateway.base.clock import Clock
+from gateway.base.errors import Busy
+from gateway.slack.api import SILENT, WAIT_SECONDS, SlackApi, SlackError
+from gateway.slack.interactions import Interactions
+
+log = structlog.get_logger()
+
+LOOK_SECONDS = 1.0
+MAX_WAIT_SECONDS = 60.0
+
+
+class SocketMode:
+    """The SDK follows Slack's regular requests to reconnect. After a failure it would try the same
+    single-use URL for ever, with no backoff, so then it is replaced."""
+
+    def __init__(self, app_token: str, api: SlackApi, interactions: Interactions, clock: Clock) -> None:
+        self._app_token = app_token
+        self._api = api
+        self._interactions = interactions
+        self._clock = clock
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        """Slack then sends everything to the other replicas."""
+        self._stopping.set()
+
+    async def run(self) -> None:
+        wait = 0.0
+        while not self._stopping.is_set():
+            began, pause = self._clock.now(), None
+            try:
+                await self._listen(await self._api.socket_url())
+            except SlackError as error:
+                log.warning("cannot connect to Slack, so no vote arrives from there", reason=str(error))
+                pause = error.pause
+            has_lasted = self._clock.now() - began > MAX_WAIT_SECONDS
+            wait = 0 if has_lasted else min(2 * wait or 1, MAX_WAIT_SECONDS)
+            await self._clock.wait(self._stopping, pause or wait * random.uniform(0.5, 1))
+
+    async def _listen(self, url: str) -> None:
+        client = SocketModeClient(self._app_token, SILENT, self._api.client, auto_reconnect_enabled=False)
+        try:
+            client.wss_uri, client.proxy = url, self._api.proxy_for(url)
+            client.socket_mode_request_listeners.append(self._acknowledge)
+            async with self._clock.timeout(WAIT_SECONDS):
+                await client.connect()
+            log.info("connected to Slack")
+            misses = 0  # one may be the SDK's own change of connection
+            while misses < 2 and not self._stopping.is_set():
+                await self._clock.wait(self._stopping, LOOK_SECONDS)
+                misses = 0 if await client.is_connected() else misses + 1
+        except TimeoutError:
+            raise SlackError(f"its socket did not open within {WAIT_SECONDS:g} s") from None
+        finally:
+            await client.close()
+
+    async def _acknowledge(self, client: AsyncBaseSocketModeClient, request: SocketModeRequest) -> None:
+        """Slack tells the person if there is no acknowledgement."""
+        with suppress(Busy, ConnectionError, aiohttp.ClientError):
+            answer = await self._interactions.answer(request.payload)
+            await client.send_socket_mode_response(SocketModeResponse(request.envelope_id, answer))
