@@ -202,7 +202,7 @@ class Settings(Section, frozen=True, kw_only=True):
     ] = None
     proxy: Annotated[
         str,
-        about("For requests to upstreams, identity providers and webhooks: `none`, `env` or a URL."),
+        about("For requests to upstreams, identity providers, webhooks and Slack: `none`, `env` or a URL."),
     ] = "none"
     auth: Auth = field(default_factory=Auth)
     upstreams: Annotated[
