@@ -1,6 +1,5 @@
 """A decision as a Slack message, and the form that asks why it is denied. There is no I/O here."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -13,6 +12,7 @@ from gateway.approvals.voting import MAX_REASON
 from gateway.auth.identities import KnownPrincipal
 from gateway.base.escaping import readable, visible_json
 from gateway.base.mrkdwn import code_block, escaped, link
+from gateway.policy.arguments import parse_arguments
 
 Block = dict[str, Any]
 Redact = Callable[[str, Raw], Any]  # a tool's arguments, as they may be kept or sent on
@@ -56,12 +56,7 @@ def shown_arguments(held: Decision, redact: Redact) -> str | None:
     """None unless all of them fit, with nothing that would have to be masked."""
     if len(held.arguments) > MAX_ARGUMENT_BYTES * 6:  # each character may be written as an escape
         return None
-    try:
-        is_whole = redact(held.tool, held.arguments) == json.loads(
-            bytes(held.arguments), object_pairs_hook=_without_repeats
-        )
-    except (ValueError, RecursionError):
-        return None
+    is_whole = redact(held.tool, held.arguments) == parse_arguments(held.arguments)
     shown = code_block(visible_json(held.arguments))
     return shown if is_whole and len(shown.encode()) <= MAX_ARGUMENT_BYTES else None
 
@@ -208,9 +203,3 @@ def _plain(*lines: str) -> Block:
 def _formatted(text: str) -> Block:
     """Without `verbatim`, Slack would make links and mentions of bare words."""
     return {"type": "mrkdwn", "text": text, "verbatim": True}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("the redactor has seen only one of a repeated key's values")
-    return fields

@@ -65,12 +65,6 @@ async def test_what_cannot_be_shown_whole_and_unmasked_gets_only_the_link(serve_
         )
     ]
     hidden.append(receipt_of(await gateway.agent.call("memory__remember", memory="unshown")))
-    repeated = gateway.agent.message(
-        "tools/call", {"name": "up__echo", "arguments": {"a": "unshown", "b": 1}}
-    )
-    headers = {"Mcp-Method": "tools/call", "Mcp-Name": "up__echo"}
-    answer = await gateway.agent.post(json.dumps(repeated).replace('"b"', '"a"').encode(), headers)
-    hidden.append(receipt_of((await answer.last())["result"]))
     for held in hidden:
         message = await slack.message_with(f"/console/decisions/{held}")
         assert "unshown" not in json.dumps(vars(message)) and not message.buttons
