@@ -69,7 +69,6 @@ async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
         await add(open_slack(core, auth, oauth, activity, approvals))
         # A client's call takes these first.
         admit: Steps = [
-            approvals.remind,
             approvals.resume,
             policy.circumstances,
             policy.rate_limit,

@@ -53,8 +53,7 @@ TRANSITIONS: dict[Status, dict[Transition, Status]] = {
     "awaiting_input": {"resume": "running", **_WHILE_WAITING},
 }
 CANCELLABLE = tuple(status for status, transitions in TRANSITIONS.items() if "cancel" in transitions)
-# In these, an approved call has something for its requester to come for.
-UNCOLLECTED: tuple[Status, ...] = ("approved", "completed", "failed", "outcome_unknown")
+RAN: tuple[Status, ...] = ("completed", "failed", "outcome_unknown")  # or may have
 NEVER_COLLECTED = "It was approved, but its requester did not collect it in time"
 ID_PREFIX = "dec_"
 ANY_GROUP = ""  # stands in an index for the groups of a rule that names none
@@ -103,7 +102,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     budgets: tuple[Quote, ...] = ()  # an approval lets it exceed those that it was `over` when it was held
     votes: tuple[Vote, ...] = ()
     decided_by: str | None = None
-    note: str | None = None  # why it ended as it did
+    note: str | None = None  # why it ended as it did, or why it has not run although it was collected
     trust_id: str | None = None  # the count towards earned trust that it bears on
     trust_after: int | None = None  # the approvals in a row that earn that
     trust_when: str | None = None  # the condition on the calls that it then lets pass
@@ -136,6 +135,10 @@ class Decision(Struct, frozen=True, kw_only=True):
     def awaits_confirmation(self) -> bool:
         is_pending = self.status == "pending_approval"
         return is_pending and any(each.confirmer and not each.approvals for each in self.deciders)
+
+    @property
+    def is_uncollected(self) -> bool:
+        return self.status == "approved" and self.note is None
 
     @property
     def was_never_collected(self) -> bool:
@@ -217,14 +220,15 @@ class DecisionRecord(Struct, frozen=True):
     channels: tuple[
         str | None, ...
     ] = ()  # in Slack, of the rules that want an approver; None for the default
+    ended_at: float | None = None  # of its last round
     mentioned: Status | None = None  # the status in which its requester was last reminded of it
 
     @property
     def needs_mention(self) -> bool:
         """A proposal is carried out without its requester."""
         held = self.decision
-        is_uncollected = held.status in UNCOLLECTED and self.sent_at is None and held.handler_id is None
-        return is_uncollected and self.mentioned != held.status
+        is_unsent = held.status in RAN and self.sent_at is None and held.handler_id is None
+        return (held.is_uncollected or is_unsent) and self.mentioned != held.status
 
     @property
     def subject(self) -> Subject:
@@ -240,7 +244,15 @@ class DecisionRecord(Struct, frozen=True):
         return replace(self, decision=replace(self.decision, status=status, **changes))
 
     def expired(self) -> "DecisionRecord":
-        return self.after("expire", note=NEVER_COLLECTED if self.decision.status == "approved" else None)
+        return self.after(
+            "expire", note=NEVER_COLLECTED if self.decision.is_uncollected else self.decision.note
+        )
+
+    def not_run(self, code: str) -> "DecisionRecord":
+        """After an attempt that was refused with that outcome code."""
+        note = f"Its requester came for it, but it could not run ({code})"
+        is_news = self.decision.status == "approved" and self.decision.note != note
+        return replace(self, decision=replace(self.decision, note=note)) if is_news else self
 
     def with_event(self, event: Event | None) -> "DecisionRecord":
         assert event is not None

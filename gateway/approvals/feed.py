@@ -59,6 +59,9 @@ class DecisionFeed:
             if not events:
                 del self._waiting[decision_id]
 
+    def is_watched(self, decision_id: str) -> bool:
+        return decision_id in self._waiting
+
     @contextmanager
     def listening(self, listener: Callable[[Change], None]) -> Iterator[None]:
         self._listeners.add(listener)

@@ -20,6 +20,8 @@ _METHOD = "notifications/progress"
 class Progress:
     def __init__(self, call: Call, clock: Clock) -> None:
         self._token = call.meta.get("progressToken")
+        if read(self._token, str) is None and read(self._token, float) is None:
+            self._token = None
         self._notify = call.notify
         self._clock = clock
         self._last: float | None = None

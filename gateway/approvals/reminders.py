@@ -6,26 +6,29 @@ from contextlib import suppress
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gateway.approvals.decision import UNCOLLECTED, DecisionRecord
-from gateway.approvals.feed import Change
+from gateway.approvals.decision import RAN, DecisionRecord
+from gateway.approvals.feed import Change, DecisionFeed
 from gateway.approvals.receipts import reminder_of
 from gateway.approvals.store import DecisionStore
-from gateway.pipeline.call import Next, ToolCall
-from gateway.protocol.call import Caller, Result
+from gateway.base.clock import Clock
+from gateway.protocol.call import Call, Caller, Handler, Result
 from gateway.protocol.fields import fields_of, raw, read, with_meta
 from gateway.store.contract import StoreError
 from gateway.store.table import index
 
 META_KEY = "mcp-gateway/uncollected"
-MAX_AT_ONCE = 5
+MAX_AT_ONCE, MAX_EXAMINED = 5, 50
+HANDOVER_SECONDS = 1.0  # from the end of a run until its own request has noted that the result is sent
 MAX_PRINCIPALS = 10_000
 
 
 class Reminders:
     """Every process knows who may have such a call, so that nobody else's calls read the store."""
 
-    def __init__(self, decisions: DecisionStore) -> None:
+    def __init__(self, decisions: DecisionStore, feed: DecisionFeed, clock: Clock) -> None:
         self._decisions = decisions
+        self._feed = feed
+        self._clock = clock
         self._due: dict[str, set[str | None]] = {}  # by principal: the endpoints that have nothing to mention
 
     async def load(self) -> None:
@@ -34,18 +37,23 @@ class Reminders:
             self._add(record.decision.principal)
 
     def notice(self, change: Change) -> None:
-        if change.decision.status in UNCOLLECTED:
+        if change.decision.is_uncollected or change.decision.status in RAN:
             self._add(change.decision.principal)
 
-    def step(self, call: ToolCall, next: Next) -> Awaitable[Result]:
-        caller = call.request.caller
-        done = self._due.get(caller.principal.id)
-        return next(call) if done is None or caller.endpoint.name in done else self._reminding(call, next)
+    def around(self, call_tool: Handler) -> Handler:
+        """It is no step, since a refusal passes those by."""
 
-    async def _reminding(self, call: ToolCall, next: Next) -> Result:
-        result = await next(call)
+        def handle(call: Call) -> Awaitable[Result]:
+            done = self._due.get(call.caller.principal.id)
+            is_due = done is not None and call.caller.endpoint.name not in done
+            return self._reminding(call, call_tool) if is_due else call_tool(call)
+
+        return handle
+
+    async def _reminding(self, call: Call, call_tool: Handler) -> Result:
+        result = await call_tool(call)
         content = read(result.fields.get("content"), list[Raw]) if result.kind == "complete" else None
-        if content is None or not (records := await self._take(call.request.caller)):
+        if content is None or not call.is_awaited() or not (records := await self._take(call.caller)):
             return result
         told = [{"type": "text", "text": reminder_of(record.decision)} for record in records]
         ids = raw([record.decision.id for record in records])
@@ -57,19 +65,24 @@ class Reminders:
         principal, taken = caller.principal.id, list[DecisionRecord]()
         done = self._due.get(principal)
         with suppress(StoreError):  # the call has run, and its result matters more
-            found, more = await self._decisions.records.newest(index("uncollected", principal), MAX_AT_ONCE)
+            found, _ = await self._decisions.records.newest(index("uncollected", principal), MAX_EXAMINED)
             here = [
                 each for each in found if caller.endpoint.has_tool(each.decision.upstream, each.decision.tool)
             ]
-            for record in here:
+            ready = [each for each in here if not self._is_being_collected(each)][:MAX_AT_ONCE]
+            for record in ready:
                 if await self._decisions.mark_mentioned(record):
                     taken.append(record)
-            # Unless news has come meanwhile, or the next call has more to mention.
-            if done is not None and self._due.get(principal) is done and not (more and here):
+            # Unless news has come meanwhile, or the next call may have more to mention.
+            if done is not None and self._due.get(principal) is done and len(ready) == len(here):
                 done.add(caller.endpoint.name)
                 if len(here) == len(found):
                     del self._due[principal]
         return taken
+
+    def _is_being_collected(self, record: DecisionRecord) -> bool:
+        has_just_ended = self._clock.now() < (record.ended_at or 0) + HANDOVER_SECONDS
+        return has_just_ended or self._feed.is_watched(record.decision.id)
 
     def _add(self, principal: str) -> None:
         self._due.pop(principal, None)

@@ -189,7 +189,9 @@ class Runner:
             if (record.run and record.run.ticket) != (seen.run and seen.run.ticket):
                 raise IllegalTransition(record.decision)
             return replace(
-                record.after("resume" if seen.run else "start"), run=run, requester=caller.principal
+                record.after("resume" if seen.run else "start", note=None),
+                run=run,
+                requester=caller.principal,
             ), ()
 
         try:
@@ -261,7 +263,7 @@ class Runner:
         def finish(now: DecisionRecord) -> Revised:
             if now.decision.status != "running" or now.run != running.run:
                 return now, ()
-            return replace(revised, sent_at=now.sent_at), [*result, *event]
+            return replace(revised, sent_at=now.sent_at, ended_at=self._clock.now()), [*result, *event]
 
         for _ in range(STORE_RETRIES):
             try:

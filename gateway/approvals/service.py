@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 
 import structlog
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.recorder import CallRecord
@@ -19,7 +18,7 @@ from gateway.approvals.store import DecisionStore
 from gateway.approvals.tasks import as_task
 from gateway.approvals.trust import DECIDER, TrustStore
 from gateway.approvals.voiding import Voiding
-from gateway.approvals.waiting import Waiting, needs_waiting
+from gateway.approvals.waiting import Wait, Waiting, needs_waiting
 from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom
@@ -43,17 +42,6 @@ def resumes_decision(call: Call) -> bool:
     return "requestState" in call.params and (read(call.params["requestState"], str) or "").startswith(
         ID_PREFIX
     )
-
-
-class _Wait(Struct, frozen=True):
-    """What the rounds of one request share."""
-
-    decision_id: str
-    seconds: float
-    call_record: CallRecord
-    original: OriginalRequest
-    progress: Progress
-    repeated_call: bool
 
 
 class Approvals:
@@ -117,7 +105,8 @@ class Approvals:
                 principal=record.decision.principal,
                 tool=record.decision.tool,
             )
-        asks = record.decision.awaits_confirmation and call.caller.capabilities.url
+        # A call that is repeated gets its receipt, which a client that gave up on the question has not had.
+        asks = own and record.decision.awaits_confirmation and call.caller.capabilities.url
         return await self._wait(
             call, record, call_record, own=own, repeated_call=not record.decision.is_open, confirms=asks
         )
@@ -163,24 +152,29 @@ class Approvals:
             call_record.held_at = record.decision.created_at
         else:
             call_record.follow_up, call_record.held_arguments = True, record.decision.arguments
-        progress, seconds = Progress(call, self._clock), seconds or self._decisions.settings.hold
-        if confirms:
-            if (asking := await self._confirm.ask(call, record.decision, progress)) is not None:
-                return asking
-            call, seconds = replace(call, params=without(call.params, "requestState", "inputResponses")), 0
+        progress, hold = Progress(call, self._clock), self._decisions.settings.hold
+        wait = Wait(record.decision.id, seconds or hold, progress, is_long=(seconds or hold) > hold)
         original = OriginalRequest(call_record if own else None)
-        wait = _Wait(record.decision.id, seconds, call_record, original, progress, repeated_call)
         try:
-            return await through_all_rounds(
-                replace(call, notify=progress.pass_on), partial(self._wait_once, wait)
-            )
+            with self._waiting.collecting(wait.decision_id):
+                if confirms:
+                    if (asking := await self._confirm.ask(call, record.decision, progress)) is not None:
+                        return asking
+                    call = replace(call, params=without(call.params, "requestState", "inputResponses"))
+                    wait = replace(wait, seconds=0)
+                return await through_all_rounds(
+                    replace(call, notify=progress.pass_on),
+                    partial(self._wait_once, wait, call_record, original, repeated_call),
+                )
         finally:
             original.record = None
 
-    async def _wait_once(self, wait: _Wait, call: Call) -> Result:
-        decision_id, original, state = wait.decision_id, wait.original, None
+    async def _wait_once(
+        self, wait: Wait, call_record: CallRecord, original: OriginalRequest, repeated_call: bool, call: Call
+    ) -> Result:
+        state = None
         if "requestState" in call.params:
-            record = await self._decisions.get(decision_id)
+            record = await self._decisions.get(wait.decision_id)
             ticket = record.run.ticket if record and record.run else None
             valid = ticket == require(call.params, "requestState", str)
             if record and valid and record.decision.status == "awaiting_input":
@@ -189,31 +183,31 @@ class Approvals:
                 valid = state is not None
             if not valid and call.ask is None:  # a legacy client sent none: another just answered first
                 raise RpcError(INVALID_PARAMS, _BAD_STATE)
-        state = state or await self.collect(call, decision_id, original, wait.seconds, wait.progress)
+        state = state or await self.collect(call, wait, original)
         record = state.record
-        wait.call_record.decided_by = record.decision.decided_by
+        call_record.decided_by = record.decision.decided_by
         if record.decision.status == "awaiting_input" and record.run is not None:
             asked = fields_of(inputRequests=record.run.questions or None, requestState=record.run.ticket)
             return Result(asked, "input_required")
         if record.decision.is_open and call.caller.capabilities.tasks:
             return Result(as_task(state), "task")
-        return result_of(record, (await self.hand_over(call, state)).stored, repeated_call=wait.repeated_call)
+        return result_of(
+            record, (await self.hand_over(call, wait, state)).stored, repeated_call=repeated_call
+        )
 
     async def collect(
-        self,
-        call: Call,
-        decision_id: str,
-        original: OriginalRequest,
-        hold: float,
-        progress: Progress | None = None,
-        patience: float | None = None,
+        self, call: Call, wait: Wait, original: OriginalRequest, patience: float | None = None
     ) -> DecisionState:
-        """Wait up to `hold` for a verdict or for another request's run, and `patience` for one's own.
+        """Waits for a verdict or for another request's run, and up to `patience` for one's own.
         A request whose client has gone starts nothing, since its model has been told that it failed."""
-        deadline = self._clock.now() + hold
+        waiting, deadline = self._waiting, self._clock.now() + wait.seconds
         while True:
-            record = await self._waiting.as_long_as(needs_waiting, decision_id, deadline, progress)
-            if record.decision.status != "approved" or self._waiting.stopping or not call.is_awaited():
+            record = await waiting.as_long_as(needs_waiting, wait.decision_id, deadline, wait.progress)
+            if (
+                record.decision.status != "approved"
+                or waiting.stopping
+                or not await waiting.is_awaited(call, wait)
+            ):
                 return DecisionState(record)
             if state := await self.advance(call, record, original, patience=patience):
                 return state
@@ -228,11 +222,17 @@ class Approvals:
     ) -> DecisionState | None:
         if await self._keys.has_expired(call.caller.principal):
             raise not_sent(record, Refusal("denied", "The key of this request has expired"))
-        ended = await self._runner.advance(call, record, original, answers)
-        await asyncio.wait([ended], timeout=patience)
-        return ended.result() if ended.done() else None
+        try:
+            ended = await self._runner.advance(call, record, original, answers)
+            await asyncio.wait([ended], timeout=patience)
+            return ended.result() if ended.done() else None
+        except Refusal as refusal:
+            code = refusal.code
+            with suppress(StoreError):
+                await self._decisions.change(record.decision.id, lambda now: (now.not_run(code), ()))
+            raise
 
-    async def hand_over(self, call: Call, state: DecisionState) -> DecisionState:
+    async def hand_over(self, call: Call, wait: Wait, state: DecisionState) -> DecisionState:
         """With its result, which from now on counts as sent."""
         record, stored = state.record, state.stored
         if stored is None and record.decision.status in ("completed", "failed"):
@@ -245,7 +245,11 @@ class Approvals:
                 ) from None
             stored = await self._decisions.results.get(record.decision.id)
         shown = await self._filtered(call, record, stored) if stored and not state.stored else stored
-        if not record.decision.is_open and record.sent_at is None and call.is_awaited():
+        if (
+            not record.decision.is_open
+            and record.sent_at is None
+            and await self._waiting.is_awaited(call, wait)
+        ):
             with suppress(StoreError):
                 await self._decisions.mark_sent(record.decision, stored)
         return DecisionState(record, shown)

@@ -12,6 +12,7 @@ from gateway.approvals.runner import DecisionState, OriginalRequest
 from gateway.approvals.service import Approvals
 from gateway.approvals.store import DecisionStore, Revised
 from gateway.approvals.tasks import as_task
+from gateway.approvals.waiting import Wait
 from gateway.base.errors import WrongState, not_found
 from gateway.catalog.builtin import ADDS, READS, BuiltinTool
 from gateway.policy.current import CurrentPolicy
@@ -92,7 +93,7 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
     task_id = require(call.params, "taskId", str)
     if not task_id.startswith(ID_PREFIX) or (record := await approvals.owned(call.caller, task_id)) is None:
         return None
-    decision_id, original = record.decision.id, OriginalRequest(None)
+    decision_id, original, wait = record.decision.id, OriginalRequest(None), Wait(record.decision.id, 0)
     if call.method == "tasks/cancel":
         with suppress(IllegalTransition):
             await decisions.change(decision_id, _withdrawn)
@@ -104,7 +105,7 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
     try:
         if run is not None and run.questions.keys() <= run.answers.keys():
             await approvals.advance(call, record, original, run.answers, POLL_PATIENCE_SECONDS)
-        state = await approvals.collect(call, decision_id, original, 0, patience=POLL_PATIENCE_SECONDS)
+        state = await approvals.collect(call, wait, original, POLL_PATIENCE_SECONDS)
     except Refusal as refusal:  # it cannot run just now, or no longer may; its status tells which
         state = DecisionState(await decisions.get(decision_id) or record)
         if "url" in refusal.details:
@@ -115,7 +116,7 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
             told = fields_of(statusMessage=f"It is approved, but cannot run. {refusal.cause}")
     if call.method == "tasks/update":
         return Result({})
-    state = await approvals.hand_over(call, state)
+    state = await approvals.hand_over(call, wait, state)
     return Result(
         as_task(state) | told,
         boxed=bool(state.stored and state.stored.result and state.stored.result.boxed),

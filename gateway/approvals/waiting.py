@@ -2,22 +2,34 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from msgspec import Struct
 
 from gateway.approvals.decision import Decision, DecisionRecord
 from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.progress import Progress
 from gateway.approvals.store import DecisionStore
 from gateway.base.clock import Clock
+from gateway.protocol.call import Call
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.store.contract import Put, Store, StoreError
 
-_TABLE = "decision-waits"  # when the last `action__wait` for each was to end
+_TABLE = "decision-waits"  # when the last `action__wait` for each was to end; infinite once one was given up
 SKEW_SECONDS = 1.0  # between two processes' clocks
 
 
 def needs_waiting(decision: Decision) -> bool:
     return decision.status in ("pending_approval", "running")
+
+
+class Wait(Struct, frozen=True):
+    """One request's wait for one decision."""
+
+    decision_id: str
+    seconds: float
+    progress: Progress | None = None
+    is_long: bool = False  # so its client may give up on it without a word
 
 
 class Waiting:
@@ -30,6 +42,10 @@ class Waiting:
     @property
     def stopping(self) -> bool:
         return self._feed.stopping
+
+    def collecting(self, decision_id: str) -> AbstractContextManager[object]:
+        """Meanwhile its requester is not reminded of it."""
+        return self._feed.watching(decision_id)
 
     async def as_long_as(
         self,
@@ -54,11 +70,20 @@ class Waiting:
         on it, which many do without a word. That client's timeout is below `wait`, so it gets `hold`."""
         hold, now = self._decisions.settings.hold, self._clock.now()
         wait = self._decisions.settings.wait or hold
-        if wait <= hold or not needs_waiting(decision):
-            return wait
+        if wait <= hold or not decision.is_open:
+            return min(wait, hold)
         earlier = await self._store.get(_TABLE, decision.id)
         has_given_up = earlier is not None and now < float(earlier.value) - SKEW_SECONDS
         end, expires = math.inf if has_given_up else now + wait, now + self._decisions.settings.expire
         with suppress(StoreError):
             await self._store.commit([Put(_TABLE, decision.id, b"%f" % end, expires=expires)], durable=False)
         return hold if has_given_up else wait
+
+    async def is_awaited(self, call: Call, wait: Wait) -> bool:
+        """False if its client is known to have stopped waiting."""
+        if wait.is_long:
+            with suppress(StoreError):
+                noted = await self._store.get(_TABLE, wait.decision_id)
+                if noted is not None and math.isinf(float(noted.value)):
+                    return False
+        return call.is_awaited()

@@ -1,6 +1,6 @@
 """Holds a call for a person's decision, and then runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -35,6 +35,7 @@ from gateway.features.upstreams import UpstreamsFeature
 from gateway.pipeline.call import OptionalStep, Step, Steps
 from gateway.pipeline.chain import Pipeline
 from gateway.pipeline.task_methods import OwnTasks
+from gateway.protocol.call import Handler
 from gateway.store.due import DueJobs
 from gateway.store.sweeper import Sweeper
 from gateway.store.table import index
@@ -43,7 +44,7 @@ from gateway.telemetry.metrics import Gauge
 
 @dataclass(kw_only=True)
 class ApprovalsFeature(Feature):
-    remind: OptionalStep
+    remind: Callable[[Handler], Handler]
     resume: Step
     hold: OptionalStep
     feed: DecisionFeed
@@ -97,7 +98,7 @@ async def open_approvals(
     runner = Runner(
         decisions, voiding, checks, execute, recorder, core.relay, clock, core.calls, core.in_flight
     )
-    waiting, reminders = Waiting(decisions, feed, store, clock), Reminders(decisions)
+    waiting, reminders = Waiting(decisions, feed, store, clock), Reminders(decisions, feed, clock)
     core.stack.enter_context(feed.listening(reminders.notice))
     approvals = Approvals(
         decisions,
@@ -144,7 +145,7 @@ async def open_approvals(
         ],
         on_start=[due.start],
         on_drain=[feed.stop],
-        remind=OptionalStep(reminders.step, lambda _: policy.current.rulebook.holds_any),
+        remind=reminders.around,
         resume=steps.resume(approvals),
         hold=steps.hold(approvals, policy.labels, policy.budgets),
         feed=feed,

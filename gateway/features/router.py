@@ -84,7 +84,7 @@ async def open_router(
     router = Router(
         catalog,
         policy.current,
-        tool_calls,
+        approvals.remind(tool_calls.call),
         OtherRequests(policy.current, policy.labels, policy.inspector),
         upstreams.forwarder,
         content,

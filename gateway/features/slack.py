@@ -46,16 +46,17 @@ async def open_slack(
     api = SlackApi(settings, core.proxies, clock)
     core.stack.push_async_callback(api.close)
     links = Links(
-        accounts.people,
+        accounts,
         auth.revocations,
-        accounts.disabling,
         oauth.provider_tokens,
         core.audit,
         f"{core.settings.server.base_url}{PATH}/slack",
         store,
         clock,
     )
-    outbox = Outbox(settings, api, approvals.decisions, links, accounts.identities, redact, store, clock)
+    outbox = Outbox(
+        settings, api, approvals.decisions, links, accounts.identities, redact, core.redactor, store, clock
+    )
     due = DueJobs(store, QUEUE, outbox.serve, clock, lease=LEASE_SECONDS, at_once=4)
     core.stack.push_async_callback(due.close, CLOSE_SECONDS)
     interactions = Interactions(

@@ -19,7 +19,6 @@ from gateway.pipeline.forwarding import Forwarder
 from gateway.pipeline.other_requests import OtherRequests
 from gateway.pipeline.resource_access import Page, ReadableUpdates
 from gateway.pipeline.task_methods import TaskMethods
-from gateway.pipeline.tool_calls import ToolCalls
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import (
     Call,
@@ -67,7 +66,7 @@ class Router:
         self,
         catalog: Catalog,
         policy: CurrentPolicy,
-        tool_calls: ToolCalls,
+        call_tool: Handler,
         others: OtherRequests,
         forwarder: Forwarder,
         content: ContentFilters,
@@ -87,7 +86,7 @@ class Router:
         self._resources = resources
         self._instructions = instructions
         self._search = search
-        call_tool = connect.around(tool_calls.call)
+        call_tool = connect.around(call_tool)
         self._handlers: dict[str, Handler] = {
             "tools/call": lambda call: call_tool(unwrapped(call)),
             "prompts/get": connect.around(self._get_prompt),

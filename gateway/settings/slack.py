@@ -15,7 +15,9 @@ INTERACTIONS_PATH = "/slack/interactions"
 def tidy_channel(entry: Section, channel: str | None) -> None:
     """Checks the `channel` of a section or a rule, and puts it in Slack's own letter case."""
     if channel is not None:
-        if not re.fullmatch(r"[CG](?=.*[0-9])[A-Z0-9]{2,30}", tidy := channel.strip().upper()):
+        tidy = channel.strip().upper()
+        is_word = tidy.isalpha() and (len(tidy) < 9 or not channel.isupper())  # an id may have no digit
+        if is_word or not re.fullmatch(r"[CG][A-Z0-9]{2,30}", tidy):
             raise Invalid("channel", because="expected a channel's id, such as C0123456789, and not its name")
         force_setattr(entry, "channel", tidy)
 

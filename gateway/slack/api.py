@@ -35,9 +35,12 @@ T = TypeVar("T")
 class SlackError(Exception):
     """Its text is Slack's code for it, or why there was no answer."""
 
-    def __init__(self, cause: str, *, is_refusal: bool = False, pause: float | None = None) -> None:
+    def __init__(
+        self, cause: str, *, is_refusal: bool = False, had_no_effect: bool = False, pause: float | None = None
+    ) -> None:
         super().__init__(cause)
-        self.is_refusal = is_refusal  # so the request certainly had no effect
+        self.is_refusal = is_refusal
+        self.had_no_effect = had_no_effect or is_refusal  # for certain
         self.pause = pause  # the seconds that Slack wants before the next
 
 
@@ -161,7 +164,8 @@ class SlackApi:
         except TimeoutError:
             raise SlackError(f"no answer within {WAIT_SECONDS:g} s") from None
         except (aiohttp.ClientError, OSError, ValueError, AttributeError) as error:  # the last: text for JSON
-            raise SlackError(connection_fault(error)) from None
+            is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ClientHttpProxyError)
+            raise SlackError(connection_fault(error), had_no_effect=is_unsent) from None
 
     def _failure(self, answer: AsyncSlackResponse | aiohttp.ClientResponse) -> SlackError:
         if isinstance(answer, AsyncSlackResponse):

@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.audit.log import AuditLog
-from gateway.auth.disabling import Disabling
-from gateway.auth.people import PROVIDER, People, source_of
+from gateway.auth.accounts import Accounts
+from gateway.auth.people import PROVIDER, source_of
 from gateway.auth.provider_tokens import ProviderTokens
 from gateway.auth.revocations import Revocations
 from gateway.base.clock import Clock
@@ -24,6 +24,7 @@ from gateway.store.retry import retry_on_conflict
 from gateway.store.table import Table
 
 CODE_SECONDS = 600.0
+CONFIRMED_SECONDS = 12 * 3600.0  # how old a provider's word may be, if it cannot be asked again
 
 
 class SlackUser(Struct, frozen=True):
@@ -53,9 +54,8 @@ class LinkRequest(Struct, frozen=True):
 class Links:
     def __init__(
         self,
-        people: People,
+        accounts: Accounts,
         revocations: Revocations,
-        disabling: Disabling,
         provider_tokens: ProviderTokens,
         audit: AuditLog,
         page_url: str,
@@ -63,9 +63,10 @@ class Links:
         clock: Clock,
     ) -> None:
         self.page_url = page_url
-        self._people = people
+        self._people = accounts.people
+        self._confirmations = accounts.confirmations
         self._revocations = revocations
-        self._disabling = disabling
+        self._disabling = accounts.disabling
         self._provider_tokens = provider_tokens
         self._audit = audit
         self._store = store
@@ -89,14 +90,20 @@ class Links:
         link, _ = await self._links.get(user.key)
         if link is None:
             raise Forbidden(f"Your Slack account is not linked to anyone. Link it at {self.page_url}")
-        is_providers = source_of(link.signed_in) == PROVIDER
-        if ask_provider and is_providers and not await self._provider_tokens.confirm(link.signed_in.id):
-            raise Forbidden("Your identity provider does not answer. Try again, or decide in the console")
+        if ask_provider and source_of(link.signed_in) == PROVIDER:
+            await self._confirm(link.signed_in.id)
         if (person := await self.rights(link)) is None:
             raise Forbidden(
                 f"The sign-in that linked your Slack account no longer holds. See {self.page_url}"
             )
         return person
+
+    async def _confirm(self, person: str) -> None:
+        if not await self._provider_tokens.confirm(person):
+            raise Forbidden("Your identity provider does not answer. Try again, or decide in the console")
+        said = await self._confirmations.of(person)
+        if said is None or said.confirmed_at < self._clock.now() - CONFIRMED_SECONDS:
+            raise Forbidden(f"Your groups have to be confirmed. Sign in at {self.page_url} and try again")
 
     async def rights(self, link: Link) -> Principal | None:
         """What the credential that made it now gives. None if that has ended, or they were disabled."""

@@ -30,7 +30,7 @@ _TITLES = {
     "denied": "Denied",
     "expired": "Expired",
     "cancelled": "Cancelled",
-    "approved": "Approved, not collected",
+    "approved": "Approved, not run",
 }
 _ENDINGS = {
     "approved": "It has not run yet. It runs when its requester collects it.",
@@ -65,7 +65,7 @@ def people_in(held: Decision) -> set[str | None]:
     return {held.principal, held.owner, *(vote.by for vote in held.votes)}
 
 
-def message_for(held: Decision, arguments: str | None, people: People) -> Content:
+def message_for(held: Decision, arguments: str | None, people: People, mask: Callable[[str], str]) -> Content:
     """Others' words go only into plain text and code."""
     title, is_pending = _title(held), held.status == "pending_approval"
     facts = [f"Asked by: {_person(held.principal, people)}"]
@@ -89,7 +89,13 @@ def message_for(held: Decision, arguments: str | None, people: People) -> Conten
         blocks.append(
             _section("Its arguments are too long or too sensitive to show here. Decide in the console.")
         )
-    blocks += [_section(*lines) for lines in (_votes(held, people), _state(held, people)) if lines]
+    if is_pending and held.trust_would_cover:
+        blocks.append(
+            _section(f"After {held.trust_after} approved in a row, calls like this one pass unheld.")
+        )
+    # A voter's reason may quote the arguments.
+    votes = _votes(held, people, mask if arguments is not None else lambda _: "")
+    blocks += [_section(*lines) for lines in (votes, list(map(mask, _state(held, people)))) if lines]
     if is_pending and arguments is not None:
         buttons = [_button("approve", "primary", held), _button("deny", "danger", held)]
         blocks.append({"type": "actions", "elements": buttons})
@@ -112,7 +118,7 @@ def denial_form(held: Decision, channel: str) -> Block:
             {
                 "type": "input",
                 "block_id": REASON,
-                "label": _plain("Why? The agent is told."),
+                "label": _plain("Why? The agent and this conversation see it."),
                 "element": field,
             },
         ],
@@ -122,16 +128,18 @@ def denial_form(held: Decision, channel: str) -> Block:
 def _title(held: Decision) -> str:
     if held.status == "pending_approval":
         return "Confirmation needed" if held.confirmer else "Approval needed"
+    if held.is_uncollected:
+        return "Approved, not collected"
     if held.was_never_collected:
         return "Approved, never collected"
     return _TITLES["failed" if held.has_failed else held.status]
 
 
-def _votes(held: Decision, people: People) -> list[str]:
+def _votes(held: Decision, people: People, mask: Callable[[str], str]) -> list[str]:
     """A denial comes first, since a long list is cut."""
     return [
         f"{'Approved' if vote.verdict == 'approve' else 'Denied'} by {_person(vote.by, people)}"
-        + (f": {vote.reason}" if vote.reason else "")
+        + (f": {reason}" if (reason := mask(vote.reason or "")) else "")
         for vote in sorted(held.votes, key=lambda vote: vote.verdict == "approve")
     ]
 
@@ -146,8 +154,12 @@ def _state(held: Decision, people: People) -> list[str]:
         ]
     if held.status == "completed":
         return [
-            "It was passed to its handler." if held.handler_id else _OUTCOMES.get(held.outcome, "It ran.")
+            "It was queued for its handler. The console shows whether it has arrived."
+            if held.handler_id
+            else _OUTCOMES.get(held.outcome, "It ran.")
         ]
+    if held.status == "approved" and held.note:
+        return [f"{held.note}."]
     if held.status in _ENDINGS:
         return [_ENDINGS[held.status]]
     return [

@@ -12,6 +12,7 @@ from gateway.approvals.decision import Decision
 from gateway.approvals.store import DecisionStore
 from gateway.auth.identities import Identities
 from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
 from gateway.protocol.fields import encode
 from gateway.settings.slack import Slack
 from gateway.slack.api import WAIT_SECONDS, Posted, SlackApi, SlackError
@@ -23,7 +24,8 @@ from gateway.store.table import Table
 
 log = structlog.get_logger()
 
-LEASE_SECONDS = 5 * WAIT_SECONDS  # for the four requests that an attempt can take, and to store its outcome
+LEASE_SECONDS = 4 * WAIT_SECONDS  # for the three requests that an attempt can take, and to store its outcome
+MAX_REFUSED_LOOKS = 4
 MAX_WAIT_SECONDS, MAX_FAILURES = 60.0, 1440  # so about a day
 SKEW_SECONDS = 300.0  # between Slack's clock and ours
 _PAUSES = "slack-pauses"  # each expires when Slack takes that kind of request again
@@ -39,9 +41,9 @@ class Message(Struct, frozen=True):
     busy_until: float = 0  # a change makes its job due again, perhaps while another process is sending it
 
     @property
-    def limit(self) -> str:
-        """Slack limits posts for each channel, and updates for the workspace."""
-        return "update" if self.posted else f"post {self.to}"
+    def next_request(self) -> str:
+        """As Slack limits them: posts for each channel, and the others for the workspace."""
+        return "update" if self.posted else "find" if self.tried_at else f"post {self.to}"
 
 
 class Outbox:
@@ -53,6 +55,7 @@ class Outbox:
         links: Links,
         identities: Identities,
         redact: Redact,
+        redactor: Redactor,
         store: Store,
         clock: Clock,
     ) -> None:
@@ -62,6 +65,7 @@ class Outbox:
         self._links = links
         self._identities = identities
         self._redact = redact
+        self._redactor = redactor
         self._store = store
         self._messages = Table(store, "slack-messages", Message)
         self._clock = clock
@@ -83,16 +87,18 @@ class Outbox:
             return
         held = record.decision
         people = await self._identities.among(people_in(held))
-        content = message_for(held, shown_arguments(held, self._redact), people)
+        content = message_for(held, shown_arguments(held, self._redact), people, self._redactor.text)
         if message.shows == _digest(content):
             await self._finish(key, change)
-        elif (pause := await self._store.get(_PAUSES, message.limit)) is not None and pause.expires:
+        elif (pause := await self._store.get(_PAUSES, message.next_request)) is not None and pause.expires:
             await self._store.commit([_again(key, pause.expires)], durable=False)
         else:
             version = await self._claim(key, held, message, version)
             message, error = await self._attempt(replace(message, shows="", busy_until=0), held, content)
             put = self._put(key, held, message, version)
-            if error is None or self._gives_up(message, held, error):
+            if error is None and not message.shows:
+                await self._store.commit([put, Schedule(QUEUE, key, self._clock.now())])
+            elif error is None or self._gives_up(message, held, error):
                 await self._finish(key, change, put)
             else:
                 await self._store.commit([put, *self._retry(key, message, error)])
@@ -119,20 +125,20 @@ class Outbox:
     async def _attempt(
         self, message: Message, held: Decision, content: Content
     ) -> tuple[Message, SlackError | None]:
+        """Makes its next request. After a search it shows nothing yet, and starts over."""
+        now = self._clock.now()
         try:
-            if message.posted is None and message.tried_at is not None:
-                message = Message(message.to, await self._find(message, held), failures=message.failures)
             if message.posted is not None:
                 await self._api.update(message.posted, content)
-            elif held.status == "pending_approval":
-                tried_at = self._clock.now()
-                try:
-                    message = replace(message, posted=await self._api.post(message.to, content))
-                except SlackError as error:
-                    message = replace(message, tried_at=None if error.is_refusal else tried_at)
-                    raise
+            elif message.tried_at is not None:
+                return Message(message.to, await self._find(message, held), failures=message.failures), None
+            else:
+                message = replace(message, posted=await self._api.post(message.to, content))
         except SlackError as error:
-            return replace(message, failures=message.failures + (error.pause is None)), error
+            tried_at = message.tried_at or (None if error.had_no_effect else now)
+            return replace(
+                message, tried_at=tried_at, failures=message.failures + (error.pause is None)
+            ), error
         return replace(message, shows=_digest(content), failures=0), None
 
     async def _find(self, message: Message, held: Decision) -> Posted | None:
@@ -141,7 +147,8 @@ class Outbox:
         try:
             return await self._api.find(message.to, held.id, message.tried_at - SKEW_SECONDS)
         except SlackError as error:
-            if error.is_refusal and error.pause is None:
+            is_lasting = str(error) == "missing_scope" or message.failures >= MAX_REFUSED_LOOKS
+            if error.is_refusal and error.pause is None and is_lasting:
                 return None
             raise
 
@@ -154,7 +161,10 @@ class Outbox:
 
     def _retry(self, key: str, message: Message, error: SlackError) -> list[Write]:
         due = self._clock.now() + (error.pause or min(2 ** min(message.failures - 1, 10), MAX_WAIT_SECONDS))
-        return [_again(key, due), *([Put(_PAUSES, message.limit, b"", None, due)] if error.pause else [])]
+        return [
+            _again(key, due),
+            *([Put(_PAUSES, message.next_request, b"", None, due)] if error.pause else []),
+        ]
 
     async def _finish(self, key: str, change: str, *writes: Write) -> None:
         try:

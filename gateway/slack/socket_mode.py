@@ -3,6 +3,7 @@
 import asyncio
 import random
 from contextlib import suppress
+from typing import Any
 
 import aiohttp
 import structlog
@@ -18,14 +19,25 @@ from gateway.slack.interactions import Interactions
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 1.0
+LOOK_SECONDS = 0.5
 MAX_WAIT_SECONDS = 60.0
+_ROUTINE = (None, "warning", "refresh_requested")  # reasons for the end of a connection
+
+
+class _Connection(SocketModeClient):
+    """It leaves reconnecting to its owner. The SDK's own has no backoff, tries a single-use URL again
+    for ever, and goes on after it is closed."""
+
+    ended: str | None = None  # why
+
+    async def run_message_listeners(self, message: dict[str, Any], raw_message: str) -> None:
+        if message.get("type") == "disconnect":
+            self.ended = str(message.get("reason"))
+        else:
+            await super().run_message_listeners(message, raw_message)
 
 
 class SocketMode:
-    """The SDK follows Slack's regular requests to reconnect. After a failure it would try the same
-    single-use URL for ever, with no backoff, so then it is replaced."""
-
     def __init__(self, app_token: str, api: SlackApi, interactions: Interactions, clock: Clock) -> None:
         self._app_token = app_token
         self._api = api
@@ -51,21 +63,21 @@ class SocketMode:
             await self._clock.wait(self._stopping, pause or wait * random.uniform(0.5, 1))
 
     async def _listen(self, url: str) -> None:
-        client = SocketModeClient(self._app_token, SILENT, self._api.client, auto_reconnect_enabled=False)
+        client = _Connection(self._app_token, SILENT, self._api.client, auto_reconnect_enabled=False)
         try:
             client.wss_uri, client.proxy = url, self._api.proxy_for(url)
             client.socket_mode_request_listeners.append(self._acknowledge)
             async with self._clock.timeout(WAIT_SECONDS):
-                await client.connect()
+                await client.connect()  # type: ignore[no-untyped-call]
             log.info("connected to Slack")
-            misses = 0  # one may be the SDK's own change of connection
-            while misses < 2 and not self._stopping.is_set():
+            while client.ended is None and not self._stopping.is_set() and await client.is_connected():
                 await self._clock.wait(self._stopping, LOOK_SECONDS)
-                misses = 0 if await client.is_connected() else misses + 1
+            if client.ended not in _ROUTINE:
+                raise SlackError(f"it has ended the connection: {client.ended}")
         except TimeoutError:
             raise SlackError(f"its socket did not open within {WAIT_SECONDS:g} s") from None
         finally:
-            await client.close()
+            await client.close()  # type: ignore[no-untyped-call]
 
     async def _acknowledge(self, client: AsyncBaseSocketModeClient, request: SocketModeRequest) -> None:
         """Slack tells the person if there is no acknowledgement."""

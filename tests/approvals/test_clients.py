@@ -69,3 +69,17 @@ async def test_a_client_with_a_five_second_timeout_completes_a_held_call_under_i
         waiting = asyncio.ensure_future(client.call_tool("action__wait", {"decision_id": held}))
         await gateway.decide(held)
         assert (await waiting).content[0].text == '{"n": 1}' and gateway.runs() == [{"n": 1}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("era", ERAS)
+async def test_after_a_wait_has_timed_out_the_next_ones_fit(serve_with_approval, era):
+    gateway = await serve_with_approval(approvals={"wait": "1h"})
+    async with gateway.sdk(era) as client:
+        await client.call_tool("up__echo", {"n": 1})
+        named = {"decision_id": (await gateway.pending())[0]}
+        with pytest.raises(Exception, match=r"(?i)timed out"):
+            await client.call_tool("action__wait", named, read_timeout_seconds=2)
+        assert (await client.call_tool("action__wait", named)).is_error
+        await gateway.decide(named["decision_id"])
+        assert (await client.call_tool("action__wait", named)).content[0].text == '{"n": 1}'

@@ -93,9 +93,12 @@ async def test_no_answer_of_the_clients_is_a_verdict(confirming, clock, era, ans
         clock.advance(10 * (answer is ACCEPT))
     held = receipt_of(call.result()["result"])
     client = await gateway.connect(era, gateway.key, capabilities=ASKABLE)
-    assert receipt_of(await client.collect(held)) == held and len(questions) == 1
+    for again in (client.collect(held), client.call("up__echo", n=1)):
+        assert receipt_of(await again) == held and len(questions) == 1
     assert await gateway.pending() == [held] and not gateway.server.seen("tools/call")
-    assert len(await gateway.events()) <= 10  # the rounds that the official clients allow
+    assert (
+        len(await gateway.events()) <= 11
+    )  # the two above, and fewer rounds than the official clients allow
 
 
 async def test_a_round_is_for_its_own_call_only(confirming):

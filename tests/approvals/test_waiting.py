@@ -7,7 +7,7 @@ import pytest
 from tests.servers.puppet import text
 from tests.support.harness import ALICE, BOB, FAY
 from tests.support.waiting import eventually
-from tests.support.wire import ERAS, receipt_of, text_of, value_of
+from tests.support.wire import ERAS, outcome_of, receipt_of, text_of, value_of
 
 HELD = {"name": "up__echo", "arguments": {"n": 1}}
 CREATED = "notifications/decisions/created"
@@ -121,8 +121,8 @@ async def test_an_uncollected_call_is_mentioned_once_to_its_requester(serve_with
 @pytest.mark.every_store
 async def test_mentions_outlast_a_restart_and_calls_at_once_share_them(serve_with_approval, serve):
     gateway = await serve_with_approval()
-    for n in range(1, 8):
-        await gateway.decide(receipt_of(await gateway.wire("modern").call("up__echo", n=n)))
+    for held in [receipt_of(await gateway.wire("modern").call("up__echo", n=n)) for n in range(1, 8)]:
+        await gateway.decide(held)
     await gateway.stop()
     client, told = (await serve(**gateway.config)).wire("modern"), []
 
@@ -187,3 +187,77 @@ async def test_its_approver_sees_that_nobody_came_for_it(serve_with_approval, vi
     assert "never collected" in (await fay.get(f"/decisions/{held}")).text
     assert "did not collect it" in (await gateway.get(f"/v1/decisions/{held}"))["note"]
     assert await mentions_to(client) == [] and "did not collect it" in text_of(await client.collect(held))
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_wait_that_its_client_has_silently_given_up_runs_nothing(serve_with_approval, era):
+    gateway = await serve_with_approval(approvals={"wait": "10m"})
+    client = await gateway.connect(era)
+    held = receipt_of(await client.call("up__echo", n=1))
+    asked = {"name": "action__wait", "arguments": {"decision_id": held}, "_meta": {"progressToken": 1}}
+    forgotten = await client.send("tools/call", asked)
+    assert receipt_of(await client.collect(held)) == held
+    await gateway.decide(held)
+    assert receipt_of((await forgotten.last())["result"]) == held and not gateway.runs()
+    assert held in (await mentions_to(client))[0]
+    replays = [(await client.collect(held))["_meta"]["mcp-gateway/decision"]["replay"] for _ in range(2)]
+    assert replays == [False, True]
+
+
+async def test_a_mention_is_not_spent_on_a_client_that_has_hung_up(serve_with_approval):
+    gateway, freed = await serve_with_approval(), asyncio.Event()
+    client, echo = await gateway.connect("legacy"), gateway.server.on["tools/call"]
+    await gateway.decide(receipt_of(await client.call("up__echo", n=1)))
+
+    async def slow(turn):
+        told = {"progressToken": turn.params["_meta"]["progressToken"], "progress": 1}
+        await turn.send(method="notifications/progress", params=told)
+        await freed.wait()
+        return text("done")
+
+    gateway.server.on["tools/call"] = slow
+    (await client.send("tools/call", HELD | {"arguments": {"n": 0}, "_meta": {"progressToken": 1}})).close()
+    await gateway.events()
+    gateway.server.on["tools/call"] = echo
+    freed.set()
+
+    async def has_ended():
+        return "ok" in await gateway.outcomes()
+
+    await eventually(has_ended)
+    assert len(await mentions_to(client)) == 1
+
+
+async def test_a_receipt_has_the_mention_too_and_what_is_being_collected_gets_none(serve_with_approval):
+    gateway = await serve_with_approval()
+    client = gateway.wire("modern")
+    first, *others = [receipt_of(await client.call("up__echo", n=n)) for n in range(1, 5)]
+    await gateway.decide(first)
+    assert first in (await client.call("up__echo", n=9))["content"][1]["text"]
+    for each in others:
+        await gateway.decide(each)
+    results = await asyncio.gather(*map(client.collect, others))
+    assert [len(result["content"]) for result in results] == [1, 1, 1]
+
+
+async def test_a_requester_who_did_come_is_not_blamed(serve_with_approval, visit, clock):
+    gateway = await serve_with_approval()
+    client, fay = gateway.wire("modern"), await visit(gateway, FAY)
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)))
+    await gateway.server.stop()
+    assert outcome_of(await client.collect(held)) == "upstream_unavailable"
+    for seconds in (0, 3601):
+        clock.advance(seconds)
+        page = (await fay.get(f"/decisions/{held}")).text
+        assert "could not run (upstream_unavailable)" in page and "collected" not in page
+
+
+async def test_a_null_progress_token_is_none(serve_with_approval, clock):
+    gateway = await serve_with_approval(approvals={"hold": "10s"})
+    sending = asyncio.ensure_future(
+        gateway.wire("modern").send("tools/call", HELD | {"_meta": {"progressToken": None}})
+    )
+    while not (await asyncio.wait([sending], timeout=0.05))[0]:
+        clock.advance(2)
+    (answer,) = await sending.result().rest()
+    assert receipt_of(answer["result"])

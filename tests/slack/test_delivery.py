@@ -65,6 +65,11 @@ async def test_a_post_whose_answer_is_lost_is_not_repeated(
     gateway = await serve_with_slack([RULE | {"effect": effect}])
     await link(gateway, ALICE, "UALICE")
     slack.after[POST] = lambda: web.Response(**lost)
+    slack.before["conversations.history"] = [
+        None,
+        None,
+        web.Response(status=408 if "text" in lost else 429, headers={"Retry-After": "1"}),
+    ].pop
     held = await gateway.hold()
     await slack.message_with(held)
     await gateway.decide(held, "deny", FAY if effect == "approve" else ALICE)
@@ -151,6 +156,28 @@ async def test_the_socket_comes_back(serve_with_slack, slack, clock, logs):
     assert "ticket" not in str(logs) and APP_TOKEN not in str(logs)
     await gateway.stop()
     await eventually(lambda: not slack.sockets)
+
+
+async def test_one_connection_too_many_is_logged(serve_with_slack, slack, logs):
+    await serve_with_slack()
+    (socket,) = await eventually(lambda: slack.sockets)
+    await socket.send_json({"type": "disconnect", "reason": "too_many_websockets"})
+    await eventually(lambda: "too_many_websockets" in str(logs))
+    assert await eventually(lambda: [each for each in slack.sockets if each is not socket])
+
+
+async def test_a_confirmation_does_not_go_to_an_account_that_was_unlinked_meanwhile(
+    serve_with_slack, slack, link, clock
+):
+    gateway = await serve_with_slack([RULE | {"effect": "confirm"}])
+    alice = await link(gateway, ALICE, "UALICE")
+    slack.before[POST] = lambda: web.Response(status=503)
+    await gateway.hold()
+    await eventually(lambda: slack.count(POST))
+    await alice.post("/slack", do="unlink")
+    del slack.before[POST]
+    await with_time_passing(clock, lambda: is_sent(gateway))
+    assert not slack.messages
 
 
 @pytest.mark.parametrize("setting", ["none", "url"])

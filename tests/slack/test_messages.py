@@ -7,6 +7,7 @@ from tests.servers.slack import CHANNEL, OTHER_CHANNEL, texts_in
 from tests.support.harness import ALICE, BOB, FAY
 from tests.support.slack import RULE, is_sent
 from tests.support.waiting import eventually
+from tests.support.webhooks import LOOPBACK, equip
 from tests.support.wire import receipt_of, value_of
 
 CONFIRM = {"name": "ask-me", "tools": ["up__echo"], "effect": "confirm"}
@@ -131,3 +132,27 @@ async def test_another_channel_resets_no_trust(serve_with_slack):
     await gateway.decide(await gateway.hold(n=1))
     await gateway.reconfigure([rule | {"channel": OTHER_CHANNEL}])
     assert value_of(await gateway.wire("modern", BOB).call("up__echo", n=2)) == {"n": 2}
+
+
+async def test_a_voters_reason_gives_nothing_away(serve_with_slack, slack):
+    gateway = await serve_with_slack([RULE | {"earn_trust": {"after": 3}}])
+    shown, withheld = await gateway.hold(n=1), await gateway.hold(password="unshown")
+    for held in (shown, withheld):
+        await slack.message_with(held, "After 3 approved in a row")
+        await gateway.decide(
+            held, "deny", reason="unshown" if held == withheld else "Not 4242 4242 4242 4242"
+        )
+        await slack.message_with(held, "Denied by fay")
+    assert await slack.message_with("Not [redacted]") and "unshown" not in str(slack.messages)
+
+
+async def test_a_proposal_is_carried_out_by_its_vote(serve_with_slack, slack, link, receiver):
+    gateway = equip(
+        await serve_with_slack([RULE | {"tools": ["action__propose"]}], webhooks=LOOPBACK), receiver
+    )
+    await gateway.register(actions=["deploy"])
+    await link(gateway, FAY, "UFAY")
+    held = receipt_of(await gateway.agent.call("action__propose", action="deploy", payload={"to": "staging"}))
+    await slack.press("UFAY", await slack.message_with(held, "staging"))
+    await slack.message_with("queued for its handler")
+    assert (await receiver.nth(1)).json["decision_id"] == held

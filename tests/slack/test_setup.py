@@ -44,6 +44,11 @@ def test_a_mistake_in_the_settings_is_named(tmp_path, change, cause):
     assert "for-tests" not in str(raised.value)
 
 
+@pytest.mark.parametrize(("written", "read"), [("CKZADNFBP", "CKZADNFBP"), (" c0123abc ", "C0123ABC")])
+def test_a_channels_id_may_have_no_digit_or_be_in_lower_case(written, read):
+    assert Slack(bot_token=BOT_TOKEN, app_token=APP_TOKEN, channel=written).channel == read
+
+
 def test_only_a_rule_that_holds_has_a_channel(tmp_path):
     policy_with(tmp_path, [{"tools": ["*"], "effect": "deny", "channel": CHANNEL}])
     with pytest.raises(ConfigError, match="channel: applies only with"):

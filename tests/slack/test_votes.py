@@ -212,9 +212,9 @@ async def test_someone_from_the_identity_provider_votes_as_it_last_described_the
     assert "approver role" in await slack.told("UADA")
     late = slack.press_of("UADA", message, "Approve")
     await provider.stop()
-    clock.advance(0 if oauth else 31 * 86400)
+    clock.advance(0 if oauth else 13 * 3600)
     await slack.send(late)
-    assert ("does not answer" if oauth else "no longer holds") in await slack.told("UADA")
+    assert ("does not answer" if oauth else "Sign in at") in await slack.told("UADA")
 
 
 async def test_a_token_without_its_persons_roles_gains_none_by_a_link(

@@ -28,7 +28,8 @@ async def _inbox(visit: Visit) -> Values:
 
 async def _count_uncollected(visit: Visit) -> int:
     approved = await visit.call("GET /v1/decisions", status="approved", limit=PAGE_SIZE)
-    return sum(any(vote.by == visit.principal.id for vote in each.votes) for each in approved.items)
+    voters = ([vote.by for vote in each.votes] for each in approved.items if each.is_uncollected)
+    return sum(visit.principal.id in each for each in voters)
 
 
 async def _decision(visit: Visit) -> Values:
