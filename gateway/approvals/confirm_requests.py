@@ -5,9 +5,9 @@ import asyncio
 from contextlib import suppress
 
 from gateway.approvals.decision import Decision
-from gateway.approvals.progress import Progress
 from gateway.approvals.waiting import Waiting
 from gateway.base.clock import Clock
+from gateway.pipeline.progress import Progress
 from gateway.protocol.call import Call, Question, Result, answers_in
 from gateway.protocol.elicitation import accepts, for_legacy, url_question
 from gateway.protocol.errors import PeerError

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from gateway.activity.recorder import CallRecord
 from gateway.approvals.confirm_requests import ConfirmRequests, round_in
 from gateway.approvals.decision import ID_PREFIX, DecisionRecord, StoredResult
-from gateway.approvals.progress import Progress
 from gateway.approvals.receipts import not_sent, result_of
 from gateway.approvals.request import ApprovalRequest, binding_of
 from gateway.approvals.runner import DecisionState, OriginalRequest, Runner
@@ -23,6 +22,7 @@ from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom
 from gateway.pipeline.content import ContentFilters, Origin
+from gateway.pipeline.progress import Progress
 from gateway.pipeline.rounds import through_all_rounds
 from gateway.policy.labels import Labels, names_of
 from gateway.policy.over_budget import OverBudget, denying_quotes

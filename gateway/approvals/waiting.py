@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from gateway.approvals.decision import Decision, DecisionRecord
 from gateway.approvals.feed import DecisionFeed
-from gateway.approvals.progress import Progress
+from gateway.approvals.receipts import status_message
 from gateway.approvals.store import DecisionStore
 from gateway.base.clock import Clock
+from gateway.pipeline.progress import Progress
 from gateway.protocol.call import Call
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.store.contract import Put, Store, StoreError
@@ -62,7 +63,7 @@ class Waiting:
                 left = deadline - self._clock.now()
                 if not goes_on(record.decision) or left <= 0 or self.stopping:
                     return record
-                with progress.waiting_for(record.decision) if progress else nullcontext():
+                with progress.reporting(status_message(record.decision)) if progress else nullcontext():
                     await self._clock.wait(woken, left)
 
     async def begin_wait(self, decision: Decision) -> float:

@@ -92,7 +92,7 @@ async def open_router(
         tasks,
         composer,
         search,
-        ConnectRequests(registry, core.sealer),
+        ConnectRequests(registry, core.sealer, core.clock),
         upstreams.traced,
     )
 

@@ -1,14 +1,16 @@
 """Asks a client that takes URL elicitation to open the page where its person connects an account, and then
 makes the call again. The link is the same for everyone, so passing it on gains nobody anything."""
 
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.base.clock import Clock
 from gateway.base.sealing import Sealer
+from gateway.pipeline.progress import Progress
 from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result, answers_in, refusal_result
 from gateway.protocol.elicitation import accepts, for_legacy, url_question
 from gateway.protocol.errors import INVALID_PARAMS, PeerError, Refusal, RpcError
@@ -33,9 +35,10 @@ class _Asked(Struct, frozen=True):
 
 
 class ConnectRequests:
-    def __init__(self, upstreams: UpstreamRegistry, sealer: Sealer) -> None:
+    def __init__(self, upstreams: UpstreamRegistry, sealer: Sealer, clock: Clock) -> None:
         self._upstreams = upstreams
         self._sealer = sealer
+        self._clock = clock
 
     def around(self, handler: Handler) -> Handler:
         def handle(call: Call) -> Awaitable[Result]:
@@ -47,7 +50,8 @@ class ConnectRequests:
         if (asked := self._resumed(call)) is not None:
             answer = answers_in(call).get(_KEY)
             call = replace(call, params=without(call.params, "requestState", "inputResponses"))
-            asked = await self._wait(call, asked, answer is None or accepts(answer), WAIT_SECONDS)
+            with self._reporting(call) as call:
+                asked = await self._wait(call, asked, answer is None or accepts(answer), WAIT_SECONDS)
         while True:
             try:
                 return await handler(
@@ -65,7 +69,17 @@ class ConnectRequests:
                 state = self._sealer.seal(msgspec.json.encode(after).decode(), _purpose(call), ANSWER_SECONDS)
                 asking = fields_of(inputRequests=question and {_KEY: question}, requestState=_PREFIX + state)
                 return Result(asking, "input_required")
-            asked = await self._ask(call, after, question)
+            with self._reporting(call) as call:
+                asked = await self._ask(call, after, question)
+            if not call.is_awaited():
+                raise Refusal("cancelled", "The client has hung up")
+
+    @contextmanager
+    def _reporting(self, call: Call) -> Iterator[Call]:
+        """Gives the call to go on with."""
+        progress = Progress(call, self._clock)
+        with progress.reporting("Waiting for an account to be connected"):
+            yield replace(call, notify=progress.pass_on)
 
     def _next(self, call: Call, refusal: Refusal, asked: _Asked | None) -> _Asked | None:
         """None if the caller is to have the refusal."""

@@ -18,7 +18,8 @@ from gateway.outbound.faults import connection_fault
 from gateway.outbound.proxies import Proxies
 from gateway.outbound.retry_after import retry_after
 from gateway.settings.slack import Slack
-from gateway.slack.messages import Block, Content
+from gateway.slack.blocks import Block
+from gateway.slack.messages import Content
 
 WAIT_SECONDS = 10.0
 UNSTATED_PAUSE_SECONDS = 30.0

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from datetime import datetime
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -10,16 +9,15 @@ from msgspec import Raw, Struct
 from gateway.approvals.decision import Decision
 from gateway.approvals.voting import MAX_REASON
 from gateway.auth.identities import KnownPrincipal
-from gateway.base.escaping import readable, visible_json
-from gateway.base.mrkdwn import code_block, escaped, link
+from gateway.base.escaping import visible_json
+from gateway.base.mrkdwn import code_block, link
 from gateway.policy.arguments import parse_arguments
+from gateway.slack.blocks import Block, button, formatted, local_time, plain, section
 
-Block = dict[str, Any]
 Redact = Callable[[str, Raw], Any]  # a tool's arguments, as they may be kept or sent on
 People = Mapping[str, KnownPrincipal]
 
 MAX_ARGUMENT_BYTES = 3000  # Slack takes that many characters in a section
-MAX_TEXT = 1400
 REASON = "reason"  # the form's block and its field
 _TITLES = {
     "running": "Approved",
@@ -39,7 +37,10 @@ _ENDINGS = {
     "failed": "It ended in an error.",
     "outcome_unknown": "It may have run. Check at the server before it is tried again.",
     "denied": "It did not run.",
+    "expired": "Nobody decided in time.",
+    "cancelled": "It was not carried out.",
 }
+_QUEUED = "It was queued for its handler. The console shows whether it has arrived."
 _OUTCOMES: dict[str | None, str] = {
     "ok": "It ran, and succeeded.",
     "tool_error": "It ran, and the tool reported an error.",
@@ -72,36 +73,36 @@ def message_for(held: Decision, arguments: str | None, people: People, mask: Cal
     facts += [f"Its person: {_person(held.owner, people)}"] if held.owner else []
     facts += [f"Rule: {held.rule}"]
     blocks = [
-        {"type": "header", "block_id": held.id, "text": _plain(title)},
-        _section(f"Tool: {held.tool}"),
-        _section(*facts),
+        {"type": "header", "block_id": held.id, "text": plain(title)},
+        section(f"Tool: {held.tool}"),
+        section(*facts),
     ]
-    blocks += [_section(f"Reason: {held.reason}")] if held.reason else []
+    blocks += [section(f"Reason: {held.reason}")] if held.reason else []
     if held.unevaluated:
-        blocks.append(_section("The rule could not read these arguments, so it held the call."))
+        blocks.append(section("The rule could not read these arguments, so it held the call."))
     if held.labels:
         blocks.append(
-            _section(f"It had read content labelled: {', '.join(each.name for each in held.labels)}")
+            section(f"It had read content labelled: {', '.join(each.name for each in held.labels)}")
         )
     if arguments is not None:
-        blocks.append({"type": "section", "text": _formatted(arguments), "expand": True})
+        blocks.append({"type": "section", "text": formatted(arguments), "expand": True})
     elif is_pending:
         blocks.append(
-            _section("Its arguments are too long or too sensitive to show here. Decide in the console.")
+            section("Its arguments are too long or too sensitive to show here. Decide in the console.")
         )
     if is_pending and held.trust_would_cover:
         blocks.append(
-            _section(f"After {held.trust_after} approved in a row, calls like this one pass unheld.")
+            section(f"After {held.trust_after} approved in a row, calls like this one pass unheld.")
         )
     # A voter's reason may quote the arguments.
     votes = _votes(held, people, mask if arguments is not None else lambda _: "")
-    blocks += [_section(*lines) for lines in (votes, list(map(mask, _state(held, people)))) if lines]
+    blocks += [section(*lines) for lines in (votes, list(map(mask, _state(held, people)))) if lines]
     if is_pending and arguments is not None:
-        buttons = [_button("approve", "primary", held), _button("deny", "danger", held)]
+        buttons = [button("approve", "primary", held.id), button("deny", "danger", held.id)]
         blocks.append({"type": "actions", "elements": buttons})
     footer = [_time_left(held)] * is_pending + [link(held.review_url, "Open in the console"), f"`{held.id}`"]
-    blocks.append({"type": "context", "elements": [_formatted(" · ".join(footer))]})
-    return Content(_plain(f"{title}: {held.tool}")["text"], blocks)
+    blocks.append({"type": "context", "elements": [formatted(" · ".join(footer))]})
+    return Content(plain(f"{title}: {held.tool}")["text"], blocks)
 
 
 def denial_form(held: Decision, channel: str) -> Block:
@@ -110,15 +111,15 @@ def denial_form(held: Decision, channel: str) -> Block:
         "type": "modal",
         "callback_id": "deny",
         "private_metadata": f"{held.id} {channel}",
-        "title": _plain("Deny this call"),
-        "submit": _plain("Deny"),
-        "close": _plain("Cancel"),
+        "title": plain("Deny this call"),
+        "submit": plain("Deny"),
+        "close": plain("Cancel"),
         "blocks": [
-            _section(f"Tool: {held.tool}", f"Asked by: {held.principal}"),
+            section(f"Tool: {held.tool}", f"Asked by: {held.principal}"),
             {
                 "type": "input",
                 "block_id": REASON,
-                "label": _plain("Why? The agent and this conversation see it."),
+                "label": plain("Why? The agent and this conversation see it."),
                 "element": field,
             },
         ],
@@ -153,32 +154,18 @@ def _state(held: Decision, people: People) -> list[str]:
             for each in missing
         ]
     if held.status == "completed":
-        return [
-            "It was queued for its handler. The console shows whether it has arrived."
-            if held.handler_id
-            else _OUTCOMES.get(held.outcome, "It ran.")
-        ]
-    if held.status == "approved" and held.note:
+        return [_QUEUED if held.handler_id else _OUTCOMES.get(held.outcome, "It ran.")]
+    if held.note and held.status in ("approved", "expired", "cancelled"):
         return [f"{held.note}."]
-    if held.status in _ENDINGS:
-        return [_ENDINGS[held.status]]
-    return [
-        f"{held.note}."
-        if held.note
-        else "It was not finished in time."
-        if held.decided_by
-        else "Nobody decided in time."
-    ]
+    if held.status == "expired" and held.decided_by:
+        return ["It was not finished in time."]
+    return [_ENDINGS[held.status]]
 
 
 def _time_left(held: Decision) -> str:
     minutes = math.ceil((held.expires_at - held.created_at).total_seconds() / 60)
     span = f"{minutes} min" if minutes < 120 else f"{minutes // 60} h"
-    return f"Time left: {span} from when it was asked, until {_local_time(held.expires_at)}"
-
-
-def _local_time(moment: datetime) -> str:
-    return f"<!date^{moment.timestamp():.0f}^{{date_short_pretty}} {{time}}|{moment:%Y-%m-%d %H:%M} UTC>"
+    return f"Time left: {span} from when it was asked, until {local_time(held.expires_at)}"
 
 
 def _person(name: str, people: People) -> str:
@@ -186,32 +173,3 @@ def _person(name: str, people: People) -> str:
     known = people.get(name)
     called = known and (known.name or known.email)
     return f"{called[:100]} ({name})" if called else name
-
-
-def _button(verdict: str, style: str, held: Decision) -> Block:
-    return {
-        "type": "button",
-        "action_id": verdict,
-        "text": _plain(verdict.title()),
-        "style": style,
-        "value": held.id,
-    }
-
-
-def _section(*lines: str) -> Block:
-    return {"type": "section", "text": _plain(*lines)}
-
-
-def _plain(*lines: str) -> Block:
-    """A line break inside a line could pass for another fact."""
-    text = "\n".join(escaped(readable(" ".join(line[:MAX_TEXT].split()))) for line in lines)
-    return {
-        "type": "plain_text",
-        "text": text if len(text) < MAX_TEXT else f"{text[:MAX_TEXT]}…",
-        "emoji": False,
-    }
-
-
-def _formatted(text: str) -> Block:
-    """Without `verbatim`, Slack would make links and mentions of bare words."""
-    return {"type": "mrkdwn", "text": text, "verbatim": True}

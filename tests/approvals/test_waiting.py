@@ -249,7 +249,7 @@ async def test_a_requester_who_did_come_is_not_blamed(serve_with_approval, visit
     for seconds in (0, 3601):
         clock.advance(seconds)
         page = (await fay.get(f"/decisions/{held}")).text
-        assert "could not run (upstream_unavailable)" in page and "collected" not in page
+        assert "could not run (upstream_unavailable)" in page and " collected" not in page
 
 
 async def test_a_null_progress_token_is_none(serve_with_approval, clock):

@@ -164,3 +164,20 @@ async def test_the_connect_tool_never_turns_into_the_servers_own(pasting):
         (await client.converse("tools/call", {"name": "up__connect"}, accept))["result"]
     )
     assert await asyncio.gather(*pastes) and await whoami(client, "up__connect") == "ada"
+
+
+async def test_a_legacy_call_gets_progress_and_is_not_made_once_its_client_has_hung_up(
+    serve, hosted, authorizer, visit
+):
+    gateway = await serve({"up": by_oauth(server := await hosted())}, auth=OAUTH)
+    client = await gateway.connect("legacy", capabilities=ASKABLE)
+    stream = await client.send("tools/call", CALL | {"_meta": {"progressToken": 7}})
+    await client.respond(await stream.next(), result={"action": "accept"})
+    assert (await stream.next())["params"]["progressToken"] == 7
+    told = await client.listen()
+    stream.close()
+    await sign_in_there(await visit(gateway, ALICE), authorizer, "ada")
+    while (await told.next())["method"] != "notifications/elicitation/complete":
+        pass
+    await client.call("up__whoami")
+    assert len(server.seen("tools/call")) == 1

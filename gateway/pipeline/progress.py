@@ -1,11 +1,9 @@
-"""Progress for a call that waits, since some clients extend their timeout on it."""
+"""Progress for a call that waits for a person, since some clients extend their timeout on it."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gateway.approvals.decision import Decision
-from gateway.approvals.receipts import status_message
 from gateway.base.clock import Clock
 from gateway.protocol.call import Call
 from gateway.protocol.fields import fields_of, read
@@ -27,12 +25,12 @@ class Progress:
         self._last: float | None = None
 
     @contextmanager
-    def waiting_for(self, decision: Decision) -> Iterator[None]:
+    def reporting(self, message: str) -> Iterator[None]:
         timer = None
 
         def report() -> None:
             nonlocal timer
-            told = fields_of(progressToken=self._token, message=status_message(decision))
+            told = fields_of(progressToken=self._token, message=message)
             self._notify(Notification(_METHOD, told | fields_of(progress=self._next())))
             timer = self._clock.call_later(INTERVAL_SECONDS, report)
 
