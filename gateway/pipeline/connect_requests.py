@@ -72,7 +72,7 @@ class ConnectRequests:
             with self._reporting(call) as call:
                 asked = await self._ask(call, after, question)
             if not call.is_awaited():
-                raise Refusal("cancelled", "The client has hung up")
+                raise Refusal("cancelled", "The client has hung up", "It did not run.")
 
     @contextmanager
     def _reporting(self, call: Call) -> Iterator[Call]:
