@@ -5,9 +5,8 @@ import asyncio
 from contextlib import suppress
 
 from gateway.approvals.decision import Decision
-from gateway.approvals.waiting import Waiting
+from gateway.approvals.waiting import Wait, Waiting
 from gateway.base.clock import Clock
-from gateway.pipeline.progress import Progress
 from gateway.protocol.call import Call, Question, Result, answers_in
 from gateway.protocol.elicitation import accepts, for_legacy, url_question
 from gateway.protocol.errors import PeerError
@@ -34,27 +33,33 @@ class ConfirmRequests:
         self._waiting = waiting
         self._clock = clock
 
-    async def ask(self, call: Call, decision: Decision, progress: Progress) -> Result | None:
+    def seconds_for(self, call: Call, decision: Decision) -> float:
+        """How long this request may wait for the person."""
+        if call.ask is not None:
+            return max(LEGACY_SECONDS, self._settings.wait or 0)
+        if (number := round_in(call, decision)) is None:
+            return 0
+        return SHORT_SECONDS if number < SHORT_ROUNDS else self._settings.wait or LONG_SECONDS
+
+    async def ask(self, call: Call, decision: Decision, wait: Wait) -> Result | None:
         """The end of this round, or None once there is no more to wait for."""
         if call.ask is not None:
-            await self._ask_legacy(call, decision, progress)
+            await self._ask_legacy(call, decision, wait)
             return None
         if (number := round_in(call, decision)) is None:
             asking = fields_of(inputRequests={_KEY: _question(decision)}, requestState=_state(decision, 0))
             return Result(asking, "input_required")
         if (answer := answers_in(call).get(_KEY)) is not None and not accepts(answer):
             return None
-        seconds = SHORT_SECONDS if number < SHORT_ROUNDS else self._settings.wait or LONG_SECONDS
-        if await self._until_decided(decision, seconds, progress) or number + 1 == MAX_ROUNDS:
+        if await self._until_decided(wait) or number + 1 == MAX_ROUNDS:
             return None
         return Result(fields_of(requestState=_state(decision, number + 1)), "input_required")
 
-    async def _ask_legacy(self, call: Call, decision: Decision, progress: Progress) -> None:
+    async def _ask_legacy(self, call: Call, decision: Decision, wait: Wait) -> None:
         """They may decide elsewhere while the client still shows the question, which is then withdrawn."""
         question, completion = for_legacy(_question(decision))
-        seconds = max(LEGACY_SECONDS, self._settings.wait or 0)
         accepted = asyncio.create_task(_is_accepted(call, question))
-        decided = asyncio.create_task(self._until_decided(decision, seconds, progress))
+        decided = asyncio.create_task(self._until_decided(wait))
         try:
             await asyncio.wait([accepted, decided], return_when=asyncio.FIRST_COMPLETED)
             if not accepted.done():
@@ -66,9 +71,12 @@ class ConfirmRequests:
             decided.cancel()
             await asyncio.gather(accepted, decided, return_exceptions=True)
 
-    async def _until_decided(self, decision: Decision, seconds: float, progress: Progress) -> bool:
+    async def _until_decided(self, wait: Wait) -> bool:
         record = await self._waiting.as_long_as(
-            lambda now: now.awaits_confirmation, decision.id, self._clock.now() + seconds, progress
+            lambda now: now.awaits_confirmation,
+            wait.decision_id,
+            self._clock.now() + wait.seconds,
+            wait.progress,
         )
         return not record.decision.awaits_confirmation
 

@@ -220,6 +220,7 @@ class DecisionRecord(Struct, frozen=True):
     channels: tuple[
         str | None, ...
     ] = ()  # in Slack, of the rules that want an approver; None for the default
+    may_be_unheard: bool = False  # its result was sent, but perhaps after its client had given up
     ended_at: float | None = None  # of its last round
     mentioned: Status | None = None  # the status in which its requester was last reminded of it
 
@@ -227,8 +228,11 @@ class DecisionRecord(Struct, frozen=True):
     def needs_mention(self) -> bool:
         """A proposal is carried out without its requester."""
         held = self.decision
-        is_unsent = held.status in RAN and self.sent_at is None and held.handler_id is None
-        return (held.is_uncollected or is_unsent) and self.mentioned != held.status
+        is_unheard = self.sent_at is None or self.may_be_unheard
+        has_news = held.status == "approved" or (
+            held.status in RAN and is_unheard and held.handler_id is None
+        )
+        return has_news and self.mentioned != held.status
 
     @property
     def subject(self) -> Subject:
@@ -248,11 +252,11 @@ class DecisionRecord(Struct, frozen=True):
             "expire", note=NEVER_COLLECTED if self.decision.is_uncollected else self.decision.note
         )
 
-    def not_run(self, code: str) -> "DecisionRecord":
+    def not_run(self, code: str, *, is_told: bool = False) -> "DecisionRecord":
         """After an attempt that was refused with that outcome code."""
-        note = f"Its requester came for it, but it could not run ({code})"
-        is_news = self.decision.status == "approved" and self.decision.note != note
-        return replace(self, decision=replace(self.decision, note=note)) if is_news else self
+        noted = replace(self.decision, note=f"Its requester came for it, but it could not run ({code})")
+        revised = replace(self, decision=noted, mentioned="approved" if is_told else self.mentioned)
+        return revised if self.decision.status == "approved" and revised != self else self
 
     def with_event(self, event: Event | None) -> "DecisionRecord":
         assert event is not None

@@ -74,7 +74,7 @@ def reminder_of(held: Decision) -> str:
             "or action__cancel if it is no longer wanted."
         )
     ran = "may have run" if held.status == "outcome_unknown" else "has run"
-    return f"{about} {ran}, and its answer did not reach you. Do not repeat it; call {_collecting(held)}."
+    return f"{about} {ran}. Do not repeat it. If you have not had its answer, call {_collecting(held)}."
 
 
 def not_sent(record: DecisionRecord, refusal: Refusal) -> Refusal:

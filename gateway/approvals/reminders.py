@@ -13,6 +13,7 @@ from gateway.approvals.store import DecisionStore
 from gateway.base.clock import Clock
 from gateway.protocol.call import Call, Caller, Handler, Result
 from gateway.protocol.fields import fields_of, raw, read, with_meta
+from gateway.settings.model import SHORTEST_TIMEOUT
 from gateway.store.contract import StoreError
 from gateway.store.table import index
 
@@ -37,7 +38,7 @@ class Reminders:
             self._add(record.decision.principal)
 
     def notice(self, change: Change) -> None:
-        if change.decision.is_uncollected or change.decision.status in RAN:
+        if change.decision.status in ("approved", *RAN):
             self._add(change.decision.principal)
 
     def around(self, call_tool: Handler) -> Handler:
@@ -51,17 +52,18 @@ class Reminders:
         return handle
 
     async def _reminding(self, call: Call, call_tool: Handler) -> Result:
-        result = await call_tool(call)
+        began, result = self._clock.now(), await call_tool(call)
         content = read(result.fields.get("content"), list[Raw]) if result.kind == "complete" else None
-        if content is None or not call.is_awaited() or not (records := await self._take(call.caller)):
+        is_heard = call.is_awaited() and self._clock.now() - began < SHORTEST_TIMEOUT
+        if content is None or not (records := await self._take(call.caller, is_heard)):
             return result
         told = [{"type": "text", "text": reminder_of(record.decision)} for record in records]
         ids = raw([record.decision.id for record in records])
         fields = result.fields | fields_of(content=[*content, *told])
         return replace(result, fields=with_meta(fields, META_KEY, ids))
 
-    async def _take(self, caller: Caller) -> list[DecisionRecord]:
-        """Each is mentioned once, by one process."""
+    async def _take(self, caller: Caller, is_heard: bool) -> list[DecisionRecord]:
+        """Each is mentioned once, by one process, but an answer that may not be heard does not count."""
         principal, taken = caller.principal.id, list[DecisionRecord]()
         done = self._due.get(principal)
         with suppress(StoreError):  # the call has run, and its result matters more
@@ -70,6 +72,8 @@ class Reminders:
                 each for each in found if caller.endpoint.has_tool(each.decision.upstream, each.decision.tool)
             ]
             ready = [each for each in here if not self._is_being_collected(each)][:MAX_AT_ONCE]
+            if not is_heard:
+                return ready
             for record in ready:
                 if await self._decisions.mark_mentioned(record):
                     taken.append(record)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gateway.activity.events import Event
 from gateway.activity.listing import FindEvent
 from gateway.api.paging import Listed, PageQuery, listed
-from gateway.api.routes import ADMINS, Route
+from gateway.api.routes import Route
 from gateway.approvals.decision import Decision, DecisionRecord, Status, deciding_groups
 from gateway.approvals.proposals import Delivery, FindDelivery
 from gateway.approvals.store import DecisionStore, State, for_approvers, for_owner
@@ -20,7 +20,7 @@ from gateway.approvals.trust_checks import TrustChecks
 from gateway.approvals.voiding import Voiding
 from gateway.approvals.voting import MAX_REASON, Voting
 from gateway.base.clock import Clock
-from gateway.base.errors import NotFound, not_found
+from gateway.base.errors import Forbidden, NotFound, not_found
 from gateway.base.principal import Principal
 from gateway.policy.budgets import Quote
 from gateway.store.table import index
@@ -149,13 +149,16 @@ def trust_routes(trust: TrustStore, checks: TrustChecks, clock: Clock) -> list[R
         return await checks.checked(await visible(caller, id), clock.now())
 
     async def reset_trust(caller: Principal, id: str) -> None:
-        """Return a count to zero."""
+        """Return a count to zero. That takes an admin, or the person whose confirmations it counts."""
+        found, _ = await trust.records.get(id)
+        if not caller.is_admin and (found is None or checks.confirmer_of(found) != caller.id):
+            raise Forbidden("This needs the admin role")
         record = await visible(caller, id)
-        await trust.reset(record, caller.id, "an admin reset it")
+        await trust.reset(record, caller.id, f"{'an admin' if caller.is_admin else 'its person'} reset it")
         log.info("trust reset", principal=record.principal, tool=record.tool, by=caller.id)
 
     return [
         Route("GET", "/v1/trust", list_trust),
         Route("GET", "/v1/trust/{id}", get_trust),
-        Route("DELETE", "/v1/trust/{id}", reset_trust, roles=ADMINS),
+        Route("DELETE", "/v1/trust/{id}", reset_trust),
     ]

@@ -144,7 +144,7 @@ class Runner:
                     unsent = not_sent(record, refusal)
                     restored = replace(
                         record.after("ask" if seen.run else "abort"), run=seen.run, requester=seen.requester
-                    )
+                    ).not_run(refusal.code)
                     await self._store(record, restored, None, (), lambda: _give(ended, unsent))
                     return
                 event: Sequence[Write] = ()
@@ -263,7 +263,9 @@ class Runner:
         def finish(now: DecisionRecord) -> Revised:
             if now.decision.status != "running" or now.run != running.run:
                 return now, ()
-            return replace(revised, sent_at=now.sent_at, ended_at=self._clock.now()), [*result, *event]
+            return replace(
+                revised, sent_at=now.sent_at, may_be_unheard=now.may_be_unheard, ended_at=self._clock.now()
+            ), [*result, *event]
 
         for _ in range(STORE_RETRIES):
             try:

@@ -122,9 +122,7 @@ class Approvals:
 
     async def wait(self, call: Call, record: DecisionRecord, call_record: CallRecord) -> Result:
         """For `action__wait`."""
-        is_new = "requestState" not in call.params
-        seconds = await self._waiting.begin_wait(record.decision) if is_new else None
-        return await self._wait(call, record, call_record, seconds)
+        return await self._wait(call, record, call_record, self._decisions.settings.wait)
 
     async def owned(self, caller: Caller, decision_id: str) -> DecisionRecord | None:
         record = await self._decisions.get(decision_id) if len(decision_id) < 100 else None
@@ -152,13 +150,14 @@ class Approvals:
             call_record.held_at = record.decision.created_at
         else:
             call_record.follow_up, call_record.held_arguments = True, record.decision.arguments
-        progress, hold = Progress(call, self._clock), self._decisions.settings.hold
-        wait = Wait(record.decision.id, seconds or hold, progress, is_long=(seconds or hold) > hold)
-        original = OriginalRequest(call_record if own else None)
+        progress, original = Progress(call, self._clock), OriginalRequest(call_record if own else None)
+        seconds = self._confirm.seconds_for(call, record.decision) if confirms else seconds
         try:
-            with self._waiting.collecting(wait.decision_id):
+            async with self._waiting.begin(
+                record.decision, self._decisions.settings.hold if seconds is None else seconds, progress
+            ) as wait:
                 if confirms:
-                    if (asking := await self._confirm.ask(call, record.decision, progress)) is not None:
+                    if (asking := await self._confirm.ask(call, record.decision, wait)) is not None:
                         return asking
                     call = replace(call, params=without(call.params, "requestState", "inputResponses"))
                     wait = replace(wait, seconds=0)
@@ -191,9 +190,8 @@ class Approvals:
             return Result(asked, "input_required")
         if record.decision.is_open and call.caller.capabilities.tasks:
             return Result(as_task(state), "task")
-        return result_of(
-            record, (await self.hand_over(call, wait, state)).stored, repeated_call=repeated_call
-        )
+        state = await self.hand_over(call, state, may_be_unheard=self._waiting.may_be_unheard(call, wait))
+        return result_of(record, state.stored, repeated_call=repeated_call)
 
     async def collect(
         self, call: Call, wait: Wait, original: OriginalRequest, patience: float | None = None
@@ -227,12 +225,14 @@ class Approvals:
             await asyncio.wait([ended], timeout=patience)
             return ended.result() if ended.done() else None
         except Refusal as refusal:
-            code = refusal.code
+            revise = partial(DecisionRecord.not_run, code=refusal.code, is_told=call.is_awaited())
             with suppress(StoreError):
-                await self._decisions.change(record.decision.id, lambda now: (now.not_run(code), ()))
+                await self._decisions.change(record.decision.id, lambda now: (revise(now), ()))
             raise
 
-    async def hand_over(self, call: Call, wait: Wait, state: DecisionState) -> DecisionState:
+    async def hand_over(
+        self, call: Call, state: DecisionState, *, may_be_unheard: bool = False
+    ) -> DecisionState:
         """With its result, which from now on counts as sent."""
         record, stored = state.record, state.stored
         if stored is None and record.decision.status in ("completed", "failed"):
@@ -245,13 +245,10 @@ class Approvals:
                 ) from None
             stored = await self._decisions.results.get(record.decision.id)
         shown = await self._filtered(call, record, stored) if stored and not state.stored else stored
-        if (
-            not record.decision.is_open
-            and record.sent_at is None
-            and await self._waiting.is_awaited(call, wait)
-        ):
+        is_news = record.sent_at is None or record.may_be_unheard
+        if not record.decision.is_open and is_news and call.is_awaited():
             with suppress(StoreError):
-                await self._decisions.mark_sent(record.decision, stored)
+                await self._decisions.mark_sent(record.decision, stored, may_be_unheard=may_be_unheard)
         return DecisionState(record, shown)
 
     async def _filtered(self, call: Call, record: DecisionRecord, stored: StoredResult) -> StoredResult:

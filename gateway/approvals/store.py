@@ -131,11 +131,17 @@ class DecisionStore:
                 if record.epoch != epoch:
                     await self.get(record.decision.id)
 
-    async def mark_sent(self, decision: Decision, stored: StoredResult | None) -> None:
-        now, writes = self._clock.now(), self.results.once_sent(decision, stored)
-        await self.change(
-            decision.id, lambda record: (record if record.sent_at else replace(record, sent_at=now), writes)
-        )
+    async def mark_sent(
+        self, decision: Decision, stored: StoredResult | None, *, may_be_unheard: bool
+    ) -> None:
+        def mark(record: DecisionRecord) -> Revised:
+            if record.sent_at is None:
+                sent = replace(record, sent_at=self._clock.now(), may_be_unheard=may_be_unheard)
+                return sent, self.results.once_sent(decision, stored)
+            is_heard_now = record.may_be_unheard and not may_be_unheard
+            return replace(record, may_be_unheard=False) if is_heard_now else record, ()
+
+        await self.change(decision.id, mark)
 
     async def mark_mentioned(self, seen: DecisionRecord) -> bool:
         """False if it has moved on, or another request has mentioned it."""

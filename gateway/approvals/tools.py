@@ -116,7 +116,7 @@ async def decision_task(approvals: Approvals, decisions: DecisionStore, call: Ca
             told = fields_of(statusMessage=f"It is approved, but cannot run. {refusal.cause}")
     if call.method == "tasks/update":
         return Result({})
-    state = await approvals.hand_over(call, wait, state)
+    state = await approvals.hand_over(call, state)
     return Result(
         as_task(state) | told,
         boxed=bool(state.stored and state.stored.result and state.stored.result.boxed),

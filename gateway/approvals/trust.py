@@ -48,6 +48,7 @@ class Trust(Struct, frozen=True):
     void: str | None = None  # why its approvals no longer count
     when: str | None = None  # the rule's condition on the calls that it lets pass
     under_labels: tuple[LabelledApprovals, ...] = ()  # those of its approvals whose requester had any
+    confirmer: str | None = None  # whose confirmations they were, under a `confirm` rule. They may reset it
 
     def covers(self, labels: Collection[str]) -> bool:
         return self.earned and self.approvals_under(labels) >= self.after

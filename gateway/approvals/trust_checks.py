@@ -35,6 +35,9 @@ class TrustChecks:
         rules = (rule for rule in self._policy.rulebook.rules if rule.name == trust.rule)
         return next((rule for rule in rules if trust.basis.startswith(rule.fingerprint)), None)
 
+    def confirmer_of(self, trust: Trust) -> str | None:
+        return trust.owner if (rule := self.rule_of(trust)) and rule.effect == "confirm" else None
+
     async def checked(self, record: TrustRecord, since: float) -> Trust:
         """By a list of the server's tools from that time or later. What cannot be found out passes."""
         rule = self.rule_of(record)
@@ -48,7 +51,8 @@ class TrustChecks:
             if seen.last is not None and str(stale) != GONE:
                 await self._trust.amend(seen, record)
         shown = {name: getattr(record, name) for name in Trust.__struct_fields__}
-        return replace(Trust(**shown), when=rule.earn_trust.when if rule and rule.earn_trust else None)
+        when = rule.earn_trust.when if rule and rule.earn_trust else None
+        return replace(Trust(**shown), when=when, confirmer=self.confirmer_of(record))
 
     async def _check(self, trust: TrustRecord, rule: Rule | None, since: float) -> None:
         last, epoch = trust.last, await self._store.epoch()

@@ -1,10 +1,10 @@
 """Keeps a request waiting for a change to its decision."""
 
-import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.approvals.decision import Decision, DecisionRecord
 from gateway.approvals.feed import DecisionFeed
@@ -13,11 +13,12 @@ from gateway.approvals.store import DecisionStore
 from gateway.base.clock import Clock
 from gateway.pipeline.progress import Progress
 from gateway.protocol.call import Call
-from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.store.contract import Put, Store, StoreError
+from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
+from gateway.settings.model import SHORTEST_TIMEOUT
+from gateway.store.contract import Conflict, Delete, Put, Store, StoreError
 
-_TABLE = "decision-waits"  # when the last `action__wait` for each was to end; infinite once one was given up
-SKEW_SECONDS = 1.0  # between two processes' clocks
+_TABLE = "decision-waits"  # for each decision: that a long wait is under way, or that one was given up
+_UNDER_WAY, _GIVEN_UP = b"under way", b"given up"
 
 
 def needs_waiting(decision: Decision) -> bool:
@@ -30,7 +31,8 @@ class Wait(Struct, frozen=True):
     decision_id: str
     seconds: float
     progress: Progress | None = None
-    is_long: bool = False  # so its client may give up on it without a word
+    version: str | None = None  # of its record, if it is longer than `hold`
+    began: float = 0
 
 
 class Waiting:
@@ -44,9 +46,17 @@ class Waiting:
     def stopping(self) -> bool:
         return self._feed.stopping
 
-    def collecting(self, decision_id: str) -> AbstractContextManager[object]:
-        """Meanwhile its requester is not reminded of it."""
-        return self._feed.watching(decision_id)
+    @asynccontextmanager
+    async def begin(self, decision: Decision, seconds: float, progress: Progress) -> AsyncIterator[Wait]:
+        """Meanwhile its requester is not reminded of the decision."""
+        with self._feed.watching(decision.id):
+            wait = await self._noted(decision, Wait(decision.id, seconds, progress, began=self._clock.now()))
+            try:
+                yield wait
+            except Refusal:
+                await self._end(wait)
+                raise
+            await self._end(wait)
 
     async def as_long_as(
         self,
@@ -66,25 +76,34 @@ class Waiting:
                 with progress.reporting(status_message(record.decision)) if progress else nullcontext():
                     await self._clock.wait(woken, left)
 
-    async def begin_wait(self, decision: Decision) -> float:
-        """How long an `action__wait` may take. If the last one is not over yet, its client has given up
-        on it, which many do without a word. That client's timeout is below `wait`, so it gets `hold`."""
-        hold, now = self._decisions.settings.hold, self._clock.now()
-        wait = self._decisions.settings.wait or hold
-        if wait <= hold or not decision.is_open:
-            return min(wait, hold)
-        earlier = await self._store.get(_TABLE, decision.id)
-        has_given_up = earlier is not None and now < float(earlier.value) - SKEW_SECONDS
-        end, expires = math.inf if has_given_up else now + wait, now + self._decisions.settings.expire
-        with suppress(StoreError):
-            await self._store.commit([Put(_TABLE, decision.id, b"%f" % end, expires=expires)], durable=False)
-        return hold if has_given_up else wait
-
     async def is_awaited(self, call: Call, wait: Wait) -> bool:
         """False if its client is known to have stopped waiting."""
-        if wait.is_long:
-            with suppress(StoreError):
-                noted = await self._store.get(_TABLE, wait.decision_id)
-                if noted is not None and math.isinf(float(noted.value)):
-                    return False
-        return call.is_awaited()
+        noted = await self._store.get(_TABLE, wait.decision_id) if wait.version else None
+        return call.is_awaited() and (noted is None or noted.version == wait.version)
+
+    def may_be_unheard(self, call: Call, wait: Wait) -> bool:
+        """A modern client hangs up when it gives up, and one that wants progress is taken to be patient."""
+        may_leave_silently = call.ask is not None and "progressToken" not in call.meta
+        return may_leave_silently and bool(wait.version) and self._clock.now() > wait.began + SHORTEST_TIMEOUT
+
+    async def _noted(self, decision: Decision, wait: Wait) -> Wait:
+        """If a long wait is still under way, its client has given up on it, which many do without a word.
+        That client's timeout is short, so from then on it gets no more than `hold`."""
+        settings, now = self._decisions.settings, self._clock.now()
+        if not decision.is_open:
+            return wait
+        if await self._store.get(_TABLE, decision.id) is not None:
+            await self._write(Put(_TABLE, decision.id, _GIVEN_UP, expires=now + settings.expire))
+            return replace(wait, seconds=min(wait.seconds, settings.hold))
+        if wait.seconds <= settings.hold:
+            return wait
+        await self._write(put := Put(_TABLE, decision.id, _UNDER_WAY, expires=now + wait.seconds))
+        return replace(wait, version=put.version)
+
+    async def _end(self, wait: Wait) -> None:
+        if wait.version is not None:
+            await self._write(Delete(_TABLE, wait.decision_id, wait.version))
+
+    async def _write(self, write: Put | Delete) -> None:
+        with suppress(Conflict, StoreError):  # it only makes waits shorter
+            await self._store.commit([write], durable=False)

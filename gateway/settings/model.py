@@ -20,6 +20,7 @@ RESERVED_NAMES = ("action", "handler", "trigger")
 # A shortened tool name keeps its whole prefix, "__", one character, "_" and eight of a hash.
 NAME_ROOM = 12
 MIN_SECRET_LENGTH = 16
+SHORTEST_TIMEOUT = 5  # of the common clients, in seconds: the OpenAI Agents SDK's
 
 UPSTREAM_NAME = re.compile(r"[a-z0-9-]+(_[a-z0-9-]+)*")
 _REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")

@@ -25,7 +25,7 @@ from gateway.store.table import Table
 log = structlog.get_logger()
 
 LEASE_SECONDS = 4 * WAIT_SECONDS  # for the three requests that an attempt can take, and to store its outcome
-MAX_REFUSED_LOOKS = 4
+MAX_REFUSED_LOOKS = 3
 MAX_WAIT_SECONDS, MAX_FAILURES = 60.0, 1440  # so about a day
 SKEW_SECONDS = 300.0  # between Slack's clock and ours
 _PAUSES = "slack-pauses"  # each expires when Slack takes that kind of request again
@@ -38,6 +38,7 @@ class Message(Struct, frozen=True):
     tried_at: float | None = None  # of an attempt to post it, which may have succeeded
     shows: str = ""  # a digest of its content, if that is known
     failures: int = 0
+    refusals: int = 0  # of those, the latest ones in which Slack said no
     busy_until: float = 0  # a change makes its job due again, perhaps while another process is sending it
 
     @property
@@ -80,6 +81,7 @@ class Outbox:
         change = outdated.version if outdated else ABSENT
         message, version = await self._messages.get(key)
         if message is not None and self._clock.now() < message.busy_until:
+            await self._store.commit([_again(key, self._clock.now() + 1)], durable=False)
             return
         record = await self._decisions.get(decision_id)
         if record is None or (message := await self._if_wanted(message, record.decision, place)) is None:
@@ -136,9 +138,10 @@ class Outbox:
                 message = replace(message, posted=await self._api.post(message.to, content))
         except SlackError as error:
             tried_at = message.tried_at or (None if error.had_no_effect else now)
-            return replace(
-                message, tried_at=tried_at, failures=message.failures + (error.pause is None)
-            ), error
+            if error.pause is None:
+                refusals = message.refusals + 1 if error.is_refusal else 0
+                message = replace(message, failures=message.failures + 1, refusals=refusals)
+            return replace(message, tried_at=tried_at), error
         return replace(message, shows=_digest(content), failures=0), None
 
     async def _find(self, message: Message, held: Decision) -> Posted | None:
@@ -147,7 +150,7 @@ class Outbox:
         try:
             return await self._api.find(message.to, held.id, message.tried_at - SKEW_SECONDS)
         except SlackError as error:
-            is_lasting = str(error) == "missing_scope" or message.failures >= MAX_REFUSED_LOOKS
+            is_lasting = str(error) == "missing_scope" or message.refusals >= MAX_REFUSED_LOOKS
             if error.is_refusal and error.pause is None and is_lasting:
                 return None
             raise

@@ -8,7 +8,8 @@ from gateway.store.contract import Put, Schedule, Write
 QUEUE = "slack"
 OUTDATED = "slack-outdated"  # a table with the queue's keys. A new version is a further change
 DEFAULT_CHANNEL, PERSON = "channel", "person"  # the places that are not a channel's id
-GATHER_SECONDS = 0.3  # so that a call that is approved and runs at once takes one update
+# An update waits this long for the next change, so that a call that runs at once takes only one.
+GATHER_SECONDS, RUNNING_SECONDS = 0.3, 3.0
 KEPT_SECONDS = 7 * 86400.0
 
 
@@ -19,7 +20,8 @@ async def note_change(
     places = {DEFAULT_CHANNEL if each in (None, settings.channel) else each for each in record.channels}
     places |= {PERSON for each in record.decision.deciders if each.confirmer}
     now, writes = clock.now(), list[Write]()
+    delay = RUNNING_SECONDS if record.decision.status == "running" else GATHER_SECONDS if before else 0
     for key in (f"{record.decision.id} {place}" for place in places):
         writes.append(Put(OUTDATED, key, b"", None, now + KEPT_SECONDS, {"all": ""}))
-        writes.append(Schedule(QUEUE, key, now + (GATHER_SECONDS if before else 0)))
+        writes.append(Schedule(QUEUE, key, now + delay))
     return writes

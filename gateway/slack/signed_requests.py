@@ -3,6 +3,7 @@
 from urllib.parse import parse_qsl
 
 import msgspec
+import structlog
 from aiohttp import web
 from slack_sdk import signature
 
@@ -13,6 +14,9 @@ from gateway.http.errors import HttpError
 from gateway.settings.slack import INTERACTIONS_PATH
 from gateway.slack.interactions import Interactions
 
+log = structlog.get_logger()
+
+WARNING_SECONDS = 60.0  # between two, since anyone can cause them
 MAX_BODY_BYTES = 256 << 10  # a press comes with its whole message
 
 
@@ -26,14 +30,19 @@ class _SignatureClock(signature.Clock):
 
 def interactions_route(secret: str, interactions: Interactions, clock: Clock) -> web.RouteDef:
     verifier = signature.SignatureVerifier(secret, _SignatureClock(clock))
+    warned_at = 0.0
 
     async def handle(request: web.Request) -> web.Response:
+        nonlocal warned_at
         stamp, signed = (
             request.headers.get(f"X-Slack-{name}") for name in ("Request-Timestamp", "Signature")
         )
         is_signed = signed and stamp and len(stamp) < 20
         body = await read_body(request.clone(client_max_size=MAX_BODY_BYTES)) if is_signed else b""
         if not (is_signed and verifier.is_valid(body, stamp, signed)):
+            if is_signed and clock.now() > warned_at + WARNING_SECONDS:
+                warned_at = clock.now()
+                log.warning("a request from Slack was refused; check slack.signing_secret and the clock")
             raise HttpError(
                 401, "invalid_signature", "It is not signed by Slack, or is over five minutes old"
             )

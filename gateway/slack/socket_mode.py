@@ -44,6 +44,7 @@ class SocketMode:
         self._interactions = interactions
         self._clock = clock
         self._stopping = asyncio.Event()
+        self._connections: list[_Connection] = []
 
     def stop(self) -> None:
         """Slack then sends everything to the other replicas."""
@@ -51,33 +52,47 @@ class SocketMode:
 
     async def run(self) -> None:
         wait = 0.0
-        while not self._stopping.is_set():
-            began, pause = self._clock.now(), None
-            try:
-                await self._listen(await self._api.socket_url())
-            except SlackError as error:
-                log.warning("cannot connect to Slack, so no vote arrives from there", reason=str(error))
-                pause = error.pause
-            has_lasted = self._clock.now() - began > MAX_WAIT_SECONDS
-            wait = 0 if has_lasted else min(2 * wait or 1, MAX_WAIT_SECONDS)
-            await self._clock.wait(self._stopping, pause or wait * random.uniform(0.5, 1))
-
-    async def _listen(self, url: str) -> None:
-        client = _Connection(self._app_token, SILENT, self._api.client, auto_reconnect_enabled=False)
         try:
-            client.wss_uri, client.proxy = url, self._api.proxy_for(url)
-            client.socket_mode_request_listeners.append(self._acknowledge)
+            while not self._stopping.is_set():
+                began, pause = self._clock.now(), None
+                try:
+                    await self._until_ended(await self._connect())
+                except SlackError as error:
+                    log.warning("cannot connect to Slack, so no vote arrives from there", reason=str(error))
+                    pause = error.pause
+                has_lasted = self._clock.now() - began > MAX_WAIT_SECONDS
+                wait = 0 if has_lasted else min(2 * wait or 1, MAX_WAIT_SECONDS)
+                await self._clock.wait(self._stopping, pause or wait * random.uniform(0.5, 1))
+        finally:
+            await self._close_all_but(0)
+
+    async def _connect(self) -> _Connection:
+        """Slack announces the end of a connection, so the old one serves until the new one is open."""
+        url = await self._api.socket_url()
+        client = _Connection(self._app_token, SILENT, self._api.client, auto_reconnect_enabled=False)
+        self._connections.append(client)
+        client.wss_uri, client.proxy = url, self._api.proxy_for(url)
+        client.socket_mode_request_listeners.append(self._acknowledge)
+        try:
             async with self._clock.timeout(WAIT_SECONDS):
                 await client.connect()  # type: ignore[no-untyped-call]
-            log.info("connected to Slack")
-            while client.ended is None and not self._stopping.is_set() and await client.is_connected():
-                await self._clock.wait(self._stopping, LOOK_SECONDS)
-            if client.ended not in _ROUTINE:
-                raise SlackError(f"it has ended the connection: {client.ended}")
         except TimeoutError:
+            await self._close_all_but(0)
             raise SlackError(f"its socket did not open within {WAIT_SECONDS:g} s") from None
-        finally:
-            await client.close()  # type: ignore[no-untyped-call]
+        log.info("connected to Slack")
+        await self._close_all_but(1)
+        return client
+
+    async def _until_ended(self, client: _Connection) -> None:
+        while client.ended is None and not self._stopping.is_set() and await client.is_connected():
+            await self._clock.wait(self._stopping, LOOK_SECONDS)
+        if client.ended not in _ROUTINE:
+            await self._close_all_but(0)
+            raise SlackError(f"it has ended the connection: {client.ended}")
+
+    async def _close_all_but(self, newest: int) -> None:
+        while len(self._connections) > newest:
+            await self._connections.pop(0).close()  # type: ignore[no-untyped-call]
 
     async def _acknowledge(self, client: AsyncBaseSocketModeClient, request: SocketModeRequest) -> None:
         """Slack tells the person if there is no acknowledgement."""

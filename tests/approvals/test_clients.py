@@ -64,7 +64,8 @@ async def test_a_client_with_a_five_second_timeout_completes_a_held_call_under_i
     async with gateway.sdk(era, read_timeout_seconds=5) as client:
         call = asyncio.ensure_future(client.call_tool("up__echo", {"n": 1}))
         (held,) = await eventually(gateway.pending)
-        clock.advance(3)
+        while not (await asyncio.wait([call], timeout=0.1))[0]:
+            clock.advance(1)
         assert held in (await call).content[0].text
         waiting = asyncio.ensure_future(client.call_tool("action__wait", {"decision_id": held}))
         await gateway.decide(held)

@@ -173,13 +173,19 @@ async def test_the_tool_may_then_ask_its_own_question(confirming, era):
     assert text_of((await call)["result"]) == "sure" and len(questions) == 2
 
 
-async def test_confirmations_earn_trust(confirming):
+async def test_confirmations_earn_trust_which_their_person_can_take_back(confirming):
     gateway = await confirming(CONFIRM | {"earn_trust": {"after": 1}})
     call, _ = await asked(gateway, "modern", ACCEPT)
     await gateway.decide(*await gateway.pending(), token=ALICE)
     await call
     client = gateway.wire("modern", gateway.key, capabilities=ASKABLE)
     assert value_of(await client.call("up__echo", n=2)) == {"n": 2}
+    (trust,) = (await gateway.get("/v1/trust", ALICE))["items"]
+    for token, status in ((gateway.key, 403), (FAY, 403), (ALICE, 204)):
+        assert (await gateway.rest("DELETE", f"/v1/trust/{trust['id']}", token))[0] == status
+    assert trust["confirmer"] == "alice" and receipt_of(
+        await gateway.wire("modern", gateway.key).call("up__echo", n=3)
+    )
 
 
 @one_store
@@ -197,3 +203,12 @@ async def test_from_the_official_client_through_a_browser_to_the_result(confirmi
         await button(page, "Approve").click()
         assert (await call).content[0].text == '{"n": 1}'
     await page.get_by_text("It ran, and succeeded.").wait_for()
+
+
+async def test_a_legacy_call_that_is_made_again_takes_the_place_of_the_first(confirming):
+    gateway = await confirming(CONFIRM)
+    forgotten, _ = await asked(gateway, "legacy", ACCEPT)
+    client = await gateway.connect("legacy", gateway.key, capabilities=ASKABLE)
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)), token=ALICE)
+    assert receipt_of((await forgotten)["result"]) == held and not gateway.server.seen("tools/call")
+    assert value_of(await client.collect(held)) == {"n": 1}

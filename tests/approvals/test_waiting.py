@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.servers.puppet import text
 from tests.support.harness import ALICE, BOB, FAY
@@ -180,6 +181,7 @@ async def test_its_approver_sees_that_nobody_came_for_it(serve_with_approval, vi
     gateway = await serve_with_approval()
     fay, client = await visit(gateway, FAY), gateway.wire("modern")
     await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)))
+    assert "has not run yet" in (await gateway.cli("approvals", "show", held)).err
     assert "not collected by the requester" in (await fay.get()).text
     assert "not collected" not in (await (await visit(gateway, ALICE)).get()).text
     assert "approved, not collected" in (await fay.get(f"/decisions/{held}")).text
@@ -190,12 +192,13 @@ async def test_its_approver_sees_that_nobody_came_for_it(serve_with_approval, vi
 
 
 @pytest.mark.parametrize("era", ERAS)
-async def test_a_wait_that_its_client_has_silently_given_up_runs_nothing(serve_with_approval, era):
+async def test_a_wait_that_its_client_has_silently_given_up_runs_nothing(serve_with_approval, clock, era):
     gateway = await serve_with_approval(approvals={"wait": "10m"})
     client = await gateway.connect(era)
     held = receipt_of(await client.call("up__echo", n=1))
     asked = {"name": "action__wait", "arguments": {"decision_id": held}, "_meta": {"progressToken": 1}}
     forgotten = await client.send("tools/call", asked)
+    clock.advance(5)
     assert receipt_of(await client.collect(held)) == held
     await gateway.decide(held)
     assert receipt_of((await forgotten.last())["result"]) == held and not gateway.runs()
@@ -228,16 +231,52 @@ async def test_a_mention_is_not_spent_on_a_client_that_has_hung_up(serve_with_ap
     assert len(await mentions_to(client)) == 1
 
 
-async def test_a_receipt_has_the_mention_too_and_what_is_being_collected_gets_none(serve_with_approval):
+async def test_a_receipt_has_the_mention_too(serve_with_approval):
     gateway = await serve_with_approval()
+    await gateway.decide(held := receipt_of(await gateway.wire("modern").call("up__echo", n=1)))
+    assert held in (await gateway.wire("modern").call("up__echo", n=2))["content"][1]["text"]
+
+
+async def test_what_is_being_collected_is_not_mentioned(serve_with_approval):
+    gateway, asked, freed = await serve_with_approval(), asyncio.Event(), asyncio.Event()
     client = gateway.wire("modern")
-    first, *others = [receipt_of(await client.call("up__echo", n=n)) for n in range(1, 5)]
-    await gateway.decide(first)
-    assert first in (await client.call("up__echo", n=9))["content"][1]["text"]
-    for each in others:
-        await gateway.decide(each)
-    results = await asyncio.gather(*map(client.collect, others))
-    assert [len(result["content"]) for result in results] == [1, 1, 1]
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)))
+
+    async def slow_list(turn):
+        asked.set()
+        await freed.wait()
+        return {"tools": gateway.server.tools}
+
+    gateway.server.on["tools/list"] = slow_list
+    collecting = asyncio.ensure_future(client.collect(held))
+    await asked.wait()
+    assert len((await client.call("action__pending"))["content"]) == 1
+    freed.set()
+    assert len((await collecting)["content"]) == 1
+
+
+async def test_an_answer_that_some_clients_would_not_wait_for_does_not_use_the_mention_up(
+    serve_with_approval, clock
+):
+    gateway = await serve_with_approval()
+    client, echo = gateway.wire("modern"), gateway.server.on["tools/call"]
+    await gateway.decide(receipt_of(await client.call("up__echo", n=1)))
+    gateway.server.on["tools/call"] = lambda turn: clock.advance(6) or echo(turn)
+    assert len(await mentions_to(client)) == 1
+    gateway.server.on["tools/call"] = echo
+    assert len(await mentions_to(client)) == 1
+
+
+async def test_a_call_that_runs_after_all_loses_its_note(serve_with_approval):
+    gateway = await serve_with_approval()
+    client, echo = gateway.wire("modern"), gateway.server.on["tools/call"]
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)))
+    gateway.server.on["tools/call"] = lambda turn: web.Response(status=429)
+    assert len((await client.collect(held))["content"]) == 1  # the refusal says it all
+    assert "could not run" in (await gateway.get(f"/v1/decisions/{held}"))["note"]
+    gateway.server.on["tools/call"] = echo
+    assert value_of(await client.collect(held)) == {"n": 1}
+    assert (await gateway.get(f"/v1/decisions/{held}"))["note"] is None
 
 
 async def test_a_requester_who_did_come_is_not_blamed(serve_with_approval, visit, clock):
@@ -261,3 +300,23 @@ async def test_a_null_progress_token_is_none(serve_with_approval, clock):
         clock.advance(2)
     (answer,) = await sending.result().rest()
     assert receipt_of(answer["result"])
+
+
+@pytest.mark.every_store
+@pytest.mark.parametrize(("era", "is_told"), [("legacy", True), ("modern", False)])
+async def test_a_result_after_a_long_wait_is_mentioned_to_a_client_that_may_have_left_silently(
+    serve_with_approval, clock, era, is_told
+):
+    gateway = await serve_with_approval(approvals={"wait": "10m"})
+    client = await gateway.connect(era)
+    held = receipt_of(await client.call("up__echo", n=1))
+    sending = asyncio.ensure_future(
+        client.send("tools/call", {"name": "action__wait", "arguments": {"decision_id": held}})
+    )
+    while not (await asyncio.wait([sending], timeout=0.1))[0]:  # until its first keep-alive
+        clock.advance(5)
+    await gateway.decide(held)
+    assert value_of((await sending.result().last())["result"]) == {"n": 1}
+    clock.advance(2)
+    assert ["has run" in each for each in await mentions_to(client)] == [True] * is_told
+    assert await mentions_to(client) == []

@@ -17,7 +17,7 @@ def failures(logs):
 
 
 async def with_time_passing(clock, check):
-    """In steps that are too small to time a request out."""
+    """Several times as fast, and so too slowly to time a request out."""
 
     async def step():
         clock.advance(0.05)
@@ -91,12 +91,14 @@ async def test_another_apps_message_is_not_taken_for_it(serve_with_slack, slack,
     assert len(slack.messages) == 2 and not slack.count(UPDATE)
 
 
-async def test_without_the_scope_to_look_it_posts_again(serve_with_slack, slack, clock):
+@pytest.mark.parametrize(("error", "looks"), [("missing_scope", 1), ("access_denied", 4)])
+async def test_an_app_that_may_not_look_posts_again(serve_with_slack, slack, clock, error, looks):
     gateway = await serve_with_slack()
-    slack.scopes.remove("channels:history")
+    slack.before["conversations.history"] = lambda: web.json_response({"ok": False, "error": error})
     slack.before[POST] = [None, web.Response(status=503)].pop
     await gateway.hold()
     await with_time_passing(clock, lambda: slack.messages)
+    assert slack.count("conversations.history") == looks
 
 
 @pytest.mark.every_store
@@ -144,8 +146,12 @@ async def test_the_socket_comes_back(serve_with_slack, slack, clock, logs):
         ]
 
     first = await replaced(None)
-    await first.send_json({"type": "disconnect", "reason": "refresh_requested"})
+    open_meanwhile = []
+    slack.before["apps.connections.open"] = lambda: open_meanwhile.extend(slack.sockets)
+    await first.send_json({"type": "disconnect", "reason": "warning"})
     second = await replaced(first)
+    await eventually(lambda: slack.sockets == [second])
+    assert open_meanwhile == [first]
     used = web.json_response(
         {"ok": True, "url": slack.url.replace("http", "ws").replace("api/", "link?ticket=x")}
     )

@@ -81,13 +81,14 @@ async def test_check_verifies_the_tokens_the_scopes_and_the_channels(slack):
 
 
 async def test_check_looks_at_each_rules_channel_and_warns_of_a_long_hold(slack, tmp_path):
-    policy = policy_with(tmp_path, [RULE | {"channel": "C0404"}])
-    configs = {"with": {"slack": slack.settings(), "approvals": {"hold": "3s"}}, "without": {}}
+    policy = policy_with(tmp_path, [RULE | {"channel": "C0404"}, RULE | {"name": "other"}])
+    configs = {"with": {"slack": slack.settings(channel=None), "approvals": {"hold": "3s"}}, "without": {}}
     for name, config in configs.items():
         (tmp_path / name).write_text(json.dumps({"upstreams": {}, "policy": policy, **config}))
     first, second = await asyncio.gather(*(cli_process("check", "-c", tmp_path / name) for name in configs))
     assert first.status == 1 and "fault: slack: the channel C0404 does not exist" in first.out
     assert slack.count("apps.connections.open") == 1 and not slack.messages  # so it took nobody's votes
+    assert "no channel for other" in first.out and "server.public_url" in first.out
     assert second.status == 0 and "no `slack` section" in second.out
     assert "warning: approvals.hold: it is 20 s" in second.out and "approvals.hold" not in first.out
 

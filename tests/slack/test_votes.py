@@ -143,7 +143,7 @@ async def test_one_account_is_one_person(serve_with_slack, slack, link):
         assert sorted(record["target"] for record in records) == ["alice", "fay", "fay"]
 
 
-async def test_a_request_must_be_signed_and_fresh_and_counts_once(serve_with_slack, slack, link):
+async def test_a_request_must_be_signed_and_fresh_and_counts_once(serve_with_slack, slack, link, logs):
     gateway = await serve_with_slack(mode="signed")
     message = await slack.message_with(held := await gateway.hold())
     await slack.send(early := slack.press_of("UFAY", message, "Approve"))
@@ -158,6 +158,7 @@ async def test_a_request_must_be_signed_and_fresh_and_counts_once(serve_with_sla
         {"X-Slack-Request-Timestamp": "9" * 400},
     ):
         assert (await slack.post(press, **flaw))[0] == 401
+    assert str(logs).count("check slack.signing_secret") == 1
     assert (await slack.post(press | {"more": "x" * 300_000}))[0] == 413
     for odd in (early, {"type": "shortcut"}, press | {"actions": []}, [1], "text"):
         await slack.send(odd)

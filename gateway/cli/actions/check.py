@@ -35,7 +35,8 @@ from gateway.protocol.errors import RpcError
 from gateway.protocol.fields import read
 from gateway.server.serving import tls_context
 from gateway.settings.loader import load_settings
-from gateway.settings.model import Settings
+from gateway.settings.model import SHORTEST_TIMEOUT, Settings
+from gateway.settings.section import is_loopback
 from gateway.store.contract import StoreError
 from gateway.store.engines import open_store, sqlite_path
 from gateway.store.secret import earlier_secret
@@ -45,7 +46,6 @@ from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES, TOOLS, Lis
 from gateway.upstream.server import Upstream
 
 UNDECLARED_SECONDS = 2.0
-SHORTEST_TIMEOUT = 5  # of the common clients, in seconds: the OpenAI Agents SDK's
 _OPERATOR = Principal("check", roles=("admin",))
 
 
@@ -128,7 +128,7 @@ class Check:
                 self.faults.append(f"webhooks.handlers[{number}]: the url {error}")
 
     async def _try_slack(self, rulebook: Rulebook) -> None:
-        rules = [*rulebook.rules, *(budget.as_rule() for budget in rulebook.budgets)]
+        rules = [*rulebook.rules, *(each.as_rule() for each in rulebook.budgets if each.over == "approve")]
         named = [rule.channel for rule in rules if rule.channel]
         if (slack := self._settings.slack) is None:
             self.warnings += ["policy: it names a Slack channel, but there is no `slack` section"] * bool(
@@ -136,6 +136,15 @@ class Check:
             )
             return
         require_slack_sdk(self._settings)
+        if is_loopback(URL(self._settings.server.base_url).host or ""):
+            lost = "its links and its requests" if slack.signing_secret else "its links"
+            self.warnings.append(
+                f"slack: without a server.public_url, {lost} reach the gateway only from here"
+            )
+        nowhere = [
+            rule.name for rule in rules if rule.effect == "approve" and not (rule.channel or slack.channel)
+        ]
+        self.warnings += [f"slack: there is no channel for {', '.join(nowhere)}"] * bool(nowhere)
         from gateway.slack.api import SlackApi
         from gateway.slack.setup import examine
 

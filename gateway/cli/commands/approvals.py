@@ -1,6 +1,6 @@
 """`mcp-gateway approvals`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -42,7 +42,8 @@ def show(
     decision_id: DecisionId, config: MaybeConfig = None, url: Url = None, key: Key = None, json: Json = False
 ) -> None:
     """Show one, with its complete arguments."""
-    print_one(GatewayAccess(config, url, key), json, "GET /v1/decisions/{id}", decision_id)
+    access = GatewayAccess(config, url, key)
+    _say_if_uncollected(print_one(access, json, "GET /v1/decisions/{id}", decision_id), json)
 
 
 @app.command()
@@ -55,13 +56,8 @@ def approve(
     json: Json = False,
 ) -> None:
     """Let a held call run."""
-    print_one(
-        GatewayAccess(config, url, key),
-        json,
-        "POST /v1/decisions/{id}/approve",
-        decision_id,
-        {"reason": reason},
-    )
+    access, route = GatewayAccess(config, url, key), "POST /v1/decisions/{id}/approve"
+    _say_if_uncollected(print_one(access, json, route, decision_id, {"reason": reason}), json)
 
 
 @app.command()
@@ -77,3 +73,8 @@ def deny(
     print_one(
         GatewayAccess(config, url, key), json, "POST /v1/decisions/{id}/deny", decision_id, {"reason": reason}
     )
+
+
+def _say_if_uncollected(decision: dict[str, Any], as_json: bool) -> None:
+    if decision["status"] == "approved" and not as_json:
+        typer.echo("It has not run yet. It runs when its requester collects it.", err=True)
