@@ -40,7 +40,7 @@ async def test_the_review_link_opens_for_the_agents_user_as_do_its_other_records
     await gateway.decide(receipt_of(await agent.call("shop__refund", amount=120)))
     await link(page, "Trust").click()
     await expect(row(page, "bob")).to_contain_text("1 of 2")
-    await expect(page.get_by_text("Only an admin can reset a count.")).to_be_visible()
+    await expect(page.get_by_text("Only an admin can reset a count")).to_be_visible()
 
 
 async def test_a_declared_handlers_owner_sees_it_and_who_can_enable_it(serve_with_webhooks, receiver, page):

@@ -6,7 +6,7 @@ from gateway.store.contract import StoreError
 from tests.servers.puppet import text, tool
 from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS
 from tests.support.oauth import OAUTH, personal_key
-from tests.support.wire import ASKABLE, TASKS, outcome_of, receipt_of, text_of
+from tests.support.wire import TASKS, outcome_of, receipt_of, text_of
 
 TOOLS = [tool("fetch"), tool("send"), tool("lookup")]
 LABELS = [
@@ -255,7 +255,7 @@ async def test_a_calls_own_question_does_not_stop_its_answer(labelled, is_confir
         "requestState": "s",
     }
     gateway.server.on["tools/call"] = lambda turn: text("done") if "requestState" in turn.params else asking
-    client = gateway.wire("modern", BOB, capabilities=ASKABLE)
+    client = gateway.wire("modern", BOB, capabilities={"roots": {}})
     if is_confirmed:
         await gateway.decide(receipt_of(await client.call("up__fetch")), token=ALICE)
     assert text_of((await client.converse("tools/call", call, lambda _: {"roots": []}))["result"]) == "done"

@@ -20,7 +20,7 @@ from tests.support.waiting import PATIENCE, eventually
 
 BOT_TOKEN, APP_TOKEN, SIGNING_SECRET = "xoxb-for-tests", "xapp-for-tests", "signing-secret-for-tests"
 TEAM, BOT, CHANNEL, OTHER_CHANNEL = "T0001", "B0001", "C0001", "C0002"
-MANIFEST = YAML(typ="safe").load(ROOT / "config" / "slack-app.yaml")
+MANIFEST = YAML(typ="safe").load(ROOT / "config" / "slack" / "manifest.yaml")
 SCOPES = {
     "chat.postMessage": "chat:write",
     "chat.update": "chat:write",
