@@ -87,6 +87,7 @@ def patience_for_upstreams(monkeypatch):
     monkeypatch.setattr("gateway.upstream.lists.cache.PROCESS_WAIT_SECONDS", 60)
     monkeypatch.setattr("gateway.upstream.health.HTTP_GRACE_SECONDS", 15)
     monkeypatch.setattr("gateway.upstream.lists.cache.HTTP_WAIT_SECONDS", 15)
+    monkeypatch.setattr("gateway.upstream.transports.dialer.HTTP_HANDSHAKE_SECONDS", 25)
 
 
 @pytest.fixture(autouse=True)
