@@ -217,9 +217,8 @@ class DecisionRecord(Struct, frozen=True):
     held_by: tuple[str, ...] = ()  # the names of the rules and budgets, if there were several
     action: str | None = None  # that it proposes
     shadow: tuple[Shadow, ...] = ()  # for its later events
-    channels: tuple[
-        str | None, ...
-    ] = ()  # in Slack, of the rules that want an approver; None for the default
+    # In Slack, of the rules that want an approver. None is the default one.
+    channels: tuple[str | None, ...] = ()
     may_be_unheard: bool = False  # its result was sent, but perhaps after its client had given up
     ended_at: float | None = None  # of its last round
     mentioned: Status | None = None  # the status in which its requester was last reminded of it

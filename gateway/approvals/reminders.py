@@ -21,6 +21,7 @@ META_KEY = "mcp-gateway/uncollected"
 MAX_AT_ONCE, MAX_EXAMINED = 5, 50
 HANDOVER_SECONDS = 1.0  # from the end of a run until its own request has noted that the result is sent
 MAX_PRINCIPALS = 10_000
+_NO_CONTENT = Raw(b"[]")
 
 
 class Reminders:
@@ -53,9 +54,9 @@ class Reminders:
 
     async def _reminding(self, call: Call, call_tool: Handler) -> Result:
         began, result = self._clock.now(), await call_tool(call)
-        content = read(result.fields.get("content"), list[Raw]) if result.kind == "complete" else None
         is_heard = call.is_awaited() and self._clock.now() - began < SHORTEST_TIMEOUT
-        if content is None or not (records := await self._take(call.caller, is_heard)):
+        records = await self._take(call.caller, is_heard) if result.kind == "complete" else []
+        if not records or (content := read(result.fields.get("content", _NO_CONTENT), list[Raw])) is None:
             return result
         told = [{"type": "text", "text": reminder_of(record.decision)} for record in records]
         ids = raw([record.decision.id for record in records])
@@ -72,7 +73,7 @@ class Reminders:
                 each for each in found if caller.endpoint.has_tool(each.decision.upstream, each.decision.tool)
             ]
             ready = [each for each in here if not self._is_being_collected(each)][:MAX_AT_ONCE]
-            if not is_heard:
+            if ready and not is_heard:
                 return ready
             for record in ready:
                 if await self._decisions.mark_mentioned(record):

@@ -267,6 +267,25 @@ async def test_an_answer_that_some_clients_would_not_wait_for_does_not_use_the_m
     assert len(await mentions_to(client)) == 1
 
 
+async def test_with_nothing_to_mention_even_slow_calls_stop_reading_the_store(
+    serve_with_approval, clock, store_class, monkeypatch
+):
+    gateway, scanned, scan = await serve_with_approval(), [], store_class.scan
+    client, echo = gateway.wire("modern"), gateway.server.on["tools/call"]
+    await gateway.decide(held := receipt_of(await client.call("up__echo", n=1)))
+    gateway.server.on["tools/call"] = lambda turn: clock.advance(6) or echo(turn)
+    await client.collect(held)
+
+    def counting(store, table, index, **options):
+        scanned.extend([index] * index.startswith("uncollected:"))
+        return scan(store, table, index, **options)
+
+    monkeypatch.setattr(store_class, "scan", counting)
+    for _ in range(8):
+        assert await mentions_to(client) == []
+    assert len(scanned) < 4
+
+
 async def test_a_call_that_runs_after_all_loses_its_note(serve_with_approval):
     gateway = await serve_with_approval()
     client, echo = gateway.wire("modern"), gateway.server.on["tools/call"]
