@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
 from gateway.features.activity import open_activity
 from gateway.features.approvals import open_approvals
 from gateway.features.auth import open_auth
@@ -28,13 +29,13 @@ from gateway.settings.model import Settings
 
 
 @asynccontextmanager
-async def assemble(settings: Settings, clock: Clock) -> AsyncIterator[Gateway]:
+async def assemble(settings: Settings, clock: Clock, redactor: Redactor) -> AsyncIterator[Gateway]:
     rulebook = read_files(settings)  # first, so that a start that fails on one has not migrated the store
     require_slack_sdk(settings)
     async with AsyncExitStack() as stack:
         features = Features()
         add = features.add
-        core = await add(open_core(settings, clock, stack))
+        core = await add(open_core(settings, clock, redactor, stack))
         auth = await add(open_auth(core))
         oauth = await add(open_oauth(core, auth))
         telemetry = await add(open_telemetry(core))

@@ -21,7 +21,8 @@ from ruamel.yaml import YAML
 
 from tests.support.harness import ALICE
 from tests.support.oauth import OAUTH, OAuthClient, answer_of, press
-from tests.support.processes import NODE_MODULES, ROOT, GatewayProcess, free_port, sdk_http, sdk_stdio
+from tests.support.ports import free_port
+from tests.support.processes import NODE_MODULES, ROOT, GatewayProcess, sdk_http, sdk_stdio
 from tests.support.visitor import Visitor
 
 SUITE = NODE_MODULES / "@modelcontextprotocol" / "conformance"

@@ -15,6 +15,7 @@ from pathlib import Path
 import aiohttp
 
 from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
 from gateway.server.serving import bind, serving
 from gateway.settings.loader import load_settings
 from tests.support.harness import ALICE, TOKENS, Harness
@@ -95,7 +96,10 @@ async def main(url, folder):
         json.dumps(config | {"upstreams": {"fixture": upstream_for(url)}})
     )
     settings = load_settings(file, {})
-    async with serving(settings, Clock(), bind(settings.server)) as server, aiohttp.ClientSession() as http:
+    async with (
+        serving(settings, Clock(), Redactor(), bind(settings.server)) as server,
+        aiohttp.ClientSession() as http,
+    ):
         gateway = Harness(http, f"http://127.0.0.1:{server.port}")
         gateway.port = server.port
         await gateway.until_health("fixture", "healthy")

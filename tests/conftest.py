@@ -19,19 +19,21 @@ from gateway.cli import YOUNG_OBJECTS
 from gateway.server.reload import Reloader, merged
 from gateway.server.serving import bind, serving
 from gateway.settings.loader import load_settings
-from gateway.store.redis import RedisStore
-from gateway.store.sqlite import SqliteStore
+from gateway.store.postgres.store import PostgresStore
+from gateway.store.redis.store import RedisStore
+from gateway.store.sqlite.store import SqliteStore
 from tests.servers.identity_provider import IdentityProvider
 from tests.servers.puppet import Puppet
 from tests.servers.receiver import Receiver
 from tests.support.clock import MovableClock
 from tests.support.harness import TOKENS, Harness, RoundRobin, policy_with
+from tests.support.postgres import PostgresServer, own_folder
 from tests.support.processes import GatewayProcess, Proxy, RedisServer, missing, sdk_http, sdk_stdio
+from tests.support.stores import ENGINES
 from tests.support.visitor import Visitor
 from tests.support.waiting import PATIENCE, with_deadline
 from tests.support.webhooks import LOOPBACK, equip
 
-ENGINES = ("sqlite", "redis")
 MAX_WORKERS = 12  # each starts servers of its own
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -120,15 +122,44 @@ def shared_redis(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_postgres():
+    with own_folder() as folder, PostgresServer(folder).running() as server:
+        yield server
+
+
 @pytest.fixture
-def store_url(request, tmp_path, monkeypatch):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/gateway.db"
-    server = request.getfixturevalue("shared_redis")
-    server.command("FLUSHALL")
-    for module in ("redis_client", "redis_bus"):  # a busy machine can stall for longer than they would wait
-        monkeypatch.setattr(f"gateway.store.{module}.WAIT_SECONDS", PATIENCE)
-    return server.url
+def postgres_folder():
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(own_folder())
+
+
+@pytest.fixture
+def empty_store(request, tmp_path, monkeypatch):
+    """Gives the URL of one, on that engine."""
+    waits = ["redis.client.WAIT", "redis.bus.WAIT", "postgres.pool.WAIT", "postgres.bus.WAIT"]
+    for name in (
+        *waits,
+        "postgres.connecting.CONNECT",
+        "postgres.connecting.LOCK",
+    ):  # a busy machine can stall for longer than that
+        monkeypatch.setattr(f"gateway.store.{name}_SECONDS", PATIENCE)
+
+    def url_on(engine):
+        if engine == "sqlite":
+            return f"sqlite:///{tmp_path}/gateway.db"
+        if engine == "redis":
+            (server := request.getfixturevalue("shared_redis")).command("FLUSHALL")
+        else:
+            (server := request.getfixturevalue("shared_postgres")).empty()
+        return server.url
+
+    return url_on
+
+
+@pytest.fixture
+def store_url(request, empty_store):
+    return empty_store(request.param)
 
 
 @pytest.fixture
@@ -187,7 +218,7 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
             (tmp_path / "gateway.yaml").write_text(json.dumps(config))
             loaded = load_settings(tmp_path / "gateway.yaml", os.environ)
             stack = await running.enter_async_context(AsyncExitStack())
-            server = await stack.enter_async_context(serving(loaded, clock, bind(loaded.server)))
+            server = await stack.enter_async_context(serving(loaded, clock, Redactor(), bind(loaded.server)))
             gateway = Harness(http, f"http://127.0.0.1:{server.port}")
             gateway.stop, gateway.first_keys, gateway.port = stack.aclose, server.first_keys, server.port
             gateway.file, gateway.routes = tmp_path / "gateway.yaml", server.gateway.routes
@@ -244,7 +275,9 @@ def model():
 
 @pytest.fixture
 def store_class(store_url):
-    return SqliteStore if store_url.startswith("sqlite") else RedisStore
+    return {"sqlite": SqliteStore, "redis": RedisStore, "postgresql": PostgresStore}[
+        store_url.partition(":")[0]
+    ]
 
 
 @pytest.fixture

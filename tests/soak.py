@@ -11,7 +11,6 @@ import json
 import logging
 import random
 import resource
-import tempfile
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -19,13 +18,17 @@ from pathlib import Path
 import aiohttp
 import uvloop
 from aiohttp import web
-from aiohttp.test_utils import TestServer
 
 from gateway.protocol.call import ANSWER_SECONDS
-from gateway.store.redis_client import MAX_CONNECTIONS
+from gateway.store.postgres.pool import MAX_CONNECTIONS as POSTGRES_CONNECTIONS
+from gateway.store.redis.client import MAX_CONNECTIONS
+from tests.servers.loopback import outside_pytest
 from tests.servers.puppet import Puppet, text
 from tests.support.harness import FAY, TOKENS, Harness, policy_with
-from tests.support.processes import GatewayProcess, RedisServer, free_port, unruly
+from tests.support.ports import free_port
+from tests.support.postgres import own_folder
+from tests.support.processes import GatewayProcess, RedisServer, unruly
+from tests.support.stores import ENGINES, durable_server
 from tests.support.wire import ASKABLE, ERAS
 
 CLIENTS = 24
@@ -66,8 +69,8 @@ async def misbehave(turn):
 
 
 class Soak:
-    def __init__(self, gateway, process, puppets, redis):
-        self.gateway, self.process, self.puppets, self.redis = gateway, process, puppets, redis
+    def __init__(self, gateway, process, puppets, store):
+        self.gateway, self.process, self.puppets, self.store = gateway, process, puppets, store
         self.child_tools = list(CHILD_TOOLS)
         self.numbers, self.answered, self.chance = itertools.count(), set(), random.Random(10)
 
@@ -134,11 +137,17 @@ class Soak:
             puppet.turns.clear()
 
     def pooled(self):
-        """The Redis pool keeps each connection that it has needed. Subscribers are no part of it."""
-        clients = self.redis.command("CLIENT LIST", "TYPE", "normal") if self.redis else []
-        pooled = sum(client["cmd"] != "client|list" for client in clients)
-        if pooled > MAX_CONNECTIONS:
-            raise SystemExit(f"{pooled} connections to Redis are open, which is more than the pool holds")
+        """A pool keeps each connection that it has needed. Subscribers are no part of it."""
+        if isinstance(self.store, RedisServer):
+            clients = self.store.command("CLIENT LIST", "TYPE", "normal")
+            pooled, most = sum(client["cmd"] != "client|list" for client in clients), MAX_CONNECTIONS
+        elif self.store:
+            query = "SELECT count(*) - 1 FROM pg_stat_activity WHERE usename = 'gateway'"
+            pooled, most = int(self.store.sql(query)), POSTGRES_CONNECTIONS
+        else:
+            return 0
+        if pooled > most:
+            raise SystemExit(f"{pooled} connections to the store are open, which is more than the pool holds")
         return pooled
 
     async def standing(self):
@@ -176,14 +185,8 @@ class Soak:
         print(f"  {len(self.answered)} answered calls, each with one event; outcomes: {dict(outcomes)}")
 
 
-async def aiohttp_server(app, port, **options):
-    """As the fixture of that name, which is not to be had outside pytest."""
-    await (server := TestServer(app, port=port)).start_server(**options)
-    return server
-
-
 async def soak(folder, store, rounds, seconds, questions):
-    puppets = [await Puppet(aiohttp_server, era).start() for era in ERAS]
+    puppets = [await Puppet(outside_pytest, era).start() for era in ERAS]
     brief = {"timeout": "1s", "idle_timeout": "2s"}
     for puppet in puppets:
         puppet.on["tools/call"] = misbehave
@@ -198,20 +201,19 @@ async def soak(folder, store, rounds, seconds, questions):
         "limits": {"bytes_in_flight": 8 << 20},
         "webhooks": {"allow_networks": ["127.0.0.0/8"], "retry_schedule": ["1s"], "handlers": [nowhere]},
     }
-    with ExitStack() as stack, ExitStack() as redis_life:
-        redis = None
-        if store == "redis":
-            redis = RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always")
-            redis_life.enter_context(redis.running())
-            config["store"] = redis.url
+    with ExitStack() as stack, ExitStack() as store_life:
+        server = None
+        if store != "sqlite":
+            server = store_life.enter_context(durable_server(store, folder).running())
+            config["store"] = server.url
         gateway = stack.enter_context(GatewayProcess(folder, config).running())
         resource.prlimit(pid := gateway.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
 
-        async def restart_redis(pause):
-            redis.process.kill()
-            redis_life.close()
+        async def restart_store(pause):
+            server.kill()
+            store_life.close()
             await asyncio.sleep(pause)
-            await asyncio.to_thread(redis_life.enter_context, redis.running())
+            await asyncio.to_thread(store_life.enter_context, server.running())
 
         async def fill_disk(pause):
             """With this limit every write to a file fails, as on a full disk."""
@@ -222,14 +224,14 @@ async def soak(folder, store, rounds, seconds, questions):
         async with aiohttp.ClientSession(
             read_bufsize=1 << 20, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
         ) as http:
-            run = Soak(Harness(http, gateway.url), gateway.process, puppets, redis)
+            run = Soak(Harness(http, gateway.url), gateway.process, puppets, server)
             keys = [(await run.gateway.mint(principal=f"agent{n}", kind="agent"))["key"] for n in range(6)]
             await run.gateway.wire("modern").tool_names()
             print(f"{store}\n  at the start: {(start := await run.standing())}", flush=True)
             baseline = {name: start[name] for name in ("tasks", "children", "in flight")}
             for number in range(1, rounds + 1):
                 run.child_tools += ["ask"] * (questions and number == rounds)
-                await run.round(keys, seconds, restart_redis if redis else fill_disk)
+                await run.round(keys, seconds, restart_store if server else fill_disk)
                 now = await run.settle(baseline)
                 baseline = now | baseline
                 print(f"  after round {number}: {now}", flush=True)
@@ -243,12 +245,12 @@ async def soak(folder, store, rounds, seconds, questions):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--store", choices=["sqlite", "redis"], action="append")
+    parser.add_argument("--store", choices=ENGINES, action="append")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=30, help="of each round")
     parser.add_argument("--questions", action="store_true", help="leave some unanswered; adds 10 minutes")
     options = parser.parse_args()
     logging.getLogger("aiohttp.server").disabled = True  # the scripted upstreams are hung up on all the time
-    for store in options.store or ["sqlite", "redis"]:
-        with tempfile.TemporaryDirectory() as folder:
-            uvloop.run(soak(Path(folder), store, options.rounds, options.seconds, options.questions))
+    for store in options.store or ENGINES:
+        with own_folder() as folder:
+            uvloop.run(soak(folder, store, options.rounds, options.seconds, options.questions))

@@ -5,7 +5,7 @@ from typing import get_args
 from gateway.activity.events import Outcome
 from gateway.activity.filters import Filter
 from gateway.activity.index import ActivityIndex
-from gateway.activity.periods import Place
+from gateway.activity.periods import PeriodKey
 
 _ANY = Filter(outcomes=frozenset(get_args(Outcome)))
 
@@ -16,7 +16,7 @@ async def called_tools(index: ActivityIndex) -> set[str]:
     called: set[str] = set()
     level = list((await index.progress()).roots(_ANY))
     while level:
-        below: list[Place] = []
+        below: list[PeriodKey] = []
         async for place, period in index.periods(level):
             called.update(
                 series.tool for series in (*period.samples, *period.totals) if series.tool and series.upstream

@@ -11,12 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.activity.events import LOG
-from gateway.activity.filters import EVERYONE, Filter, agents_scope, decode_indexed, principal_scope
+from gateway.activity.filters import EVERYONE, Filter, Series, agents_scope, decode_indexed, principal_scope
 from gateway.activity.periods import (
     DAY,
     Period,
-    Place,
+    PeriodKey,
     Positions,
+    Sample,
     Samples,
     by_part,
     packed,
@@ -40,13 +41,15 @@ _PROGRESS = "progress"
 _BY_END = "end"
 
 
-class Progress(Struct):
+class Checkpoint(Struct):
     position: int = 0  # of the last event that is indexed
     days: dict[int, Positions] = {}  # by their start
     trimmed: float = 0  # events from before this time are gone, though some totals still count them
 
-    def roots(self, wanted: Filter) -> dict[Place, Positions]:
-        days = {Place(scope, 0, start): span for scope in wanted.scopes for start, span in self.days.items()}
+    def roots(self, wanted: Filter) -> dict[PeriodKey, Positions]:
+        days = {
+            PeriodKey(scope, 0, start): span for scope in wanted.scopes for start, span in self.days.items()
+        }
         return {place: span for place, span in days.items() if place.overlaps(wanted)}
 
     def narrowed(self, wanted: Filter) -> Filter:
@@ -57,20 +60,20 @@ class ActivityIndex:
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock
-        self._progress = Table(store, _TABLE, Progress)
+        self._progress = Table(store, _TABLE, Checkpoint)
         self._writing = asyncio.Lock()
         self._batch = MAX_BATCH_EVENTS  # less after a commit has failed, in case that was for its size
 
-    async def progress(self) -> Progress:
+    async def progress(self) -> Checkpoint:
         return (await self._read_progress())[0]
 
-    async def _read_progress(self) -> tuple[Progress, str]:
+    async def _read_progress(self) -> tuple[Checkpoint, str]:
         stored, version = await self._progress.get(_PROGRESS)
         if stored is not None and stored.trimmed > self._clock.now():  # by a clock that was far ahead
             stored.trimmed = 0
-        return stored or Progress(), version
+        return stored or Checkpoint(), version
 
-    async def periods(self, places: Iterable[Place]) -> AsyncIterator[tuple[Place, Period]]:
+    async def periods(self, places: Iterable[PeriodKey]) -> AsyncIterator[tuple[PeriodKey, Period]]:
         """An empty one for each place that has none. Other work goes on between them."""
         rest = list(places)
         while rest:
@@ -138,48 +141,55 @@ class ActivityIndex:
             )
             return more
 
-    async def _read_batch(self, progress: Progress) -> tuple[dict[str, Samples], int, bool]:
+    async def _read_batch(self, progress: Checkpoint) -> tuple[dict[str, Samples], int, bool]:
         """Also how many events that is, and whether there are more."""
         days: set[tuple[str, float]] = set()
-        scopes: defaultdict[str, Samples] = defaultdict(lambda: defaultdict(list))
+        found: defaultdict[tuple[str, Series], list[Sample]] = defaultdict(list)  # by principal
         newest, count = await self._store.read(LOG, limit=1, descending=True), 0
         while newest and progress.position < newest[0].position:
             if count >= self._batch or len(days) >= MAX_BATCH_DAYS:
-                return scopes, count, True
-            if not (
-                entries := await self._store.read(LOG, limit=min(SLICE, self._batch), after=progress.position)
-            ):
+                return _by_scope(found), count, True
+            entries = await self._store.read(LOG, limit=min(SLICE, self._batch), after=progress.position)
+            if not entries:
                 break
             for entry in entries:
                 event = decode_indexed(entry.value)
                 for series, time in event.samples(entry.time):
-                    sample = entry.position, time, event.duration_ms
-                    scopes[principal_scope(event.principal)][series].append(sample)
+                    found[event.principal, series].append((entry.position, time, event.duration_ms))
                     days.add((event.principal, time // DAY))
-                    if series.owner is not None:
-                        scopes[agents_scope(series.owner)][series].append(sample)
-                        series = replace(series, owner=None)
-                    scopes[EVERYONE][series].append(sample)
             progress.position, count = entries[-1].position, count + len(entries)
-        return scopes, count, False
+        return _by_scope(found), count, False
 
-    async def _added(self, progress: Progress, scopes: dict[str, Samples]) -> list[Put]:
-        level: dict[Place, Samples] = defaultdict(dict)
+    async def _added(self, progress: Checkpoint, scopes: dict[str, Samples]) -> list[Put]:
+        level: dict[PeriodKey, Samples] = defaultdict(dict)
         for scope, new in scopes.items():
             for series, samples in new.items():
                 for day, own in by_part(samples, 0, DAY).items():
-                    level[Place(scope, 0, day * DAY)][series] = own
+                    level[PeriodKey(scope, 0, day * DAY)][series] = own
                     progress.days[day * DAY] = widened(progress.days.get(day * DAY), own)
             await asyncio.sleep(0)
         writes = []
         while level:
-            below: dict[Place, Samples] = {}
+            below: dict[PeriodKey, Samples] = {}
             async for place, period in self.periods(level):
                 below |= period.add(place, level[place])
                 writes.append(Put(_TABLE, place.key, packed(period), indexes={_BY_END: time_rank(place.end)}))
             level = below
         return writes
 
-    async def _commit(self, progress: Progress, version: str, writes: list[Put]) -> None:
+    async def _commit(self, progress: Checkpoint, version: str, writes: list[Put]) -> None:
         own = Put(_TABLE, _PROGRESS, msgspec.json.encode(progress), version)
         await self._store.commit([own, *writes], durable=False)
+
+
+def _by_scope(found: dict[tuple[str, Series], list[Sample]]) -> dict[str, Samples]:
+    scopes: defaultdict[str, Samples] = defaultdict(lambda: defaultdict(list))
+    for (principal, series), samples in found.items():
+        scopes[principal_scope(principal)][series] += samples
+        if series.owner is not None:
+            scopes[agents_scope(series.owner)][series] += samples
+        scopes[EVERYONE][replace(series, owner=None)] += samples
+    for scope in scopes.values():
+        for samples in scope.values():
+            samples.sort()
+    return scopes

@@ -7,8 +7,8 @@ from typing import get_args
 
 from gateway.activity.events import LOG, Event, Outcome, decode_event, time_in
 from gateway.activity.filters import Filter
-from gateway.activity.index import SLICE, ActivityIndex, Progress
-from gateway.activity.periods import Place, Positions
+from gateway.activity.index import SLICE, ActivityIndex, Checkpoint
+from gateway.activity.periods import PeriodKey, Positions
 from gateway.store.contract import LogEntry, Store
 from gateway.store.table import MAX_PAGE_BYTES
 
@@ -66,13 +66,13 @@ async def find_event(store: Store, index: ActivityIndex, event_id: str) -> Event
 class _Search:
     """Finds positions in the index, newest first, opening a period only when the next may be in it."""
 
-    def __init__(self, index: ActivityIndex, progress: Progress, wanted: Filter, after: int) -> None:
+    def __init__(self, index: ActivityIndex, progress: Checkpoint, wanted: Filter, after: int) -> None:
         self._index = index
         self._wanted = wanted
         self._after = after
         # Two heaps, with positions negated. A period is under the last position in it.
         self._found: list[int] = []
-        self._unopened: list[tuple[int, Place]] = []
+        self._unopened: list[tuple[int, PeriodKey]] = []
         self._leaves = 0
         self._note(progress.roots(self._wanted))
 
@@ -97,7 +97,7 @@ class _Search:
                     self._found += [-sample[0] for sample in samples if sample[0] < self._after]
         heapq.heapify(self._found)
 
-    def _note(self, places: dict[Place, Positions]) -> None:
+    def _note(self, places: dict[PeriodKey, Positions]) -> None:
         for place, (first, last) in places.items():
             if first < self._after and place.overlaps(self._wanted):
                 heapq.heappush(self._unopened, (-last, place))

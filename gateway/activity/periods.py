@@ -6,6 +6,7 @@ look in. So a summary adds up the totals of a few periods, and a list opens only
 
 import zlib
 from collections import defaultdict
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -25,8 +26,10 @@ Sample = tuple[int, float, float]  # an event's position in the log, its time, a
 Samples = dict[Series, list[Sample]]
 Positions = tuple[int, int]  # the first and the last
 
+_TIME, _DURATION = itemgetter(1), itemgetter(2)
 
-class Place(NamedTuple):
+
+class PeriodKey(NamedTuple):
     scope: str
     depth: int
     start: int
@@ -39,8 +42,8 @@ class Place(NamedTuple):
     def key(self) -> str:
         return f"{self.start} {SECONDS[self.depth]} {self.scope}"
 
-    def part(self, number: int) -> "Place":
-        return Place(self.scope, self.depth + 1, self.start + number * SECONDS[self.depth + 1])
+    def part(self, number: int) -> "PeriodKey":
+        return PeriodKey(self.scope, self.depth + 1, self.start + number * SECONDS[self.depth + 1])
 
     def is_within(self, wanted: Filter) -> bool:
         return wanted.since <= self.start and self.end <= wanted.until
@@ -64,7 +67,7 @@ class Period(Struct, array_like=True):
     totals: dict[Series, Total] = {}
     parts: dict[int, Positions] = {}
 
-    def add(self, place: Place, new: Samples) -> dict[Place, Samples]:
+    def add(self, place: PeriodKey, new: Samples) -> dict[PeriodKey, Samples]:
         """Returns what is to be added to its parts."""
         if not self.totals:
             for series, samples in new.items():
@@ -81,7 +84,7 @@ class Period(Struct, array_like=True):
                 self.parts[number] = widened(self.parts.get(number), own)
         return {place.part(number): samples for number, samples in passed_on.items()}
 
-    def samples_for(self, place: Place, wanted: Filter) -> list[tuple[Series, list[Sample]]]:
+    def samples_for(self, place: PeriodKey, wanted: Filter) -> list[tuple[Series, list[Sample]]]:
         found = [each for each in self.samples.items() if wanted.admits(each[0])]
         if place.is_within(wanted):
             return found
@@ -94,7 +97,7 @@ class Period(Struct, array_like=True):
     def totals_for(self, wanted: Filter) -> dict[Series, Total]:
         return {series: total for series, total in self.totals.items() if wanted.admits(series)}
 
-    def parts_with(self, place: Place, totals: dict[Series, Total]) -> dict[Place, Positions]:
+    def parts_with(self, place: PeriodKey, totals: dict[Series, Total]) -> dict[PeriodKey, Positions]:
         bits = 0
         for total in totals.values():
             bits |= total.parts
@@ -108,7 +111,7 @@ class Period(Struct, array_like=True):
         total = self.totals[series]
         total.calls += len(samples)
         if series.timed and series.tool:
-            (durations := total.durations).count([sample[2] for sample in samples])
+            (durations := total.durations).count(list(map(_DURATION, samples)))
             total.encoded_durations = msgspec.msgpack.encode(durations)
         return total
 
@@ -126,6 +129,10 @@ def unpacked(value: bytes) -> Period:
 
 
 def by_part(samples: list[Sample], start: int, seconds: int) -> dict[int, list[Sample]]:
+    """Where all lie in one part, that part has the same list."""
+    times = list(map(_TIME, samples))
+    if (first := (int(min(times)) - start) // seconds) == (int(max(times)) - start) // seconds:
+        return {first: samples}
     parts = defaultdict(list)
     for sample in samples:
         parts[(int(sample[1]) - start) // seconds].append(sample)

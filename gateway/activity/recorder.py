@@ -73,6 +73,13 @@ class CallRecord(Struct):
     listed: bool = False  # if not, the tool's name is only the caller's word
     event: Event | None = None  # once it has one, which may have gone with another commit
     started: float = field(default_factory=time.perf_counter)
+    last_masked: tuple[Raw, Any] | None = None
+
+    def masked(self, arguments: Raw, redactor: Redactor) -> Any:
+        """A label shows them as the event does, and they are masked only once."""
+        if self.last_masked is None or self.last_masked[0] is not arguments:
+            self.last_masked = arguments, redactor.document(arguments)
+        return self.last_masked[1]
 
     def note(self, findings: Iterable[Finding]) -> None:
         """Those of one guard add up, over all of the call's messages."""
@@ -207,18 +214,19 @@ class Recorder:
         return masked_error(failure.text, secrets or set(), self._redactor)
 
     def redacted(self, tool: str | None, arguments: Raw) -> Any:
-        if (kept := self._kept.get(_letters(tool or ""))) is not None:
-            arguments = raw(
-                {key: value if key in kept else _MASK for key, value in opened(arguments).items()}
-            )
-        return self._redactor.document(arguments)
+        return self._redactor.document(self._kept_of(tool, arguments))
+
+    def _kept_of(self, tool: str | None, arguments: Raw) -> Raw:
+        if (kept := self._kept.get(_letters(tool or ""))) is None:
+            return arguments
+        return raw({key: value if key in kept else _MASK for key, value in opened(arguments).items()})
 
     def _arguments(self, record: CallRecord, tool: str | None) -> Any:
         call = record.call
         if record.withholds_arguments and self._keep != "none":
             return f"[{len(call.arguments)} bytes]"
         if self._keep == "redacted":
-            return self.redacted(tool, call.arguments)
+            return record.masked(self._kept_of(tool, call.arguments), self._redactor)
         return call.arguments if self._keep == "full" else None
 
     def _writes(self, event: Event) -> list[Write]:

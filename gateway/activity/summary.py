@@ -13,7 +13,7 @@ from gateway.activity.events import Outcome
 from gateway.activity.filters import Filter, Series
 from gateway.activity.histogram import Histogram
 from gateway.activity.index import ActivityIndex
-from gateway.activity.periods import DAY, Period, Place, Sample
+from gateway.activity.periods import DAY, Period, PeriodKey, Sample
 
 MAX_BUCKETS = 60
 MAX_TOOLS = 20
@@ -50,7 +50,7 @@ async def summarize(index: ActivityIndex, wanted: Filter, now: float) -> Summary
     tally = _Tally(progress.narrowed(wanted), min(wanted.since, end), end)
     level = dict.fromkeys(progress.roots(tally.wanted), True)
     while level:
-        below: dict[Place, bool] = {}
+        below: dict[PeriodKey, bool] = {}
         async for place, period in index.periods(level):
             below |= tally.add(place, period, level[place])
         level = below
@@ -104,7 +104,7 @@ class _Tally:
         self._counts: defaultdict[int, _Counts] = defaultdict(_Counts)
         self._durations: defaultdict[str, _Durations] = defaultdict(_Durations)
 
-    def add(self, place: Place, period: Period, with_durations: bool) -> dict[Place, bool]:
+    def add(self, place: PeriodKey, period: Period, with_durations: bool) -> dict[PeriodKey, bool]:
         """Returns the parts that have to be added instead, and whether their durations are still needed."""
         wanted, step = self.wanted, self._step
         bucket = self._counts[place.start // step] if place.start // step == (place.end - 1) // step else None

@@ -21,7 +21,7 @@ from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.steps.budget import charges_for
 from gateway.policy.arguments import over_arguments
 from gateway.policy.budgets import Budgets
-from gateway.policy.conditions import Facts
+from gateway.policy.conditions import Variables
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.labels import Labels
 from gateway.policy.over_budget import approvable_budgets, with_budgets, worded
@@ -158,7 +158,9 @@ class ApprovalChecks:
                 "Policy has changed who must approve this call, so it has to be made again", denied=True
             )
 
-    async def _circumstances(self, record: DecisionRecord, plan: Plan, principal: Principal) -> Facts | None:
+    async def _circumstances(
+        self, record: DecisionRecord, plan: Plan, principal: Principal
+    ) -> Variables | None:
         """The labels under which its arguments were written count even once they have gone."""
         held = record.decision
         return await self._labels.circumstances(

@@ -1,12 +1,12 @@
 """What activity is told of a held call that ends outside its own request. It commits with its decision."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
 from gateway.activity.events import Settlement
 from gateway.activity.outcomes import Failure
 from gateway.activity.recorder import CallRecord, Recorder
 from gateway.approvals.decision import DecisionRecord
+from gateway.approvals.store import Revised
 from gateway.policy.labels import names_of
 from gateway.protocol.call import Call, Caller
 from gateway.protocol.capabilities import NO_CAPABILITIES
@@ -66,15 +66,13 @@ def _counted_at(record: DecisionRecord) -> datetime | None:
     return record.decision.created_at if record.basis else None
 
 
-async def record_ending(
-    recorder: Recorder, before: DecisionRecord | None, record: DecisionRecord
-) -> Sequence[Write]:
+def record_ending(recorder: Recorder, before: DecisionRecord | None, record: DecisionRecord) -> Revised:
     """A call that is given up in the middle of its questions has run in part, and one that is lost while
     it seemed to be waiting may have run."""
     if before is None or before.decision.status == "running":
-        return ()
+        return record, ()
     if record.decision.is_open or not before.decision.is_open:
-        return ()
+        return record, ()
     if record.decision.status == "outcome_unknown" or before.decision.status == "awaiting_input":
-        return interrupted(recorder, record)[1]
-    return settled(recorder, record)
+        return interrupted(recorder, record)
+    return record, settled(recorder, record)

@@ -19,7 +19,7 @@ CREATED = "notifications/decisions/created"
 _CHANNEL = "decisions"
 
 
-class Change(Struct, frozen=True):
+class DecisionChange(Struct, frozen=True):
     decision: Decision  # without its arguments
     created: bool
 
@@ -30,7 +30,7 @@ class DecisionFeed:
         self._unasked = settings.notify
         self._store = store
         self._waiting: dict[str | None, set[asyncio.Event]] = {}
-        self._listeners: set[Callable[[Change], None]] = set()
+        self._listeners: set[Callable[[DecisionChange], None]] = set()
 
     async def open(self) -> Callable[[], None]:
         return await self._store.subscribe(_CHANNEL, self._receive)
@@ -45,7 +45,7 @@ class DecisionFeed:
     async def publish(self, decision: Decision, *, created: bool) -> None:
         brief = replace(decision, arguments=Raw(b"null"), description=None, labels=(), budgets=())
         with suppress(StoreError):  # a waiter looks once more before it gives up
-            await self._store.publish(_CHANNEL, msgspec.json.encode(Change(brief, created)))
+            await self._store.publish(_CHANNEL, msgspec.json.encode(DecisionChange(brief, created)))
 
     @contextmanager
     def watching(self, decision_id: str | None) -> Iterator[asyncio.Event]:
@@ -63,7 +63,7 @@ class DecisionFeed:
         return decision_id in self._waiting
 
     @contextmanager
-    def listening(self, listener: Callable[[Change], None]) -> Iterator[None]:
+    def listening(self, listener: Callable[[DecisionChange], None]) -> Iterator[None]:
         self._listeners.add(listener)
         try:
             yield
@@ -76,7 +76,7 @@ class DecisionFeed:
         for that may log a notification that it does not know as an error."""
         audience = "all" if asked else self._unasked
 
-        def listener(change: Change) -> None:
+        def listener(change: DecisionChange) -> None:
             held, principal = change.decision, caller.principal
             is_own = held.principal == principal.id and audience == "all"
             concerned = is_own or (audience != "none" and held.objection_to(principal) is None)
@@ -92,7 +92,7 @@ class DecisionFeed:
             yield
 
     def _receive(self, message: bytes) -> None:
-        change = msgspec.json.decode(message, type=Change)
+        change = msgspec.json.decode(message, type=DecisionChange)
         for event in self._waiting.get(change.decision.id, ()):
             event.set()
         for listener in tuple(self._listeners):

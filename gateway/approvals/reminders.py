@@ -7,7 +7,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from gateway.approvals.decision import RAN, DecisionRecord
-from gateway.approvals.feed import Change, DecisionFeed
+from gateway.approvals.feed import DecisionChange, DecisionFeed
 from gateway.approvals.receipts import reminder_of
 from gateway.approvals.store import DecisionStore
 from gateway.base.clock import Clock
@@ -38,12 +38,12 @@ class Reminders:
         for record in reversed(records):
             self._add(record.decision.principal)
 
-    def notice(self, change: Change) -> None:
+    def notice(self, change: DecisionChange) -> None:
         if change.decision.status in ("approved", *RAN):
             self._add(change.decision.principal)
 
     def around(self, call_tool: Handler) -> Handler:
-        """It is no step, since a refusal passes those by."""
+        """It wraps the whole call, since a refusal skips the steps and needs the reminder too."""
 
         def handle(call: Call) -> Awaitable[Result]:
             done = self._due.get(call.caller.principal.id)

@@ -103,7 +103,10 @@ class Runner:
         try:
             checked = await self._checks.before_run(record, approved)
         except Stale as stale:
-            raise refusal_for(await self._voiding.cancel(record, stale)) from None
+            if (current := await self._voiding.cancel(record, stale)).decision.status == "cancelled":
+                raise refusal_for(current) from None
+            ended.set_result(None)  # as when another request has just run it, and so used up its budget
+            return ended
         except Refusal as refusal:
             raise not_sent(record, refusal) from None
         with self._in_flight.reservation(caller.principal.id) as reservation:
@@ -166,7 +169,7 @@ class Runner:
                     stored,
                     event,
                     lambda: _give(ended, DecisionState(revised, stored)),
-                    is_requests=original.record is not None,
+                    is_original_event=original.record is not None,
                 )
         except StoreError as error:
             _give(ended, error)
@@ -249,10 +252,10 @@ class Runner:
         event: Sequence[Write],
         tell: Callable[[], None],
         *,
-        is_requests: bool = False,
+        is_original_event: bool = False,
     ) -> None:
         """The call has run, so its requester is told even while the store is down.
-        `is_requests` says that the event is that of the original request."""
+        `is_original_event` says that the event is that of the original request."""
         result = (
             [self._decisions.results.keep(running.decision, stored)]
             if stored and (stored.result or stored.error)
@@ -271,7 +274,7 @@ class Runner:
             try:
                 now = await self._decisions.change(running.decision.id, finish)
                 # If it was given up for lost meanwhile, that has recorded the run, but not the request.
-                if event and (now is None or (is_requests and now.decision != revised.decision)):
+                if event and (now is None or (is_original_event and now.decision != revised.decision)):
                     await self._recorder.store(event)
                 return
             except StoreError:

@@ -22,7 +22,7 @@ from gateway.auth.keys import Keys
 from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom
 from gateway.pipeline.content import ContentFilters, Origin
-from gateway.pipeline.progress import Progress
+from gateway.pipeline.progress import ProgressReporter
 from gateway.pipeline.rounds import through_all_rounds
 from gateway.policy.labels import Labels, names_of
 from gateway.policy.over_budget import OverBudget, denying_quotes
@@ -150,7 +150,10 @@ class Approvals:
             call_record.held_at = record.decision.created_at
         else:
             call_record.follow_up, call_record.held_arguments = True, record.decision.arguments
-        progress, original = Progress(call, self._clock), OriginalRequest(call_record if own else None)
+        progress, original = (
+            ProgressReporter(call, self._clock),
+            OriginalRequest(call_record if own else None),
+        )
         seconds = self._confirm.seconds_for(call, record.decision) if confirms else seconds
         try:
             async with self._waiting.begin(

@@ -60,12 +60,14 @@ class DecisionStore:
         feed: DecisionFeed,
         clock: Clock,
         *,
+        record_ending: Callable[[DecisionRecord | None, DecisionRecord], Revised],
         observers: Sequence[Observer],
         on_commit: Callable[[Sequence[Write]], None],
     ) -> None:
         self.settings = settings
         self.records = Table(store, "decisions", DecisionRecord)
         self.results = results
+        self._record_ending = record_ending
         self._observers = observers
         self._on_commit = on_commit
         self._retention = max(retention, results.life)
@@ -174,7 +176,8 @@ class DecisionStore:
     async def _commit(
         self, before: DecisionRecord | None, revised: Revised, version: str, conclude: Conclude | None = None
     ) -> DecisionRecord:
-        record, writes = revised[0], list(revised[1])
+        record, ending = self._record_ending(before, revised[0])
+        writes = [*revised[1], *ending]
         is_news = before is None or record.decision != before.decision
         for observer in self._observers if is_news else ():
             writes += await observer(before, record)

@@ -143,7 +143,7 @@ class TrustStore:
         trust, version = await self.records.get(seen.id)
         if trust == seen != amended:
             noted = (
-                [self._noted(ITSELF, "trust.voided", amended, reason=amended.void)] if amended.void else []
+                [self._audited(ITSELF, "trust.voided", amended, reason=amended.void)] if amended.void else []
             )
             with suppress(Conflict):
                 await self._store.commit([self._put(amended, version), *noted])
@@ -191,13 +191,13 @@ class TrustStore:
             last=LastApproved(record.requester, record.basis, decision.handler_id, record.epoch),
         )
         action = "trust.earned" if count == terms.after else "trust.counted"
-        noted = self._noted(decision.votes[-1].by, action, trust, approvals=count, decision_id=decision.id)
+        noted = self._audited(decision.votes[-1].by, action, trust, approvals=count, decision_id=decision.id)
         return [self._put(trust, version), noted]
 
     def _resetting(self, trust: Trust, by: str, reason: str) -> list[Write]:
-        return [Delete(_TABLE, trust.id), self._noted(by, "trust.reset", trust, reason=reason)]
+        return [Delete(_TABLE, trust.id), self._audited(by, "trust.reset", trust, reason=reason)]
 
-    def _noted(self, by: str, action: str, trust: Trust, **details: object) -> Put:
+    def _audited(self, by: str, action: str, trust: Trust, **details: object) -> Put:
         about = {"principal": trust.principal, "rule": trust.rule, "tool": trust.tool}
         return self._audit.record(by, action, trust.id, **about, **details)
 

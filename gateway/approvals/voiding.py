@@ -36,7 +36,8 @@ class Voiding:
             return now.voided(stale) if now.decision.status in CANCELLABLE else now, ()
 
         record = await self._decisions.change(record.decision.id, revise) or record
-        log.info("decision is void", decision_id=record.decision.id, reason=str(stale))
+        if record.decision.status == "cancelled":
+            log.info("decision is void", decision_id=record.decision.id, reason=str(stale))
         return record
 
     async def sweep(self, depth: Depth) -> None:

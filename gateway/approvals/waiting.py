@@ -11,7 +11,7 @@ from gateway.approvals.feed import DecisionFeed
 from gateway.approvals.receipts import status_message
 from gateway.approvals.store import DecisionStore
 from gateway.base.clock import Clock
-from gateway.pipeline.progress import Progress
+from gateway.pipeline.progress import ProgressReporter
 from gateway.protocol.call import Call
 from gateway.protocol.errors import INVALID_PARAMS, Refusal, RpcError
 from gateway.settings.model import SHORTEST_TIMEOUT
@@ -30,7 +30,7 @@ class Wait(Struct, frozen=True):
 
     decision_id: str
     seconds: float
-    progress: Progress | None = None
+    progress: ProgressReporter | None = None
     version: str | None = None  # of its record, if it is longer than `hold`
     began: float = 0
 
@@ -47,7 +47,9 @@ class Waiting:
         return self._feed.stopping
 
     @asynccontextmanager
-    async def begin(self, decision: Decision, seconds: float, progress: Progress) -> AsyncIterator[Wait]:
+    async def begin(
+        self, decision: Decision, seconds: float, progress: ProgressReporter
+    ) -> AsyncIterator[Wait]:
         """Meanwhile its requester is not reminded of the decision."""
         with self._feed.watching(decision.id):
             wait = await self._noted(decision, Wait(decision.id, seconds, progress, began=self._clock.now()))
@@ -63,7 +65,7 @@ class Waiting:
         goes_on: Callable[[Decision], bool],
         decision_id: str,
         deadline: float,
-        progress: Progress | None,
+        progress: ProgressReporter | None,
     ) -> DecisionRecord:
         with self._feed.watching(decision_id) as woken:
             while True:

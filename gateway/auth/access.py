@@ -19,7 +19,7 @@ class BadCredential(Exception):
 
 
 class Expired(BadCredential):
-    """A key has run out, perhaps sooner than it was going to when a request began with it."""
+    """A key or one of the gateway's access tokens has expired. A call that began with it may finish."""
 
 
 class Disabled(BadCredential):

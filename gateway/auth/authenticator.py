@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
-from cachetools import LRUCache
 
 from gateway.auth.access import Access, BadCredential
-from gateway.auth.accounts import Accounts
+from gateway.auth.directory import Directory
 from gateway.auth.keys import digest
 from gateway.auth.verifiers.api_keys import ApiKeyVerifier
 from gateway.auth.verifiers.contract import Verifier
@@ -14,6 +13,7 @@ from gateway.auth.verifiers.issued_tokens import IssuedTokenVerifier
 from gateway.auth.verifiers.oauth_tokens import OAuthTokenVerifier
 from gateway.auth.verifiers.static_tokens import StaticTokenVerifier
 from gateway.base.background import Background
+from gateway.base.bounded_dict import BoundedDict
 from gateway.base.clock import Clock
 from gateway.base.principal import ANONYMOUS
 from gateway.base.sealing import Fingerprints
@@ -40,25 +40,27 @@ class _Verified(NamedTuple):
 class Authenticator:
     def __init__(
         self,
-        accounts: Accounts,
+        directory: Directory,
         fingerprints: Fingerprints,
         proxies: Proxies,
         clock: Clock,
         background: Background,
     ) -> None:
-        self.changes = changes = accounts.changes.signal  # also for the configuration, and for signing keys
+        self.changes = changes = directory.changes.signal  # also for the configuration, and for signing keys
         self.settings = Auth()
         self.verifiers: list[Verifier] = []
-        self._api_keys = ApiKeyVerifier(accounts.keys, changes)
-        self._oauth_tokens = OAuthTokenVerifier(accounts.grants, accounts.holders, changes, clock, background)
+        self._api_keys = ApiKeyVerifier(directory.keys, changes)
+        self._oauth_tokens = OAuthTokenVerifier(
+            directory.grants, directory.holders, changes, clock, background
+        )
         self._issued_tokens = IssuedTokenVerifier(
-            fingerprints, changes, proxies, accounts.confirmations, clock
+            fingerprints, changes, proxies, directory.confirmations, clock
         )
         self._fingerprints = fingerprints
-        self._identities = accounts.identities
-        self._people = accounts.people
+        self._identities = directory.identities
+        self._people = directory.people
         self._clock = clock
-        self._verified: LRUCache[str, _Verified] = LRUCache(MAX_CACHED)
+        self._verified: BoundedDict[str, _Verified] = BoundedDict(MAX_CACHED)
         changes.connect(self._verified.clear)
 
     @property

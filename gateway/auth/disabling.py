@@ -20,7 +20,7 @@ log = structlog.get_logger()
 _CHANGED = ("gateway", "disabling-changed")
 
 
-class Status(Struct, frozen=True):
+class DisablingRecord(Struct, frozen=True):
     """Of someone who has been disabled at some time."""
 
     person: str
@@ -36,12 +36,12 @@ class Disabling:
         self._changed = changed
         self._audit = audit
         self._store = store
-        self._table = Table(store, "disabling", Status)
+        self._table = Table(store, "disabling", DisablingRecord)
         self._clock = clock
         self._version: str | None = None
-        self._known: dict[str, Status] = {}
+        self._known: dict[str, DisablingRecord] = {}
 
-    def of(self, person: str | None) -> Status | None:
+    def of(self, person: str | None) -> DisablingRecord | None:
         """None unless they are disabled now."""
         status = self._known.get(person or "")
         return status if status is not None and status.disabled else None
@@ -69,7 +69,7 @@ class Disabling:
         stored, version = await self._table.get(person)
         self._learn([stored] if stored else [])
         if disabled != (self.of(person) is not None):
-            status = Status(person, True, self.generation(person) + 1, self._clock.moment(), by)
+            status = DisablingRecord(person, True, self.generation(person) + 1, self._clock.moment(), by)
             if not disabled:
                 status = replace(self._known[person], disabled=False, generation=status.generation)
             await self._store.commit([*self._writes(status, version, by), *along])
@@ -86,7 +86,7 @@ class Disabling:
                 await self._store.commit(self._writes(status, version, ITSELF, restored=True))
                 log.warning("the store had lost a change to a person; it is back", person=status.person)
 
-    def _learn(self, statuses: Sequence[Status]) -> None:
+    def _learn(self, statuses: Sequence[DisablingRecord]) -> None:
         """By generation, since news can come from a store that has gone back."""
         if newer := {
             each.person: each for each in statuses if each.generation > self.generation(each.person)
@@ -94,7 +94,7 @@ class Disabling:
             self._known |= newer
             self._changed.send()
 
-    def _writes(self, status: Status, version: str, by: str, **details: object) -> list[Write]:
+    def _writes(self, status: DisablingRecord, version: str, by: str, **details: object) -> list[Write]:
         action = "person.disabled" if status.disabled else "person.enabled"
         return [
             Put(self._table.name, status.person, msgspec.json.encode(status), version, indexes={"all": ""}),

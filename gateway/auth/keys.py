@@ -112,7 +112,7 @@ class Keys:
 
     @retry_on_conflict
     async def mint_personal(self, agent: Principal, life: float, most: int) -> MintedKey:
-        """As many expired keys are kept as there may be valid ones."""
+        """Refuses if the person has `most` valid keys. Of their expired ones, it keeps the newest `most`."""
         person = agent.charged_to
         turn = await self._store.get(_TURNS, person)  # so that two cannot both take the last place
         own, _ = await self.newest(2 * MAX_OF_PERSON, index=personal_keys_of(person))
@@ -201,7 +201,7 @@ class Keys:
             else:
                 continue
             writes.append(
-                self._noted(ITSELF, "key.expiry_set" if end else "key.revoked", stored.key, restored=True)
+                self._audited(ITSELF, "key.expiry_set" if end else "key.revoked", stored.key, restored=True)
             )
             await self._changes.commit_ends({key_id: end}, writes)
             log.warning("the store had lost a key's revocation or expiry; it is back in force", key=key_id)
@@ -215,7 +215,7 @@ class Keys:
     @retry_on_conflict
     async def revoke(self, key_id: str, *, by: str) -> None:
         stored, _ = await self._load(key_id)
-        writes: list[Write] = [Delete(self._table.name, key_id), self._noted(by, "key.revoked", stored.key)]
+        writes: list[Write] = [Delete(self._table.name, key_id), self._audited(by, "key.revoked", stored.key)]
         await self._changes.commit_ends({key_id: None}, writes)
         log.info("key revoked", key=key_id, principal=stored.key.principal, by=by)
 
@@ -226,7 +226,7 @@ class Keys:
         if stored.key.replaced_by and stored.key.expires_at and stored.key.expires_at < end:
             raise WrongState("already_rotated", "A key that has been replaced cannot be extended")
         key = replace(stored.key, expires_at=end)
-        noted = self._noted(by, "key.expiry_set", key, expires_at=end)
+        noted = self._audited(by, "key.expiry_set", key, expires_at=end)
         await self._changes.commit_ends({key_id: end}, [self._put(replace(stored, key=key), version), noted])
         log.info("key expiry set", key=key_id, principal=key.principal, seconds=life, by=by)
         return key
@@ -240,7 +240,7 @@ class Keys:
             raise WrongState("already_rotated", f"The key has been replaced by {old.replaced_by}")
         new, writes = self._new(old.as_principal(), by, life or stored.life)
         old = replace(old, expires_at=min(old.expires_at or end, end), replaced_by=new.id)
-        noted = self._noted(by, "key.rotated", old, replaced_by=new.id, expires_at=old.expires_at)
+        noted = self._audited(by, "key.rotated", old, replaced_by=new.id, expires_at=old.expires_at)
         writes += [self._put(replace(stored, key=old), version), noted]
         await self._changes.commit_ends({key_id: old.expires_at}, writes)
         log.info("key rotated", key=key_id, new_key=new.id, principal=new.principal, by=by)
@@ -276,13 +276,13 @@ class Keys:
             personal=principal.personal,
         )
         rights = {name: getattr(key, name) for name in ("kind", "owner", "groups", "roles", "expires_at")}
-        noted = self._noted(by or ITSELF, "key.created", key, **rights)
+        noted = self._audited(by or ITSELF, "key.created", key, **rights)
         return MintedKey(**asdict(key), key=secret), [
             self._put(_KeyRecord(key, digest(secret), life), None),
             noted,
         ]
 
-    def _noted(self, by: str, action: str, key: Key, **details: object) -> Put:
+    def _audited(self, by: str, action: str, key: Key, **details: object) -> Put:
         return self._audit.record(by, action, key.id, principal=key.principal, **details)
 
     def _put(self, stored: _KeyRecord, expect: str | None) -> Put:

@@ -51,7 +51,7 @@ class ProviderToken(Struct, frozen=True):
     needs_userinfo: bool  # for the groups
     expires: float | None = None  # if the provider has said
 
-    def after(self, tokens: "Tokens", now: float) -> "ProviderToken":
+    def after(self, tokens: "LoginTokens", now: float) -> "ProviderToken":
         life = tokens.refresh_expires_in or tokens.refresh_token_expires_in
         expires = now + life if life else None if tokens.refresh_token else self.expires
         return replace(self, value=tokens.refresh_token or self.value, expires=expires)
@@ -63,7 +63,7 @@ class ProviderToken(Struct, frozen=True):
         )
 
 
-class Tokens(Struct):
+class LoginTokens(Struct):
     id_token: str = ""
     access_token: str = ""
     refresh_token: str | None = None
@@ -117,7 +117,7 @@ async def redeem(
         "redirect_uri": callback,
         "code_verifier": flow.verifier,
     }
-    tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, Tokens)
+    tokens = await provider.client.post(await provider.endpoint("token_endpoint"), login, form, LoginTokens)
     verified = await _verified(authenticator, provider, tokens, now)
     if verified.claims.get("nonce") != flow.nonce:
         raise BadCredential("its ID token is for another sign-in")
@@ -129,11 +129,11 @@ async def redeem(
     return verified, token.after(tokens, now)
 
 
-async def refresh(provider: "Provider", token: ProviderToken) -> Tokens:
+async def refresh(provider: "Provider", token: ProviderToken) -> LoginTokens:
     assert provider.settings.login is not None
     form = {"grant_type": "refresh_token", "refresh_token": token.value}
     return await provider.client.post(
-        await provider.endpoint("token_endpoint"), provider.settings.login, form, Tokens
+        await provider.endpoint("token_endpoint"), provider.settings.login, form, LoginTokens
     )
 
 
@@ -142,7 +142,7 @@ async def confirm(
     provider: "Provider",
     person: str,
     token: ProviderToken,
-    tokens: Tokens,
+    tokens: LoginTokens,
     now: float,
 ) -> None:
     """Takes in what a refresh has brought. Raises BadCredential if that does not say who they are now."""
@@ -166,7 +166,7 @@ async def confirm(
 
 
 async def _verified(
-    authenticator: Authenticator, provider: "Provider", tokens: Tokens, now: float
+    authenticator: Authenticator, provider: "Provider", tokens: LoginTokens, now: float
 ) -> VerifiedLogin:
     issuer, login = provider.settings, provider.settings.login
     assert login is not None
@@ -187,7 +187,7 @@ async def _verified(
     return verified
 
 
-async def _userinfo(provider: "Provider", tokens: Tokens, subject: str) -> dict[str, Any]:
+async def _userinfo(provider: "Provider", tokens: LoginTokens, subject: str) -> dict[str, Any]:
     """Empty if the provider has no such endpoint, or none for this access token."""
     if not (url := (await provider.metadata()).userinfo_endpoint) or not tokens.access_token:
         return {}

@@ -5,7 +5,7 @@ from msgspec import Struct
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import Route
 from gateway.api.times import Seconds, seconds_in
-from gateway.auth.accounts import Accounts
+from gateway.auth.directory import Directory
 from gateway.auth.identities import IdentityConflict
 from gateway.auth.keys import Key, MintedKey, personal_keys_of
 from gateway.auth.oauth_server.grants import Grant
@@ -27,8 +27,8 @@ class NewPersonalKey(Struct, forbid_unknown_fields=True):
     expires_in: Seconds | None = None
 
 
-def own_routes(accounts: Accounts, url: str) -> list[Route]:
-    keys, grants, people = accounts.keys, accounts.grants, accounts.people
+def own_routes(directory: Directory, url: str) -> list[Route]:
+    keys, grants, people = directory.keys, directory.grants, directory.people
 
     async def own_access(caller: Principal) -> OwnAccess:
         """How the caller's personal agents can connect, and the groups that they have."""
@@ -50,7 +50,7 @@ def own_routes(accounts: Accounts, url: str) -> list[Route]:
             )
         try:
             return await keys.mint_personal(
-                await accounts.agents.named(caller, body.name), life, settings.max
+                await directory.agents.named(caller, body.name), life, settings.max
             )
         except IdentityConflict as error:
             raise WrongState("principal_conflict", str(error)) from None

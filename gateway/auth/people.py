@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,6 +11,7 @@ from gateway.auth.access import Access, BadCredential, Disabled
 from gateway.auth.confirmations import Confirmations
 from gateway.auth.disabling import Disabling
 from gateway.auth.keys import ID_PREFIX, Keys
+from gateway.base.bounded_dict import BoundedDict
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal, Role
 from gateway.base.signals import Signal
@@ -20,7 +20,7 @@ from gateway.settings.auth import Auth
 MAX_CACHED = 10_000
 UNSEEN_SECONDS = 0.9  # in the cache
 PROVIDER = "provider"  # stands for all of a person's tokens and sign-ins there
-ISSUED_PREFIXES = ("jwt_", "opaque_", "login")  # of the names of those
+ISSUED_PREFIXES = ("jwt_", "opaque_", "login")  # how the names of a provider's credentials start
 
 
 class _Valid(NamedTuple):
@@ -54,7 +54,7 @@ class People:
         self._changes = changes
         self._clock = clock
         self._tokens: dict[str, list[Principal]] = {}
-        self._cached: LRUCache[str, tuple[Credentials, float]] = LRUCache(MAX_CACHED)
+        self._cached: BoundedDict[str, tuple[Credentials, float]] = BoundedDict(MAX_CACHED)
         changes.connect(self._cached.clear)
 
     def use(self, settings: Auth, token_holders: Sequence[Principal]) -> None:

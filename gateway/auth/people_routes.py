@@ -7,7 +7,7 @@ from msgspec import Struct
 from gateway.api.paging import Listed, PageQuery, listed
 from gateway.api.routes import ADMINS, ANY_ID, Route
 from gateway.api.search import Words, has_words
-from gateway.auth.accounts import Accounts
+from gateway.auth.directory import Directory
 from gateway.auth.identities import PEOPLE, KnownPrincipal, agents_of
 from gateway.auth.people import PROVIDER
 from gateway.base.clock import Clock
@@ -33,11 +33,11 @@ class PeopleQuery(PageQuery):
     q: Words = ""
 
 
-def people_routes(accounts: Accounts, clock: Clock) -> list[Route]:
-    identities, disabling, grants = accounts.identities, accounts.disabling, accounts.grants
+def people_routes(directory: Directory, clock: Clock) -> list[Route]:
+    identities, disabling, grants = directory.identities, directory.disabling, directory.grants
 
     async def person_of(known: KnownPrincipal) -> Person:
-        valid, said = await accounts.people.credentials(known.id), await accounts.confirmations.of(known.id)
+        valid, said = await directory.people.credentials(known.id), await directory.confirmations.of(known.id)
         confirmed = datetime.fromtimestamp(said.confirmed_at, UTC) if said else None
         status = disabling.of(known.id)
         return Person(

@@ -102,7 +102,7 @@ class Provider:
             await self._keys_for(None)
 
     async def _check_client(self, login: Login) -> None:
-        """By a code that is none, since a token endpoint looks at the client first."""
+        """It sends a made-up code, since a token endpoint checks the client before the code."""
         form = {"grant_type": "authorization_code", "code": "none", "redirect_uri": "http://localhost/"}
         url = await self.endpoint("token_endpoint")
         try:

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
 
-from gateway.auth.accounts import Accounts
 from gateway.auth.authenticator import Authenticator
+from gateway.auth.directory import Directory
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.store.contract import StoreError
@@ -22,9 +22,9 @@ IsWithdrawn = Callable[[Principal], Awaitable[bool]]
 
 
 class Revocations:
-    def __init__(self, authenticator: Authenticator, accounts: Accounts, clock: Clock) -> None:
+    def __init__(self, authenticator: Authenticator, directory: Directory, clock: Clock) -> None:
         self._authenticator = authenticator
-        self._accounts = accounts
+        self._directory = directory
         self._clock = clock
 
     async def current(self, principal: Principal, *, afresh: bool = False) -> Principal | None:
@@ -35,12 +35,12 @@ class Revocations:
         for verifier in self._authenticator.verifiers:
             if verifier.issued(principal.credential):
                 held = await verifier.current(principal, afresh=afresh)
-                return held and await self._accounts.people.current(held, afresh=afresh)
+                return held and await self._directory.people.current(held, afresh=afresh)
         return None
 
     def was_disabled(self, principal: Principal, since: datetime) -> bool:
         """Whether its person has been, even if they are enabled again."""
-        return self._accounts.disabling.was_disabled(principal.person, since)
+        return self._directory.disabling.was_disabled(principal.person, since)
 
     async def is_withdrawn(self, principal: Principal) -> bool:
         return await self.current(principal) is None
@@ -48,5 +48,5 @@ class Revocations:
     async def poll_forever(self) -> None:
         while True:
             with suppress(StoreError):
-                await self._accounts.poll()
+                await self._directory.poll()
             await self._clock.sleep(POLL_SECONDS)

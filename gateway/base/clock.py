@@ -5,14 +5,34 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Protocol
+
+SLOT_SECONDS = 0.25
 
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
+class _Slot(dict["_SlotTimer", Callable[[], object]]):
+    """The callbacks that share one timer."""
+
+
+class _SlotTimer:
+    __slots__ = ("_slot",)
+
+    def __init__(self, slot: _Slot) -> None:
+        self._slot = slot
+
+    def cancel(self) -> None:
+        self._slot.pop(self, None)
+
+
 class Clock:
+    def __init__(self) -> None:
+        self._slots: dict[int, _Slot] = {}
+
     def now(self) -> float:
         """Seconds since the Unix epoch."""
         return time.time()
@@ -22,6 +42,20 @@ class Clock:
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(max(delay, 0), callback)
+
+    def call_about(self, delay: float, callback: Callable[[], object]) -> Timer:
+        """Up to SLOT_SECONDS late, and far cheaper. For a timer that nearly every call cancels."""
+        now = self.now()
+        if (slot := self._slots.get(number := int((now + delay) / SLOT_SECONDS) + 1)) is None:
+            slot = self._slots[number] = _Slot()
+            self.call_later(number * SLOT_SECONDS - now, partial(self._fire, number))
+        slot[timer := _SlotTimer(slot)] = callback
+        return timer
+
+    def _fire(self, number: int) -> None:
+        slot = self._slots.pop(number)
+        while slot:
+            slot.popitem()[1]()
 
     @asynccontextmanager
     async def timeout(self, delay: float) -> AsyncIterator[None]:

@@ -14,11 +14,11 @@ from msgspec import Struct
 from gateway.base.clock import Clock
 
 # A result that another process offers is a kind of its own, or two processes could each wait for the other.
-Kind = Literal["request", "result", "relayed"]
+MessageKind = Literal["request", "result", "relayed"]
 
 UNCOUNTED_BYTES = 16 << 10  # of a request and its result. An open connection takes about as much.
 # A request can be sent again, whereas the tool of a result has run.
-WAIT_SECONDS: dict[Kind, float] = {"request": 5.0, "result": 60.0, "relayed": 60.0}
+WAIT_SECONDS: dict[MessageKind, float] = {"request": 5.0, "result": 60.0, "relayed": 60.0}
 MAX_WAITING = 512  # for each principal
 
 
@@ -29,7 +29,7 @@ class NoRoom(Exception):
 
 class _Waiter(Struct, eq=False):
     reservation: "Reservation"
-    kind: Kind
+    kind: MessageKind
     size: int
     admitted: asyncio.Future[None]
 
@@ -37,7 +37,7 @@ class _Waiter(Struct, eq=False):
 class BytesInFlight:
     def __init__(self, limit: int, request_bytes: int, result_bytes: int, clock: Clock) -> None:
         self._limit = limit
-        self._largest: dict[Kind, int] = {
+        self._largest: dict[MessageKind, int] = {
             "request": request_bytes,
             "result": result_bytes,
             "relayed": result_bytes,
@@ -46,7 +46,9 @@ class BytesInFlight:
         self._total = 0
         self._held: Counter[str] = Counter()
         self._waiting: dict[str, list[_Waiter]] = {}
-        self._beyond: dict[Kind, tuple[Reservation, int]] = {}  # with its bytes, which are not in the total
+        self._beyond: dict[
+            MessageKind, tuple[Reservation, int]
+        ] = {}  # with its bytes, which are not in the total
 
     @property
     def total(self) -> int:
@@ -55,7 +57,7 @@ class BytesInFlight:
     def reservation(self, principal: str) -> "Reservation":
         return Reservation(self, principal)
 
-    async def admit(self, reservation: "Reservation", kind: Kind, size: int) -> None:
+    async def admit(self, reservation: "Reservation", kind: MessageKind, size: int) -> None:
         if self._try(reservation, kind, size):
             return
         principal = reservation.principal
@@ -81,7 +83,7 @@ class BytesInFlight:
         if not self._held[reservation.principal]:
             del self._held[reservation.principal]
 
-    def give_back(self, reservation: "Reservation", kind: Kind, size: int) -> None:
+    def give_back(self, reservation: "Reservation", kind: MessageKind, size: int) -> None:
         holder, beyond = self._beyond.get(kind, (None, 0))
         if holder is reservation:
             self._beyond[kind], size = (reservation, beyond - size), size - beyond
@@ -125,7 +127,7 @@ class BytesInFlight:
                 if not waiter.admitted.done() and self._try(waiter.reservation, waiter.kind, waiter.size):
                     waiter.admitted.set_result(None)
 
-    def _try(self, reservation: "Reservation", kind: Kind, size: int) -> bool:
+    def _try(self, reservation: "Reservation", kind: MessageKind, size: int) -> bool:
         if not reservation.users:  # it was released while a call of its request was still waiting
             return True
         holder, beyond = self._beyond.get(kind, (None, 0))
@@ -151,7 +153,7 @@ class Reservation:
         self._uncounted = 0
         self.principal = principal
         self.counted = 0
-        self.sizes: dict[Kind, int] = dict.fromkeys(WAIT_SECONDS, 0)
+        self.sizes: dict[MessageKind, int] = dict.fromkeys(WAIT_SECONDS, 0)
         self.users = 1
 
     def __enter__(self) -> "Reservation":
@@ -183,7 +185,7 @@ class Reservation:
         self.users += 1
         task.add_done_callback(self.__exit__)
 
-    async def add(self, size: int, kind: Kind = "result") -> None:
+    async def add(self, size: int, kind: MessageKind = "result") -> None:
         """Wait for room for so many more bytes. Raises NoRoom."""
         if self._uncounted + size <= UNCOUNTED_BYTES:
             self._uncounted += size

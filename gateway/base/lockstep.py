@@ -5,11 +5,12 @@ and only then the next, is quicker than running each call through; docs/architec
 It decides nothing, and the gateway is correct without it.
 """
 
+import asyncio
 import types
 from collections.abc import Awaitable, Callable, Generator
 from typing import TypeVar, TypeVarTuple
 
-# The first of a burst is alone too, and must not run ahead of the rest.
+# Pauses stop only after this many lone calls in a row, because the first of a burst also arrives alone.
 QUIET_AFTER = 4
 
 Arguments = TypeVarTuple("Arguments")
@@ -23,10 +24,14 @@ def _next_turn() -> Generator[None, None, None]:
 
 
 def in_lockstep(
-    function: Callable[[*Arguments], Awaitable[T]], *, and_after: bool = False
+    function: Callable[[*Arguments], Awaitable[T]], *, and_after: bool = False, in_a_task: bool = False
 ) -> Callable[[*Arguments], Awaitable[T]]:
     """A caller pauses for one turn of the event loop before the function, and perhaps after it.
-    Callers that come one at a time do not pause."""
+    Callers that come one at a time do not pause.
+
+    Each pause costs a step through every coroutine above it. A task of its own pauses before and after too,
+    and spares the pauses within it those steps.
+    """
     inside, alone_in_a_row = 0, QUIET_AFTER
 
     async def paused(*arguments: *Arguments) -> T:
@@ -35,6 +40,8 @@ def in_lockstep(
         inside += 1
         try:
             if alone_in_a_row < QUIET_AFTER:
+                if in_a_task:
+                    return await asyncio.get_running_loop().create_task(function(*arguments))  # type: ignore[arg-type]
                 await _next_turn()
             result = await function(*arguments)
             if and_after and alone_in_a_row < QUIET_AFTER:

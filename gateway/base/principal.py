@@ -11,7 +11,7 @@ Role = Literal["admin", "approver", "auditor"]
 MAX_ID_LENGTH = 200
 
 
-class Principal(Struct, frozen=True):
+class Principal(Struct, frozen=True, cache_hash=True):
     id: str
     kind: Kind = "user"
     owner: str | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.base.detectors.detector import Hints
+from gateway.base.detectors.detector import Prefilter
 from gateway.base.detectors.kinds import DETECTORS, masked, merged
 from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS, SPOKEN_SECRETS
 
@@ -30,7 +30,7 @@ _SECRET_KEY = re.compile(
 # Not email addresses, which are how people are known.
 _CHECKED = (*SPOKEN_SECRETS, *DETECTORS["card"], *DETECTORS["iban"], *DETECTORS["us_ssn"])
 _DETECTORS = (*SECRETS, *_CHECKED)
-_HINTS = Hints(detector.hint for detector in _DETECTORS)
+_HINTS = Prefilter(detector.hint for detector in _DETECTORS)
 _ALTERED = re.compile(r"\[(redacted|\d+ (more|bytes|characters))\]")
 
 
@@ -68,9 +68,9 @@ class Redactor:
             for secret in self._known:
                 kept = kept.replace(secret, MASK)
             kept = _without_finds(kept)
-        if len(kept) > limit or len(text) > limit + OVERSCAN:
-            return f"{kept[:limit]}… [{len(text)} characters]"
-        return kept
+        if len(text) > limit + OVERSCAN:  # masks may have drawn the end of what was scanned into view
+            return f"{kept[: min(limit, max(len(kept) - OVERSCAN, 0))]}… [{len(text)} characters]"
+        return f"{kept[:limit]}… [{len(text)} characters]" if len(kept) > limit else kept
 
     def value(self, value: Any) -> Any:
         """A copy of a JSON-like value that is safe to keep, of at most MAX_VALUES values."""

@@ -27,7 +27,7 @@ from gateway.protocol.uris import with_uris_changed
 from gateway.settings.model import ListCache
 from gateway.upstream.lists.listing import EMPTY, RESOURCES, TOOLS, Listing, ListKind
 from gateway.upstream.lists.naming import SEPARATOR
-from gateway.upstream.lists.views import LOOKS, Freshness
+from gateway.upstream.lists.views import LOOKUP_ORDER, Freshness
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
@@ -68,7 +68,7 @@ class Catalog:
         return [upstream.as_last_used_by(caller) for upstream in self.upstreams.serving(caller.endpoint)]
 
     async def reached_by(self, caller: Caller) -> list[Upstream]:
-        """The same, once their connections have been looked up."""
+        """The same, once their accounts have been looked up."""
         return await self.visibility.all_reached_by(caller, self.upstreams.serving(caller.endpoint))
 
     def hints(self, upstreams: Sequence[CacheHints]) -> CacheHints:
@@ -118,7 +118,7 @@ class Catalog:
             candidates = [upstream for upstream in fitting if endpoint.serves(upstream.name)]
         else:
             candidates = self.upstreams.serving(endpoint)
-        for freshness in LOOKS:
+        for freshness in LOOKUP_ORDER:
             listings = {}
             for each in candidates:
                 upstream = (

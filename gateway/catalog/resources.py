@@ -3,7 +3,8 @@
 import hashlib
 import re
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
+from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from gateway.protocol.fields import encode, without
 from gateway.protocol.uris import APP_SCHEME, uris_in, with_uris_changed
 from gateway.store.contract import Put, Store, StoreError
 from gateway.upstream.lists.listing import RESOURCES, TEMPLATES, TOOLS, Listing
-from gateway.upstream.lists.views import LOOKS, Freshness
+from gateway.upstream.lists.views import LOOKUP_ORDER, Freshness
 from gateway.upstream.registry import UpstreamRegistry
 from gateway.upstream.server import Upstream
 
@@ -48,9 +49,14 @@ def template_fit(template: str, uri: str) -> int:
     return len(first) + sum(map(len, rest))
 
 
-@lru_cache(maxsize=256)
+_NAMED = WeakKeyDictionary[Listing, frozenset[str]]()
+
+
 def _named_by_tools(tools: Listing) -> frozenset[str]:
-    return frozenset(uri for entry in tools.by_name.values() for uri in uris_in(entry.definitions["modern"]))
+    if tools not in _NAMED:
+        definitions = (entry.definitions["modern"] for entry in tools.by_name.values())
+        _NAMED[tools] = frozenset(uri for definition in definitions for uri in uris_in(definition))
+    return _NAMED[tools]
 
 
 class ResourceRoutes:
@@ -69,7 +75,7 @@ class ResourceRoutes:
             only = await self._visibility.reached_by(caller, configured[0])
             await only.health.settled()
             return Target(RESOURCES, only, uri)
-        for freshness in LOOKS:
+        for freshness in LOOKUP_ORDER:
             if uri.startswith(APP_SCHEME) and (
                 page := (await self._apps.page_uris(caller, freshness)).find(uri)
             ):

@@ -23,7 +23,7 @@ class UpstreamTool(Struct, frozen=True):
         return self.upstream.destination
 
     async def reached_by(self, caller: Caller) -> "UpstreamTool":
-        """Through the caller's own connection, if it takes one. Raises Refusal if it is down."""
+        """Through the caller's own account, if it takes one. Raises Refusal if it is down."""
         upstream = await self.upstream.for_caller(caller)
         if isinstance(upstream, ConnectableUpstream):
             raise upstream.worded(connection_needed(), caller.principal)

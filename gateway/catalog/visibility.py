@@ -30,24 +30,24 @@ FILTER_SLICE = 100
 
 # How much of one list a caller may use. "empty": there is nothing in it to allow or deny.
 # "unknown": only a process started with the caller's capabilities could tell.
-Access = Literal["some", "none", "empty", "unknown"]
+UsableShare = Literal["some", "none", "empty", "unknown"]
 
 
 class Visibility:
     def __init__(self, policy: CurrentPolicy) -> None:
         self._policy = policy
-        self._judged: LRUCache[object, Access] = LRUCache(MAX_CACHED)
+        self._judged: LRUCache[object, UsableShare] = LRUCache(MAX_CACHED)
         self._narrowed = weakref.WeakKeyDictionary[Listing, dict[tuple[str, ...], Listing]]()
 
     async def reached_by(self, caller: Caller, upstream: Upstream) -> Upstream:
-        """Through the caller's own connection, if it takes one and they may use any of it."""
+        """Through the caller's own account, if it takes one and they may use any of it."""
         is_granted = upstream.settings.connect and self._policy.rulebook.grants_anything(
             upstream.name, caller.principal
         )
         return await upstream.for_caller(caller) if is_granted else upstream
 
     async def all_reached_by(self, caller: Caller, upstreams: Sequence[Upstream]) -> list[Upstream]:
-        """Without those whose connections cannot be read just now, or that a toolset has no tool of."""
+        """Without those whose accounts cannot be read just now, or that a toolset has no tool of."""
         found = []
         for upstream in upstreams:
             with suppress(StoreError):
@@ -111,7 +111,7 @@ class Visibility:
             found.add(access)
         return "none" in found
 
-    async def _access(self, upstream: Upstream, kind: ListKind, caller: Caller) -> Access:
+    async def _access(self, upstream: Upstream, kind: ListKind, caller: Caller) -> UsableShare:
         """Starts no process for the caller."""
         if kind.feature not in upstream.offer(caller).features:
             return "empty"
@@ -130,7 +130,7 @@ class Visibility:
         )
         return "unknown" if expects_more or upstream.lists.differs_by_caller(kind) else access
 
-    async def _judge_own(self, upstream: Upstream, kind: ListKind, caller: Caller) -> Access:
+    async def _judge_own(self, upstream: Upstream, kind: ListKind, caller: Caller) -> UsableShare:
         own = (await upstream.listing(kind, caller, "known")).listing
         return await self._judge(upstream, kind, own, caller.principal)
 
@@ -139,7 +139,7 @@ class Visibility:
 
     async def _judge(
         self, upstream: Upstream, kind: ListKind, listing: Listing | None, principal: Principal
-    ) -> Access:
+    ) -> UsableShare:
         if listing is None or (kind is TOOLS and upstream.settings.unlisted_tools == "forward"):
             return "some"
         rulebook = self._policy.rulebook

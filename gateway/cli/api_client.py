@@ -33,7 +33,7 @@ from gateway.telemetry.logs import logging_to_stderr
 T = TypeVar("T")
 
 
-class Client:
+class ApiClient:
     """Routes read like "GET /v1/keys/{id}". Answers are plain JSON values."""
 
     def __init__(self, send: Callable[[str, str | None, Any, dict[str, Any]], Awaitable[Any]]) -> None:
@@ -60,7 +60,7 @@ class Client:
         return found
 
 
-def run(access: GatewayAccess, work: Callable[[Client], Awaitable[T]]) -> T:
+def run(access: GatewayAccess, work: Callable[[ApiClient], Awaitable[T]]) -> T:
     async def main() -> T:
         async with AsyncExitStack() as stack:
             return await work(await connect(stack, access))
@@ -69,7 +69,7 @@ def run(access: GatewayAccess, work: Callable[[Client], Awaitable[T]]) -> T:
         return asyncio.run(main())
 
 
-async def connect(stack: AsyncExitStack, access: GatewayAccess) -> Client:
+async def connect(stack: AsyncExitStack, access: GatewayAccess) -> ApiClient:
     return await (_on_store if _uses_store(access) else _over_http)(stack, access)
 
 
@@ -93,7 +93,7 @@ def _uses_store(access: GatewayAccess) -> bool:
     return access.on_store and bool(access.config or not (access.url or access.key or saved_logins()))
 
 
-async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:
+async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> ApiClient:
     from gateway.features.offline import store_routes
 
     settings, clock, background = (
@@ -103,7 +103,7 @@ async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:
     )
     if (path := sqlite_path(settings.store)) and not path.exists() and access.config is None:
         raise StoreError(f"{path} does not exist; name the gateway's configuration file with -c")
-    print(f"Working directly on the store {path or 'in Redis'}", file=sys.stderr)
+    print(f"Working directly on the store {path or 'that the configuration names'}", file=sys.stderr)
     stack.enter_context(logging_to_stderr(Redactor(settings.secrets()), debug=False))
     store = await open_store(settings.store, clock)
     stack.push_async_callback(store.close)
@@ -115,10 +115,10 @@ async def _on_store(stack: AsyncExitStack, access: GatewayAccess) -> Client:
     async def send(route: str, record_id: str | None, body: Any, query: dict[str, Any]) -> Any:
         return _decode(msgspec.json.encode(await api.call(operator, route, record_id, body, **query)))
 
-    return Client(send)
+    return ApiClient(send)
 
 
-async def _over_http(stack: AsyncExitStack, access: GatewayAccess) -> Client:
+async def _over_http(stack: AsyncExitStack, access: GatewayAccess) -> ApiClient:
     base, key = base_url(access), (access.key or "").strip()
     if not key.isprintable() or not (key or base in saved_logins()):
         sys.exit(
@@ -147,7 +147,7 @@ async def _over_http(stack: AsyncExitStack, access: GatewayAccess) -> Client:
         except (ValueError, KeyError, TypeError):
             raise unreadable(base) from None
 
-    return Client(send)
+    return ApiClient(send)
 
 
 def _decode(document: bytes) -> Any:

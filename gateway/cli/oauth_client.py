@@ -7,7 +7,7 @@ import aiohttp
 import msgspec
 
 from gateway.auth.oauth_server.clients import COMMAND_LINE
-from gateway.cli.saved_logins import Login, changing_logins, saved_logins
+from gateway.cli.saved_logins import SavedLogin, changing_logins, saved_logins
 from gateway.http.errors import HttpError
 
 WAIT_SECONDS = 30
@@ -36,8 +36,8 @@ async def post_form(base: str, endpoint: str, **form: str) -> dict[str, Any]:
         raise unreadable(base) from None
 
 
-def login_from(tokens: dict[str, Any]) -> Login:
-    return Login(tokens["access_token"], tokens["refresh_token"], time.time() + tokens["expires_in"])
+def login_from(tokens: dict[str, Any]) -> SavedLogin:
+    return SavedLogin(tokens["access_token"], tokens["refresh_token"], time.time() + tokens["expires_in"])
 
 
 async def access_token(base: str) -> str:
@@ -68,11 +68,11 @@ def unreadable(base: str) -> HttpError:
     return HttpError(502, "unreadable", f"{base} does not answer like a gateway; check --url")
 
 
-def _is_stale(login: Login) -> bool:
+def _is_stale(login: SavedLogin) -> bool:
     return login.expires_at - MARGIN_SECONDS <= time.time()
 
 
-async def _refreshed(base: str, login: Login) -> Login | None:
+async def _refreshed(base: str, login: SavedLogin) -> SavedLogin | None:
     try:
         return login_from(
             await post_form(base, "token", grant_type="refresh_token", refresh_token=login.refresh_token)

@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -12,13 +12,13 @@ from msgspec import Struct
 from gateway.cli.files import new_private_file, reporting
 
 
-class Login(Struct, frozen=True):
+class SavedLogin(Struct, frozen=True):
     access_token: str
     refresh_token: str
     expires_at: float
 
 
-Logins = dict[str, Login]  # by the gateway's URL; the last one is the default
+Logins = dict[str, SavedLogin]  # by the gateway's URL; the last one is the default
 
 
 def logins_file() -> Path:
@@ -33,12 +33,12 @@ def saved_logins() -> Logins:
 @contextmanager
 def changing_logins() -> Iterator[Logins]:
     """One command at a time, since a refresh token works only once."""
-    with reporting(file := logins_file()):
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with file.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            logins = saved_logins()
-            yield logins
+    with ExitStack() as stack:
+        with reporting(file := logins_file()):
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(file.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+        yield (logins := saved_logins())  # a failure here is the caller's to report, or to outwait
+        with reporting(file):
             (new := file.with_suffix(".new")).unlink(missing_ok=True)
             with new_private_file(new) as stream:
                 stream.write(msgspec.json.encode(logins))

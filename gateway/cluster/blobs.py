@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from weakref import WeakValueDictionary
 
 from gateway.base.clock import Clock
-from gateway.base.in_flight import BytesInFlight, Kind, Reservation
+from gateway.base.in_flight import BytesInFlight, MessageKind, Reservation
 from gateway.cluster.messages import Blob, Body, Fetch, Message, Piece
 
 PIECE_BYTES = 256 << 10  # Redis disconnects a subscriber that it has to buffer megabytes for
@@ -62,7 +62,9 @@ class Blobs:
             self._on_fetched[blob.id] = kept.close
         return blob
 
-    async def fetch(self, node: str, body: Body, reservation: Reservation, kind: Kind = "relayed") -> bytes:
+    async def fetch(
+        self, node: str, body: Body, reservation: Reservation, kind: MessageKind = "relayed"
+    ) -> bytes:
         """Raises BlobLost or NoRoom."""
         if not isinstance(body, Blob):
             return body

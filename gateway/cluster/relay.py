@@ -100,7 +100,7 @@ class Relay:
         self._blobs = Blobs(self._bus.send, in_flight, clock)
         self._silence: Counter[str] = Counter()  # our beats since each node's last message
         self._gone: TTLCache[str, bool] = TTLCache(10_000, 86400)
-        self._doubts: dict[str, asyncio.Task[bool]] = {}
+        self._liveness_checks: dict[str, asyncio.Task[bool]] = {}
         self._listeners: dict[str, Callable[[bytes], None]] = {}
         self._services: dict[str, Callable[[bytes, Serving], Awaitable[Any]]] = {}
         self._awaited: dict[str, _Awaited] = {}
@@ -195,11 +195,11 @@ class Relay:
     async def is_alive(self, node: str) -> bool:
         if node in self._gone:
             return False
-        if node not in self._doubts:
-            self._doubt(node)
-        return await asyncio.shield(self._doubts[node])
+        if node not in self._liveness_checks:
+            self._check_liveness(node)
+        return await asyncio.shield(self._liveness_checks[node])
 
-    def _doubt(self, node: str) -> None:
+    def _check_liveness(self, node: str) -> None:
         async def check() -> bool:
             try:
                 for _ in range(3):
@@ -209,9 +209,9 @@ class Relay:
                 self._lose(node)
                 return False
             finally:
-                del self._doubts[node]
+                del self._liveness_checks[node]
 
-        self._doubts[node] = self._tasks.spawn(check(), expected=(StoreError,))
+        self._liveness_checks[node] = self._tasks.spawn(check(), expected=(StoreError,))
 
     async def _claim(self, request_id: str) -> bool:
         """The node that serves a request and the one that gives up on it race for this. One wins."""
@@ -311,8 +311,8 @@ class Relay:
         self._serving[begin.id] = sender, task
 
     def _undelivered(self, address: str) -> None:
-        if address != EVERYONE and address not in self._doubts:
-            self._doubt(address)
+        if address != EVERYONE and address not in self._liveness_checks:
+            self._check_liveness(address)
 
     def _lose(self, node: str) -> None:
         self.peers.discard(node)

@@ -139,7 +139,7 @@ class Clients:
         except ProviderError as error:
             fault = fault_of(error, "The gateway could not register: the authorization server")
             said = f" ({quoted(error.description)})" if error.description else ""
-            raise NotRegistered(f"{fault}{said}", is_passing=fault.is_passing) from None
+            raise NotRegistered(f"{fault}{said}", is_transient=fault.is_transient) from None
         return replace(registered, asked_scopes=scopes, asked_at=self._clock.now())
 
     @retry_on_conflict

@@ -29,7 +29,7 @@ from gateway.upstream.errors import (
     connection_needed,
 )
 
-HOPELESS_SECONDS = 30.0  # after a fresh token was refused too, no 401 leads to a refresh
+REFRESH_COOLDOWN_SECONDS = 30.0  # after a fresh token was refused too, no 401 leads to a refresh
 _BEARER, _MASK = ConnectToken(), MASK.encode()
 
 
@@ -56,7 +56,7 @@ class AccountCredentials:
         self._credential: Credential | None = None
         self._spellings: tuple[bytes, ...] = ()  # of the last few tokens
         self._was_rejected = False
-        self._hopeless_until = self._retry_at = -math.inf
+        self._cooldown_until = self._retry_at = -math.inf
         self._refreshing: asyncio.Task[None] | None = None
         self.use(account)
 
@@ -96,19 +96,19 @@ class AccountCredentials:
     def rejected(self, credential: Credential) -> bool:
         if self._credential is None or credential | self._credential != credential:
             return True
-        self._was_rejected = self._account.refreshable and self._clock.now() >= self._hopeless_until
+        self._was_rejected = self._account.refreshable and self._clock.now() >= self._cooldown_until
         return self._was_rejected
 
     def accepted(self) -> None:
         if self._account.rejected:
-            self._account, self._hopeless_until = replace(self._account, rejected=False), -math.inf
+            self._account, self._cooldown_until = replace(self._account, rejected=False), -math.inf
             self._context.background.spawn(self._note(lambda stored: replace(stored, rejected=False)))
 
     async def refused(self, refusal: Unavailable) -> Unavailable:
         """A 401 ends nothing, since a server whose own provider is down may send it to everyone."""
         if refusal.status == 401:
-            if self._clock.now() >= self._hopeless_until:
-                self._hopeless_until = self._clock.now() + HOPELESS_SECONDS
+            if self._clock.now() >= self._cooldown_until:
+                self._cooldown_until = self._clock.now() + REFRESH_COOLDOWN_SECONDS
             if not self._account.rejected:
                 await self._note(lambda stored: replace(stored, rejected=True))
             return connection_needed("does not accept the connected account's token (HTTP 401)", 401)

@@ -34,9 +34,9 @@ class Discovered(Struct, frozen=True):
 class SetupFault(Exception):
     """Why nobody can connect just now. It is a whole sentence, with no secret in it."""
 
-    def __init__(self, message: str, *, is_passing: bool = False) -> None:
+    def __init__(self, message: str, *, is_transient: bool = False) -> None:
         super().__init__(message)
-        self.is_passing = is_passing
+        self.is_transient = is_transient
 
 
 class NoMetadata(SetupFault):
@@ -94,7 +94,7 @@ async def resource_metadata(
             [challenge.resource_metadata] if challenge.resource_metadata else places, ResourceMetadata
         )
     except ProviderError as error:
-        if error.is_passing or challenge.resource_metadata:
+        if error.is_transient or challenge.resource_metadata:
             raise fault_of(error, "The place of the server's OAuth metadata") from None
         return None
     # Or it could have people fetch it a token that is meant for another server.
@@ -109,7 +109,7 @@ async def resource_metadata(
 def fault_of(error: ProviderError, who: str = "The authorization server") -> SetupFault:
     if address_rule(UpstreamProvider.section) in str(error):
         return SetupFault(f"{who} {error}. An `issuer` that the operator writes is exempt")
-    return SetupFault(f"{who} {error}", is_passing=error.is_passing)
+    return SetupFault(f"{who} {error}", is_transient=error.is_transient)
 
 
 async def _server_metadata(provider: UpstreamProvider, issuer: str) -> Metadata:
@@ -123,7 +123,7 @@ async def _server_metadata(provider: UpstreamProvider, issuer: str) -> Metadata:
     except ValueError:
         raise SetupFault("The server names an authorization server that is not a URL") from None
     except ProviderError as error:
-        if error.is_passing:
+        if error.is_transient:
             raise fault_of(error, f"The authorization server {issuer[:200]!r}") from None
         remedy = "Write client_id, authorize_url and token_url under connect.oauth"
         raise NoMetadata(f"{fault_of(error)}. {remedy}") from None

@@ -89,7 +89,7 @@ class Flows:
                 scopes, doubted = _scopes(found, earlier), bool((await self._open_flows(session, name))[0])
                 client = await self._clients.client(name, provider, found, scopes, doubted=doubted)
         except (SetupFault, ProviderError) as error:
-            if isinstance(error, NotRegistered) and not error.is_passing:
+            if isinstance(error, NotRegistered) and not error.is_transient:
                 await self._drop_added_scopes(earlier)
             raise _failure(name, error) from None
         server = found.server
@@ -190,7 +190,7 @@ async def _discover(upstream: ConnectableUpstream, provider: UpstreamProvider) -
         challenge = await upstream.health.challenge()
     except UpstreamError as error:
         if not (isinstance(error, Declined) and provider.settings.token_url):  # some hide behind a 404
-            raise SetupFault(f"The server {error}", is_passing=error.advice is None) from None
+            raise SetupFault(f"The server {error}", is_transient=error.advice is None) from None
         challenge = None
     return await discover(provider, upstream.settings.url or "", challenge)
 
@@ -223,6 +223,6 @@ def _require_issuer(flow: _Flow, answer: Mapping[str, str]) -> None:
 def _failure(upstream: str, error: SetupFault | ProviderError) -> RequestError:
     fault = fault_of(error) if isinstance(error, ProviderError) else error
     log.warning("cannot connect an account", upstream=upstream, reason=str(fault))
-    if fault.is_passing:
+    if fault.is_transient:
         return Busy("provider_unavailable", f"{fault}. Try again shortly")
     return WrongState("cannot_connect", f"Tell the gateway's operator: {fault}".removesuffix("?"))

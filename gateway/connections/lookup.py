@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from gateway.base.signals import Signal
 from gateway.connections.credentials import AccountContext, AccountCredentials
-from gateway.connections.store import Change
+from gateway.connections.store import AccountChange
 from gateway.settings.upstream import UpstreamSettings
 from gateway.store.contract import StoreError
 
@@ -40,7 +40,7 @@ class AccountLookup:
         if found is None or self._context.clock.now() >= found.fresh_until:
             try:
                 found = await self._read(holder)
-            except StoreError:  # and nobody can disconnect either
+            except StoreError:  # what is cached still holds, since nobody can disconnect meanwhile
                 if found is None:
                     raise
         return None if found.credentials is None or found.credentials.has_ended else found.credentials
@@ -70,7 +70,7 @@ class AccountLookup:
             self.changed.send(holder, account.id if account else None)
         return found
 
-    def _changed(self, change: Change) -> None:
+    def _changed(self, change: AccountChange) -> None:
         if change.upstream != self._upstream:
             return
         credentials = found.credentials if (found := self._found.get(change.holder)) else None

@@ -23,7 +23,7 @@ from gateway.upstream.network import own_proxies, tls_context
 PATIENCE_SECONDS = 10.0  # a refresh that is given up may have used up its token
 
 
-class Tokens(Struct):
+class IssuedTokens(Struct):
     access_token: Token
     refresh_token: str | None = None
     expires_in: float | None = None
@@ -65,9 +65,9 @@ class UpstreamProvider(ProviderClient):
         except ValueError:
             raise ProviderError(f"names {what} whose address {address_rule(self.section)}") from None
 
-    async def tokens(self, authorizer: Authorizer, form: Mapping[str, str]) -> Tokens:
+    async def tokens(self, authorizer: Authorizer, form: Mapping[str, str]) -> IssuedTokens:
         resource = {"resource": authorizer.resource} if authorizer.resource else {}
-        return await self.post(authorizer.token_url, authorizer.client, {**form, **resource}, Tokens)
+        return await self.post(authorizer.token_url, authorizer.client, {**form, **resource}, IssuedTokens)
 
     async def revoke(self, secrets: Secrets) -> bool:
         """RFC 7009. False if it has no such endpoint."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.base.clock import Clock
 from gateway.connections.account import ConnectedAccount, Secrets
 from gateway.connections.clients import Clients
-from gateway.connections.provider import PATIENCE_SECONDS, Providers, Tokens
+from gateway.connections.provider import PATIENCE_SECONDS, IssuedTokens, Providers
 from gateway.connections.store import AccountStore
 from gateway.outbound.challenges import usable_scopes
 from gateway.outbound.oauth import ProviderError
@@ -35,7 +35,7 @@ class Refresher:
         self._clock = clock
 
     def with_tokens(
-        self, account: ConnectedAccount, earlier: Secrets, tokens: Tokens, asked_at: float
+        self, account: ConnectedAccount, earlier: Secrets, tokens: IssuedTokens, asked_at: float
     ) -> ConnectedAccount:
         secrets = Secrets(
             tokens.access_token, tokens.refresh_token or earlier.refresh_token, earlier.authorizer
@@ -113,7 +113,7 @@ class Refresher:
     ) -> ConnectedAccount | None:
         oauth = settings.connect and settings.connect.oauth
         is_operators = error.code in BAD_CLIENT and bool(oauth and oauth.client_id)
-        is_refused = not (error.is_passing or error.code in _NO_VERDICT or is_operators)
+        is_refused = not (error.is_transient or error.code in _NO_VERDICT or is_operators)
         log.warning(
             "a connection has expired" if is_refused else "cannot refresh a connection",
             upstream=account.upstream,

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gateway.api.paging import Listed, PageQuery, listed
+from gateway.api.paging import Listed, PageQuery, bad_cursor, listed
 from gateway.api.routes import ADMINS, Route
 from gateway.base.clock import Clock
 from gateway.base.errors import InvalidRequest
@@ -24,8 +24,10 @@ from gateway.upstream.connectable import ConnectableUpstream
 # obsolete: it was made for other settings, and is not used.
 Status = Literal["not_connected", "connected", "needs_scopes", "rejected", "expired", "obsolete"]
 
+MAX_CURSOR_DIGITS = 9
 
-class Connection(Struct, kw_only=True):
+
+class ConnectionStatus(Struct, kw_only=True):
     id: str  # the upstream's name
     upstream: str
     principal: str | None  # whose it is; null if it is for everyone
@@ -67,13 +69,15 @@ def connection_routes(
 ) -> list[Route]:
     accounts = connections.accounts
 
-    def shown(caller: Principal, name: str, holder: str, account: ConnectedAccount | None) -> Connection:
+    def shown(
+        caller: Principal, name: str, holder: str, account: ConnectedAccount | None
+    ) -> ConnectionStatus:
         upstream = connections.upstreams.by_name.get(name)
         settings = upstream.settings if upstream else None
         connect = settings.connect if settings else None
         status = _status(account, account is not None and accounts.fits(account, settings), clock.now())
         ways: dict[Method, object] = {"oauth": connect and connect.oauth, "token": connect and connect.token}
-        connection = Connection(
+        connection = ConnectionStatus(
             id=name,
             upstream=name,
             principal=None if holder == EVERYONE else holder,
@@ -98,7 +102,7 @@ def connection_routes(
                 connection.error = redactor.text(failure.explanation if may_read else f"The server {failure}")
         return connection
 
-    async def list_connections(caller: Principal, query: ConnectionsQuery) -> Listed[Connection]:
+    async def list_connections(caller: Principal, query: ConnectionsQuery) -> Listed[ConnectionStatus]:
         """What you can connect, and what you have. An admin may name another `principal`."""
         holder, offered = await connections.named(caller, query.principal), connections.offered_to(caller)
         found = {
@@ -110,19 +114,21 @@ def connection_routes(
                 is_theirs = whose == holder or caller.is_admin or (account.upstream, whose) in found
                 if is_theirs and not accounts.is_void(account):
                     stored[account.upstream, whose] = account
-        start = int(query.position() or 0) if (query.position() or "0").isdecimal() else len(stored)
+        if not (position := query.position() or "0").isdecimal() or len(position) > MAX_CURSOR_DIGITS:
+            raise bad_cursor()
+        start = int(position)
         page = list(stored.items())[start : start + query.limit]
         following = str(start + len(page)) if start + len(page) < len(stored) else None
         return listed([shown(caller, *key, account) for key, account in page], following)
 
-    async def list_holders(caller: Principal, id: str, query: PageQuery) -> Listed[Connection]:
+    async def list_holders(caller: Principal, id: str, query: PageQuery) -> Listed[ConnectionStatus]:
         """Everyone's connections to one upstream."""
         found, position = await accounts.records.newest(
             of_upstream(id), query.limit, query.position(), lambda account: not accounts.is_void(account)
         )
         return listed([shown(caller, id, account.holder, account) for account in found], position)
 
-    async def put_connection(caller: Principal, id: str, body: PastedToken) -> Connection:
+    async def put_connection(caller: Principal, id: str, body: PastedToken) -> ConnectionStatus:
         """Save a token in place of any earlier connection, and try it. An admin may name a `principal`."""
         token = body.token.removeprefix("\ufeff").strip()
         if len(token) > MAX_TOKEN_LENGTH or not re.fullmatch("[ -~]+", token):

@@ -24,7 +24,7 @@ MAX_REMEMBERED_ENDS = 1000
 _TOPIC = "connection changed"
 
 
-class Change(Struct, frozen=True):
+class AccountChange(Struct, frozen=True):
     upstream: str
     holder: str
     account: str | None  # the id of the one that the holder now has
@@ -42,15 +42,17 @@ class AccountStore:
         audit: AuditLog,
     ) -> None:
         self.records = Table(store, "connections", ConnectedAccount)
-        self.changed: Signal[[Change]] = Signal()
+        self.changed: Signal[[AccountChange]] = Signal()
         self._store = store
         self._relay = relay
         self._sealer = sealer
         self._fingerprints = fingerprints
         self._disabling = disabling
         self._audit = audit
-        self._ended: LRUCache[str, Change] = LRUCache(MAX_REMEMBERED_ENDS)  # in case the store loses that
-        relay.serve(_TOPIC, Change, self._changed_elsewhere)
+        self._ended: LRUCache[str, AccountChange] = LRUCache(
+            MAX_REMEMBERED_ENDS
+        )  # in case the store loses that
+        relay.serve(_TOPIC, AccountChange, self._changed_elsewhere)
 
     def binding(self, settings: UpstreamSettings, method: Method) -> str | None:
         """None if the upstream is not connected in that way."""
@@ -96,7 +98,7 @@ class AccountStore:
         record = self._audited(account.connected_by, "connection.created", account, **details)
         await self._store.commit([self._put(account, version), record])
         await self._announce(
-            Change(account.upstream, account.holder, account.id, earlier.id if earlier else None)
+            AccountChange(account.upstream, account.holder, account.id, earlier.id if earlier else None)
         )
 
     @retry_on_conflict
@@ -121,7 +123,7 @@ class AccountStore:
         await self._store.commit(
             [self._put(changed, version), self._audited(ITSELF, "connection.expired", stored)]
         )
-        await self._announce(Change(account.upstream, account.holder, None, None))
+        await self._announce(AccountChange(account.upstream, account.holder, None, None))
         return None
 
     @retry_on_conflict
@@ -134,7 +136,7 @@ class AccountStore:
             return None
         record = self._audited(by, "connection.deleted", stored, **details)
         await self._store.commit([Delete(self.records.name, key, version), record])
-        await self._announce(Change(upstream, holder, None, stored.id))
+        await self._announce(AccountChange(upstream, holder, None, stored.id))
         return stored
 
     async def remove_again(self) -> None:
@@ -150,14 +152,14 @@ class AccountStore:
     def _audited(self, actor: str, action: str, account: ConnectedAccount, **details: object) -> Write:
         return self._audit.record(actor, action, account.upstream, principal=account.principal, **details)
 
-    async def _announce(self, change: Change) -> None:
+    async def _announce(self, change: AccountChange) -> None:
         self._learn(change)
         await self._relay.tell_and_confirm(_TOPIC, change)
 
-    async def _changed_elsewhere(self, change: Change, _serving: Serving) -> None:
+    async def _changed_elsewhere(self, change: AccountChange, _serving: Serving) -> None:
         self._learn(change)
 
-    def _learn(self, change: Change) -> None:
+    def _learn(self, change: AccountChange) -> None:
         if change.ended is not None:
             self._ended[change.ended] = change
         self.changed.send(change)

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from gateway.approvals.feed import Change, DecisionFeed
+from gateway.approvals.feed import DecisionChange, DecisionFeed
 from gateway.base.clock import Clock
 from gateway.console.sessions import ConsoleSession, ConsoleSessions
 from gateway.http.reply import Reply
@@ -30,7 +30,7 @@ class ChangeStream:
             Reply(request, _STREAM_ONLY, reservation, self._clock) as reply,
         ):
 
-            def listener(change: Change) -> None:
+            def listener(change: DecisionChange) -> None:
                 if change.decision.is_visible_to(session.principal):
                     due.set()
 

@@ -8,7 +8,7 @@ from gateway.base.errors import RequestError
 from gateway.connections.flows import Flows
 from gateway.console.browser import PATH, Browser
 from gateway.console.pages.connections import named_in
-from gateway.console.pages.page import Notice
+from gateway.console.pages.page import FormResult
 from gateway.console.sessions import ConsoleSession
 from gateway.console.submissions import Act, Submissions
 from gateway.http.throttle import Throttle
@@ -39,7 +39,7 @@ class Connecting:
         except RequestError as error:
             notice = _failure(error)
 
-        async def failed() -> Notice:
+        async def failed() -> FormResult:
             return notice
 
         return await self._back(session, name, {"once": secrets.token_hex(8)}, failed)
@@ -48,13 +48,13 @@ class Connecting:
         """The browser is sent on either way, so that the code stays out of its address bar."""
         person, name, answer = session.principal, request.match_info["id"], dict(request.query)
 
-        async def connect() -> Notice:
+        async def connect() -> FormResult:
             try:
                 whose = (await self._flows.finish(person, session.cookie, name, answer)).principal
             except RequestError as error:
                 return _failure(error)
             named = "" if whose == person.id else f" for {whose or 'everyone'}"
-            return Notice(f"{name} is connected{named}.")
+            return FormResult(f"{name} is connected{named}.")
 
         return await self._back(session, name, answer, connect)
 
@@ -63,5 +63,5 @@ class Connecting:
         return self._browser.send_to(f"/connect/{name}?done={done}")
 
 
-def _failure(error: RequestError) -> Notice:
-    return Notice(f"{error}.", "bad")
+def _failure(error: RequestError) -> FormResult:
+    return FormResult(f"{error}.", "bad")

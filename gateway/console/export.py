@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from gateway.base.errors import RequestError
 from gateway.console.browser import HEADERS
 from gateway.console.pages.page import ConsolePage
 from gateway.console.visit import Visit
@@ -45,7 +46,7 @@ async def export(
             if not await still_signed_in():
                 break
             listed = await visit.call(page.needs, **query, limit=SLICE, cursor=listed.next_cursor)
-    except (StoreError, ConnectionError):
+    except (StoreError, RequestError, ConnectionError):
         pass
     if request.transport is not None:  # so that the browser reports a failure, not a shorter file
         request.transport.abort()

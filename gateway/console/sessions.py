@@ -25,7 +25,7 @@ KEY_SECONDS = 12 * 3600
 # Shorter, because the provider does not tell us when it withdraws someone's groups or account.
 OIDC_SECONDS = 3600
 
-# The generation that it began in (see disabling.Status), and its proof. Earlier releases kept only that.
+# How often its person had been disabled when it began, and its proof. Store format 1 has only the proof.
 _decode = msgspec.json.Decoder(tuple[int, str | VerifiedLogin] | str | VerifiedLogin).decode
 
 

@@ -12,7 +12,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.errors import Busy, RequestError
 from gateway.base.sealing import Sealer
-from gateway.console.pages.page import Notice
+from gateway.console.pages.page import FormResult
 from gateway.console.sessions import ConsoleSession
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError
 
@@ -21,7 +21,7 @@ KEPT_SECONDS = 600
 WAIT_SECONDS, POLL_SECONDS = 30.0, 0.05
 _UNDER_WAY = b""
 
-Act = Callable[[], Awaitable[Notice]]
+Act = Callable[[], Awaitable[FormResult]]
 
 
 class Submissions:
@@ -51,10 +51,10 @@ class Submissions:
             ) from None
         return name
 
-    async def result(self, session: ConsoleSession, path: str, name: str) -> Notice | None:
+    async def result(self, session: ConsoleSession, path: str, name: str) -> FormResult | None:
         record = await self._store.get(TABLE, name) if name.isascii() and name.isalnum() else None
         opened = self._sealer(session).open(record.value.decode(), (TABLE, path, name)) if record else None
-        return msgspec.json.decode(opened, type=Notice) if opened else None
+        return msgspec.json.decode(opened, type=FormResult) if opened else None
 
     async def _until_done(self, name: str, carry_out: Callable[[], Coroutine[None, None, None]]) -> None:
         while True:

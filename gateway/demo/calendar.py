@@ -12,7 +12,7 @@ SERVER = DemoServer("calendar", "legacy", "Use these tools for today's date and 
 SATURDAY = 5
 
 
-class Place(Struct):
+class TimeZoneQuery(Struct):
     timezone: Annotated[str, Meta(description="An IANA name, such as Europe/Paris.")] = "UTC"
 
 
@@ -32,7 +32,7 @@ class Day(Struct):
 
 
 @SERVER.tool(read_only=True)
-def now(place: Place) -> Moment:
+def now(place: TimeZoneQuery) -> Moment:
     """The current date and time in a time zone."""
     try:
         moment = datetime.now(ZoneInfo(place.timezone))

@@ -37,7 +37,7 @@ from gateway.pipeline.chain import Pipeline
 from gateway.pipeline.task_methods import OwnTasks
 from gateway.protocol.call import Handler
 from gateway.store.due import DueJobs
-from gateway.store.sweeper import Sweeper
+from gateway.store.reconciler import Reconciler
 from gateway.store.table import index
 from gateway.telemetry.metrics import Gauge
 
@@ -78,7 +78,8 @@ async def open_approvals(
         store,
         feed,
         clock,
-        observers=[trust.observe, partial(record_ending, recorder), *observers],
+        record_ending=partial(record_ending, recorder),
+        observers=[trust.observe, *observers],
         on_commit=recorder.committed,
     )
     builtins, upstream_tools = BuiltinTools(tools), UpstreamTools(upstreams.registry)
@@ -107,7 +108,7 @@ async def open_approvals(
         trust,
         waiting,
         ConfirmRequests(settings.approvals, waiting, clock),
-        auth.accounts.keys,
+        auth.directory.keys,
         upstreams.content,
         policy.labels,
         settings.server.base_url,
@@ -117,7 +118,7 @@ async def open_approvals(
     core.stack.push_async_callback(due.close)
     pending = partial(decisions.records.count, index("pending_approval"))
     upgrade = partial(
-        complete_records, decisions, trust, auth.accounts.identities, upstream_tools.destination_of
+        complete_records, decisions, trust, auth.directory.identities, upstream_tools.destination_of
     )
     return ApprovalsFeature(
         routes=[
@@ -135,12 +136,12 @@ async def open_approvals(
         instructions=[lambda caller: GUIDANCE if policy.current.can_hold(caller) else None],
         gauges=[Gauge("mcp_gateway_pending_decisions", "Calls that wait for a person.", pending)],
         jobs=[
-            Sweeper(upgrade, clock).run,
-            Sweeper(reminders.load, clock).run,
+            Reconciler(upgrade, clock).run,
+            Reconciler(reminders.load, clock).run,
             # Two sweeps, so that a slow server delays no revocation. A reload changes credentials too.
-            Sweeper(partial(voiding.sweep, "local"), clock, auth.authenticator.changes).run,
-            Sweeper(partial(voiding.sweep, "tools"), clock, upstreams.changes.tools_changed).run,
-            Sweeper(decisions.end_those_of_earlier_epochs, clock, core.rollbacks.noticed).run,
+            Reconciler(partial(voiding.sweep, "local"), clock, auth.authenticator.changes).run,
+            Reconciler(partial(voiding.sweep, "tools"), clock, upstreams.changes.tools_changed).run,
+            Reconciler(decisions.end_those_of_earlier_epochs, clock, core.rollbacks.noticed).run,
             auth.on_withdrawal(runner.stop_all),
         ],
         on_start=[due.start],

@@ -21,7 +21,7 @@ from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
 from gateway.http.bodies import json_response
 from gateway.outbound.addresses import resolve_name
-from gateway.store.sweeper import Sweeper
+from gateway.store.reconciler import Reconciler
 from gateway.upstream.registry import UpstreamRegistry
 
 
@@ -41,13 +41,13 @@ class ConnectionsFeature(Feature):
 async def open_accounts(core: Core, auth: AuthFeature) -> AccountsFeature:
     server, store, clock = core.settings.server, core.store, core.clock
     accounts = AccountStore(
-        store, core.relay, core.sealer, core.fingerprints, auth.accounts.disabling, core.audit
+        store, core.relay, core.sealer, core.fingerprints, auth.directory.disabling, core.audit
     )
     providers, background = Providers(core.proxies, resolve_name), Background()
     core.stack.push_async_callback(background.close, PATIENCE_SECONDS)
     clients = Clients(server.name, server.base_url, store, core.sealer, core.fingerprints, clock)
     return AccountsFeature(
-        jobs=[Sweeper(accounts.remove_again, clock, core.rollbacks.noticed).run],
+        jobs=[Reconciler(accounts.remove_again, clock, core.rollbacks.noticed).run],
         context=AccountContext(accounts, Refresher(accounts, providers, clients, clock), clock, background),
         providers=providers,
         clients=clients,
@@ -57,7 +57,7 @@ async def open_accounts(core: Core, auth: AuthFeature) -> AccountsFeature:
 async def open_connections(
     core: Core, auth: AuthFeature, policy: PolicyFeature, stored: AccountsFeature, upstreams: UpstreamRegistry
 ) -> ConnectionsFeature:
-    context, clients, people = stored.context, stored.clients, auth.accounts
+    context, clients, people = stored.context, stored.clients, auth.directory
     connections = Connections(
         context.accounts,
         context.refresher,

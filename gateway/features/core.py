@@ -72,8 +72,9 @@ class Core(Feature):
             raise StoreError("activity cannot be written")
 
 
-async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> Core:
+async def open_core(settings: Settings, clock: Clock, redactor: Redactor, stack: AsyncExitStack) -> Core:
     proxies = Proxies.of(settings.proxy, os.environ)
+    redactor.learn([*settings.secrets(), *proxies.secrets()])
     if warning := ignored_variables(settings.proxy, os.environ):
         log.warning("no proxy is used", reason=warning)
     store = await open_store(settings.store, clock)
@@ -106,7 +107,7 @@ async def open_core(settings: Settings, clock: Clock, stack: AsyncExitStack) -> 
         secret=secret,
         sealer=Sealer(secret, clock),
         fingerprints=Fingerprints(secret),
-        redactor=Redactor([*settings.secrets(), *proxies.secrets()]),
+        redactor=redactor,
         proxies=proxies,
         server_info=raw({"name": settings.server.name, "version": __version__}),
     )

@@ -19,6 +19,7 @@ from gateway.policy.files import load_rulebook
 from gateway.policy.mistakes import likely_mistakes
 from gateway.policy.rulebook import Rulebook
 from gateway.settings.model import Settings
+from gateway.store.contract import StoreError
 from gateway.upstream.registry import UpstreamRegistry
 
 log = structlog.get_logger()
@@ -66,7 +67,6 @@ class Gateway:
         self._audit = ConfigurationAudit(core.audit, core.fingerprints, core.store)
         self._features = features
         self._upstreams = mcp.catalog.upstreams
-        self._instructions = mcp.composer
 
     async def start(self) -> None:
         core = self._core
@@ -77,8 +77,9 @@ class Gateway:
         await self._audit.note("config.loaded", self.settings, self.policy.rulebook.source)
         for start in self._features.on_start:
             start()
-        for job in (*self._features.jobs, self._warn_of_mistakes):
+        for job in self._features.jobs:
             core.background.spawn(job())
+        core.background.spawn(self._warn_of_mistakes(), expected=(StoreError,))
 
     async def reload(self, settings: Settings, named: set[Path] | None = None) -> list[str]:
         """Put the reloaded sections in force: all of them, or if it raises, none.
@@ -102,12 +103,11 @@ class Gateway:
             for use in self._features.on_reload:
                 use(settings)
             self.policy.use(rulebook, settings.auth.anonymous)
-            self._instructions.operator = settings.instructions
             for upstream in self._upstreams.use(settings.upstreams):
                 upstream.start()
         if differs["upstreams"] or differs["toolsets"] or differs["policy"]:
             self._upstreams.announce_change(earlier)
-            self._core.background.spawn(self._warn_of_mistakes())
+            self._core.background.spawn(self._warn_of_mistakes(), expected=(StoreError,))
         self.settings = settings
         return [name for name, changed in differs.items() if changed]
 

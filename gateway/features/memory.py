@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.features.policy import PolicyFeature
-from gateway.memory.entries import CHANGES, CHANGES_KEPT_SECONDS, Entries
+from gateway.memory.entries import CHANGES, CHANGES_KEPT_SECONDS, MemoryStore
 from gateway.memory.index import MemoryIndex
 from gateway.memory.memories import Memories
 from gateway.memory.routes import memory_routes
@@ -21,7 +21,7 @@ async def open_memory(core: Core, policy: PolicyFeature, embedder: "Embedder | N
     trim = core.housekeeping(lambda: store.trim(CHANGES, before=clock.now() - CHANGES_KEPT_SECONDS))
     if not settings.enabled:
         return Feature(jobs=[trim])
-    entries = Entries(store, clock)
+    entries = MemoryStore(store, clock)
     index = MemoryIndex(entries, SearchIndex(embedder), store, clock)
     core.stack.push_async_callback(index.close)
     core.stack.callback(await index.open())

@@ -23,31 +23,31 @@ class OAuthFeature(Feature):
 
 
 async def open_oauth(core: Core, auth: AuthFeature) -> OAuthFeature:
-    server, store, clock, accounts = core.settings.server, core.store, core.clock, auth.accounts
+    server, store, clock, directory = core.settings.server, core.store, core.clock, auth.directory
     resources = Resources(server.base_url, server.path, auth.resource.is_endpoint)
     registrations, codes = Registrations(store, clock), Codes(store, clock)
     documents = ClientDocuments(core.proxies, resolve_name, clock, core.background)
     provider_tokens = ProviderTokens(
-        auth.authenticator, accounts.confirmations, accounts.grants, core.sealer, store, clock, core.calls
+        auth.authenticator, directory.confirmations, directory.grants, core.sealer, store, clock, core.calls
     )
     consents = Consents(
         resources,
         registrations,
         documents,
         codes,
-        accounts.people,
-        accounts.agents,
-        accounts.disabling,
+        directory.people,
+        directory.agents,
+        directory.disabling,
         clock,
     )
     issuing = Issuing(
         resources,
         registrations,
         codes,
-        accounts.grants,
-        accounts.holders,
-        accounts.people,
-        accounts.identities,
+        directory.grants,
+        directory.holders,
+        directory.people,
+        directory.identities,
         provider_tokens,
         clock,
     )

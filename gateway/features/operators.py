@@ -31,10 +31,10 @@ async def open_operators(
     offered: Feature,
 ) -> Feature:
     """`offered` has the routes and gauges of all other features."""
-    server, clock, accounts = core.settings.server, core.clock, auth.accounts
+    server, clock, directory = core.settings.server, core.clock, auth.directory
     browser = Browser(server.base_url)
     sessions = ConsoleSessions(
-        auth.authenticator, accounts.people, accounts.disabling, core.fingerprints, core.store, clock
+        auth.authenticator, directory.people, directory.disabling, core.fingerprints, core.store, clock
     )
     submissions = Submissions(core.store, core.calls, clock)
     console = Console(
@@ -43,17 +43,21 @@ async def open_operators(
         SignIn(browser, sessions, auth.authenticator, oauth.provider_tokens, core.sealer, clock),
         submissions,
         Api([*offered.routes, *offered.console_routes]),
-        accounts.identities,
+        directory.identities,
         auth.throttle,
         clock,
     )
-    consent = ConsentPages(browser, sessions, oauth.consents, accounts.people, accounts.identities)
+    consent = ConsentPages(browser, sessions, oauth.consents, directory.people, directory.identities)
     connecting = Connecting(browser, connections.flows, submissions, auth.throttle)
     return Feature(
         http_routes=[
             openapi_route(offered.routes, server.base_url),
             telemetry.metrics.route(
-                upstreams.registry, offered.gauges, auth.authentication, public=server.metrics == "public"
+                upstreams.registry,
+                offered.gauges,
+                core.check_ready,
+                auth.authentication,
+                public=server.metrics == "public",
             ),
             *console.routes(
                 ChangeStream(approvals.feed, sessions, auth.throttle, clock), consent, connecting

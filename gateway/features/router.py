@@ -31,7 +31,7 @@ from gateway.pipeline.router import Router
 from gateway.pipeline.task_methods import TaskMethods
 from gateway.pipeline.tool_calls import ToolCalls
 from gateway.search.index import SearchIndex
-from gateway.store.sweeper import Unfinished
+from gateway.store.reconciler import Unfinished
 
 if TYPE_CHECKING:
     from gateway.search.embeddings import Embedder
@@ -45,7 +45,6 @@ class RouterFeature(Feature):
     endpoints: Endpoints
     toolsets: Toolsets
     resources: ResourceRoutes
-    composer: Instructions
 
 
 async def open_router(
@@ -76,11 +75,11 @@ async def open_router(
     )
     endpoints = Endpoints(core.settings, [tool.subject.upstream for tool in offered.tools if tool.governed])
     toolsets = Toolsets(core.settings, endpoints, catalog)
-    # The two added here only pause, for speed.
+    # The two added here decide nothing. They yield to the event loop, for speed; see base/lockstep.py.
     steps = [in_lockstep(pass_on, and_after=True), *admit, in_lockstep(pass_on), *execute]
     tool_calls = ToolCalls(catalog, policy.current, content, Pipeline(steps), activity.recorder)
     tasks = TaskMethods(upstreams.tasks, approvals.as_task, registry, content, resources, policy.labels)
-    composer = Instructions(offered.instructions, core.settings.instructions)
+    instructions = Instructions(offered.instructions, core.settings.instructions)
     router = Router(
         catalog,
         policy.current,
@@ -90,7 +89,7 @@ async def open_router(
         content,
         resources,
         tasks,
-        composer,
+        instructions,
         search,
         ConnectRequests(registry, core.sealer, core.clock),
         upstreams.traced,
@@ -110,7 +109,7 @@ async def open_router(
             *upstream_routes(catalog, policy.current, core.redactor, activity.called_tools),
             toolsets.route(),
         ],
-        on_reload=[toolsets.use],
+        on_reload=[toolsets.use, lambda settings: instructions.use(settings.instructions)],
         jobs=[auth.on_withdrawal(wind_up)],
         router=router,
         tool_calls=tool_calls,
@@ -118,5 +117,4 @@ async def open_router(
         endpoints=endpoints,
         toolsets=toolsets,
         resources=resources,
-        composer=composer,
     )

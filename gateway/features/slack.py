@@ -42,11 +42,11 @@ async def open_slack(
     from gateway.slack.signed_requests import interactions_route
     from gateway.slack.socket_mode import SocketMode
 
-    store, clock, accounts, redact = core.store, core.clock, auth.accounts, activity.recorder.redacted
+    store, clock, directory, redact = core.store, core.clock, auth.directory, activity.recorder.redacted
     api = SlackApi(settings, core.proxies, clock)
     core.stack.push_async_callback(api.close)
     links = Links(
-        accounts,
+        directory,
         auth.revocations,
         oauth.provider_tokens,
         core.audit,
@@ -55,7 +55,7 @@ async def open_slack(
         clock,
     )
     outbox = Outbox(
-        settings, api, approvals.decisions, links, accounts.identities, redact, core.redactor, store, clock
+        settings, api, approvals.decisions, links, directory.identities, redact, core.redactor, store, clock
     )
     due = DueJobs(store, QUEUE, outbox.serve, clock, lease=LEASE_SECONDS, at_once=4)
     core.stack.push_async_callback(due.close, CLOSE_SECONDS)

@@ -16,8 +16,8 @@ from gateway.features.core import Core
 from gateway.features.feature import Feature
 from gateway.outbound.addresses import resolve_name
 from gateway.store.due import DueJobs
+from gateway.store.reconciler import Reconciler
 from gateway.store.secret import earlier_secret
-from gateway.store.sweeper import Sweeper
 from gateway.store.table import index
 from gateway.telemetry.metrics import Gauge
 from gateway.webhooks.actions import Actions
@@ -49,9 +49,9 @@ class WebhooksFeature(Feature):
 async def open_webhooks(core: Core, auth: AuthFeature) -> WebhooksFeature:
     settings, store, clock = core.settings.webhooks, core.store, core.clock
     sealers = [Sealer(secret, clock) for secret in (core.secret, await earlier_secret(store)) if secret]
-    handlers = Handlers(settings, sealers, auth.accounts.people, core.audit, store, core.relay, clock)
+    handlers = Handlers(settings, sealers, auth.directory.people, core.audit, store, core.relay, clock)
     await handlers.refresh()
-    identities, retention = auth.accounts.identities, core.settings.activity.retention
+    identities, retention = auth.directory.identities, core.settings.activity.retention
     triggers = Triggers(handlers, retention, store, clock)
     backlog = Backlog(settings.max_backlog, retention, store, clock)
     replays = Replays(len(settings.retry_schedule), handlers, triggers, store, clock)
@@ -80,8 +80,8 @@ async def open_webhooks(core: Core, auth: AuthFeature) -> WebhooksFeature:
         ],
         jobs=[
             handlers.refresh_forever,
-            Sweeper(handlers.check_owners, clock, auth.authenticator.changes).run,
-            Sweeper(partial(add_users, triggers, identities, store), clock).run,
+            Reconciler(handlers.check_owners, clock, auth.authenticator.changes).run,
+            Reconciler(partial(add_users, triggers, identities, store), clock).run,
         ],
         on_reload=[
             lambda new: sender.declare(new.webhooks.handlers),

@@ -56,7 +56,7 @@ class EndpointHandler:
         self._limits = limits
         self._find_endpoint = find_endpoint
         self._throttle = throttle
-        self._post_modern = in_lockstep(modern.post, and_after=True)
+        self._post_modern = in_lockstep(modern.post, in_a_task=True)
         self._post_legacy = in_lockstep(legacy.post, and_after=True)
         self._legacy = legacy
         self._tool_calls = tool_calls
@@ -172,7 +172,8 @@ class EndpointHandler:
         if isinstance(route, Legacy):
             return await self._post_legacy(exchange, route.version, body)
         exchange.open_request.is_stream = route.request.method == "subscriptions/listen"
-        if exchange.open_request.is_stream and exchange.reservation.is_beyond:  # it would never give way
+        # One request at a time may go beyond the limit on bytes. A stream would keep that place for ever.
+        if exchange.open_request.is_stream and exchange.reservation.is_beyond:
             raise NoRoom
         return await self._post_modern(exchange, route)
 

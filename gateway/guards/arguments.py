@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gateway.guards.inspection import Inspection
-from gateway.guards.inspector import Inspector, Occasion
+from gateway.guards.inspector import Inspector, ScanContext
 from gateway.policy.guard_model import Guard
 from gateway.policy.plan import Subject
 from gateway.protocol.call import Call
@@ -17,7 +17,7 @@ async def guarded(
 ) -> tuple[Call, Inspection]:
     """The call as the guards leave it. `fixed` arguments are the operator's, and may well be secrets."""
     given = raw(without(opened(call.arguments), *fixed)) if fixed else call.arguments
-    occasion = Occasion("arguments", "arguments", call.caller.principal.id, subject.upstream, subject.name)
+    occasion = ScanContext("arguments", "arguments", call.caller.principal.id, subject.upstream, subject.name)
     inspection = await inspector.inspect(guards, occasion, {"arguments": given})
     if (left := inspection.fields["arguments"]) == given:
         return call, inspection

@@ -30,7 +30,7 @@ _GIVE_UP = "Tell the user, and do not try to get around this."
 _ASK_FOR_LESS = "Try a smaller part at a time, if the tool allows that."
 
 
-class Occasion(Struct, frozen=True):
+class ScanContext(Struct, frozen=True):
     """What a service is told beside the content."""
 
     check: Check
@@ -46,7 +46,7 @@ class Inspector:
         self._services = services
         self._workers = workers
 
-    async def inspect(self, guards: Sequence[Guard], occasion: Occasion, fields: Fields) -> Inspection:
+    async def inspect(self, guards: Sequence[Guard], occasion: ScanContext, fields: Fields) -> Inspection:
         inspection = Inspection(occasion.check, fields)
         for place, guard in enumerate(guards):
             if guard.url is None:
@@ -67,7 +67,7 @@ class Inspector:
     async def fault_of(self, guard: Guard) -> str | None:
         """What goes wrong when its service is asked about a sample."""
         sample = {"content": [{"type": "text", "text": "A test by mcp-gateway check"}]}
-        occasion = Occasion("results", "result", None, "check", None)
+        occasion = ScanContext("results", "result", None, "check", None)
         try:
             if guard.url is not None:
                 await self._services.ask(guard, encode(asdict(occasion) | {"result": sample}))
@@ -94,7 +94,7 @@ class Inspector:
         elif not is_clear:
             await self._workers.apply(guard, inspection)
 
-    async def _consult(self, guard: Guard, occasion: Occasion, inspection: Inspection) -> bool:
+    async def _consult(self, guard: Guard, occasion: ScanContext, inspection: Inspection) -> bool:
         """True if the service has replaced the content."""
         if not (content := content_of(inspection.fields)):
             return False

@@ -9,8 +9,8 @@ from functools import lru_cache
 import msgspec
 from msgspec import Raw
 
-from gateway.base.detectors.detector import Detector, Hints, compile_pattern
-from gateway.base.detectors.kinds import DETECTORS, TELLING_NAME, Find, Kind, masked, merged
+from gateway.base.detectors.detector import Detector, Prefilter, compile_pattern
+from gateway.base.detectors.kinds import DETECTORS, TELLING_NAME, DetectorKind, Find, masked, merged
 from gateway.guards.messages import LIST, OBJECT, TEXT, decode_list, decode_object, kind_of
 from gateway.protocol.fields import Fields, encode, raw, read
 from gateway.protocol.measure import holds_more_than
@@ -26,13 +26,15 @@ Named = tuple[str, Detector]
 
 
 class Finder:
-    def __init__(self, kinds: Sequence[Kind], patterns: Sequence[str]) -> None:
+    def __init__(self, kinds: Sequence[DetectorKind], patterns: Sequence[str]) -> None:
         self._built_in: list[Named] = [
             (kind, each) for kind in dict.fromkeys(kinds) for each in DETECTORS[kind]
         ]
         self.patterns: list[Named] = [("patterns", Detector(each, whole=True)) for each in patterns]
         # An escape can hide a find. The built-in hints allow for all but these two.
-        self._hints = Hints([*(each.hint for _, each in self._built_in), r"\\" if patterns else r"\\[u/]"])
+        self._hints = Prefilter(
+            [*(each.hint for _, each in self._built_in), r"\\" if patterns else r"\\[u/]"]
+        )
         self._searches = [compile_pattern(each).search for each in patterns]
         self._is_anchored = any(map(_may_be_anchored, patterns))
 

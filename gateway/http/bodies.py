@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,9 +30,11 @@ async def read_body(request: web.Request, reservation: Reservation | None = None
     _require_within_limit(request, reserved)
     if reservation is not None:
         await reservation.add(reserved, "request")
+    if content.is_eof() and content.total_bytes == reserved and not content.exception():  # it is all here
+        return content.read_nowait()
     chunks, size = [], 0
     try:
-        async with nullcontext() if content.is_eof() else asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(BODY_SECONDS):
             while not content.at_eof():
                 chunks.append(await content.readany())
                 size += len(chunks[-1])
@@ -45,6 +47,8 @@ async def read_body(request: web.Request, reservation: Reservation | None = None
             raise error
     except TimeoutError:
         raise HttpError(408, "request_timeout", f"The body did not arrive within {BODY_SECONDS} s") from None
+    except ConnectionError:
+        raise InvalidRequest("The connection closed before the body had arrived") from None
     except web.RequestPayloadError:
         raise InvalidRequest("The body does not match its stated encoding") from None
     return b"".join(chunks)

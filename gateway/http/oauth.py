@@ -84,6 +84,8 @@ async def _body(request: web.Request) -> bytes:
     try:
         return await read_body(request.clone(client_max_size=MAX_METADATA_BYTES))
     except HttpError as error:
+        if error.status == 503:  # the gateway is shutting down
+            raise
         message = f"The body must arrive promptly, and have at most {MAX_METADATA_BYTES} bytes"
         raise OAuthError("invalid_request", message, error.status) from None
 

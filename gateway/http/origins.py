@@ -13,9 +13,9 @@ from gateway.settings.section import is_loopback
 METHODS = "GET, POST, PUT, DELETE, OPTIONS"
 ALLOWED_HEADERS = (
     "Content-Type, Authorization, x-api-key, mcp-session-id, MCP-Protocol-Version, Last-Event-ID, "
-    "Mcp-Method, Mcp-Name"
+    "Mcp-Method, Mcp-Name, Idempotency-Key"
 )
-EXPOSED_HEADERS = "Content-Type, mcp-session-id, WWW-Authenticate"
+EXPOSED_HEADERS = "Content-Type, mcp-session-id, WWW-Authenticate, Retry-After"
 _PARAM_HEADER = re.compile(r"mcp-param-[!#$%&'*+.^_`|~0-9a-z-]+", re.IGNORECASE)
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?", re.IGNORECASE)
 

@@ -54,7 +54,7 @@ class Reply:
         self._stall: Timer | None = None
 
     def __enter__(self) -> "Reply":
-        self._timer = self._clock.call_later(KEEP_ALIVE_SECONDS, self._keep_alive)
+        self._timer = self._clock.call_about(KEEP_ALIVE_SECONDS, self._keep_alive)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -14,7 +14,7 @@ from gateway.base.errors import RequestError
 from gateway.base.in_flight import NoRoom, Reservation
 from gateway.base.principal import Principal
 from gateway.http.authentication import Authentication
-from gateway.http.bodies import ArrivingBodies, json_response, read_body
+from gateway.http.bodies import STREAM, ArrivingBodies, json_response, read_body
 from gateway.http.errors import as_http_error
 from gateway.http.origins import Origins
 from gateway.http.reply import Reply
@@ -52,6 +52,8 @@ def build_site(
                 origins.check(request)
             return origins.preflight(request) if request.method == "OPTIONS" else await handler(request)
         except (RequestError, StoreError, NoRoom, web.HTTPClientError) as error:
+            if STREAM in request:  # its status has been sent, so it can only end
+                return request[STREAM]
             refusal = as_http_error(error)
             log.debug("response", path=request.path, status=refusal.status, error=str(refusal))
             body = {"error": {"code": refusal.code, "message": str(refusal)}}

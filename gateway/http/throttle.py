@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
 from msgspec import Struct
 
+from gateway.base.bounded_dict import BoundedDict
 from gateway.base.clock import Clock
 from gateway.base.in_flight import BytesInFlight, Reservation
 from gateway.http.errors import HttpError
@@ -31,7 +31,7 @@ class Throttle:
         self._rate = limits.requests_per_second
         self._max_open = limits.open_requests
         self._clock = clock
-        self._buckets: LRUCache[str, _Bucket] = LRUCache(MAX_TRACKED)
+        self._buckets: BoundedDict[str, _Bucket] = BoundedDict(MAX_TRACKED)
         self._open: Counter[str] = Counter()
         self._listing: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 

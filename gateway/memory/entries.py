@@ -67,7 +67,7 @@ def text_index(owner: str, scope: Scope, text: str) -> str:
     return f"text:{hashlib.sha256(encode((owner, scope, text.split()))).hexdigest()}"
 
 
-class Entries:
+class MemoryStore:
     def __init__(self, store: Store, clock: Clock) -> None:
         self.records = Table(store, "memories", Stored)
         self._store = store

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.errors import Busy, RequestError
-from gateway.memory.entries import CHANGES, CHANGES_KEPT_SECONDS, Entries, Memory, Stored
+from gateway.memory.entries import CHANGES, CHANGES_KEPT_SECONDS, Memory, MemoryStore, Stored
 from gateway.search.document import Document
 from gateway.search.index import SearchIndex
 from gateway.store.contract import Conflict, Store, StoreError
@@ -34,7 +34,7 @@ class _Space(Struct):
 class MemoryIndex:
     """A space is indexed when it is first searched, and catches up with the log before each search."""
 
-    def __init__(self, entries: Entries, search: SearchIndex, store: Store, clock: Clock) -> None:
+    def __init__(self, entries: MemoryStore, search: SearchIndex, store: Store, clock: Clock) -> None:
         self._entries = entries
         self._search = search
         self._store = store
@@ -105,9 +105,9 @@ class MemoryIndex:
                 await self._rebuild(space)
             elif changes:
                 names = list({change.value.decode() for change in changes})
-                found = [(await self._entries.records.get(name))[0] for name in names]
+                found = await self._entries.records.get_many(names)
                 await self._index(
-                    space, names, [stored for stored in found if stored and stored.entry.space == space.name]
+                    space, names, [stored for stored in found if stored.entry.space == space.name]
                 )
                 space.position = changes[-1].position
             space.read_at = now

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gateway.base.clock import Clock
 from gateway.base.errors import Forbidden, InvalidRequest, RequestError, WrongState, not_found
 from gateway.base.principal import Principal
-from gateway.memory.entries import SHARED, Entries, Memory, Scope, Stored, private_space, text_index
+from gateway.memory.entries import SHARED, Memory, MemoryStore, Scope, Stored, private_space, text_index
 from gateway.memory.index import MemoryIndex
 from gateway.protocol.errors import quoted
 from gateway.settings.model import MemorySettings
@@ -39,7 +39,9 @@ def check_text(text: str) -> None:
 
 
 class Memories:
-    def __init__(self, settings: MemorySettings, entries: Entries, search: MemoryIndex, clock: Clock) -> None:
+    def __init__(
+        self, settings: MemorySettings, entries: MemoryStore, search: MemoryIndex, clock: Clock
+    ) -> None:
         self.entries = entries
         self._settings = settings
         self._search = search
@@ -100,7 +102,8 @@ class Memories:
             if stored is None:
                 raise not_found("memory")
             old, new = stored.entry, change(stored.entry)
-            self._require_keeper(caller, old)
+            new = replace(new, tags=_joined(new.tags), links=_joined(new.links))
+            self._require_may_change(caller, old)
             if version not in (None, old.version):
                 message = f"The memory is now at version {old.version}; read it again, and then update it"
                 raise WrongState("stale_version", message)
@@ -120,7 +123,7 @@ class Memories:
     async def delete(self, caller: Principal, memory_id: str, *, as_admin: bool = False) -> None:
         entry = await self.get(caller, memory_id, as_admin=as_admin)
         if caller.id != entry.owner:  # who can always take back what is theirs
-            self._require_keeper(caller, entry)
+            self._require_may_change(caller, entry)
         await self.entries.delete(entry)
 
     @retry_on_conflict
@@ -131,7 +134,8 @@ class Memories:
             fresh = {
                 entry.id: entry
                 for entry in unique.values()
-                if (await self.entries.records.get(entry.id))[0] is None and not await self._twin(entry)
+                if (await self.entries.records.get(entry.id))[0] is None
+                and not await self._duplicate_of(entry)
             }
             await self._require_room(owner, len(fresh))
             writes: list[Write] = [turn]
@@ -145,13 +149,13 @@ class Memories:
         """Adds it, unless an entry has the same text. That one is then returned."""
         new = stored.entry
         async with self.entries.turn(new.owner) as turn:
-            if twin := await self._twin(new):
+            if twin := await self._duplicate_of(new):
                 return twin
             await self._require_room(new.owner, 1)
             await self.entries.commit([turn, self.entries.put(stored, ABSENT), self.entries.noting(new)])
         return None
 
-    async def _twin(self, entry: Memory) -> Memory | None:
+    async def _duplicate_of(self, entry: Memory) -> Memory | None:
         found, _ = await self.entries.records.newest(text_index(entry.owner, entry.scope, entry.memory), 1)
         return found[0].entry if found else None
 
@@ -160,7 +164,7 @@ class Memories:
         if len(new.tags) > MAX_TAGS or len(new.links) > MAX_LINKS:
             raise InvalidRequest(f"A memory takes {MAX_TAGS} tags and {MAX_LINKS} links")
         await self._check_links(caller, new.scope, [link for link in new.links if link not in old.links])
-        if (twin := await self._twin(new)) and twin.id != new.id:
+        if (twin := await self._duplicate_of(new)) and twin.id != new.id:
             raise WrongState("duplicate", f"The memory {twin.id} says that already; delete this one instead")
 
     async def _check_links(self, caller: Principal, scope: Scope, links: Sequence[str]) -> None:
@@ -186,7 +190,7 @@ class Memories:
         ):
             raise Forbidden(f"Only {who.removesuffix('s')}s may write shared memories; keep it private")
 
-    def _require_keeper(self, caller: Principal, entry: Memory) -> None:
+    def _require_may_change(self, caller: Principal, entry: Memory) -> None:
         if not caller.is_admin and entry.owner != owner_of(caller):
             raise Forbidden("Only its owner or an admin can change a shared memory")
         self._require_writer(caller, entry.scope)

@@ -36,7 +36,7 @@ class ProviderError(Exception):
         self.description = description  # in its own words, which may repeat what it was sent
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether it is an outage, and no verdict on the request."""
         return self.status is None or self.status >= 500 or self.status in (408, 429)
 
@@ -95,7 +95,7 @@ class ProviderClient:
                 if error.__cause__ is not None:  # out of reach, so the other places are too
                     raise
                 failures.append(error)
-        worst = next((each for each in failures if each.is_passing), failures[0])
+        worst = next((each for each in failures if each.is_transient), failures[0])
         raise ProviderError(f"has no metadata: it {worst}", worst.status)
 
     async def get(self, url: str, kind: type[T], token: str | None = None) -> T:
@@ -129,7 +129,8 @@ class ProviderClient:
                 await self._open(method, as_written(url), headers, sent) as response,
             ):
                 async for chunk in response.content.iter_any():
-                    if len(body := body + chunk) > MAX_ANSWER_BYTES:
+                    body += chunk
+                    if len(body) > MAX_ANSWER_BYTES:
                         raise ProviderError(f"answered with more than {MAX_ANSWER_BYTES} bytes")
         except aiohttp.ClientConnectorCertificateError as error:
             raise ProviderError("has a TLS certificate that is not trusted") from error

@@ -7,7 +7,7 @@ from msgspec import Struct
 from gateway.activity.recorder import CallRecord
 from gateway.catalog.builtin import BuiltinTool
 from gateway.catalog.target import Target
-from gateway.policy.conditions import Facts
+from gateway.policy.conditions import Variables
 from gateway.policy.plan import Plan
 from gateway.policy.verdict import Verdict
 from gateway.protocol.call import Call, Result
@@ -21,7 +21,7 @@ class ToolCall(Struct):
     tool: Tool
     plan: Plan  # what policy makes of this principal and tool, whatever the arguments
     record: CallRecord  # what its activity event will say
-    circumstances: Facts | None = None  # `now` and `labels`, if the plan reads them
+    circumstances: Variables | None = None  # `now` and `labels`, if the plan reads them
     verdict: Verdict | None = None  # set by the policy step
     approved_over: tuple[str, ...] = ()  # the budgets that a person has let it exceed
     # Commits what an Uncommitted answer asks for, if that must go together with other writes.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway.base.clock import Clock
 from gateway.base.sealing import Sealer
-from gateway.pipeline.progress import Progress
+from gateway.pipeline.progress import ProgressReporter
 from gateway.protocol.call import ANSWER_SECONDS, Call, Handler, Question, Result, answers_in, refusal_result
 from gateway.protocol.elicitation import accepts, for_legacy, url_question
 from gateway.protocol.errors import INVALID_PARAMS, PeerError, Refusal, RpcError
@@ -77,7 +77,7 @@ class ConnectRequests:
     @contextmanager
     def _reporting(self, call: Call) -> Iterator[Call]:
         """Gives the call to go on with."""
-        progress = Progress(call, self._clock)
+        progress = ProgressReporter(call, self._clock)
         with progress.reporting("Waiting for an account to be connected"):
             yield replace(call, notify=progress.pass_on)
 

@@ -10,7 +10,7 @@ from gateway.guards.inspector import Inspector, blocked, log_findings
 from gateway.pipeline.resource_access import may_read
 from gateway.pipeline.steps.shadow import shadows_of
 from gateway.policy.arguments import over_arguments
-from gateway.policy.conditions import Facts
+from gateway.policy.conditions import Variables
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.labels import Labels
 from gateway.policy.plan import Plan, Subject
@@ -73,7 +73,7 @@ class OtherRequests:
             raise blocked(inspection.block, "this request", "no")
         return call
 
-    async def _noting_shadows(self, plan: Plan, principal: Principal, arguments: Raw) -> Facts | None:
+    async def _noting_shadows(self, plan: Plan, principal: Principal, arguments: Raw) -> Variables | None:
         """Returns the circumstances."""
         circumstances = await self._labels.circumstances(plan, principal)
         for each in await shadows_of(plan, arguments, circumstances) if plan.has_shadow else ():

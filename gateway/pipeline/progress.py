@@ -15,7 +15,7 @@ STEP = 1e-6
 _METHOD = "notifications/progress"
 
 
-class Progress:
+class ProgressReporter:
     def __init__(self, call: Call, clock: Clock) -> None:
         self._token = call.meta.get("progressToken")
         if read(self._token, str) is None and read(self._token, float) is None:

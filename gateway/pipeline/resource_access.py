@@ -22,7 +22,7 @@ def may_read(
     return any(rulebook.plan(tool, principal).usable for tool in shown_by)
 
 
-class Page(Struct, frozen=True):
+class AppPage(Struct, frozen=True):
     """Of an MCP App."""
 
     uri: str
@@ -39,7 +39,7 @@ class ReadableUpdates(Struct, frozen=True):
     upstream: str
     principal: Principal
     notify: Notify
-    page: Page | None
+    page: AppPage | None
 
     def __call__(self, notification: Notification) -> None:
         if not self.endpoint.serves(self.upstream):  # since a reload

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gateway.protocol.call import Call, Handler, Result
 from gateway.protocol.errors import INTERNAL_ERROR, UNSENT, PeerError, Refusal
 from gateway.protocol.fields import opened, raw, without
+from gateway.store.contract import StoreError
 from gateway.upstream.adapters.answers import gather_answers
 
 MAX_ROUNDS = 32
@@ -37,6 +38,10 @@ async def _rounds(call: Call, send: Handler) -> Result:
             if refusal.code not in UNSENT or "decision_id" in refusal.details:
                 raise
             raise Refusal("outcome_unknown", refusal.cause) from None
+        except StoreError:
+            raise Refusal(
+                "outcome_unknown", "The gateway's store failed between two rounds of the call"
+            ) from None
     if result.kind == "input_required":
         raise PeerError(INTERNAL_ERROR, f"The server still wanted input after {MAX_ROUNDS} rounds")
     return result

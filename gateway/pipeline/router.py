@@ -17,7 +17,7 @@ from gateway.pipeline.connect_requests import ConnectRequests
 from gateway.pipeline.content import ContentFilters
 from gateway.pipeline.forwarding import Forwarder
 from gateway.pipeline.other_requests import OtherRequests
-from gateway.pipeline.resource_access import Page, ReadableUpdates
+from gateway.pipeline.resource_access import AppPage, ReadableUpdates
 from gateway.pipeline.task_methods import TaskMethods
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import (
@@ -48,7 +48,7 @@ from gateway.protocol.tasks import TASK_METHODS
 from gateway.protocol.uris import APP_SCHEME
 from gateway.store.contract import StoreError
 from gateway.upstream.lists.listing import KINDS, PROMPTS
-from gateway.upstream.server import Upstream
+from gateway.upstream.server import CONNECTABLE_FEATURES, Upstream
 
 log = structlog.get_logger()
 
@@ -107,8 +107,11 @@ class Router:
         """What the visible upstreams provide between them."""
         offers = {upstream.name: offer for upstream, offer in (await self._offers(caller)).items()}
         every = list(offers.values())
-        features = frozenset({"tools"}).union(*(offer.features for offer in every))
         connects = any(upstream.settings.connect for upstream in self._catalog.visible(caller))
+        # Not by its offer, since an upstream whose accounts cannot be read just now has none.
+        features = (CONNECTABLE_FEATURES if connects else frozenset({"tools"})).union(
+            *(o.features for o in every)
+        )
         personal = CacheHints(private=self._policy.differs_by_caller or connects or caller.endpoint.searches)
         return Offer(
             features=features,
@@ -150,7 +153,7 @@ class Router:
             target = await self._resource(caller, uri)
             upstream, page = target.upstream, None
             if uri.startswith(APP_SCHEME):
-                page = Page(target.name, uri, await self._catalog.apps.tools_showing(caller, target))
+                page = AppPage(target.name, uri, await self._catalog.apps.tools_showing(caller, target))
             if upstream.era_for(caller) and not upstream.offer(caller).subscribe:
                 raise RpcError(INVALID_PARAMS, f"The server '{upstream.name}' offers no subscriptions")
             updates = ReadableUpdates(

@@ -18,7 +18,7 @@ from gateway.protocol.fields import fields_of, require
 from gateway.protocol.tasks import TERMINAL, status_of
 from gateway.protocol.versions import MODERN, TASKS_EXTENSION
 from gateway.store.contract import StoreError
-from gateway.store.sweeper import Unfinished
+from gateway.store.reconciler import Unfinished
 from gateway.upstream.registry import UpstreamRegistry
 
 # Serves the tasks that are not an upstream's. None if the id is not one of them, or not the caller's.

@@ -7,6 +7,7 @@ from gateway.policy.arguments import Arguments
 from gateway.policy.usage import Path, Usage
 
 MAX_VALUES = 20_000  # in the arguments that a condition reads
+_TOO_MANY = f"the arguments that it reads hold more than {MAX_VALUES} values"
 _KINDS = {
     str: "text",
     bool: "a boolean",
@@ -48,7 +49,7 @@ class AmbiguityCheck:
         if found := self._in_any_value(arguments, read):
             return found
         for path, spellings in self._spellings:
-            for value in _values_at(path, arguments):
+            for value in _values_at(path, arguments) if path else (arguments,):
                 if isinstance(value, dict) and (found := spellings.check(value)):
                     return found
         for path, kinds in self._kinds:  # "true" == true is false, but a server may coerce it
@@ -58,21 +59,25 @@ class AmbiguityCheck:
         return None
 
     def _in_any_value(self, arguments: Arguments, read: Arguments) -> str | None:
-        values: list[Any] = [read if len(read) == len(arguments) else dict.fromkeys(arguments) | read]
+        if doubt := self._in_keys(arguments):
+            return doubt
+        values = list(read.values())
         for value in values:  # which grows
-            if len(values) > MAX_VALUES:
-                return f"the arguments that it reads hold more than {MAX_VALUES} values"
-            if isinstance(value, str) and "\0" in value:  # CEL, like C, would stop reading there
-                return "an argument holds a NUL character"
-            if isinstance(value, list):
-                values += value
-            elif isinstance(value, dict):
-                if "\0" in "".join(value):
-                    return "an argument's key holds a NUL character"
-                if self._anywhere.folded and (found := self._anywhere.check(value)):
-                    return found
-                values += value.values()
-        return None
+            if (kind := type(value)) is str:
+                if "\0" in value:  # CEL, like C, would stop reading there
+                    return "an argument holds a NUL character"
+            elif kind is list or kind is dict:
+                if kind is dict and (doubt := self._in_keys(value)):
+                    return doubt
+                values += value.values() if kind is dict else value
+                if len(values) + len(arguments) - len(read) >= MAX_VALUES:
+                    return _TOO_MANY
+        return _TOO_MANY if len(arguments) >= MAX_VALUES else None
+
+    def _in_keys(self, mapping: Arguments) -> str | None:
+        if "\0" in "".join(mapping):
+            return "an argument's key holds a NUL character"
+        return self._anywhere.check(mapping) if self._anywhere.folded else None
 
 
 def _values_at(path: Path, arguments: Arguments) -> list[Any]:

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -13,7 +14,7 @@ from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.policy.arguments import Arguments
-from gateway.policy.conditions import Facts, Unknown, plain
+from gateway.policy.conditions import Unknown, Variables, plain
 from gateway.policy.model import Budget, counted_for
 from gateway.policy.plan import Plan
 from gateway.protocol.fields import encode
@@ -66,11 +67,15 @@ class Charge(Struct, frozen=True):
     def key(self) -> str:
         return key_of(self.budget, counted_for(self.budget.by, self.principal))
 
+    def is_over(self, window: Use | None) -> bool:
+        left = max(self.budget.limit - window.used, NOTHING) if window else self.budget.limit
+        return isinstance(self.cost, Unknown) or self.cost > left
+
     def quote(self, window: Use | None) -> Quote:
         balance = balance_of(self.budget, counted_for(self.budget.by, self.principal), window)
         if isinstance(self.cost, Unknown):
             return Quote(**asdict(balance), cost=None, over=True, unevaluated=self.cost.why)
-        return Quote(**asdict(balance), cost=self.cost, over=self.cost > balance.left)
+        return Quote(**asdict(balance), cost=self.cost, over=self.is_over(window))
 
     def added_to(self, window: Window | None, now: datetime) -> Window | None:
         if isinstance(self.cost, Unknown) or not self.cost:
@@ -82,9 +87,8 @@ class Charge(Struct, frozen=True):
         return Window(self.cost, ends, self.key, self.budget.name, holder, owner)
 
 
-class Reservation(Struct, frozen=True):
-    quotes: list[Quote]
-    is_made: bool
+class BudgetReservation(Struct, frozen=True):
+    refused: Sequence[Quote] = ()  # if it is not made, one for each budget
     charged: Sequence[tuple[Window, Decimal]] = ()
 
 
@@ -102,7 +106,12 @@ def balance_of(budget: Budget, holder: str | None, window: Use | None) -> Balanc
 
 def key_of(budget: Budget, holder: str | None) -> str:
     """It leaves out the limit, so changing that does not reset the use."""
-    return hashlib.sha256(encode((budget.name, float(budget.per), budget.by, holder))).hexdigest()[:32]
+    return _digest_of(budget.name, float(budget.per), budget.by, holder)
+
+
+@lru_cache(maxsize=4096)
+def _digest_of(*parts: object) -> str:
+    return hashlib.sha256(encode(parts)).hexdigest()[:32]
 
 
 def index_of(whose: str) -> str:
@@ -111,7 +120,7 @@ def index_of(whose: str) -> str:
 
 
 def charges_of(
-    arguments: Arguments, plan: Plan, principal: Principal, circumstances: Facts | None
+    arguments: Arguments, plan: Plan, principal: Principal, circumstances: Variables | None
 ) -> list[Charge]:
     return [Charge(each, principal, plan.cost(each, arguments, circumstances)) for each in plan.budgets]
 
@@ -135,23 +144,25 @@ class Budgets:
                 renewed.append(replace(quote, **asdict(balance_of(budget, quote.holder, window))))
         return tuple(renewed)
 
-    def reserve(self, charges: Sequence[Charge], approved: Collection[str]) -> asyncio.Future[Reservation]:
+    def reserve(
+        self, charges: Sequence[Charge], approved: Collection[str]
+    ) -> asyncio.Future[BudgetReservation]:
         """`approved` names the budgets that a person has let this call exceed."""
-        keys = [charge.key for charge in charges]
+        keyed = [(charge.key, charge) for charge in charges]
 
-        def change(windows: dict[str, Window | None]) -> Reservation:
-            quotes = [charge.quote(windows[key]) for key, charge in zip(keys, charges, strict=True)]
-            if any(quote.over and quote.budget not in approved for quote in quotes):
-                return Reservation(quotes, is_made=False)
+        def change(windows: dict[str, Window | None]) -> BudgetReservation:
+            if any(each.is_over(windows[key]) and each.budget.name not in approved for key, each in keyed):
+                return BudgetReservation(refused=[charge.quote(windows[key]) for key, charge in keyed])
             charged = []
-            for key, charge, quote in zip(keys, charges, quotes, strict=True):
+            for key, charge in keyed:
                 window = windows[key] = charge.added_to(windows[key], self._clock.moment())
-                charged += [(window, quote.cost)] if window and quote.cost else []
-            return Reservation(quotes, True, charged)
+                if window and isinstance(charge.cost, Decimal) and charge.cost:
+                    charged.append((window, charge.cost))
+            return BudgetReservation(charged=charged)
 
-        return self._changes.apply(keys, change)
+        return self._changes.apply([key for key, _ in keyed], change)
 
-    def give_back(self, reservation: Reservation) -> asyncio.Future[None]:
+    def give_back(self, reservation: BudgetReservation) -> asyncio.Future[None]:
         """Only to the windows that were charged, and not to later ones."""
 
         def change(windows: dict[str, Window | None]) -> None:

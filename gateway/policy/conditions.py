@@ -28,7 +28,7 @@ _DIVISION = (
 # Amounts within these bounds add up exactly in Decimal's 28 digits.
 MAX_AMOUNT, SMALLEST_AMOUNT = Decimal(10**15), Decimal("1e-9")
 
-Facts = Mapping[str, Any]  # values of the variables besides `args`, as far as they are known
+Variables = Mapping[str, Any]  # values of the variables besides `args`, as far as they are known
 
 
 class Unknown(Struct, frozen=True):
@@ -68,7 +68,7 @@ class Expression:
         self.keys = None if ("args",) in usage.paths else usage.keys.get(("args",), set())
         self.warning = _DIVISION if usage.divides_untyped else None
 
-    def _value(self, facts: Facts, arguments: Arguments | None) -> object:
+    def _value(self, facts: Variables, arguments: Arguments | None) -> object:
         """Where arguments or facts are missing, it is Unknown unless they would make no difference."""
         if arguments is not None and self.reads_args:
             read = arguments if self.keys is None else {k: arguments[k] for k in self.keys if k in arguments}
@@ -97,7 +97,7 @@ class Expression:
 class Condition(Expression):
     TYPES, OTHERWISE = ("BOOL",), "must be true or false; compare it with something"
 
-    def evaluate(self, facts: Facts, arguments: Arguments | None = None) -> bool | Unknown:
+    def evaluate(self, facts: Variables, arguments: Arguments | None = None) -> bool | Unknown:
         value = self._value(facts, arguments)
         return value if isinstance(value, bool | Unknown) else Unknown("it is neither true nor false")
 
@@ -105,10 +105,12 @@ class Condition(Expression):
 class Cost(Expression):
     TYPES, OTHERWISE = ("INT", "UINT", "DOUBLE"), "must be a number"
 
-    def evaluate(self, facts: Facts, arguments: Arguments) -> Decimal | Unknown:
+    def evaluate(self, facts: Variables, arguments: Arguments) -> Decimal | Unknown:
         value = self._value(facts, arguments)
         if type(value) not in (int, float):
             return value if isinstance(value, Unknown) else Unknown("it is not a number")
+        if type(value) is int and 0 <= value < MAX_AMOUNT:
+            return Decimal(value)
         # A binary fraction holds 15 decimal digits, so this makes 59.97 of 19.99 * 3 again.
         amount = Decimal(f"{value:.15g}")
         if not amount.is_finite() or amount > MAX_AMOUNT:

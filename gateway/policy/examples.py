@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.base.redaction import is_altered
 from gateway.policy.arguments import Arguments, parse_arguments
-from gateway.policy.conditions import Condition, Expression, Facts, Unknown
+from gateway.policy.conditions import Condition, Expression, Unknown, Variables
 from gateway.policy.entries import Category
 from gateway.policy.model import Effect, Example, Rule
 from gateway.policy.plan import Plan, Subject
@@ -55,7 +55,9 @@ def plan_of(rulebook: Rulebook, example: Example) -> Plan:
     )
 
 
-def explain_plan(rulebook: Rulebook, plan: Plan, arguments: Arguments, circumstances: Facts) -> Explanation:
+def explain_plan(
+    rulebook: Rulebook, plan: Plan, arguments: Arguments, circumstances: Variables
+) -> Explanation:
     category, name = plan.subject.category, plan.subject.name
     verdict, outcomes = plan.verdict(arguments, circumstances), dict(plan.outcomes(arguments, circumstances))
     if plan.of_person is not None and verdict.effect != plan.settle(outcomes.items()).effect:
@@ -116,7 +118,7 @@ def kept_arguments(recorded: Raw) -> Arguments | None:
         return None
 
 
-def rejudge(plan: Plan, kept: Arguments | None, circumstances: Facts) -> Verdict | None:
+def rejudge(plan: Plan, kept: Arguments | None, circumstances: Variables) -> Verdict | None:
     """None if it depends on arguments that the event does not hold as they were sent."""
 
     def outcomes() -> Iterator[tuple[Rule, bool | Unknown]]:

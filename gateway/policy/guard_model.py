@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.base.detectors.detector import compile_pattern
-from gateway.base.detectors.kinds import Kind
+from gateway.base.detectors.kinds import DetectorKind
 from gateway.policy.entries import check_globs, check_name
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, check_headers, url_secrets, web_url
@@ -25,7 +25,7 @@ class Guard(Section, frozen=True, kw_only=True):
     prompts: tuple[str, ...] = ()
     check: tuple[Check, ...] = ("results",)
     action: Literal["mask", "block", "flag"] = "mask"
-    find: tuple[Kind, ...] = ()
+    find: tuple[DetectorKind, ...] = ()
     patterns: tuple[str, ...] = ()
     max_bytes: Annotated[int | None, about("Of the content's JSON.", ge=MIN_BYTES)] = None
     url: str | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
-from gateway.policy.conditions import Facts
+from gateway.policy.conditions import Variables
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.plan import Plan
 from gateway.protocol.fields import encode
@@ -49,7 +49,7 @@ def names_of(labels: Sequence[Label]) -> tuple[str, ...]:
     return tuple(sorted({label.name for label in labels}))
 
 
-def circumstances_of(now: datetime, labels: Sequence[str] | None) -> Facts:
+def circumstances_of(now: datetime, labels: Sequence[str] | None) -> Variables:
     return {"now": now} if labels is None else {"now": now, "labels": list(labels)}
 
 
@@ -71,7 +71,7 @@ class Labels:
 
     async def circumstances(
         self, plan: Plan, principal: Principal, also: Sequence[Label] = (), begun: str | None = None
-    ) -> Facts | None:
+    ) -> Variables | None:
         """As much of them as the plan needs. `begun` names the subject of a call that has asked a question:
         a label that nothing else has given must not stop the answer."""
         if not plan.varies:

@@ -240,7 +240,7 @@ class PolicyFile(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not any(asdict(self).values()):  # as while an editor is still saving it
             raise Invalid(
-                because="has no rules, limits, guards, labels or tests; take it out of policy.files"
+                because="has no rules, limits, guards, labels, budgets or tests; take it out of policy.files"
             )
         for key in NAMED:
             names = [entry.name for entry in getattr(self, key)]

@@ -10,7 +10,15 @@ from msgspec.structs import asdict, replace
 
 from gateway.base.principal import Principal
 from gateway.policy.arguments import Arguments
-from gateway.policy.conditions import FIELDS, Condition, Expression, Facts, Unknown, compiled, compiled_cost
+from gateway.policy.conditions import (
+    FIELDS,
+    Condition,
+    Expression,
+    Unknown,
+    Variables,
+    compiled,
+    compiled_cost,
+)
 from gateway.policy.entries import Category
 from gateway.policy.guard_model import Guard
 from gateway.policy.model import HOLDING, Budget, Effect, LabelRule, RateLimit, Rule
@@ -29,7 +37,7 @@ class Subject(NamedTuple):
     hints: Hints = Hints()
     listed: bool = True  # if not, there is no telling how loosely its server reads the name
 
-    def facts(self, principal: Principal) -> Facts:
+    def facts(self, principal: Principal) -> Variables:
         tool = {"tool": {"name": self.name, **asdict(self.hints)}} if self.category == "tools" else {}
         return {**principal_facts(principal), "upstream": self.upstream, **tool}
 
@@ -40,7 +48,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
     A call adds its arguments and its circumstances, which are the values of `now` and `labels`."""
 
     subject: Subject
-    facts: Facts
+    facts: Variables
     rules: Remaining  # those with `mode: tighten` first, and no shadow rules
     default: Effect
     anonymous: bool
@@ -58,7 +66,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
     reads_labels: bool = False
     needs_labels: bool = False  # and not only for a shadow rule
     # For a personal agent. The plan is there only if the rules may treat its person otherwise.
-    person_facts: Facts | None = None
+    person_facts: Variables | None = None
     of_person: "Plan | None" = None
 
     @classmethod
@@ -79,7 +87,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
     def has_shadow(self) -> bool:
         return bool(self.up_to_last_shadow or (self.of_person and self.of_person.has_shadow))
 
-    def verdict(self, arguments: Arguments, circumstances: Facts | None = None) -> Verdict:
+    def verdict(self, arguments: Arguments, circumstances: Variables | None = None) -> Verdict:
         if self.fixed is not None:
             return self.fixed
         own = self.settle(self.outcomes(arguments, circumstances))
@@ -88,7 +96,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         return stricter(own, self.of_person.verdict(arguments, circumstances))
 
     def outcomes(
-        self, arguments: Arguments | None, circumstances: Facts | None, rules: Remaining | None = None
+        self, arguments: Arguments | None, circumstances: Variables | None, rules: Remaining | None = None
     ) -> Iterator[tuple[Rule, bool | Unknown]]:
         facts = {**self.facts, **circumstances} if circumstances else self.facts
         for rule, when in self.rules if rules is None else rules:
@@ -122,7 +130,9 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
             return "deny"
         return "approve" if effect == "confirm" and not self.has_person else effect
 
-    def shadowed(self, arguments: Arguments | None, circumstances: Facts | None = None) -> dict[str, Effect]:
+    def shadowed(
+        self, arguments: Arguments | None, circumstances: Variables | None = None
+    ) -> dict[str, Effect]:
         """The shadow rules that match before any other rule has decided, and what each would have done."""
         found: dict[str, Effect] = {}
         for plan in filter(None, (self, self.of_person)):
@@ -135,7 +145,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         return found
 
     def matches(
-        self, when: str | None, arguments: Arguments | None, circumstances: Facts | None = None
+        self, when: str | None, arguments: Arguments | None, circumstances: Variables | None = None
     ) -> bool:
         """For a limit or a label, which applies unless its condition is certainly false."""
         if when is None:
@@ -143,7 +153,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         views = self._views(condition := compiled(when), circumstances)
         return any(condition.evaluate(facts, arguments) is not False for facts in views)
 
-    def limits_for(self, arguments: Arguments, circumstances: Facts | None) -> tuple[RateLimit, ...]:
+    def limits_for(self, arguments: Arguments, circumstances: Variables | None) -> tuple[RateLimit, ...]:
         return tuple(limit for limit in self.limits if self.matches(limit.when, arguments, circumstances))
 
     def label_lives(self, arguments: Arguments | None) -> dict[str, float]:
@@ -151,7 +161,9 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         rules = sorted(self.label_rules, key=lambda rule: rule.life)
         return {rule.add: rule.life for rule in rules if self.matches(rule.when, arguments)}
 
-    def cost(self, budget: Budget, arguments: Arguments, circumstances: Facts | None) -> Decimal | Unknown:
+    def cost(
+        self, budget: Budget, arguments: Arguments, circumstances: Variables | None
+    ) -> Decimal | Unknown:
         views, highest = self._views(cost := compiled_cost(budget.cost), circumstances), Decimal(0)
         for amount in (cost.evaluate(facts, arguments) for facts in views):
             if isinstance(amount, Unknown):
@@ -159,7 +171,7 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
             highest = max(highest, amount)
         return highest
 
-    def _views(self, expression: Expression, circumstances: Facts | None) -> list[Facts]:
+    def _views(self, expression: Expression, circumstances: Variables | None) -> list[Variables]:
         """A personal agent is counted as its person would be, if that is stricter."""
         views = [{**self.facts, **circumstances} if circumstances else self.facts]
         if self.person_facts and expression.reads_principal:

@@ -37,7 +37,7 @@ class Rulebook:
         written = (rule for file in files for rule in file.rules)
         self.all_rules = sorted(
             written, key=lambda rule: rule.mode != "tighten"
-        )  # their place does not matter
+        )  # those that tighten go first, so that they apply wherever they are written
         self.rules = [rule for rule in self.all_rules if rule.mode != "shadow"]
         self.limits = [limit for file in files for limit in file.rate_limits]
         self.guards = [guard for file in files for guard in file.guards]

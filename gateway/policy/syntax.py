@@ -12,52 +12,52 @@ from msgspec import Struct
 _Message = dict[int, list[Any]]  # the values of each field, by its number
 
 
-class Node(Struct, frozen=True, kw_only=True):
+class Expr(Struct, frozen=True, kw_only=True):
     dynamic: bool  # its type is known only once it is evaluated
 
 
-class Constant(Node, frozen=True):
+class Constant(Expr, frozen=True):
     value: bool | int | float | str | bytes | None
 
 
-class Variable(Node, frozen=True):
+class Variable(Expr, frozen=True):
     name: str  # with a dot in front, it is the global one, even if a macro's variable has that name
 
 
-class Select(Node, frozen=True):
-    operand: Node
+class Select(Expr, frozen=True):
+    operand: Expr
     field: str
 
 
-class Apply(Node, frozen=True):
+class Apply(Expr, frozen=True):
     """A function or an operator, which CEL names like `_==_`. A method's receiver is its first operand."""
 
     function: str
-    operands: tuple[Node, ...]
+    operands: tuple[Expr, ...]
 
 
-class ListLiteral(Node, frozen=True):
-    items: tuple[Node, ...]
+class ListLiteral(Expr, frozen=True):
+    items: tuple[Expr, ...]
 
 
-class MapLiteral(Node, frozen=True):
-    entries: tuple[tuple[Node, Node], ...]
+class MapLiteral(Expr, frozen=True):
+    entries: tuple[tuple[Expr, Expr], ...]
 
 
-class Comprehension(Node, frozen=True):
+class Comprehension(Expr, frozen=True):
     """What a macro such as `exists` expands to."""
 
     variable: str
-    collection: Node
-    loop: tuple[Node, ...]  # the parts that see the variable
-    around: tuple[Node, ...]  # the accumulator's first value, and the result
+    collection: Expr
+    loop: tuple[Expr, ...]  # the parts that see the variable
+    around: tuple[Expr, ...]  # the accumulator's first value, and the result
 
 
-def tree_of(serialized: bytes) -> Node:
+def tree_of(serialized: bytes) -> Expr:
     checked = _read(_read(serialized)[2][0])  # inside a `google.protobuf.Any`
     types = {entry[1][0]: _read(entry[2][0]) for entry in map(_read, checked.get(3, ()))}
 
-    def node(encoded: bytes) -> Node:
+    def node(encoded: bytes) -> Expr:
         expression = _read(encoded)
         dynamic = 1 in types.get(expression.pop(2)[0], ())
         ((kind, (content,)),) = expression.items()

@@ -11,9 +11,9 @@ from gateway.policy.syntax import (
     Apply,
     Comprehension,
     Constant,
+    Expr,
     ListLiteral,
     MapLiteral,
-    Node,
     Select,
     Variable,
 )
@@ -26,7 +26,7 @@ _LITERALS = (Constant, ListLiteral, MapLiteral)
 
 
 class Usage:
-    def __init__(self, tree: Node) -> None:
+    def __init__(self, tree: Expr) -> None:
         self.paths: set[Path] = set()  # each as far as it goes: `args.a.b` does not read all of `args.a`
         self.selected: set[tuple[str, str]] = set()  # each variable and field written as `variable.field`
         self.keys: defaultdict[Path, set[str]] = defaultdict(set)  # those that it looks for in a map
@@ -37,7 +37,7 @@ class Usage:
         self.folders: set[str] = set()  # likewise, for `path.within`
         self._visit(tree, {})
 
-    def _visit(self, node: Node, scope: _Scope) -> None:
+    def _visit(self, node: Expr, scope: _Scope) -> None:
         if (path := self._path(node, scope)) is not None:
             self._read(path)
             return
@@ -67,7 +67,7 @@ class Usage:
                 for part in loop:
                     self._visit(part, {**scope, variable: over and (*over, ...)})
 
-    def _path(self, node: Node, scope: _Scope) -> Path | None:
+    def _path(self, node: Expr, scope: _Scope) -> Path | None:
         match node:
             case Variable(name):
                 return scope.get(name, (name.removeprefix("."),))
@@ -88,7 +88,7 @@ class Usage:
             if isinstance(step, str):
                 self.keys[path[:depth]].add(step)
 
-    def _look_up(self, key: str, operand: Node, scope: _Scope) -> None:
+    def _look_up(self, key: str, operand: Expr, scope: _Scope) -> None:
         if (path := self._path(operand, scope)) is None:
             self.computed_keys.add(key)
             self._visit(operand, scope)
@@ -110,7 +110,7 @@ class Usage:
             case Apply(function, (_, Constant(str(zone)))) if function.startswith("get"):
                 self.time_zones.add(zone)
 
-    def _compare(self, node: Node, others: list[Node], scope: _Scope) -> None:
+    def _compare(self, node: Expr, others: list[Expr], scope: _Scope) -> None:
         if not all(isinstance(other, _LITERALS) for other in others):
             return
         for path in filter(None, (self._path(value, scope) for value in _values_of(node))):
@@ -119,13 +119,13 @@ class Usage:
                 if path[-1] is ... and isinstance(other, Constant) and isinstance(other.value, str):
                     self.keys[path[:-1]].add(other.value)  # as in `args.exists(key, key == "force")`
 
-    def _expect_items(self, collection: Node, item: Node, scope: _Scope) -> None:
+    def _expect_items(self, collection: Expr, item: Expr, scope: _Scope) -> None:
         """A list may hold things of several types, and none of the others could be taken for a mere word."""
         is_word = isinstance(item, Constant) and isinstance(item.value, str) and not _spells_value(item.value)
         for path in filter(None, (self._path(value, scope) for value in _values_of(collection))):
             self._expect((*path, ...), item, typed=... not in path and not is_word)
 
-    def _expect(self, path: Path, literal: Node, *, typed: bool) -> None:
+    def _expect(self, path: Path, literal: Expr, *, typed: bool) -> None:
         match literal:
             case Constant(bool() | int() | float() | str() as value):
                 kind: type = type(value)
@@ -145,7 +145,7 @@ class Usage:
             self.types[path].add(kind)
 
 
-def _values_of(node: Node) -> list[Node]:
+def _values_of(node: Expr) -> list[Expr]:
     """What it may evaluate to, unchanged: `has(args.a) ? args.a : false` is `args.a` or `false`."""
     match node:
         case Apply("_?_:_", (_, one, other)):
@@ -155,7 +155,7 @@ def _values_of(node: Node) -> list[Node]:
     return [node]
 
 
-def _members_of(collection: Node) -> list[Node]:
+def _members_of(collection: Expr) -> list[Expr]:
     """What `in` or a macro would find in it. One that is not written out stands for its own members."""
     members = []
     for value in _values_of(collection):
@@ -179,7 +179,7 @@ def _spells_value(text: str) -> bool:
         return False
 
 
-def _is_untyped(number: Node) -> bool:
+def _is_untyped(number: Expr) -> bool:
     """The compiler takes `args.n * 2` for a whole number, but it is a fraction if `args.n` is."""
     match number:
         case Apply("_+_" | "_-_" | "_*_", operands):

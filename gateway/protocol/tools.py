@@ -163,7 +163,9 @@ def schema_of(kind: type) -> Any:
         if not isinstance(node, dict):
             return node
         node = {**named[node["$ref"]], **node} if "$ref" in node else node
-        return {key: inlined(value) for key, value in node.items() if key not in ("$ref", "title")}
+        # A property may have either name too, and its value is no text.
+        own = {key for key in ("$ref", "title") if isinstance(node.get(key), str)}
+        return {key: inlined(value) for key, value in node.items() if key not in own}
 
     return inlined(root)
 

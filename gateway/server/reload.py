@@ -70,6 +70,9 @@ class Reloader:
         except (ConfigError, IdentityConflict, StoreError) as error:
             log.error("reload failed; the earlier configuration stays in force", reason=str(error))
             return not isinstance(error, StoreError)
+        except Exception:  # or no later change would be read, such as one that removes a token
+            log.exception("reload failed; the earlier configuration stays in force")
+            return True
         finally:
             self._named = named  # up to the one that failed, if one did
         if changed or asked:

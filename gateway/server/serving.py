@@ -15,6 +15,7 @@ from gateway.app import assemble
 from gateway.auth.keys import FirstKeys
 from gateway.base.background import Background
 from gateway.base.clock import Clock
+from gateway.base.redaction import Redactor
 from gateway.features.gateway import Gateway
 from gateway.settings.document import ConfigError
 from gateway.settings.model import Server, Settings
@@ -39,13 +40,17 @@ class Running(Struct, frozen=True):
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, clock: Clock, listener: socket.socket, hurry: asyncio.Event | None = None
+    settings: Settings,
+    clock: Clock,
+    redactor: Redactor,
+    listener: socket.socket,
+    hurry: asyncio.Event | None = None,
 ) -> AsyncIterator[Running]:
-    """Takes over `listener`. Setting `hurry` cuts the drain short."""
+    """Takes over `listener`. `redactor` is the log's too. Setting `hurry` cuts the drain short."""
     with listener:
         server = replace(settings.server, port=listener.getsockname()[1])
         tls = tls_context(server)
-        async with assemble(replace(settings, server=server), clock) as gateway:
+        async with assemble(replace(settings, server=server), clock, redactor) as gateway:
             runner = web.AppRunner(
                 gateway.site,
                 access_log=None,
@@ -60,7 +65,7 @@ async def serving(
                 first_keys = (
                     None
                     if settings.auth.tokens or settings.auth.jwt
-                    else await gateway.auth.accounts.keys.mint_first()
+                    else await gateway.auth.directory.keys.mint_first()
                 )
                 yield Running(server.base_url, server.port, first_keys, gateway)
             finally:

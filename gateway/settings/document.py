@@ -1,6 +1,7 @@
 """Reads a YAML file into typed structs, and says where and why when it cannot."""
 
 import difflib
+import os
 import re
 import stat
 from collections.abc import Mapping
@@ -54,6 +55,11 @@ class Invalid(Exception):
     def __init__(self, *path: str | int, because: str) -> None:
         super().__init__(because)
         self.path = path
+
+
+def beside(file: Path, written: str) -> Path:
+    """A path as a file means it. A `~name` that is nobody's home folder stays as it is."""
+    return file.absolute().parent / os.path.expanduser(written)  # noqa: PTH111  pathlib's raises for that
 
 
 def read_document(
@@ -181,7 +187,7 @@ class _Reader:
         except Invalid as error:
             raise self._error((*path, *error.path), str(error)) from None
 
-    def entries(self, node: Node, path: KeyPath) -> dict[str, Node]:
+    def entries(self, node: Node, path: KeyPath, depth: int = 0) -> dict[str, Node]:
         if node.tag == _NULL_TAG:
             return {}
         if not isinstance(node, MappingNode):
@@ -194,9 +200,10 @@ class _Reader:
                 raise self._error(path, "a key must be plain text")
             if key == "<<":
                 for source in child.value if isinstance(child, SequenceNode) else [child]:
-                    if source is node:
-                        raise self._error(path, "a mapping cannot be merged into itself")
-                    merged = self.entries(source, path) | merged
+                    self._budget -= 1
+                    if depth > MAX_DEPTH or self._budget < 0:
+                        raise self._error(path, "a mapping cannot be merged into itself, or this often")
+                    merged = self.entries(source, path, depth + 1) | merged
                 continue
             self._lines[*path, key] = line
             if key in own:
@@ -212,7 +219,7 @@ class _Reader:
         if kind is str:
             return text
         if kind is Path:
-            return self._file.absolute().parent / Path(text).expanduser()
+            return beside(self._file, text)
         if kind is Pem:
             try:
                 return Pem(
@@ -272,7 +279,7 @@ class _Reader:
 
     def _text_of(self, written: str, path: KeyPath) -> str:
         try:
-            self._files.add(file := self._file.absolute().parent / Path(written.strip()).expanduser())
+            self._files.add(file := beside(self._file, written.strip()))
             if (status := file.stat()).st_size > MAX_VALUE_FILE_BYTES or not stat.S_ISREG(status.st_mode):
                 raise self._error(path, f"{written!r} must be a regular file of at most 1 MiB")
             return file.read_text("utf-8-sig").removesuffix("\n")

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gateway.settings.auth import OAuth
-from gateway.settings.document import read_document
+from gateway.settings.document import beside, read_document
 from gateway.settings.model import Server, Settings
 from gateway.settings.tools import ToolsetSettings
 
@@ -24,9 +24,9 @@ def load_settings(file: Path, environment: Mapping[str, str], files: set[Path] |
     scheme, _, place = settings.store.partition("://")
     store = f"{scheme.lower()}://{place}"
     if store.startswith(_SQLITE):
-        store = f"{_SQLITE}{home / Path(store.removeprefix(_SQLITE)).expanduser()}"
+        store = f"{_SQLITE}{beside(file, store.removeprefix(_SQLITE))}"
     if embeddings := settings.memory.embeddings:
-        folder = home / Path(embeddings.model).expanduser()
+        folder = beside(file, embeddings.model)
         if folder.is_dir() or embeddings.model.startswith((".", "/", "~")):
             memory = replace(settings.memory, embeddings=replace(embeddings, model=str(folder)))
             settings = replace(settings, memory=memory)

@@ -12,6 +12,7 @@ from gateway.settings.auth import Auth
 from gateway.settings.document import Duration, Invalid
 from gateway.settings.section import Section, about, check_proxy, is_protected, url_secrets, web_url
 from gateway.settings.slack import Slack
+from gateway.settings.store_urls import check_store, store_secrets
 from gateway.settings.tools import ToolsetSettings
 from gateway.settings.upstream import UpstreamSettings
 from gateway.settings.webhooks import Webhooks
@@ -23,27 +24,7 @@ MIN_SECRET_LENGTH = 16
 SHORTEST_TIMEOUT = 5  # of the common clients, in seconds: the OpenAI Agents SDK's
 
 UPSTREAM_NAME = re.compile(r"[a-z0-9-]+(_[a-z0-9-]+)*")
-_REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
 _TAKEN_PATHS = ("health", "ready", "v1", "console", "metrics", "openapi.json", ".well-known")
-
-
-def _redis_urls(text: str) -> list[URL]:
-    """One for Redis, or one for each of its Sentinels. None at all if the text is neither."""
-    scheme, _, rest = text.partition("://")
-    authority, slash, path = rest.partition("/")
-    user, at, hosts = authority.rpartition("@")
-    places, shape = [hosts], r"/?[0-9]*"
-    if scheme.lower().endswith("+sentinel"):
-        places, shape = hosts.split(","), r"/[^/]+(/[0-9]*)?"
-    try:
-        urls = [URL(f"{scheme}://{user}{at}{place}{slash}{path}") for place in places]
-    except ValueError:
-        return []
-    return (
-        urls
-        if all(u.scheme in _REDIS_SCHEMES and u.host and re.fullmatch(shape, u.path) for u in urls)
-        else []
-    )
 
 
 class Tls(Section, frozen=True, kw_only=True):
@@ -75,7 +56,9 @@ class Server(Section, frozen=True, kw_only=True):
         int,
         about("Longest prefixed name. Clients add a prefix of their own, within 60 or 64.", ge=16, le=128),
     ] = 48
-    metrics: Annotated[Literal["admin", "public"], about("Who may read `/metrics`.")] = "admin"
+    metrics: Annotated[
+        Literal["admin", "public"], about("Who may read `/metrics`; `admin` includes auditors.")
+    ] = "admin"
     tls: Annotated[Tls | None, about("Serve HTTPS.")] = None
     cors: Cors = field(default_factory=Cors)
     workers: Annotated[int, about("Processes that share the port.", ge=1, le=256)] = 1
@@ -195,7 +178,7 @@ class Settings(Section, frozen=True, kw_only=True):
     store: Annotated[
         str,
         about(
-            "`sqlite:///relative/path`, `sqlite:////absolute/path`, `redis://`, `rediss://` or `redis+sentinel://`."
+            "`sqlite:///relative/path`, `sqlite:////absolute/path`, `postgresql://`, `redis://` or `redis+sentinel://`."
         ),
     ] = "sqlite:///data/gateway.db"
     secret: Annotated[
@@ -226,9 +209,7 @@ class Settings(Section, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"sqlite:///.+", self.store, re.IGNORECASE) and not _redis_urls(self.store):
-            forms = "sqlite:///path, redis://[:password@]host[:port][/db], or redis+sentinel://host,host/name"
-            raise Invalid("store", because=f"expected {forms}")
+        check_store(self.store)
         if self.secret is not None and len(self.secret) < MIN_SECRET_LENGTH:
             raise Invalid("secret", because=f"must have at least {MIN_SECRET_LENGTH} characters")
         check_proxy(self.proxy)
@@ -257,9 +238,7 @@ class Settings(Section, frozen=True, kw_only=True):
     def secrets(self) -> Iterator[str]:
         """Values that must never be logged or recorded."""
         yield self.secret or ""
-        for redis in _redis_urls(self.store):
-            yield from (redis.password or "", redis.raw_password or "")
-            yield from (value for name, value in redis.query.items() if name.endswith("password"))
+        yield from store_secrets(self.store)
         yield from url_secrets(self.proxy)
         yield from self.auth.secrets()
         yield from self.webhooks.secrets()

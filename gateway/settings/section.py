@@ -65,9 +65,12 @@ def networks_in(allow_networks: Iterable[str]) -> list[ipaddress.IPv4Network | i
 
 
 def url_secrets(text: str | None) -> Iterator[str]:
-    """Its password and the values in its query, both as written and decoded."""
+    """Its password or lone user name, and the values in its query, both as written and decoded."""
     parts = urlsplit(text or "")
-    for value in (parts.password or "", *(pair.partition("=")[2] for pair in parts.query.split("&"))):
+    for value in (
+        parts.password or parts.username or "",
+        *(pair.partition("=")[2] for pair in parts.query.split("&")),
+    ):
         yield from (value, unquote(value))
 
 

@@ -155,7 +155,8 @@ class UpstreamSettings(Section, frozen=True, kw_only=True):
     @property
     def destination(self) -> dict[str, object]:
         """Only the keys that are set, so that it stays the same when a release adds one."""
-        given = asdict(self) | {"connect": self.connect and self.connect.by}  # the rest binds each token
+        # Each stored token is checked against the other keys of `connect`.
+        given = asdict(self) | {"connect": self.connect and self.connect.by}
         return {key: value for key, value in given.items() if value and key not in _NOT_DESTINATION}
 
     def _check_http(self, url: URL) -> None:

@@ -19,7 +19,7 @@ from gateway.outbound.proxies import Proxies
 from gateway.outbound.retry_after import retry_after
 from gateway.settings.slack import Slack
 from gateway.slack.blocks import Block
-from gateway.slack.messages import Content
+from gateway.slack.messages import MessageBody
 
 WAIT_SECONDS = 10.0
 UNSTATED_PAUSE_SECONDS = 30.0
@@ -55,7 +55,7 @@ class Bot(Struct):
     scopes: frozenset[str] | None = None
 
 
-class Channel(Struct, frozen=True):
+class SlackChannel(Struct, frozen=True):
     id: str
     is_member: bool = True
     is_archived: bool = False
@@ -63,7 +63,7 @@ class Channel(Struct, frozen=True):
 
 
 class _AboutChannel(Struct):
-    channel: Channel
+    channel: SlackChannel
 
 
 class _Message(Struct):
@@ -110,7 +110,7 @@ class SlackApi:
         scopes = None if granted is None else frozenset(granted.replace(",", " ").split())
         return Bot(_read(answer, Bot).bot_id, scopes)
 
-    async def channel(self, channel: str) -> Channel:
+    async def channel(self, channel: str) -> SlackChannel:
         return _read(
             await self._answer(self.client.conversations_info(channel=channel)), _AboutChannel
         ).channel
@@ -119,7 +119,7 @@ class SlackApi:
         opening = self.client.apps_connections_open(app_token=self._settings.app_token or "")
         return _read(await self._answer(opening), _Socket).url
 
-    async def post(self, to: str, content: Content) -> Posted:
+    async def post(self, to: str, content: MessageBody) -> Posted:
         """To a channel, or to a user directly."""
         posting = self.client.chat_postMessage(
             channel=to,
@@ -132,7 +132,7 @@ class SlackApi:
         )
         return _read(await self._answer(posting), Posted)
 
-    async def update(self, posted: Posted, content: Content) -> None:
+    async def update(self, posted: Posted, content: MessageBody) -> None:
         await self._answer(
             self.client.chat_update(
                 channel=posted.channel, ts=posted.ts, text=content.text, blocks=content.blocks, **_LITERAL

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.audit.log import AuditLog
-from gateway.auth.accounts import Accounts
+from gateway.auth.directory import Directory
 from gateway.auth.people import PROVIDER, source_of
 from gateway.auth.provider_tokens import ProviderTokens
 from gateway.auth.revocations import Revocations
@@ -54,7 +54,7 @@ class LinkRequest(Struct, frozen=True):
 class Links:
     def __init__(
         self,
-        accounts: Accounts,
+        directory: Directory,
         revocations: Revocations,
         provider_tokens: ProviderTokens,
         audit: AuditLog,
@@ -63,10 +63,10 @@ class Links:
         clock: Clock,
     ) -> None:
         self.page_url = page_url
-        self._people = accounts.people
-        self._confirmations = accounts.confirmations
+        self._people = directory.people
+        self._confirmations = directory.confirmations
         self._revocations = revocations
-        self._disabling = accounts.disabling
+        self._disabling = directory.disabling
         self._provider_tokens = provider_tokens
         self._audit = audit
         self._store = store

@@ -15,7 +15,7 @@ from gateway.policy.arguments import parse_arguments
 from gateway.slack.blocks import Block, button, formatted, local_time, plain, section
 
 Redact = Callable[[str, Raw], Any]  # a tool's arguments, as they may be kept or sent on
-People = Mapping[str, KnownPrincipal]
+KnownById = Mapping[str, KnownPrincipal]
 
 MAX_ARGUMENT_BYTES = 3000  # Slack takes that many characters in a section
 REASON = "reason"  # the form's block and its field
@@ -48,7 +48,7 @@ _OUTCOMES: dict[str | None, str] = {
 }
 
 
-class Content(Struct, frozen=True):
+class MessageBody(Struct, frozen=True):
     text: str  # for a notification
     blocks: list[Block]
 
@@ -66,7 +66,9 @@ def people_in(held: Decision) -> set[str | None]:
     return {held.principal, held.owner, *(vote.by for vote in held.votes)}
 
 
-def message_for(held: Decision, arguments: str | None, people: People, mask: Callable[[str], str]) -> Content:
+def message_for(
+    held: Decision, arguments: str | None, people: KnownById, mask: Callable[[str], str]
+) -> MessageBody:
     """Others' words go only into plain text and code."""
     title, is_pending = _title(held), held.status == "pending_approval"
     facts = [f"Asked by: {_person(held.principal, people)}"]
@@ -102,7 +104,7 @@ def message_for(held: Decision, arguments: str | None, people: People, mask: Cal
         blocks.append({"type": "actions", "elements": buttons})
     footer = [_time_left(held)] * is_pending + [link(held.review_url, "Open in the console"), f"`{held.id}`"]
     blocks.append({"type": "context", "elements": [formatted(" · ".join(footer))]})
-    return Content(plain(f"{title}: {held.tool}")["text"], blocks)
+    return MessageBody(plain(f"{title}: {held.tool}")["text"], blocks)
 
 
 def denial_form(held: Decision, channel: str) -> Block:
@@ -136,7 +138,7 @@ def _title(held: Decision) -> str:
     return _TITLES["failed" if held.has_failed else held.status]
 
 
-def _votes(held: Decision, people: People, mask: Callable[[str], str]) -> list[str]:
+def _votes(held: Decision, people: KnownById, mask: Callable[[str], str]) -> list[str]:
     """A denial comes first, since a long list is cut."""
     return [
         f"{'Approved' if vote.verdict == 'approve' else 'Denied'} by {_person(vote.by, people)}"
@@ -145,7 +147,7 @@ def _votes(held: Decision, people: People, mask: Callable[[str], str]) -> list[s
     ]
 
 
-def _state(held: Decision, people: People) -> list[str]:
+def _state(held: Decision, people: KnownById) -> list[str]:
     if held.status == "pending_approval":
         missing = [each for each in held.deciders if each.approvals < each.quorum]
         return [
@@ -168,7 +170,7 @@ def _time_left(held: Decision) -> str:
     return f"Time left: {span} from when it was asked, until {local_time(held.expires_at)}"
 
 
-def _person(name: str, people: People) -> str:
+def _person(name: str, people: KnownById) -> str:
     """A provider may let people choose their names, so the id is always there."""
     known = people.get(name)
     called = known and (known.name or known.email)

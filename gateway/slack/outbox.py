@@ -17,7 +17,7 @@ from gateway.protocol.fields import encode
 from gateway.settings.slack import Slack
 from gateway.slack.api import WAIT_SECONDS, Posted, SlackApi, SlackError
 from gateway.slack.links import Links
-from gateway.slack.messages import Content, Redact, message_for, people_in, shown_arguments
+from gateway.slack.messages import MessageBody, Redact, message_for, people_in, shown_arguments
 from gateway.slack.queue import DEFAULT_CHANNEL, KEPT_SECONDS, OUTDATED, PERSON, QUEUE
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Schedule, Store, Unschedule, Write
 from gateway.store.table import Table
@@ -32,7 +32,7 @@ _PAUSES = "slack-pauses"  # each expires when Slack takes that kind of request a
 _GONE = ("message_not_found", "cant_update_message", "edit_window_closed", "is_archived", "is_inactive")
 
 
-class Message(Struct, frozen=True):
+class MessageRecord(Struct, frozen=True):
     to: str  # a channel or a user
     posted: Posted | None = None
     tried_at: float | None = None  # of an attempt to post it, which may have succeeded
@@ -68,7 +68,7 @@ class Outbox:
         self._redact = redact
         self._redactor = redactor
         self._store = store
-        self._messages = Table(store, "slack-messages", Message)
+        self._messages = Table(store, "slack-messages", MessageRecord)
         self._clock = clock
 
     async def serve(self, key: str) -> None:
@@ -105,14 +105,16 @@ class Outbox:
             else:
                 await self._store.commit([put, *self._retry(key, message, error)])
 
-    async def _claim(self, key: str, held: Decision, message: Message, version: str) -> str:
+    async def _claim(self, key: str, held: Decision, message: MessageRecord, version: str) -> str:
         """Stores it as it must be found if this process dies. Returns its new version."""
         now = self._clock.now()
         claimed = replace(message, tried_at=message.tried_at or now, shows="", busy_until=now + LEASE_SECONDS)
         await self._store.commit([put := self._put(key, held, claimed, version)])
         return put.version
 
-    async def _if_wanted(self, message: Message | None, held: Decision, place: str) -> Message | None:
+    async def _if_wanted(
+        self, message: MessageRecord | None, held: Decision, place: str
+    ) -> MessageRecord | None:
         """Nobody needs a new message about a decision that is settled."""
         if message is not None and (message.posted or message.tried_at):
             return message
@@ -122,18 +124,20 @@ class Outbox:
             to = await self._links.user_of(held.owner or "")
         else:
             to = self._settings.channel if place == DEFAULT_CHANNEL else place
-        return None if to is None else Message(to, failures=message.failures if message else 0)
+        return None if to is None else MessageRecord(to, failures=message.failures if message else 0)
 
     async def _attempt(
-        self, message: Message, held: Decision, content: Content
-    ) -> tuple[Message, SlackError | None]:
+        self, message: MessageRecord, held: Decision, content: MessageBody
+    ) -> tuple[MessageRecord, SlackError | None]:
         """Makes its next request. After a search it shows nothing yet, and starts over."""
         now = self._clock.now()
         try:
             if message.posted is not None:
                 await self._api.update(message.posted, content)
             elif message.tried_at is not None:
-                return Message(message.to, await self._find(message, held), failures=message.failures), None
+                return MessageRecord(
+                    message.to, await self._find(message, held), failures=message.failures
+                ), None
             else:
                 message = replace(message, posted=await self._api.post(message.to, content))
         except SlackError as error:
@@ -144,7 +148,7 @@ class Outbox:
             return replace(message, tried_at=tried_at), error
         return replace(message, shows=_digest(content), failures=0), None
 
-    async def _find(self, message: Message, held: Decision) -> Posted | None:
+    async def _find(self, message: MessageRecord, held: Decision) -> Posted | None:
         """Slack has no key that makes a post safe to repeat. An app that may not look risks a second one."""
         assert message.tried_at is not None
         try:
@@ -155,14 +159,14 @@ class Outbox:
                 return None
             raise
 
-    def _gives_up(self, message: Message, held: Decision, error: SlackError) -> bool:
+    def _gives_up(self, message: MessageRecord, held: Decision, error: SlackError) -> bool:
         is_over = message.failures >= MAX_FAILURES or (message.posted is not None and str(error) in _GONE)
         if is_over or (error.pause is None and message.failures % 60 == 1):
             about = {"decision_id": held.id, "to": message.to, "reason": str(error), "retrying": not is_over}
             log.warning("cannot send a message to Slack", **about)
         return is_over
 
-    def _retry(self, key: str, message: Message, error: SlackError) -> list[Write]:
+    def _retry(self, key: str, message: MessageRecord, error: SlackError) -> list[Write]:
         due = self._clock.now() + (error.pause or min(2 ** min(message.failures - 1, 10), MAX_WAIT_SECONDS))
         return [
             _again(key, due),
@@ -175,7 +179,7 @@ class Outbox:
         except Conflict:
             await self._store.commit([*writes, Schedule(QUEUE, key, self._clock.now())])
 
-    def _put(self, key: str, held: Decision, message: Message, version: str) -> Put:
+    def _put(self, key: str, held: Decision, message: MessageRecord, version: str) -> Put:
         expires = max(held.expires_at.timestamp(), self._clock.now()) + KEPT_SECONDS
         return Put(self._messages.name, key, encode(message), version, expires)
 
@@ -185,5 +189,5 @@ def _again(key: str, due: float) -> Schedule:
     return Schedule(QUEUE, key, due + random.random())
 
 
-def _digest(content: Content) -> str:
+def _digest(content: MessageBody) -> str:
     return hashlib.sha256(encode(content)).hexdigest()[:32]

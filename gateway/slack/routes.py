@@ -16,7 +16,7 @@ class OwnLink(Struct):
     command: str = COMMAND
 
 
-class Account(Struct):
+class AcceptedLink(Struct):
     account: str
 
 
@@ -29,7 +29,7 @@ def link_routes(links: Links) -> list[Route]:
     async def begin(caller: Principal) -> None:
         await links.begin(caller.id)
 
-    async def accept(caller: Principal, body: Account) -> None:
+    async def accept(caller: Principal, body: AcceptedLink) -> None:
         await links.accept(caller, body.account)
 
     async def unlink(caller: Principal) -> None:

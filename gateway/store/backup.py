@@ -61,7 +61,7 @@ async def import_store(store: Store, file: BinaryIO, progress: Progress) -> int:
     marker = await store.get(*_UNFINISHED)
     if marker is None or marker.value != digest.digest():
         if await _has_data(store):
-            raise StoreError("it already holds data; import into a new file or an empty Redis database")
+            raise StoreError("it already holds data; import into a new file or an empty database")
         for newer in range(await store.format() + 1, latest_format() + 1):  # if an earlier release made it
             await store.raise_format(newer)
         number = _format_of(file)

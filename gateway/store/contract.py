@@ -11,7 +11,7 @@
 | publish and subscribe | waking whoever waits, on any process |
 
 Times are Unix seconds on the store's injected clock. Names and keys are text without NUL, and
-order by their UTF-8 bytes.
+order by their UTF-8 bytes, of which the first ORDERED_BYTES count.
 """
 
 import secrets
@@ -24,13 +24,19 @@ from msgspec import Struct, field
 ABSENT = ""
 # A read of many values stops after the one that brings it to this size.
 READ_BYTES = 4 << 20
+# Ranks and keys that agree this far may come in any order, though always in the same one.
+ORDERED_BYTES = 1000
+# Every engine carries a message of this size.
+MESSAGE_BYTES = 1 << 20
 # Starts the name of a table that is rebuilt from other data when it is empty. An export leaves it out.
 DERIVED = "derived-"
+# What each of `risks` goes on to say.
+IF_LOST = "an approved call may then run twice, and a revoked key work again"
 EPOCH = ("gateway", "epoch")  # the record that holds it, once there is one
 
 
 class StoreError(Exception):
-    """The store cannot be used right now. A commit that raises this may still have been applied."""
+    """The store cannot be used right now. A commit that raises this may have been applied, or be shortly."""
 
 
 class Conflict(Exception):
@@ -106,7 +112,7 @@ class SetCounter(Struct, frozen=True, tag=True):
     expires: float | None = None
 
 
-# A store that is full still takes a commit that deletes. This is for a small one that must not wait for room.
+# A full store still takes any commit that deletes. Add this to a small commit that must succeed even then.
 EVEN_IF_FULL = Delete("gateway", "nothing")
 
 Write = Put | Delete | Schedule | Unschedule | Append | SetCounter
@@ -155,7 +161,11 @@ class Store(Protocol):
         after: int | None = None,
         descending: bool = False,
     ) -> list[LogEntry]:
-        """Up to READ_BYTES. `after` is the last position seen."""
+        """Up to READ_BYTES. `after` is the last position seen.
+
+        It has every entry whose commit has returned. No entry appears later before one that it returns,
+        so a follower misses none, in whatever order the appends commit.
+        """
 
     async def read_at(self, log: str, positions: Sequence[int]) -> list[LogEntry | None]:
         """One for each position, up to READ_BYTES."""
@@ -169,9 +179,11 @@ class Store(Protocol):
     async def counter(self, counter: str) -> Count | None: ...
 
     async def publish(self, channel: str, message: bytes) -> bool:
-        """Deliver to current subscribers in every process, at most once and in the order sent.
+        """Deliver to current subscribers in every process, whole, at most once and in the order sent.
+        It may be any bytes, up to MESSAGE_BYTES.
 
-        False if there is none, which is also how the death of a process shows at once.
+        False if there is no subscriber, which is also how the death of a process shows at once. One whose
+        machine has gone may still count for some seconds, and one that is connecting again does not.
         """
 
     async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:

@@ -4,13 +4,9 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 
-import structlog
-
 from gateway.base.background import Background
 from gateway.base.clock import Clock
 from gateway.store.contract import Store, StoreError
-
-log = structlog.get_logger()
 
 # A process sees to the jobs that it schedules. If it dies, the others notice them within this time.
 IDLE_SECONDS = 3.0

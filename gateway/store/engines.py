@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from gateway.base.clock import Clock
-from gateway.store.contract import Store
-from gateway.store.sqlite import SqliteStore
+from gateway.store.contract import Store, StoreError
+from gateway.store.sqlite.store import SqliteStore
 
 
 def sqlite_path(url: str) -> Path | None:
@@ -14,6 +14,12 @@ def sqlite_path(url: str) -> Path | None:
 async def open_store(url: str, clock: Clock) -> Store:
     if path := sqlite_path(url):
         return await SqliteStore.open(path, clock)
-    from gateway.store.redis import RedisStore  # its library takes a while to import
+    if url.startswith("redis"):
+        from gateway.store.redis.store import RedisStore  # its library takes a while to import
 
-    return await RedisStore.open(url, clock)
+        return await RedisStore.open(url, clock)
+    try:
+        from gateway.store.postgres.store import PostgresStore
+    except ImportError:
+        raise StoreError('PostgreSQL needs an extra: pip install ".[postgres]"') from None
+    return await PostgresStore.open(url, clock)

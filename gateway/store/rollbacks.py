@@ -1,4 +1,4 @@
-"""Notices that the store has gone back in time, as Redis does when it restarts from a snapshot."""
+"""Notices that the store has gone back in time, as after a failover to a server that lagged."""
 
 from contextlib import suppress
 

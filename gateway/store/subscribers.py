@@ -1,10 +1,12 @@
 """The subscribers in this process, by channel."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 
 import structlog
 
-from gateway.store.contract import Schedule, Subscriber, Write
+from gateway.store.contract import Schedule, StoreError, Subscriber, Write
 
 log = structlog.get_logger()
 
@@ -33,6 +35,36 @@ class Subscribers:
                 subscriber(message)
             except Exception:  # one subscriber's bug must not end delivery for the whole process
                 log.exception("subscriber failed", channel=channel)
+
+
+class ConfirmedSubscribers(Subscribers):
+    """For a server that has to be told of each channel, over a connection that may be down."""
+
+    def __init__(self, engine: str, on_deserted: Callable[[str], None]) -> None:
+        def forget(channel: str) -> None:
+            del self.confirmed[channel]
+            on_deserted(channel)
+
+        super().__init__(forget)
+        self.confirmed: dict[str, asyncio.Event] = {}  # each is set once the server has agreed
+        self.failure = f"{engine}: no answer in time"  # of the last connection
+
+    @asynccontextmanager
+    async def adding(
+        self, channel: str, subscriber: Subscriber, seconds: float
+    ) -> AsyncIterator[Callable[[], None]]:
+        """The block asks the server, and ends once that has agreed."""
+        stop = self.add(channel, subscriber)
+        confirmed = self.confirmed.setdefault(channel, asyncio.Event())
+        try:
+            async with asyncio.timeout(seconds):
+                yield stop
+                await confirmed.wait()
+        except BaseException as error:
+            stop()
+            if isinstance(error, TimeoutError):
+                raise StoreError(f"cannot subscribe: {self.failure}") from None
+            raise
 
 
 class QueueWatchers(Subscribers):

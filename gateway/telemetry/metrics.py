@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -24,6 +24,7 @@ from gateway.upstream.registry import UpstreamRegistry
 
 MAX_SERIES = 5000  # of the call counter; tools beyond it are counted as OTHER
 OTHER = "other"
+STORE_SECONDS = 7.0  # less than the 10 s after which Prometheus would take the gateway itself for down
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _SHARED = "PROMETHEUS_MULTIPROC_DIR"
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -104,34 +105,42 @@ class Metrics:
         self,
         upstreams: UpstreamRegistry,
         gauges: Sequence[Gauge],
+        check_ready: Callable[[], Awaitable[None]],
         authentication: Authentication,
         *,
         public: bool,
     ) -> web.RouteDef:
         async def scrape(_request: web.Request) -> web.Response:
-            return await self._scrape(upstreams, gauges)
+            return await self._scrape(upstreams, gauges, check_ready)
 
-        async def for_admins(request: web.Request, open_request: OpenRequest) -> web.Response:
-            if not open_request.access.principal.is_admin:
-                raise Forbidden("This needs the admin role (server.metrics)")
+        async def protected(request: web.Request, open_request: OpenRequest) -> web.Response:
+            if not open_request.access.principal.oversees:
+                raise Forbidden("This needs the admin or auditor role (server.metrics)")
             return await scrape(request)
 
-        return web.get("/metrics", scrape if public else authentication.require_auth(for_admins))
+        return web.get("/metrics", scrape if public else authentication.require_auth(protected))
 
-    async def _scrape(self, upstreams: UpstreamRegistry, gauges: Sequence[Gauge]) -> web.Response:
+    async def _scrape(
+        self, upstreams: UpstreamRegistry, gauges: Sequence[Gauge], check_ready: Callable[[], Awaitable[None]]
+    ) -> web.Response:
         health = GaugeMetricFamily("mcp_gateway_upstream_up", "1 while it answers.", labels=["upstream"])
         for name, upstream in upstreams.by_name.items():
+            for counter in self._full.values():  # from zero, or Prometheus would miss the first increase
+                counter.labels(name)
             health.add_metric([name], (upstream.as_last_used_by(GATEWAY)).health.state == "healthy")
-        try:
-            stored = [GaugeMetricFamily(gauge.name, gauge.help, await gauge.read()) for gauge in gauges]
-        except StoreError:
-            stored = []
+        stored, is_ready = [], False
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(STORE_SECONDS):
+                stored = [GaugeMetricFamily(gauge.name, gauge.help, await gauge.read()) for gauge in gauges]
+                await check_ready()
+                is_ready = True
+        ready = GaugeMetricFamily("mcp_gateway_ready", "1 while /ready answers 200.", is_ready)
         store = GaugeMetricFamily("mcp_gateway_store_up", "1 while it answers.", bool(stored))
         tasks = GaugeMetricFamily(
             "mcp_gateway_tasks", "Coroutines in this process.", len(asyncio.all_tasks())
         )
         held = GaugeMetricFamily("mcp_gateway_bytes_in_flight", "In this process.", self._in_flight.total)
-        body = await asyncio.to_thread(self._render, _Sampled([health, store, tasks, held, *stored]))
+        body = await asyncio.to_thread(self._render, _Sampled([health, ready, store, tasks, held, *stored]))
         return web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})
 
     def _render(self, sampled: _Sampled) -> bytes:

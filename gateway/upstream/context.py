@@ -29,7 +29,7 @@ from gateway.upstream.lists.unconnected import unconnected_lists
 from gateway.upstream.lists.views import Cached
 from gateway.upstream.network import own_proxies
 from gateway.upstream.notifier import Notice
-from gateway.upstream.sessions.pool import Pool
+from gateway.upstream.sessions.pool import SessionPool
 from gateway.upstream.transports.dialer import Dialer
 
 
@@ -67,7 +67,7 @@ class UpstreamParts(Struct, frozen=True):
     rename: Callable[[str], str]
     definitions: ServedDefinitions
     unconnected: dict[ListKind, Cached]
-    pools: set[Pool]
+    pools: set[SessionPool]
     listings: WeakValueDictionary[bytes, Listing]  # by a digest of their content
 
     @classmethod

@@ -17,7 +17,7 @@ from gateway.upstream.adapters.backoff import RESTART_WAIT_SECONDS, backoff
 from gateway.upstream.adapters.context import ConnectionContext
 from gateway.upstream.detection import Probe, Undeclared, detect
 from gateway.upstream.errors import TimedOut, Unavailable, UpstreamError
-from gateway.upstream.sessions.pool import Pool
+from gateway.upstream.sessions.pool import SessionPool
 
 log = structlog.get_logger()
 
@@ -34,7 +34,7 @@ State = Literal["connecting", "healthy", "down"]
 
 
 class Health:
-    def __init__(self, context: ConnectionContext, pool: Pool, probe_connection: Probe) -> None:
+    def __init__(self, context: ConnectionContext, pool: SessionPool, probe_connection: Probe) -> None:
         self.came_up: Signal[[bool]] = Signal()  # with whether any caller has had to do without it
         self.checked: Signal[[]] = Signal()  # it is still there
         self.offers: dict[Era, Offer] = {}  # kept while it is down, so that its tools stay listed

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 
 from msgspec import Struct
@@ -47,6 +47,7 @@ from gateway.upstream.sessions.router import SessionRouter
 
 CLOSE_SECONDS = 5.0
 IDLE_POLL_SECONDS = 1.0
+CONNECTABLE_FEATURES = frozenset({"tools", "prompts", "resources", "completions"})  # an account may bring any
 MAX_WARNINGS = 100
 _UNKNOWN = Cached()
 _NOTHING = Cached(EMPTY)
@@ -220,8 +221,7 @@ class Upstream:
 
     def possible_features(self, caller: Caller) -> frozenset[str]:
         """A legacy client learns of them only once, and may connect an account after that."""
-        later = {"tools", "prompts", "resources", "completions"} if self.settings.connect else set()
-        return self.offer(caller).features | later
+        return self.offer(caller).features | (CONNECTABLE_FEATURES if self.settings.connect else set())
 
     def known_tools(self) -> Listing:
         era = self.era_for(GATEWAY)
@@ -289,7 +289,10 @@ class Upstream:
         """Also learns whether another process has seen the caller's lists diverge."""
         await self.health.settled()
         if (era := self.era_for(caller)) is not None and self._relay.peers:
-            await self._router.learn_of(self._keys.for_calls(self._as_shown(caller), era))
+            # The gateway's own view of an upstream, as for its health, must outlast the store.
+            with suppress(StoreError) if caller is GATEWAY else nullcontext():
+                await self._router.learn_of(self._keys.for_calls(self._as_shown(caller), era))
+            return self.era_for(caller)  # the server may have been detected anew meanwhile
         return era
 
     async def _call(self, call: Call, /, tool: ToolTraits | None = None) -> Result:

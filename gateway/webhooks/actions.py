@@ -109,4 +109,5 @@ class Actions:
         raise NotFound(f"No handler carries out {quoted(action)}. {self._on_offer(caller)}")
 
     def _on_offer(self, caller: Principal) -> str:
-        return f"Actions: {', '.join(sorted(self._handlers.serving(caller))[:MAX_NAMED_ACTIONS])}."
+        actions = sorted(self._handlers.serving(caller))[:MAX_NAMED_ACTIONS]
+        return f"Actions: {', '.join(actions)}." if actions else "No action is available."

@@ -1,4 +1,4 @@
-"""Bounds the events that are kept for a handler while it is disabled. Each time that it is starts anew."""
+"""Bounds the events that are kept for a disabled handler. The counts start from zero at each disabling."""
 
 from gateway.base.clock import Clock
 from gateway.store.contract import Store

@@ -163,10 +163,11 @@ class Dispatcher:
                 await self._store.commit([dropped, Unschedule(queue_of(handler.id), trigger.id)])
 
     async def _dead_letter(self, trigger: Trigger, note: str) -> None:
-        await self._triggers.change(
+        changed = await self._triggers.change(
             trigger.id, lambda now: self._triggers.killed(now, note) if now.status == "pending" else None
         )
-        log.warning("trigger is dead", trigger_id=trigger.id, handler=trigger.handler_id, reason=note)
+        if changed is not None and changed.status == "dead":
+            log.warning("trigger is dead", trigger_id=trigger.id, handler=trigger.handler_id, reason=note)
 
     async def _dead_letter_all(self, sweep: str) -> None:
         await self._handlers.refresh()

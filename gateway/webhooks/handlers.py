@@ -148,7 +148,7 @@ class Handlers:
                 raise WrongState("too_many_handlers", message)
             self._require_free(handler)
             record = HandlerRecord(handler, caller, (self._seal(secret, handler.id, _FOREVER),))
-            noted = self._noted(
+            noted = self._audited(
                 caller.id, "handler.created", handler, actions=handler.actions, events=handler.events
             )
             return [self._put(record), noted]
@@ -165,7 +165,7 @@ class Handlers:
             previous = self._open(entry.sealed[0], handler_id)
             kept = [self._seal(previous, handler_id, overlap)] if previous and overlap else []
             rotated = replace(entry, sealed=(self._seal(secret, handler_id, _FOREVER), *kept))
-            return [self._put(rotated), self._noted(caller.id, "handler.rotated", entry.handler)]
+            return [self._put(rotated), self._audited(caller.id, "handler.rotated", entry.handler)]
 
         await self._change(rotate)
         log.info("handler's secret rotated", handler=handler_id, by=caller.id)
@@ -173,7 +173,7 @@ class Handlers:
 
     async def remove(self, caller: Principal, handler_id: str) -> None:
         def remove() -> list[Write]:
-            noted = self._noted(caller.id, "handler.removed", self._registered(caller, handler_id).handler)
+            noted = self._audited(caller.id, "handler.removed", self._registered(caller, handler_id).handler)
             return [Delete(self._table.name, handler_id), noted, *self._sweeps(handler_id, 0)]
 
         await self._change(remove)
@@ -185,7 +185,7 @@ class Handlers:
             if entry is None or entry.handler.disabled_at:
                 return []
             disabled = replace(entry.handler, disabled_at=self._clock.moment())
-            noted = self._noted(ITSELF, "handler.disabled", disabled, reason="it answered 410")
+            noted = self._audited(ITSELF, "handler.disabled", disabled, reason="it answered 410")
             return [self._put(replace(entry, handler=disabled)), noted, *self._sweeps(handler_id, 1)]
 
         await self._change(disable)
@@ -196,7 +196,7 @@ class Handlers:
             entry = self.owned(caller, handler_id)
             self._require_free(entry.handler)
             enabled = replace(entry, handler=replace(entry.handler, disabled_at=None))
-            return [self._put(enabled), self._noted(caller.id, "handler.enabled", entry.handler), *along]
+            return [self._put(enabled), self._audited(caller.id, "handler.enabled", entry.handler), *along]
 
         await self._change(enable)
         log.info("handler enabled", handler=handler_id, by=caller.id)
@@ -297,7 +297,7 @@ class Handlers:
         now = self._clock.now()
         return [Schedule(SWEEPS, f"{handler_id} {wait}", now + wait) for wait in (delay, LATE_SWEEP_SECONDS)]
 
-    def _noted(self, by: str, action: str, handler: Handler, **details: object) -> Put:
+    def _audited(self, by: str, action: str, handler: Handler, **details: object) -> Put:
         return self._audit.record(
             by, action, handler.id, owner=handler.owner, host=URL(handler.url).host, **details
         )
@@ -317,7 +317,7 @@ class Handlers:
 
 
 def without_path(url: str) -> str:
-    """Which may be a secret."""
+    """The path of a handler's URL may be a secret."""
     return f"{URL(url).origin()}/…"
 
 

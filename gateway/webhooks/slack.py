@@ -8,9 +8,11 @@ from gateway.approvals.decision import Decision
 from gateway.base.escaping import readable, visible_json
 from gateway.base.mrkdwn import code, code_block, escaped, link
 from gateway.catalog.pins.diff import in_words
+from gateway.protocol.fields import opened
 from gateway.webhooks.envelope import TriggerEnvelope
 
 MAX_ARGUMENT_CHARACTERS = 1500
+_UNSHOWN = ("arguments", "before", "after")
 _SUMMARIES = {
     "decision.resolved": ("The call to {} by {} is now {}.", "tool", "principal", "status"),
     "tool_call.completed": ("{} called {}: {}.", "principal", "tool", "outcome"),
@@ -19,7 +21,10 @@ _SUMMARIES = {
 
 
 def slack_message(envelope: TriggerEnvelope) -> dict[str, Any]:
-    data = msgspec.json.decode(envelope.data)
+    # Only what is shown is decoded: arguments and definitions may hold a number that Python cannot.
+    data = {
+        key: msgspec.json.decode(value) for key, value in opened(envelope.data).items() if key not in _UNSHOWN
+    }
     if envelope.type in _SUMMARIES:
         sentence, *keys = _SUMMARIES[envelope.type]
         facts = {

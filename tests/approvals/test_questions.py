@@ -133,3 +133,12 @@ async def test_answers_do_not_count_against_a_rate_limit(approved_call_with_ques
         "tools/call", {"name": "up__echo"}, lambda _: YES
     )
     assert json.loads(text_of(final["result"])) == [YES, YES]
+
+
+async def test_a_call_that_is_cancelled_at_a_question_names_its_event(approved_call_with_questions):
+    gateway = approved_call_with_questions
+    client = gateway.wire("modern", BOB, capabilities=ASKABLE)
+    await gateway.decide(held := receipt_of(await client.call("up__echo")))
+    assert (await client.collect(held))["resultType"] == "input_required"
+    await client.call("action__cancel", decision_id=held)
+    assert (await gateway.get(f"/v1/decisions/{held}/event"))["outcome"] == "cancelled"

@@ -179,7 +179,7 @@ async def test_it_waits_while_the_server_cannot_confirm_its_tool(serve_with_appr
 async def test_a_rule_that_arrives_while_it_waits_for_the_list_still_stops_it(
     serve_with_approval, monkeypatch
 ):
-    monkeypatch.setattr("gateway.store.sweeper.Sweeper.run", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr("gateway.store.reconciler.Reconciler.run", lambda _: asyncio.sleep(0))
     gateway, listed = await serve_with_approval(), asyncio.get_running_loop().create_future()
     _, approved = await pending_and_approved(gateway)
     gateway.server.on["tools/list"] = lambda turn: listed

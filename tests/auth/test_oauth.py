@@ -11,7 +11,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tests.servers.identity_provider import AUDIENCE
 from tests.support.harness import TOKENS
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 

@@ -119,7 +119,7 @@ async def test_a_key_revoked_on_the_store_is_noticed_and_so_is_a_token_removed_w
 @pytest.mark.parametrize("route", ["up__echo", "action__wait"])
 async def test_the_credential_is_checked_once_more_just_before_the_call_runs(start, monkeypatch, route):
     """With nothing that watches open requests or decisions, while the call waits for its server's list."""
-    for watcher in ("auth.open_requests.OpenRequests.watch_forever", "store.sweeper.Sweeper.run"):
+    for watcher in ("auth.open_requests.OpenRequests.watch_forever", "store.reconciler.Reconciler.run"):
         monkeypatch.setattr(f"gateway.{watcher}", lambda _: asyncio.sleep(0))
     gateway, carol = await start("key")
     await gateway.decide(held := receipt_of(await gateway.wire("modern", carol.spare).call("up__held")))

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gateway.base.redaction import MASK, Redactor
+from gateway.base.redaction import MASK, MAX_TEXT, OVERSCAN, Redactor
 
 SECRET = "Zq81hTzp4Lx9w2Ab7Kc3"
 
@@ -50,3 +50,9 @@ def test_ordinary_values_are_kept():
 @pytest.mark.parametrize("value", ["x" * 100_000, list(range(100_000)), [["y" * 900] * 200] * 200])
 def test_what_is_kept_is_small(value):
     assert len(json.dumps(Redactor().value({"a": value}))) < 20_000
+
+
+def test_masks_do_not_draw_half_of_a_later_secret_into_view():
+    long, short = "L" * 1000, "second-secret-value"
+    text = long + "." * (MAX_TEXT + OVERSCAN - 1010) + short
+    assert short[:10] not in Redactor([long, short]).text(text)

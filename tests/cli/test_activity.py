@@ -4,7 +4,7 @@ import signal
 import sys
 
 from tests.support.harness import ADMIN
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 
 
 async def test_following_shows_each_event_once_and_in_order_across_a_restart(serve, puppet):

@@ -4,7 +4,7 @@ import sys
 from tests.servers.puppet import Failure, tool
 from tests.support.cli import cli_process
 from tests.support.harness import policy_with
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 
 
 async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, provider):

@@ -23,7 +23,7 @@ from tests.support.oauth import (
     signed_in_command_line,
     status_with,
 )
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 from tests.support.wire import receipt_of
 
 

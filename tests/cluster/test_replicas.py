@@ -13,7 +13,8 @@ import pytest
 
 from tests.servers.puppet import text
 from tests.support.harness import ALICE, BOB, Harness
-from tests.support.processes import RedisServer, is_running, unruly
+from tests.support.processes import is_running, unruly
+from tests.support.stores import durable_server
 from tests.support.waiting import eventually
 from tests.support.wire import ASKABLE, ERAS, outcome_of, text_of, value_of
 
@@ -218,10 +219,13 @@ async def test_every_answered_call_is_recorded_and_run_once_though_a_replica_is_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("store_url", ["its own"])
-async def test_without_redis_nothing_passes_unchecked_and_then_all_recovers(replicas, tmp_path, store_url):
-    redis = RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always")
-    with redis.running():
-        cluster = await replicas({"child": unruly()}, store=redis.url)
+@pytest.mark.parametrize("engine", ["redis", "postgresql"])
+async def test_without_the_store_nothing_passes_unchecked_and_then_all_recovers(
+    postgres_folder, replicas, engine, store_url
+):
+    server = durable_server(engine, postgres_folder())
+    with server.running():
+        cluster = await replicas({"child": unruly()}, store=server.url)
         key = (await cluster.mint(principal="carol"))["key"]
         client = await cluster.connect("legacy", key)
         assert [value_of(await client.call("child__count")) for _ in range(2)] == [1, 2]
@@ -238,7 +242,7 @@ async def test_without_redis_nothing_passes_unchecked_and_then_all_recovers(repl
 
     await eventually(lambda: are(503))
     assert (await cluster.rest("GET", "/health"))[0] == 200
-    with redis.running():
+    with server.running():
         await eventually(lambda: are(200))
         assert [value_of(await client.call("child__count")) for _ in range(2)] == [3, 4]
         assert len(await cluster.events(principal="carol")) == 4

@@ -88,8 +88,9 @@ async def test_a_missing_command_or_a_wrong_path_is_down_before_anyone_connects(
     assert "`command` was not found" in (await gateway.until_health("up", "down"))["last_error"]
 
 
+@pytest.mark.parametrize("era", ["modern", "legacy"])
 async def test_connections_that_cannot_be_read_hide_no_other_upstream(
-    serve, hosted, puppet, store_class, monkeypatch
+    serve, hosted, puppet, store_class, monkeypatch, era
 ):
     gateway, get = (
         await serve({"plain": await puppet("modern"), "up": by_token(await hosted())}),
@@ -102,7 +103,8 @@ async def test_connections_that_cannot_be_read_hide_no_other_upstream(
         return await get(self, table, key)
 
     monkeypatch.setattr(store_class, "get", fail)
-    client = await gateway.connect("modern")
+    client = await gateway.connect(era)
+    assert (await client.describe())["capabilities"]["resources"]["subscribe"]
     assert await client.tool_names() == ["plain__echo"]
     assert "store is unavailable" in (await client.error("tools/call", name="up__whoami"))["message"]
 

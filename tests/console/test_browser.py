@@ -12,7 +12,7 @@ from tests.servers.identity_provider import CLIENT
 from tests.servers.puppet import Failure, text, tool
 from tests.support.browser import MARKUP, REFUNDS, look_at, one_store, sign_in
 from tests.support.harness import ADMIN, ALICE, BOB, TOKENS
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
 from tests.support.wire import receipt_of
 

@@ -9,7 +9,8 @@ from tests.servers.identity_provider import CLIENT
 from tests.servers.puppet import tool
 from tests.support.browser import REFUNDS, button, link, one_store, sign_in
 from tests.support.harness import BOB, FAY, GUS, TOKENS
-from tests.support.processes import free_port, nginx
+from tests.support.ports import free_port
+from tests.support.processes import nginx
 from tests.support.wire import receipt_of, text_of
 
 pytestmark = pytest.mark.slow

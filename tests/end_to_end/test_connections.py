@@ -14,7 +14,8 @@ from tests.support.browser import button, link, look_at, row, sign_in
 from tests.support.connections import LOOPBACK
 from tests.support.harness import ADMIN, ALICE, FAY
 from tests.support.oauth import OAUTH, audit, personal_key
-from tests.support.processes import ROOT, GatewayProcess, free_port, listening, nginx, node_package
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, GatewayProcess, listening, nginx, node_package
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.harness import ALICE, BOB, FAY, GUS
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 from tests.support.wire import receipt_of
 
 pytestmark = pytest.mark.every_store

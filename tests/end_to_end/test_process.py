@@ -12,7 +12,8 @@ from ruamel.yaml import YAML
 
 from tests.servers.puppet import text
 from tests.support.harness import ALICE, TOKENS, Harness
-from tests.support.processes import ROOT, GatewayProcess, free_port, is_running, unruly
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, GatewayProcess, is_running, unruly
 from tests.support.waiting import eventually
 from tests.support.wire import ERAS, text_of, value_of
 

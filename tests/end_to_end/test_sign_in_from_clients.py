@@ -12,7 +12,8 @@ from playwright.async_api import expect
 from tests.servers.client_site import ClientSite
 from tests.support.browser import button, link
 from tests.support.oauth import OAUTH, audit
-from tests.support.processes import ROOT, free_port, listening, nginx, node_package
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, listening, nginx, node_package
 from tests.support.signing_clients import mcp_remote, python_client, typescript_client
 from tests.support.waiting import eventually
 

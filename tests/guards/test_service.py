@@ -9,7 +9,8 @@ from aiohttp import web
 from tests.servers.puppet import text
 from tests.support.cli import cli_process
 from tests.support.guards import CARD, MASKED_CARD, guard
-from tests.support.processes import ROOT, free_port, listening
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, listening
 from tests.support.wire import TASKS, outcome_of, receipt_of, text_of, value_of
 
 TOKEN = "a-token-for-the-scanner"

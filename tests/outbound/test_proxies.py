@@ -11,7 +11,7 @@ from gateway.settings.document import ConfigError
 from tests.servers.identity_provider import CLIENT
 from tests.servers.puppet import Puppet
 from tests.support.cli import cli_process
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 from tests.support.wire import ERAS, text_of
 
 ENVIRONMENT = {

@@ -14,9 +14,11 @@ from gateway.catalog.builtin import READS, BuiltinTool
 from gateway.features import auth
 from gateway.features.feature import Feature
 from gateway.pipeline.call import OptionalStep
-from gateway.protocol.call import Call, Result
+from gateway.pipeline.rounds import through_all_rounds
+from gateway.protocol.call import GATEWAY, Call, Result
 from gateway.protocol.errors import Refusal
-from gateway.store.contract import Conflict
+from gateway.protocol.fields import fields_of
+from gateway.store.contract import Conflict, StoreError
 from tests.servers.puppet import tool
 from tests.support.harness import GUS
 from tests.support.waiting import eventually
@@ -195,3 +197,14 @@ async def test_of_two_votes_that_both_carry_out_a_proposal_one_commits(with_step
     ]
     assert len(await triggers_of(gateway)) == len(conflicts) == 1
     assert [event["type"] for event in await gateway.events()] == ["call", "execution"]
+
+
+async def test_a_store_failure_between_rounds_does_not_invite_a_second_run():
+    async def send(call):
+        if "requestState" in call.params:
+            raise StoreError("down")
+        return Result(fields_of(requestState="later"), "input_required")
+
+    with pytest.raises(Refusal) as refusal:
+        await through_all_rounds(Call(GATEWAY, "tools/call", ask=send), send)
+    assert refusal.value.code == "outcome_unknown"

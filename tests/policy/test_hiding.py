@@ -5,7 +5,8 @@ import pytest
 
 from tests.servers.puppet import tool
 from tests.support.harness import ALICE, FAY
-from tests.support.processes import free_port, unruly
+from tests.support.ports import free_port
+from tests.support.processes import unruly
 from tests.support.wire import ASKABLE, ERAS
 
 FINANCE, OTHERS = "'finance' in principal.groups", "!('finance' in principal.groups)"

@@ -17,7 +17,9 @@ def policies_in(page):
     return [text for block in blocks if "\ntests:" in (text := block.partition("```")[0])]
 
 
-@pytest.mark.parametrize(("page", "count"), [("recipes", 6), ("guards", 1), ("labels", 1), ("budgets", 1)])
+@pytest.mark.parametrize(
+    ("page", "count"), [("recipes", 6), ("policies", 1), ("guards", 1), ("labels", 1), ("budgets", 1)]
+)
 async def test_each_passes_its_own_tests(tmp_path, page, count):
     assert len(policies_in(page)) == count
     for text in policies_in(page):

@@ -183,3 +183,21 @@ async def test_a_mounted_secret_rotates_without_a_restart(reloading, puppet, rec
     assert "'secrets/token' cannot be read" in (await gateway.noticed())["reason"]
     (tmp_path / "two" / "token").write_text("token-of-three")
     assert "auth" in (await gateway.noticed())["changed"]
+
+
+async def test_a_reload_that_crashes_is_not_the_last(serve, puppet, monkeypatch, logs):
+    def crash(*_):
+        raise RuntimeError("a bug")
+
+    gateway = await serve()
+    reloading = asyncio.create_task(gateway.reloader.run())
+    with monkeypatch.context() as broken:
+        broken.setattr("gateway.server.reload.load_settings", crash)
+        gateway.reloader.asked.set()
+        await eventually(lambda: any(line["event"].startswith("reload failed") for line in logs))
+    gateway.file.write_text(
+        json.dumps(gateway.config | {"upstreams": {"up": {"url": (await puppet("modern")).url}}})
+    )
+    gateway.reloader.asked.set()
+    await eventually(gateway.wire("modern").tool_names)
+    reloading.cancel()

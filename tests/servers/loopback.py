@@ -1,4 +1,12 @@
-from tests.support.processes import free_port
+from aiohttp.test_utils import TestServer
+
+from tests.support.ports import free_port
+
+
+async def outside_pytest(app, port, **options):
+    """In place of the fixture `aiohttp_server`."""
+    await (server := TestServer(app, port=port)).start_server(**options)
+    return server
 
 
 class LoopbackServer:

@@ -126,9 +126,14 @@ def test_anchors_and_merges(load):
         ("  a: {url: localhost:9000}", ":4: upstreams.a.url: expected a URL"),
         ("server:\n  port: 70000", ":5: server.port: expected a whole number <= 65535"),
         ("server:\n  port: [1]", ":5: server.port: expected a single value"),
+        ("server: &a {<<: {<<: *a}}", "server: a mapping cannot be merged into itself"),
+        ("secret: ${file:~nobody-here/x}", ":4: secret: "),
         ("server: 3000", ":4: server: expected a mapping"),
         ("server:\n\tport: 1", ":5: not valid YAML"),
-        ("store: postgres://db", ":4: store: expected sqlite"),
+        ("store: mysql://db", ":4: store: expected sqlite"),
+        ("store: postgresql://me:p@ss@db/gateway", ":4: store: expected sqlite"),
+        ("store: postgresql://me:pa/ss@db/gateway", ":4: store: expected sqlite"),
+        ("store: redis://a,b/0", ":4: store: expected sqlite"),
         ("auth:\n  tokens:\n  - {token: t}", r":6: auth.tokens\[0\].principal: is required"),
         (
             "auth:\n  tokens:\n  - {token: t, principal: a, kind: agent, roles: [admin]}",
@@ -185,3 +190,23 @@ def test_the_generated_files_are_current():
         json.dumps(json_schema())
     )
     assert markdown_reference() in (ROOT / "docs" / "configuration.md").read_text()
+
+
+def test_a_home_folder_that_nobody_has_is_an_ordinary_name(load, tmp_path):
+    settings = load("upstreams: {}\nstore: sqlite:///~typo/a.db\npolicy: {files: [~typo/p.yaml]}")
+    assert (settings.store, settings.policy.files) == (
+        f"sqlite:///{tmp_path}/~typo/a.db",
+        (tmp_path / "~typo/p.yaml",),
+    )
+
+
+@pytest.mark.parametrize("url", ["https://s3cret-token@host/mcp", "https://me:s3cret-token@host/mcp"])
+def test_a_credential_in_a_url_is_a_secret(load, url):
+    assert "s3cret-token" in set(load(f"upstreams: {{a: {{url: '{url}'}}}}").secrets())
+
+
+@pytest.mark.parametrize(
+    "store", ["postgresql://me:s3cret%2F@a,[::1]:5/db", "postgres://a/db?password=s3cret/"]
+)
+def test_a_databases_password_is_a_secret(load, store):
+    assert "s3cret/" in set(load(f"upstreams: {{}}\nstore: '{store}'").secrets())

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 
 import msgspec
@@ -19,9 +20,13 @@ def quiet(count):
 
 
 @pytest.fixture
-async def stores(tmp_path, clock, shared_redis):
-    shared_redis.command("FLUSHALL")
-    urls = [f"sqlite:///{tmp_path}/a.db", shared_redis.url, f"sqlite:///{tmp_path}/b.db"]
+async def stores(tmp_path, clock, empty_store):
+    urls = [
+        empty_store("sqlite"),
+        empty_store("redis"),
+        f"sqlite:///{tmp_path}/b.db",
+        empty_store("postgresql"),
+    ]
     opened = [await open_store(url, clock) for url in urls]
     await opened[0].commit(
         [
@@ -48,11 +53,11 @@ async def contents(store):
     return sorted([msgspec.json.encode(write, order="sorted") async for write in store.dump()])
 
 
-async def test_nothing_is_lost_from_sqlite_to_redis_and_back(stores):
-    first, redis, second = stores
-    assert await import_store(redis, await exported(first), quiet) == 1205
-    await import_store(second, await exported(redis), quiet)
-    assert await contents(first) == await contents(redis) == await contents(second)
+@pytest.mark.parametrize("way", [(0, 1, 3, 2), (0, 3, 1, 2)])
+async def test_nothing_is_lost_from_any_engine_to_any_other(stores, way):
+    for source, target in itertools.pairwise(stores[number] for number in way):
+        assert await import_store(target, await exported(source), quiet) == 1205
+        assert await contents(target) == await contents(source)
     for store in stores:
         (last,) = await store.read("log1", limit=1, tag="tag2", descending=True)
         await store.commit([Append("log1", 5000, b"new")])
@@ -105,12 +110,13 @@ async def test_an_import_that_was_cut_short_blocks_serving_and_can_be_run_again(
 
 
 @pytest.mark.parametrize("store_url", ["sqlite:///old.db"])
-async def test_the_commands_move_a_gateway_to_redis(serve, sdk_server, shared_redis, tmp_path, store_url):
+@pytest.mark.parametrize("engine", ["redis", "postgresql"])
+async def test_the_commands_move_a_gateway(serve, sdk_server, empty_store, engine, tmp_path, store_url):
     async def command(*words, store):
         (tmp_path / "move.yaml").write_text(json.dumps({"store": store, "upstreams": {}}))
         return await cli("store", *words, "-c", "move.yaml", cwd=tmp_path)
 
-    shared_redis.command("FLUSHALL")
+    target = empty_store(engine)
     old = await serve(upstreams := {"up": sdk_server("modern")})
     key = (await old.mint(principal="carol"))["key"]
     session = await old.connect("legacy", key)
@@ -121,9 +127,9 @@ async def test_the_commands_move_a_gateway_to_redis(serve, sdk_server, shared_re
     assert (await command("export", "all.jsonl", store=store_url)).status == 0
     assert (tmp_path / "all.jsonl").stat().st_mode & 0o077 == 0
     assert (await command("export", "all.jsonl", store=store_url)).err == "error: all.jsonl: File exists\n"
-    assert (await command("import", "all.jsonl", store=shared_redis.url)).out.startswith("Imported")
+    assert (await command("import", "all.jsonl", store=target)).out.startswith("Imported")
 
-    new = await serve(upstreams, store=shared_redis.url)
+    new = await serve(upstreams, store=target)
     assert await new.events() == events
     session.url = new.url + "/mcp"
     assert await session.result("ping") == {}

@@ -1,11 +1,13 @@
 """What any engine must do. `store` and `other` stand for two processes on the same data."""
 
 import asyncio
+import random
 
 import pytest
 
 from gateway.store.contract import (
     ABSENT,
+    MESSAGE_BYTES,
     READ_BYTES,
     Append,
     Conflict,
@@ -252,3 +254,87 @@ async def test_publishing_says_whether_anyone_is_there(store, other):
         return not await store.publish("ch", b"")
 
     await eventually(deserted)
+
+
+async def test_publishers_do_not_take_each_other_for_subscribers(store, other):
+    stop = await other.subscribe("ch", lambda message: None)
+    stop()
+
+    async def deserted():
+        return not await store.publish("ch", b"")
+
+    await eventually(deserted)
+    assert not any(await asyncio.gather(*(each.publish("ch", b"") for each in (store, other) * 100)))
+
+
+async def test_a_message_arrives_whole_whatever_its_size_and_bytes(store, other):
+    await other.subscribe("ch", (heard := []).append)
+    sizes = (0, 1, 5699, 5700, 5701, 8000, 11400, MESSAGE_BYTES)
+    sent = [random.Random(size).randbytes(size) for size in sizes] + [bytes(50_000)] * 2
+    await asyncio.gather(*(each.publish("ch", message) for message in sent for each in (store, other)))
+    await eventually(lambda: len(heard) == 2 * len(sent))
+    assert sorted(heard) == sorted(sent * 2)
+
+
+async def test_a_follower_misses_no_entry_of_appends_that_overlap(store, other):
+    async def write(writer, number):
+        for turn in range(15):  # the larger a commit, the later it ends
+            entries = [Append("log", 1, b"%d %d %d" % (number, turn, n)) for n in range(number * 20 + 1)]
+            await writer.commit(entries, serial=(f"writer {number}", turn))
+
+    writing = asyncio.gather(*(write((store, other)[number % 2], number) for number in range(6)))
+    followed, last = [], None
+    while True:
+        has_ended, entries = writing.done(), await other.read("log", limit=10_000, after=last)
+        followed, last = followed + entries, entries[-1].position if entries else last
+        if has_ended:
+            break
+    await writing
+    assert len(followed) == len({entry.value for entry in followed}) == 15 * 306
+
+
+async def test_names_and_keys_may_be_long(store):
+    long = random.Random(1).randbytes(5000).hex()
+    names = [long + end for end in "abc"]
+    for name in names:
+        put = Put("t", name, name.encode(), ABSENT, indexes={long: long, name: ""})
+        await store.commit([put, Schedule(name, name, 0), Append("log", 1, name.encode(), (name,))])
+        assert await store.increment(name) == 1
+    first = await store.scan("t", long, limit=2)
+    assert (
+        sorted([record.key for record in first.records] + await keys(store, long, after=first.cursor))
+        == names
+    )
+    for name in names:
+        assert [(await store.get("t", name)).value] == await values(store, tag=name) == [name.encode()]
+        assert await store.claim(name, lease=1, limit=5) == await keys(store, name) == [name]
+
+
+async def test_of_several_writes_to_one_thing_the_last_stands(store):
+    await store.commit(
+        [
+            *(Put("t", key, b"first", ABSENT, indexes={"early": ""}) for key in "ab"),
+            Put("t", "a", b"last", ABSENT, indexes={"late": ""}),
+            Delete("t", "b"),
+            *(Schedule("q", "job", 1), Unschedule("q", "job"), Schedule("q", "job", 2)),
+        ]
+    )
+    assert [record and record.value for record in await store.get_many("t", ["a", "b"])] == [b"last", None]
+    assert [await store.count("t", "early"), await store.count("t", "late"), await store.next_due("q")] == [
+        0,
+        1,
+        2,
+    ]
+
+
+async def test_commits_that_name_tables_in_opposite_orders_all_succeed(store, other):
+    writes = [Put(f"table {n}", "k", b"", indexes={"all": ""}) for n in range(8)]
+    writes += [Append("one", 1, b""), Schedule("q", "job", 0), Append("two", 1, b"")]
+    await asyncio.gather(
+        *(
+            each
+            for _ in range(20)
+            for each in (store.commit(writes), other.commit(writes[::-1]), values(other))
+        )
+    )
+    assert (await store.count("table 3", "all"), len(await store.read("two", limit=99))) == (1, 40)

@@ -25,3 +25,12 @@ async def test_each_change_of_two_writers_is_made_once_even_if_nobody_waits_for_
     await background.finish()
     assert [record.value for record in await store.get_many("t", ["a", "b"])] == [b"601"] * 2
     await store.close()
+
+
+async def test_a_change_that_writes_nothing_has_seen_what_another_process_wrote(store_url, clock):
+    store = await open_store(store_url, clock)
+    writer = GroupedChanges(store, "t", int, lambda key, n, old: Put("t", key, b"%d" % n, old), Background())
+    await writer.apply(["a"], lambda values: values.update(a=1))
+    await store.commit([Put("t", "a", b"7")])
+    assert await writer.apply(["a"], lambda values: values["a"]) == 7
+    await store.close()

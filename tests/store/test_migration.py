@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from gateway.cluster.relay import Relay
 from gateway.cluster.upgrade import upgrade_store
 from gateway.settings.document import ConfigError
-from gateway.store import formats, migration, sqlite_schema
+from gateway.store import formats, migration
 from gateway.store.backup import export_store, import_store
 from gateway.store.contract import ABSENT, Put, Schedule, StoreError
 from gateway.store.engines import open_store
+from gateway.store.sqlite import schema as sqlite_schema
 
 pytestmark = pytest.mark.every_store
 

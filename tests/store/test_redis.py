@@ -3,7 +3,8 @@ import trustme
 
 from gateway.store.contract import Put, StoreError
 from gateway.store.engines import open_store
-from tests.support.processes import RedisServer, free_port
+from tests.support.ports import free_port
+from tests.support.processes import RedisServer
 
 SAFE = ["--appendonly", "yes", "--appendfsync", "always"]
 
@@ -77,7 +78,7 @@ async def test_tls_with_a_private_authority(tmp_path, clock):
 
 
 async def test_a_user_without_channel_rights_is_told_what_to_grant(tmp_path, clock, monkeypatch):
-    monkeypatch.setattr("gateway.store.redis_bus.WAIT_SECONDS", 0.5)
+    monkeypatch.setattr("gateway.store.redis.bus.WAIT_SECONDS", 0.5)
     with RedisServer(tmp_path).running() as server:
         server.command("ACL", "SETUSER", "gw", "on", ">pw", "~mcp-gateway:*", "+@all", "resetchannels")
         store = await open_store(f"redis://gw:pw@127.0.0.1:{server.port}", clock)

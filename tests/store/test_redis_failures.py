@@ -8,7 +8,7 @@ import redis
 
 from gateway.audit.log import AuditLog
 from gateway.auth.access import BadCredential
-from gateway.auth.accounts import Accounts
+from gateway.auth.directory import Directory
 from gateway.auth.keys import digest
 from gateway.base.background import Background
 from gateway.base.principal import Principal
@@ -19,7 +19,8 @@ from tests.support.connections import by_token, paste, status_of
 from tests.support.forwarding import forwarding
 from tests.support.harness import ALICE, FAY
 from tests.support.oauth import OAUTH, signed_in_client, status_with
-from tests.support.processes import RedisServer, free_port, sentinel
+from tests.support.ports import free_port
+from tests.support.processes import RedisServer, sentinel
 from tests.support.waiting import eventually
 from tests.support.wire import outcome_of, receipt_of, text_of
 
@@ -256,12 +257,12 @@ async def test_a_keys_end_is_restored_even_if_the_older_store_is_read_first(
 ):
     monkeypatch.setattr("gateway.auth.changes.MAX_RECENT_ENDS", 2)
 
-    def accounts_on(store):
-        return Accounts(AuditLog(60, store, clock), store, clock, Background())
+    def directory_on(store):
+        return Directory(AuditLog(60, store, clock), store, clock, Background())
 
     server = start_redis()
     stores = [await open_store(server.url, clock) for _ in range(2)]
-    actor, witness = (accounts_on(store) for store in stores)
+    actor, witness = (directory_on(store) for store in stores)
     for _ in range(3):
         key = await actor.keys.mint(Principal("carol"), by="root")
         await actor.keys.expire(key.id, 86400, by="root")
@@ -280,7 +281,7 @@ async def test_a_keys_end_is_restored_even_if_the_older_store_is_read_first(
     assert await stores[1].epoch()
     await witness.restore()
     with pytest.raises(BadCredential):
-        await accounts_on(stores[1]).keys.use(digest(key.key))
+        await directory_on(stores[1]).keys.use(digest(key.key))
     for store in stores:
         await store.close()
 

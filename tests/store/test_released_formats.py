@@ -18,7 +18,7 @@ from tests.servers.puppet import tool
 from tests.support.cli import cli
 from tests.support.harness import ADMIN, ALICE, BOB, FAY
 from tests.support.oauth import OAUTH, personal_key
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
 from tests.support.wire import TASKS, outcome_of, receipt_of, text_of
 
@@ -64,7 +64,9 @@ async def upgraded(request, serve, puppet, clock, monkeypatch, tmp_path, store_u
 
 
 every_way = pytest.mark.parametrize(
-    ("upgraded", "store_url"), [("file", "sqlite"), ("export", "sqlite"), ("export", "redis")], indirect=True
+    ("upgraded", "store_url"),
+    [("file", "sqlite"), ("export", "sqlite"), ("export", "redis"), ("export", "postgresql")],
+    indirect=True,
 )
 
 

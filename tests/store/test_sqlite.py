@@ -6,7 +6,7 @@ import pytest
 
 from gateway.cluster.upgrade import upgrade_store
 from gateway.store.contract import Append, StoreError
-from gateway.store.sqlite import SqliteStore
+from gateway.store.sqlite.store import SqliteStore
 from tests.store.test_released_formats import RELEASED
 
 

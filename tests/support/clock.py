@@ -8,6 +8,7 @@ class MovableClock(Clock):
     """Runs like the real one, and also jumps."""
 
     def __init__(self):
+        super().__init__()
         self._offset = 0.0
         self._timers = set()
 

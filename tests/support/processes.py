@@ -1,6 +1,5 @@
 """Real programs for the tests to talk to, each on loopback and ended by its id."""
 
-import itertools
 import json
 import os
 import re
@@ -16,8 +15,9 @@ import pytest
 import redis
 import trustme
 
+from tests.support.ports import free_port
+
 ROOT = Path(__file__).parents[2]
-PORT_TURNS = itertools.count(int.from_bytes(os.urandom(2)))
 NODE_MODULES = ROOT / ".tools" / "node_modules"
 METADATA = "/.well-known/oauth-authorization-server"
 
@@ -31,21 +31,6 @@ def node_package(name, scope="@modelcontextprotocol"):
     if not shutil.which("node") or not path.exists():
         missing(f"Node with {Path(scope, name)} (scripts/install-node-tools)")
     return path
-
-
-def free_port():
-    """It stays free until it is used: it is below the range that the system gives to outgoing connections,
-    no other test worker has it, and this one takes its own in turn."""
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    share = 20_000 // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    while True:
-        port = 10_000 + worker * share + next(PORT_TURNS) % share
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
 
 
 def is_running(pid):
@@ -109,6 +94,10 @@ class RedisServer:
     def running(self):
         with listening([self.program, *self._options], self.port, stdout=subprocess.DEVNULL) as self.process:
             yield self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
 
     def command(self, *words):
         with redis.Redis.from_url(self.url) as client:

@@ -15,7 +15,8 @@ from mcp import Client
 from mcp.client.oauth import BrowserAuth, ServerSettings
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.support.processes import ROOT, free_port, node_package
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, node_package
 from tests.support.wire import LEGACY
 
 

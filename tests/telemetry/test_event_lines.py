@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 from tests.support.harness import TOKENS, Harness, policy_with
-from tests.support.processes import free_port, listening
+from tests.support.ports import free_port
+from tests.support.processes import listening
 from tests.support.wire import receipt_of
 
 

@@ -8,7 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from gateway.store.contract import StoreError
 from gateway.telemetry import metrics
 from tests.support.harness import ADMIN, ALICE, TOKENS, Harness
-from tests.support.processes import GatewayProcess, free_port
+from tests.support.ports import free_port
+from tests.support.processes import GatewayProcess
 from tests.support.waiting import eventually
 
 
@@ -83,3 +84,14 @@ async def test_any_worker_reports_the_calls_of_all_even_of_dead_ones(tmp_path, p
                 assert (await scrape(http, gateway.url))[
                     "tool_calls_total", "ok", "up__echo", "up"
                 ] == 10 * number
+
+
+async def test_a_store_that_only_reads_is_up_and_not_ready(serve, http, store_class, monkeypatch):
+    async def fail(*_):
+        raise StoreError("read-only")
+
+    gateway = await serve()
+    assert (await scrape(http, gateway.url))["ready",] == 1
+    monkeypatch.setattr(store_class, "ping", fail)
+    found = await scrape(http, gateway.url)
+    assert (found["store_up",], found["ready",]) == (1, 0)

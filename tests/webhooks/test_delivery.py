@@ -14,7 +14,8 @@ from aiohttp import web
 
 from gateway.webhooks import InvalidDelivery, verify
 from tests.support.harness import ALICE
-from tests.support.processes import ROOT, free_port, listening
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, listening
 from tests.support.waiting import eventually
 from tests.support.wire import text_of
 

@@ -210,3 +210,26 @@ async def test_the_tools_work_under_both_spellings_and_follow_the_rules(serve_wi
         assert (await call("handler__list"))["items"] == []
     assert (await gateway.wire("modern", ADMIN).error("tools/call", name="trigger.replay"))["code"] == -32602
     assert "hush" not in str(await gateway.events())
+
+
+async def test_a_slack_message_is_sent_for_arguments_that_python_cannot_decode(
+    serve_with_webhooks, receiver, puppet
+):
+    handlers = [{"url": receiver.url, "format": "slack", "events": ["tool_call.completed"]}]
+    upstreams = {"up": await puppet("legacy")}
+    gateway = await serve_with_webhooks(
+        upstreams, None, {"handlers": handlers}, activity={"arguments": "full"}
+    )
+    params = b'"params": {"name": "up__echo", "arguments": {"n": 1e999}}'
+    await (
+        await gateway.wire("legacy").post(b'{"jsonrpc": "2.0", "id": 1, "method": "tools/call", %b}' % params)
+    ).last()
+    assert "called `up__echo`" in (await receiver.nth(1)).json["text"]
+
+
+async def test_a_list_does_not_end_silently_at_a_handler_that_was_removed(serve_with_webhooks):
+    gateway = await serve_with_webhooks()
+    first, *_ = [await gateway.register(actions=[f"a{n}"]) for n in range(2)]
+    cursor = (await gateway.get("/v1/handlers", limit=1))["next_cursor"]
+    await gateway.rest("DELETE", f"/v1/handlers/{first['id']}")
+    assert (await gateway.rest("GET", f"/v1/handlers?cursor={cursor}"))[0] == 400

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway.audit.log import ITSELF, AuditLog
 from gateway.auth.changes import CredentialChanges
-from gateway.auth.oauth_server.tokens import GRANT_PREFIX, Tokens
+from gateway.auth.oauth_server.tokens import GRANT_PREFIX, TokenHashes
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.store.contract import ABSENT, Delete, Put, Store, Write, time_rank
@@ -40,7 +40,7 @@ class GrantRecord(Struct, frozen=True):
     signed_in: Principal  # the person, with the credential that they consented with
     generation: int  # see disabling.Status
     endpoint: str | None  # the only one that it opens
-    tokens: Tokens
+    tokens: TokenHashes
 
 
 class Grants:

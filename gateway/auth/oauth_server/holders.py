@@ -9,7 +9,7 @@ from gateway.auth.people import PROVIDER, People, source_of
 from gateway.base.principal import Principal
 
 
-class Holders:
+class GrantPrincipals:
     def __init__(self, people: People, disabling: Disabling) -> None:
         self._people = people
         self._disabling = disabling

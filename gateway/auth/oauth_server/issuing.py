@@ -13,7 +13,7 @@ from gateway.auth.keys import digest
 from gateway.auth.oauth_server.clients import COMMAND_LINE, Client, is_document
 from gateway.auth.oauth_server.codes import DEVICE_SECONDS, Code, Codes, Consent, DeviceCode
 from gateway.auth.oauth_server.grants import Grant, GrantRecord, Grants
-from gateway.auth.oauth_server.holders import Holders
+from gateway.auth.oauth_server.holders import GrantPrincipals
 from gateway.auth.oauth_server.registrations import Registrations
 from gateway.auth.oauth_server.requests import ClientRequest, OAuthError
 from gateway.auth.oauth_server.resources import Resources
@@ -46,7 +46,7 @@ class Issuing:
         registrations: Registrations,
         codes: Codes,
         grants: Grants,
-        holders: Holders,
+        holders: GrantPrincipals,
         people: People,
         identities: Identities,
         provider_tokens: ProviderTokens,

@@ -28,7 +28,7 @@ class Pair(NamedTuple):
     refresh: str
 
 
-class Tokens(Struct, frozen=True):
+class TokenHashes(Struct, frozen=True):
     family: str  # of what its refresh tokens have in common
     refresh: str
     access: dict[str, float] = {}  # with when each expires
@@ -61,11 +61,11 @@ class Tokens(Struct, frozen=True):
         return Pair(ACCESS_PREFIX + name + part("access"), refresh[:-_PART_LENGTH] + part("refresh"))
 
 
-def first_tokens(now: float, life: float) -> tuple[str, Tokens, Pair]:
+def first_tokens(now: float, life: float) -> tuple[str, TokenHashes, Pair]:
     """With the id of their grant."""
     name = secrets.token_hex(_ID_LENGTH // 2)
     seed = REFRESH_PREFIX + name + secrets.token_hex(_PART_LENGTH)
-    tokens = Tokens(digest(seed[:-_PART_LENGTH]), "").rotated(seed, now, life)
+    tokens = TokenHashes(digest(seed[:-_PART_LENGTH]), "").rotated(seed, now, life)
     return GRANT_PREFIX + name, tokens, tokens.pair_after(seed)
 
 

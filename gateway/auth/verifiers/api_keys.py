@@ -2,10 +2,9 @@
 
 import math
 
-from cachetools import LRUCache
-
 from gateway.auth.access import Access
 from gateway.auth.keys import ID_PREFIX, PREFIXES, Keys
+from gateway.base.bounded_dict import BoundedDict
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
 
@@ -21,7 +20,7 @@ class ApiKeyVerifier:
     def __init__(self, keys: Keys, changes: Signal[[]]) -> None:
         self._keys = keys
         self._changes = changes
-        self._revoked: LRUCache[str, bool] = LRUCache(MAX_CACHED)  # by id, until any credential changes
+        self._revoked: BoundedDict[str, bool] = BoundedDict(MAX_CACHED)  # by id, until any credential changes
         changes.connect(self._revoked.clear)
 
     def accepts(self, secret: str, hashed: str) -> bool:

@@ -1,13 +1,12 @@
 """The access tokens that the gateway has issued."""
 
-from cachetools import LRUCache
-
 from gateway.auth.access import Access, BadCredential, Expired
 from gateway.auth.keys import LAST_USE_PRECISION
 from gateway.auth.oauth_server.grants import GrantRecord, Grants
-from gateway.auth.oauth_server.holders import Holders
+from gateway.auth.oauth_server.holders import GrantPrincipals
 from gateway.auth.oauth_server.tokens import ACCESS_PREFIX, GRANT_PREFIX, REFRESH_PREFIX, grant_named_in
 from gateway.base.background import Background
+from gateway.base.bounded_dict import BoundedDict
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
@@ -21,14 +20,19 @@ class OAuthTokenVerifier:
     is_stored = True
 
     def __init__(
-        self, grants: Grants, holders: Holders, changes: Signal[[]], clock: Clock, background: Background
+        self,
+        grants: Grants,
+        holders: GrantPrincipals,
+        changes: Signal[[]],
+        clock: Clock,
+        background: Background,
     ) -> None:
         self._grants = grants
         self._holders = holders
         self._changes = changes
         self._clock = clock
         self._background = background
-        self._records: LRUCache[str, GrantRecord] = LRUCache(MAX_CACHED)  # until any credential changes
+        self._records: BoundedDict[str, GrantRecord] = BoundedDict(MAX_CACHED)  # until any credential changes
         changes.connect(self._records.clear)
 
     def accepts(self, secret: str, hashed: str) -> bool:

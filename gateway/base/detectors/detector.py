@@ -54,7 +54,7 @@ class Detector:
                 matches = self._pattern.finditer(text, reached)
 
 
-class Hints:
+class Prefilter:
     """Tells in one pass which of several patterns occur in a text."""
 
     def __init__(self, patterns: Iterable[str]) -> None:

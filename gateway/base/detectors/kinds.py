@@ -8,10 +8,10 @@ from gateway.base.detectors import personal
 from gateway.base.detectors.detector import Detector
 from gateway.base.detectors.secrets import SECRET_WORDS, SECRETS, SPOKEN_SECRETS
 
-Kind = Literal["secrets", "card", "iban", "us_ssn", "email"]
+DetectorKind = Literal["secrets", "card", "iban", "us_ssn", "email"]
 Find = tuple[int, int, str]  # where it starts and ends, and its kind
 
-DETECTORS: dict[Kind, tuple[Detector, ...]] = {
+DETECTORS: dict[DetectorKind, tuple[Detector, ...]] = {
     "secrets": SECRETS + SPOKEN_SECRETS,
     "card": (personal.CARD,),
     "iban": (personal.IBAN,),

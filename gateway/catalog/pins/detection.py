@@ -20,7 +20,7 @@ _NULL = Raw(b"null")
 
 
 class Detection:
-    """Each method changes the pin that it is given."""
+    """`listed` and `unlisted` change the pin that they are given."""
 
     def __init__(self, sighting: Sighting, now: datetime, review_url: str, *, is_first: bool) -> None:
         self.changes: list[ToolChange] = []

@@ -30,7 +30,7 @@ EMBEDDING_WAIT_SECONDS = 3.0
 _SHOWN = ("name", "title", "description", "inputSchema", "annotations")
 
 
-class Tool(Struct, frozen=True):
+class IndexedTool(Struct, frozen=True):
     name: str  # without its prefix
     definition: Raw
 
@@ -62,14 +62,14 @@ class ToolIndex:
         await self._background.close()
         await self._index.close()
 
-    def groups(self, servers: Mapping[str, Sequence[Tool]]) -> dict[str, Group]:
+    def groups(self, servers: Mapping[str, Sequence[IndexedTool]]) -> dict[str, Group]:
         """New ones are indexed in the background. Only other groups make room for them."""
         groups = {server: self._group(server, tools) for server, tools in servers.items()}
         while self._size > MAX_BYTES and len(self._groups) > len(groups):
             self._drop(next(iter(self._groups.values())))
         return groups
 
-    def _group(self, server: str, tools: Sequence[Tool]) -> Group:
+    def _group(self, server: str, tools: Sequence[IndexedTool]) -> Group:
         content = encode((server, tools))
         if (group := self._groups.get(key := hashlib.sha256(content).digest())) is None:
             size = len(content) + BYTES_PER_TOOL * len(tools)
@@ -97,7 +97,7 @@ class ToolIndex:
         )
         return [Raw(msgspec.json.decode(payload, type=_Payload).hit) for payload, _ in found]
 
-    async def _build(self, group: Group, server: str, tools: Sequence[Tool]) -> None:
+    async def _build(self, group: Group, server: str, tools: Sequence[IndexedTool]) -> None:
         sentences: dict[str, str] = {}
         try:
             async with self._building:
@@ -142,7 +142,7 @@ class ToolIndex:
             await self._index.clear(group.space)
 
 
-def _documents(server: str, tools: Sequence[Tool]) -> list[Document]:
+def _documents(server: str, tools: Sequence[IndexedTool]) -> list[Document]:
     documents = []
     for tool in tools:
         fields = opened(tool.definition)

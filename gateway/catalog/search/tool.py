@@ -11,7 +11,7 @@ from gateway.activity.recorder import CallRecord
 from gateway.catalog.builtin import READS, BuiltinTool, BuiltinTools, structured_result
 from gateway.catalog.merging import judged_as, merge, usable
 from gateway.catalog.search.call import CALL
-from gateway.catalog.search.index import Group, Tool, ToolIndex
+from gateway.catalog.search.index import Group, IndexedTool, ToolIndex
 from gateway.catalog.visibility import Visibility
 from gateway.policy.current import CurrentPolicy
 from gateway.protocol.call import Call, Caller, Result
@@ -25,7 +25,7 @@ MAX_CACHED = 1024
 MAX_NAMED_CHARACTERS = 2000  # of the servers' names, in the instructions
 
 
-class Query(Struct):
+class ToolQuery(Struct):
     query: Annotated[
         str, Meta(max_length=2000, description="One thing that you want done, or a tool's name.")
     ]
@@ -49,7 +49,7 @@ class ToolSearch:
         self._groups: LRUCache[object, dict[str, Group]] = LRUCache(MAX_CACHED)
         self.tool = BuiltinTool(SEARCH, self._search, READS, governed=False, for_search=True)
 
-    async def _search(self, call: Call, asked: Query, record: CallRecord) -> Result:
+    async def _search(self, call: Call, asked: ToolQuery, record: CallRecord) -> Result:
         """Find tools that are not listed here. Returns the best matches, each with the name, description
         and inputSchema that tools__call needs. Search once for each step of a task, in a few plain words."""
         groups = await self._groups_of(call.caller)
@@ -87,7 +87,7 @@ class ToolSearch:
         )
         groups = self._groups.get(key)
         if groups is None or any(group.is_dropped for group in groups.values()):
-            tools = defaultdict[str, list[Tool]](list)
+            tools = defaultdict[str, list[IndexedTool]](list)
             for upstream, item in await usable(
                 TOOLS, merge(upstreams, listings)[0], rulebook, caller.principal, {}
             ):
@@ -96,9 +96,9 @@ class ToolSearch:
                     and item.exposed not in (SEARCH, CALL)
                     and not self._builtins.find(caller, item.exposed)
                 ):
-                    tools[upstream.name].append(Tool(item.unprefixed, item.definitions["modern"]))
+                    tools[upstream.name].append(IndexedTool(item.unprefixed, item.definitions["modern"]))
             for name, definition in builtins.items():
                 server, _, own = name.partition(SEPARATOR)
-                tools[server].append(Tool(own, definition))
+                tools[server].append(IndexedTool(own, definition))
             groups = self._groups[key] = self._index.groups(tools)
         return groups

@@ -10,7 +10,7 @@ from gateway.catalog.target import Target
 from gateway.cli.access import GatewayAccess
 from gateway.cli.actions.recorded import as_recorded, known_rights, last_event
 from gateway.cli.actions.trial import trial_gateway, until_all_known
-from gateway.cli.api_client import Client, connect, has_source
+from gateway.cli.api_client import ApiClient, connect, has_source
 from gateway.features.gateway import Gateway
 from gateway.policy.plan import Subject
 from gateway.protocol.call import GATEWAY, Caller
@@ -28,7 +28,7 @@ class CallFacts:
         self._settings = settings
         self._access = access
         self._stack = stack
-        self._connected: Client | None = None
+        self._connected: ApiClient | None = None
 
     async def principal(self, name: str, *, is_described: bool) -> Principal:
         doubt = (
@@ -110,7 +110,7 @@ class CallFacts:
         self.shown_by = await gateway.catalog.apps.tools_showing(caller, target)
         return target.subject
 
-    async def _client(self) -> Client | None:
+    async def _client(self) -> ApiClient | None:
         """Opened only when it is needed, and never on a store that would first have to be created."""
         if self._connected is None and has_source(self._access, self._settings):
             self._connected = await connect(self._stack, self._access)

@@ -49,7 +49,7 @@ UNDECLARED_SECONDS = 2.0
 _OPERATOR = Principal("check", roles=("admin",))
 
 
-class Check:
+class ConfigCheck:
     def __init__(self, settings: Settings, patience: float) -> None:
         self.faults: list[str] = []
         self.warnings: list[str] = []
@@ -229,7 +229,7 @@ def run_check(config: Path, patience: float, as_json: bool) -> None:
         settings = load_settings(config, os.environ)
         tls_context(settings.server)
         examples = example_results(settings.policy.files, settings.policy.default)
-        check = Check(settings, patience)
+        check = ConfigCheck(settings, patience)
         check.faults += [
             "{file}: {test}: expected {expected}, got {got}".format(**result)
             for result in examples

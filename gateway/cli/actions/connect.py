@@ -32,11 +32,12 @@ def run_connect(
     url: str | None,
     as_json: bool,
 ) -> None:
+    may_be_another = url is not None and config is None  # than the one whose file is in this folder
     config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
     with one_line_errors():
         server = load_server(config, os.environ) if config else None
         if oauth is None and config is not None:
-            oauth = load_oauth(config, os.environ).enabled
+            oauth = load_oauth(config, os.environ).enabled or (None if may_be_another else False)
         toolsets = load_toolsets(config, os.environ) if config and toolset and url is None else None
     if toolset is not None and upstream is not None:
         sys.exit("error: give --toolset or --upstream, not both")

@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.base.errors import RequestError
 from gateway.cli.access import GatewayAccess
-from gateway.cli.api_client import Client, run
+from gateway.cli.api_client import ApiClient, run
 from gateway.cli.output import print_line
 from gateway.http.errors import as_http_error
 from gateway.store.contract import StoreError
@@ -27,10 +27,10 @@ def run_follow(
     columns: Sequence[str],
     as_json: bool,
 ) -> None:
-    async def follow(client: Client) -> None:
+    async def follow(client: ApiClient) -> None:
         newest = await client.first(1, _ROUTE, **filters)
         events, down = await client.first(limit, _ROUTE, since=since, **filters), False
-        widths = dict(zip(columns, _WIDTHS, strict=True))
+        widths = dict.fromkeys(columns, 0) | dict(zip(columns, _WIDTHS, strict=False))
         if not as_json:
             print_line({column: column for column in columns}, widths, False)
         while True:
@@ -51,7 +51,7 @@ def run_follow(
         run(access, follow)
 
 
-async def _after(client: Client, last: str | None, filters: Mapping[str, Any]) -> list[Any]:
+async def _after(client: ApiClient, last: str | None, filters: Mapping[str, Any]) -> list[Any]:
     """Events come newest first in the order they were stored, so all those before `last` are new."""
     events = []
     if [event["id"] for event in await client.first(1, _ROUTE, **filters)] != [last]:

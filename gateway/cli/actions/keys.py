@@ -9,14 +9,14 @@ import typer
 from gateway.auth.keys import SERVICE_AGENT_NOTE
 from gateway.base.escaping import visible
 from gateway.cli.access import GatewayAccess
-from gateway.cli.api_client import Client, run
+from gateway.cli.api_client import ApiClient, run
 from gateway.cli.output import print_record
 
 _UNKNOWN_OWNER = "warning: nobody has had a key or token as '{}', and an agent's owner can never be changed"
 
 
 def create_key(access: GatewayAccess, body: Mapping[str, Any], as_json: bool) -> None:
-    async def is_new_agent_of_nobody(client: Client) -> bool:
+    async def is_new_agent_of_nobody(client: ApiClient) -> bool:
         agents, owners = [
             await client.first(1, "GET /v1/principals", id=body[name]) for name in ("principal", "owner")
         ]

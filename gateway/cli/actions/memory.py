@@ -13,7 +13,7 @@ import msgspec
 from gateway.base.errors import RequestError
 from gateway.base.escaping import visible
 from gateway.cli.access import GatewayAccess
-from gateway.cli.api_client import Client, run
+from gateway.cli.api_client import ApiClient, run
 from gateway.cli.files import new_private_file, reporting
 from gateway.cli.output import counting, print_record
 from gateway.memory.routes import Portable
@@ -23,7 +23,7 @@ BATCH = 100
 
 
 def run_export(access: GatewayAccess, file: Path | None, owner: str | None, as_json: bool) -> None:
-    async def export(client: Client) -> int:
+    async def export(client: ApiClient) -> int:
         count = 0
         with counting("memories") as progress:
             async for item in client.items("GET /v1/memories", owner=owner, limit=BATCH):
@@ -39,7 +39,7 @@ def run_export(access: GatewayAccess, file: Path | None, owner: str | None, as_j
 
 
 def run_import(access: GatewayAccess, file: Path, owner: str | None, as_json: bool) -> None:
-    async def send(client: Client) -> Counter[str]:
+    async def send(client: ApiClient) -> Counter[str]:
         totals, items = Counter(imported=0, skipped=0), _items(file, owner)
         with counting("memories") as progress:
             while batch := list(islice(items, BATCH)):

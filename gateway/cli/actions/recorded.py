@@ -9,7 +9,7 @@ from gateway.activity.events import Event
 from gateway.auth.keys import Key
 from gateway.base.errors import RequestError
 from gateway.base.principal import ANONYMOUS, Principal
-from gateway.cli.api_client import Client
+from gateway.cli.api_client import ApiClient
 from gateway.cli.output import counting
 from gateway.policy.examples import subject_of
 from gateway.policy.plan import Subject
@@ -46,7 +46,7 @@ def started_at(event: Event) -> datetime:
     return event.held_at or event.time - timedelta(milliseconds=event.duration_ms)
 
 
-async def known_rights(name: str, settings: Settings | None, client: Client | None) -> list[Principal]:
+async def known_rights(name: str, settings: Settings | None, client: ApiClient | None) -> list[Principal]:
     """Groups belong to a credential, so there may be several. The one that was used last comes first.
     Those of an identity provider's user, or of a personal agent, are known only from a call."""
     if name == ANONYMOUS.id:
@@ -62,12 +62,12 @@ async def known_rights(name: str, settings: Settings | None, client: Client | No
     return sorted(found, key=lambda principal: principal != used) or ([used] if used else [])
 
 
-async def last_event(client: Client, **filters: str) -> Event | None:
+async def last_event(client: ApiClient, **filters: str) -> Event | None:
     events = (typed(item, Event) for item in await client.first(RECENT_EVENTS, "GET /v1/activity", **filters))
     return next((event for event in events if event.facts), None)
 
 
-async def find_event(client: Client, event_id: str) -> Event:
+async def find_event(client: ApiClient, event_id: str) -> Event:
     try:
         return typed(await client.call("GET /v1/activity/{id}", event_id), Event)
     except RequestError as error:

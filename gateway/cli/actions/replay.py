@@ -15,12 +15,12 @@ from gateway.cli.access import GatewayAccess
 from gateway.cli.actions.dry_run import after_budgets, inspected
 from gateway.cli.actions.policy import UNGOVERNED, chosen
 from gateway.cli.actions.recorded import as_recorded, started_at
-from gateway.cli.api_client import Client, run
+from gateway.cli.api_client import ApiClient, run
 from gateway.cli.failures import one_line_errors
 from gateway.cli.output import counting, print_json, print_rows
 from gateway.policy.arguments import Arguments
 from gateway.policy.budgets import Charge, Window, charges_of
-from gateway.policy.conditions import Facts, compiled_cost
+from gateway.policy.conditions import Variables, compiled_cost
 from gateway.policy.examples import can_read, kept_arguments, rejudge
 from gateway.policy.files import load_rulebook
 from gateway.policy.labels import circumstances_of
@@ -60,7 +60,7 @@ def run_replay(
         print_rows(shadows, _SHADOW_COLUMNS, False, "")
 
 
-async def _download(client: Client, since: str | None, spool: IO[bytes]) -> list[int]:
+async def _download(client: ApiClient, since: str | None, spool: IO[bytes]) -> list[int]:
     """Events come newest first, and may be too many for memory. Returns where each thousand starts."""
     starts, count = [], 0
     with counting("events") as progress:
@@ -119,7 +119,12 @@ class Replay:
             self._windows[charge.key] = charge.added_to(self._window(charge, began), began)
 
     def _judge(
-        self, event: Event, plan: Plan, kept: Arguments | None, circumstances: Facts, charges: list[Charge]
+        self,
+        event: Event,
+        plan: Plan,
+        kept: Arguments | None,
+        circumstances: Variables,
+        charges: list[Charge],
     ) -> tuple[str, str | None]:
         if plan.usable and plan.argument_guards:
             if event.code == "blocked" and event.ran == "no":  # what was found has not been kept

@@ -87,7 +87,7 @@ async def _serve(
     if parent := multiprocessing.parent_process():
         loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
     clock, tasks = Clock(), Background()
-    async with serving(settings, clock, listener, hurry) as running:
+    async with serving(settings, clock, redactor, listener, hurry) as running:
         reloader = Reloader(file, settings, running.gateway, redactor, clock)
         loop.add_signal_handler(signal.SIGHUP, reloader.asked.set)
         tasks.spawn(reloader.run())

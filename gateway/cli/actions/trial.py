@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gateway.app import assemble
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
+from gateway.base.redaction import Redactor
 from gateway.catalog.target import Target
 from gateway.features.gateway import Gateway
 from gateway.settings.model import Settings
@@ -41,7 +42,7 @@ async def trial_gateway(settings: Settings, secret: bytes | None = None) -> Asyn
             store = await open_store(settings.store, clock)
             await stored_secret(store, secret)
             await store.close()
-            async with assemble(settings, clock) as gateway:
+            async with assemble(settings, clock, Redactor()) as gateway:
                 yield gateway
     finally:
         structlog.configure(**logging)

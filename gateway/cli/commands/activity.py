@@ -64,6 +64,6 @@ def activity(
     if follow:
         from gateway.cli.actions.follow import run_follow
 
-        run_follow(access, filters, since, limit, _COLUMNS, json)
+        run_follow(access, filters, since, limit, columns, json)
     else:
         print_list(access, json, "GET /v1/activity", columns, limit, since=since, **filters)

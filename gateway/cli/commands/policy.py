@@ -57,7 +57,7 @@ def explain(
     ] = None,
     owner: Annotated[str | None, typer.Option(help="Makes the caller this user's agent.")] = None,
     group: Annotated[list[str] | None, typer.Option(help="In place of its own. Repeat for several.")] = None,
-    role: Annotated[list[str] | None, typer.Option(help="In place of its own. Repeat for both.")] = None,
+    role: Annotated[list[str] | None, typer.Option(help="In place of its own. Repeat for more.")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="The tool has this annotation.")] = False,
     destructive: Annotated[
         bool | None, typer.Option(help="The tool's annotation.", show_default="as its server lists it")

@@ -6,8 +6,8 @@ from pathlib import PureWindowsPath
 
 from msgspec.structs import replace
 
-from gateway.cli.mcp_clients.entries import Server
-from gateway.cli.mcp_clients.sign_ins import SignIn
+from gateway.cli.mcp_clients.entries import ServerEntry
+from gateway.cli.mcp_clients.sign_ins import OAuthEntry
 
 _BRIDGES = ("mcp-remote", "mcp-proxy", "supergateway")
 _LAUNCHING = ("cmd", "c", "npx", "bunx", "npm", "pnpm", "pnpx", "yarn", "dlx", "exec", "uvx", "pipx", "run")
@@ -15,7 +15,7 @@ _SIGN_IN_FLAGS = ("--static-oauth-client", "--auth-timeout", "--authorize-param"
 _URL = re.compile(r"(?i)https?://")
 
 
-def without_bridge(server: Server) -> Server:
+def without_bridge(server: ServerEntry) -> ServerEntry:
     for number, word in enumerate(server.words):
         program = PureWindowsPath(re.split(r"(?<=\w)(?:@|==)", word)[0]).stem.lower()
         if program in _BRIDGES and server.words[number - 1] not in ("-p", "--package", "--from"):
@@ -25,7 +25,7 @@ def without_bridge(server: Server) -> Server:
     return server
 
 
-def _direct(server: Server, bridge: str, arguments: list[str]) -> Server | None:
+def _direct(server: ServerEntry, bridge: str, arguments: list[str]) -> ServerEntry | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--header", action="append", default=[])
     parser.add_argument("--headers", "-H", action="append", nargs=2, default=[])
@@ -53,7 +53,7 @@ def _direct(server: Server, bridge: str, arguments: list[str]) -> Server | None:
     unused = [word.partition("=")[0] for word in rest if word.startswith("--")]
     return replace(
         server,
-        sign_in=SignIn() if any(flag.startswith(_SIGN_IN_FLAGS) for flag in unused) else None,
+        sign_in=OAuthEntry() if any(flag.startswith(_SIGN_IN_FLAGS) for flag in unused) else None,
         url=re.sub(r"\$\{(\w+)\}", expanded, url),
         is_sse=bool(given.sse) or given.transport in ("sse", "sse-only"),
         headers=headers,

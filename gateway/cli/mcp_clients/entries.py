@@ -9,14 +9,14 @@ import msgspec
 from msgspec import Struct, field
 
 from gateway.cli.mcp_clients import sign_ins
-from gateway.cli.mcp_clients.sign_ins import SignIn
+from gateway.cli.mcp_clients.sign_ins import OAuthEntry
 from gateway.settings.document import Invalid
 
 Scalar = str | int | float | bool | None
 _COSMETIC = ("description", "source", "name", "id", "version", "gallery")
 
 
-class Server(Struct):
+class ServerEntry(Struct):
     """Its texts still have the client's variables, and its secrets."""
 
     enabled: bool
@@ -28,7 +28,7 @@ class Server(Struct):
     inherited: list[str] = []  # the variables that it gets if they are set
     cwd: str = ""
     timeout: float | None = None
-    sign_in: SignIn | None = None
+    sign_in: OAuthEntry | None = None
     unused: list[str] = []  # what the gateway has no setting for
 
 
@@ -61,7 +61,7 @@ class _Entry(Struct):
     enabled: bool = True
 
 
-def read_entry(given: Any) -> Server:
+def read_entry(given: Any) -> ServerEntry:
     """Raises msgspec.ValidationError or Invalid."""
     fields = _flattened(msgspec.convert(given, dict[str, Any]))
     entry = msgspec.convert(fields, _Entry, strict=False)
@@ -80,7 +80,7 @@ def read_entry(given: Any) -> Server:
     taken = (*_Entry.__struct_encode_fields__, *_COSMETIC, *(sign_ins.KEYS if sign_in else ()))
     unused = [key for key in fields if key not in taken and fields[key]]
     unused += [f"the remote variable {each.name}" for each in variables if each.source.lower() != "local"]
-    return Server(
+    return ServerEntry(
         enabled=entry.enabled and not entry.disabled,
         url=url,
         is_sse=(entry.type or entry.transport_type).lower() == "sse" and not entry.http_url,

@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.cli.mcp_clients.bridges import without_bridge
-from gateway.cli.mcp_clients.entries import Server, read_entry
-from gateway.cli.mcp_clients.layouts import Place, places_in
-from gateway.cli.mcp_clients.sign_ins import SignIn
+from gateway.cli.mcp_clients.entries import ServerEntry, read_entry
+from gateway.cli.mcp_clients.layouts import ServerList, places_in
+from gateway.cli.mcp_clients.sign_ins import OAuthEntry
 from gateway.cli.mcp_clients.variables import WORKSPACE, Respeller, Variables
 from gateway.settings.document import Invalid
 from gateway.settings.model import RESERVED_NAMES
@@ -47,7 +47,7 @@ class Importer:
                     key = "".join(f"{part}: " for part in getattr(error, "path", ()))
                     self.notes.append(f"{was} is left out: {key}{error}")
 
-    def _add(self, was: str, place: Place) -> None:
+    def _add(self, was: str, place: ServerList) -> None:
         written, base = read_entry(place.servers[was]), _legal_name(was)
         server = written if written.url else without_bridge(written)
         if re.match(r"https?://(localhost|127\.0\.0\.1):3000/mcp\b", server.url):
@@ -71,7 +71,7 @@ class Importer:
         self.notes += [f"{was}: {note}" for note in _notes(server, settings, bridged=server is not written)]
 
 
-def _notes(server: Server, settings: dict[str, Any], *, bridged: bool) -> list[str]:
+def _notes(server: ServerEntry, settings: dict[str, Any], *, bridged: bool) -> list[str]:
     notes = []
     if unused := server.unused + re.findall(r"\$(\$\{\w+:[\w~./][^{}]*\})", str(settings)):
         notes.append(f"not carried over: {', '.join(unused)}")
@@ -94,7 +94,7 @@ def _is_relative(word: str) -> bool:
     return word == "." or word.startswith(("./", "../"))
 
 
-def _http(server: Server, respeller: Respeller) -> dict[str, Any]:
+def _http(server: ServerEntry, respeller: Respeller) -> dict[str, Any]:
     return {
         "url": respeller.value(server.url),
         "protocol": "sse" if server.is_sse else None,
@@ -106,14 +106,14 @@ def _http(server: Server, respeller: Respeller) -> dict[str, Any]:
     }
 
 
-def _oauth(sign_in: SignIn, respeller: Respeller) -> dict[str, Any]:
+def _oauth(sign_in: OAuthEntry, respeller: Respeller) -> dict[str, Any]:
     texts = {key: respeller.value(text, key) for key, text in sign_in.texts.items()}
     if "client_id" not in texts:
         texts.pop("client_secret", None)
     return texts | ({"scopes": sign_in.scopes} if sign_in.scopes else {})
 
 
-def _stdio(server: Server, respeller: Respeller, place: Place) -> dict[str, Any]:
+def _stdio(server: ServerEntry, respeller: Respeller, place: ServerList) -> dict[str, Any]:
     command, *arguments = server.words
     # A program may take ${NAME} in its arguments from its own environment.
     own = [key for key, value in server.env.items() if "${" not in value or "mcp-remote" in str(arguments)]

@@ -22,7 +22,7 @@ _GEMINI_VARIABLE = re.compile(r"(?<![\w$])\$([A-Z_][A-Z0-9_]*\b|(?<=^\$)[a-z_]+$
 _OPENCODE_VARIABLE = re.compile(r"(?<!\$)(\{(?:env|file):[^{}]+\})")
 
 
-class Place(Struct):
+class ServerList(Struct):
     """One list of servers in a file."""
 
     servers: dict[str, Any]
@@ -32,7 +32,7 @@ class Place(Struct):
     disabled: set[str]
 
 
-def places_in(file: Path) -> tuple[list[Place], list[str]]:
+def places_in(file: Path) -> tuple[list[ServerList], list[str]]:
     """Also the file's own settings that restrict its servers, and that the gateway does not take over."""
     document = _document(file)
     found = [place for place in _places(document, file) if place.servers]
@@ -43,7 +43,7 @@ def places_in(file: Path) -> tuple[list[Place], list[str]]:
     return found, [key for key in keys if document.get(key)]
 
 
-def _places(document: dict[str, Any], file: Path) -> Iterator[Place]:
+def _places(document: dict[str, Any], file: Path) -> Iterator[ServerList]:
     project, mcp = _project_of(file.parent.resolve() / file.name), _mapping(document.get("mcp"))
     is_gemini = "gemini" in file.absolute().parent.name or file.name == "gemini-extension.json"
     vscode = _mapping(document.get("settings") or _mapping(document.get("customizations")).get("vscode"))
@@ -56,7 +56,9 @@ def _places(document: dict[str, Any], file: Path) -> Iterator[Place]:
         for key in SERVER_KEYS:
             servers = _respelled(_mapping(section.get(key)), is_gemini)
             disabled = set(map(str, _listed(section.get("disabledMcpServers"))))
-            yield Place(servers, file, folder, inputs, disabled | _off_in_gemini(servers, document, file))
+            yield ServerList(
+                servers, file, folder, inputs, disabled | _off_in_gemini(servers, document, file)
+            )
     # opencode has them directly under `mcp`, and a Claude Code plugin at the top of its file.
     for section in (mcp, {} if document.keys() & {*SERVER_KEYS, "mcp"} else document):
         servers = {
@@ -65,7 +67,7 @@ def _places(document: dict[str, Any], file: Path) -> Iterator[Place]:
             if name not in SERVER_KEYS and _mapping(entry).keys() & _DEFINING_KEYS
         }
         if section is mcp or len(servers) == len(section):
-            yield Place(_respelled(servers, False), file, project, {}, set())
+            yield ServerList(_respelled(servers, False), file, project, {}, set())
 
 
 def _project_of(file: Path) -> Path | None:

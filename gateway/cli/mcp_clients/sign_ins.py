@@ -13,12 +13,12 @@ _SPELLINGS = {
 }
 
 
-class SignIn(Struct):
+class OAuthEntry(Struct):
     texts: dict[str, str] = {}  # by the keys of `connect.oauth`
     scopes: list[str] = []
 
 
-def sign_in_of(entry: dict[str, Any]) -> SignIn | None:
+def sign_in_of(entry: dict[str, Any]) -> OAuthEntry | None:
     """None unless it shows that the server has one."""
     said = entry.get("oauth", entry.get("auth"))
     given = said if isinstance(said, dict) else {}
@@ -32,7 +32,7 @@ def sign_in_of(entry: dict[str, Any]) -> SignIn | None:
     if not (is_stated or is_implied) or said is False or words.get("enabled") is False:
         return None
     scopes = words.get("scopes") or words.get("scope") or entry.get("scopes") or []
-    return SignIn(
+    return OAuthEntry(
         {key: str(words[word]).strip() for key, word in _SPELLINGS.items() if words.get(word)},
         [scope for each in (scopes if isinstance(scopes, list) else [scopes]) for scope in str(each).split()],
     )

@@ -1,6 +1,6 @@
 """My access: a person's own clients and keys."""
 
-from gateway.console.pages.page import Action, ConsolePage, Notice, Values
+from gateway.console.pages.page import Action, ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 ALL = 1000  # more than a person can have of either
@@ -15,22 +15,22 @@ async def _access(visit: Visit) -> Values:
     }
 
 
-async def _create(visit: Visit) -> Notice:
+async def _create(visit: Visit) -> FormResult:
     body = {"name": visit.form.get("name", "").strip(), "expires_in": visit.form.get("expires_in") or None}
     key = await visit.call("POST /v1/me/keys", body=body)
-    return Notice(
+    return FormResult(
         f"This is the key for {key.principal}. Copy it now: it cannot be looked up.", secret=key.key
     )
 
 
-async def _revoke_key(visit: Visit) -> Notice:
+async def _revoke_key(visit: Visit) -> FormResult:
     await visit.act("DELETE /v1/me/keys/{id}")
-    return Notice("The key is revoked.")
+    return FormResult("The key is revoked.")
 
 
-async def _revoke_grant(visit: Visit) -> Notice:
+async def _revoke_grant(visit: Visit) -> FormResult:
     await visit.act("DELETE /v1/me/grants/{id}")
-    return Notice("The client is signed out.")
+    return FormResult("The client is signed out.")
 
 
 _ACTIONS: dict[str, Action] = {"create": _create, "revoke-key": _revoke_key, "revoke-grant": _revoke_grant}

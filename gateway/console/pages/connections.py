@@ -1,7 +1,7 @@
 """Connections: a person's own accounts at upstreams."""
 
 from gateway.base.errors import NotFound
-from gateway.console.pages.page import Action, ConsolePage, Notice, Values
+from gateway.console.pages.page import Action, ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 ALL = 1000  # more than there can be upstreams
@@ -35,25 +35,25 @@ def named_in(form: dict[str, str]) -> str | None:
     return form.get("principal", "").strip() or None
 
 
-async def _paste(visit: Visit) -> Notice:
+async def _paste(visit: Visit) -> FormResult:
     body = {"token": visit.form.get("pasted", ""), "principal": named_in(visit.form)}
     made = await visit.call("PUT /v1/connections/{id}", visit.id, body)
     saved = f"The token is saved{f' for {made.principal}' if named_in(visit.form) else ''}"
     if made.status == "rejected" or made.error:
-        return Notice(f"{saved}, but the server does not work with it.", "warn")
-    return Notice(f"{saved}.")
+        return FormResult(f"{saved}, but the server does not work with it.", "warn")
+    return FormResult(f"{saved}.")
 
 
-async def _disconnect(visit: Visit) -> Notice:
+async def _disconnect(visit: Visit) -> FormResult:
     name = visit.form.get("id", visit.id)
     done = await visit.call("POST /v1/connections/{id}/disconnect", name, {"principal": named_in(visit.form)})
     if done.revocation == "done":
-        return Notice(f"{name} is disconnected, and its tokens are revoked.")
+        return FormResult(f"{name} is disconnected, and its tokens are revoked.")
     if done.revocation == "failed":
-        return Notice(
+        return FormResult(
             f"{name} is disconnected, but its provider did not revoke the tokens. Do so there.", "warn"
         )
-    return Notice(
+    return FormResult(
         f"{name} is disconnected. The gateway cannot revoke its token, so do that where it was given."
     )
 

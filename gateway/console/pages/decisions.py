@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from gateway.base.errors import NotFound
-from gateway.console.pages.page import Action, ConsolePage, Notice, Values, counted
+from gateway.console.pages.page import Action, ConsolePage, FormResult, Values, counted
 from gateway.console.visit import PAGE_SIZE, Visit
 
 # The tabs that are more than one status.
@@ -54,14 +54,14 @@ async def _event(visit: Visit) -> Values:
     return {"event": await visit.call("GET /v1/decisions/{id}/event", visit.id)}
 
 
-async def _vote(verdict: str, visit: Visit) -> Notice:
+async def _vote(verdict: str, visit: Visit) -> FormResult:
     decision = await visit.act(f"POST /v1/decisions/{{id}}/{verdict}", {"reason": visit.form.get("reason")})
     if decision.status == "pending_approval":
         missing = counted(decision.approvals_missing, "more approval")
-        return Notice(f"Your vote is recorded. The call needs {missing}.")
+        return FormResult(f"Your vote is recorded. The call needs {missing}.")
     if decision.status == "cancelled":
-        return Notice("Your vote is recorded, but the call was cancelled.", "warn")
-    return Notice("Your vote is recorded.")
+        return FormResult("Your vote is recorded, but the call was cancelled.", "warn")
+    return FormResult("Your vote is recorded.")
 
 
 _VOTES: dict[str, Action] = {verdict: partial(_vote, verdict) for verdict in ("approve", "deny")}

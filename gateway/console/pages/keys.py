@@ -6,7 +6,7 @@ from gateway.auth.keys import SERVICE_AGENT_NOTE
 from gateway.base.errors import WrongState
 from gateway.base.principal import Role
 from gateway.console.names import id_for, known_principals
-from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.pages.page import ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 
@@ -20,7 +20,7 @@ async def _keys(visit: Visit) -> Values:
     }
 
 
-async def _create(visit: Visit) -> Notice:
+async def _create(visit: Visit) -> FormResult:
     form = visit.form
     given = {name: form.get(name, "").strip() for name in ("principal", "kind", "owner", "expires_in")}
     if given["kind"] == "agent" and given["owner"] not in ("", form.get("confirmed_owner")):
@@ -32,7 +32,7 @@ async def _create(visit: Visit) -> Notice:
     text = f"This is the key for {key.principal}, with the id {key.id}. Copy it now: it cannot be looked up."
     if key.owner is not None:
         text += " " + SERVICE_AGENT_NOTE.format(agent=key.principal, owner=key.owner)
-    return Notice(text, secret=key.key)
+    return FormResult(text, secret=key.key)
 
 
 async def _require_known_owner(visit: Visit, agent: str, owner: str) -> None:
@@ -45,9 +45,9 @@ async def _require_known_owner(visit: Visit, agent: str, owner: str) -> None:
         raise WrongState("unknown_owner", f"{message}. Correct the name, or confirm it below")
 
 
-async def _revoke(visit: Visit) -> Notice:
+async def _revoke(visit: Visit) -> FormResult:
     await visit.act("DELETE /v1/keys/{id}")
-    return Notice("The key is revoked.")
+    return FormResult("The key is revoked.")
 
 
 PAGES = (ConsolePage("/keys", "keys", "GET /v1/keys", _keys, {"create": _create, "revoke": _revoke}, "Keys"),)

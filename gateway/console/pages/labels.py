@@ -1,6 +1,6 @@
 """What principals have been exposed to."""
 
-from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.pages.page import ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 
@@ -8,9 +8,9 @@ async def _labels(visit: Visit) -> Values:
     return {"exposures": await visit.listed("GET /v1/labels")}
 
 
-async def _clear(visit: Visit) -> Notice:
+async def _clear(visit: Visit) -> FormResult:
     await visit.act("DELETE /v1/labels/{id}")
-    return Notice("The labels were cleared.")
+    return FormResult("The labels were cleared.")
 
 
 PAGES = (ConsolePage("/labels", "labels", "GET /v1/labels", _labels, {"clear": _clear}, "Labels"),)

@@ -1,7 +1,7 @@
 """What agents have remembered."""
 
 from gateway.console.names import id_for, known_principals
-from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.pages.page import ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 _FILTERS = ("q", "owner", "scope", "tag")
@@ -13,9 +13,9 @@ async def _memories(visit: Visit) -> Values:
     return {"memories": memories, "is_filtered": bool(visit.given(*_FILTERS))}
 
 
-async def _erase(visit: Visit) -> Notice:
+async def _erase(visit: Visit) -> FormResult:
     await visit.act("DELETE /v1/memories/{id}")
-    return Notice("The memory is erased.")
+    return FormResult("The memory is erased.")
 
 
 PAGES = (ConsolePage("/memories", "memories", "GET /v1/memories", _memories, {"delete": _erase}, "Memories"),)

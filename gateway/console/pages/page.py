@@ -10,7 +10,7 @@ from gateway.console.visit import Visit
 Values = dict[str, Any]
 
 
-class Notice(Struct, frozen=True):
+class FormResult(Struct, frozen=True):
     """What a form has done, going by its route's answer. In the past tense, since the page may change."""
 
     text: str
@@ -18,7 +18,7 @@ class Notice(Struct, frozen=True):
     secret: str | None = None  # for the person to copy
 
 
-Action = Callable[[Visit], Awaitable[Notice]]
+Action = Callable[[Visit], Awaitable[FormResult]]
 
 
 class Export(Struct, frozen=True):

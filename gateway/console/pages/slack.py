@@ -1,6 +1,6 @@
 """Where a person links their Slack account."""
 
-from gateway.console.pages.page import Action, ConsolePage, Notice, Values
+from gateway.console.pages.page import Action, ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 
@@ -8,19 +8,19 @@ async def _slack(visit: Visit) -> Values:
     return {"slack": await visit.call("GET /slack/link")}
 
 
-async def _begin(visit: Visit) -> Notice:
+async def _begin(visit: Visit) -> FormResult:
     await visit.call("POST /slack/link")
-    return Notice("A new code was made.")
+    return FormResult("A new code was made.")
 
 
-async def _accept(visit: Visit) -> Notice:
+async def _accept(visit: Visit) -> FormResult:
     await visit.call("PUT /slack/link", body={"account": visit.form.get("id", "")})
-    return Notice("Your Slack account was linked.")
+    return FormResult("Your Slack account was linked.")
 
 
-async def _unlink(visit: Visit) -> Notice:
+async def _unlink(visit: Visit) -> FormResult:
     await visit.call("DELETE /slack/link")
-    return Notice("Your Slack account was unlinked.")
+    return FormResult("Your Slack account was unlinked.")
 
 
 _ACTIONS: dict[str, Action] = {"begin": _begin, "accept": _accept, "unlink": _unlink}

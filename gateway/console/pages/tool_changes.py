@@ -4,7 +4,7 @@ import asyncio
 
 from gateway.catalog.pins.changes import ToolChange
 from gateway.catalog.pins.diff import FieldDiff, Marked, differences
-from gateway.console.pages.page import ConsolePage, Notice, Values, counted
+from gateway.console.pages.page import ConsolePage, FormResult, Values, counted
 from gateway.console.visit import Visit
 
 
@@ -23,20 +23,22 @@ def _diffs(changes: list[ToolChange]) -> dict[str, list[tuple[FieldDiff, Marked,
     }
 
 
-async def _accept(visit: Visit) -> Notice:
+async def _accept(visit: Visit) -> FormResult:
     change = await visit.act("POST /v1/tool-changes/{id}/accept")
-    return Notice(f"The change to {change.tool or f'the instructions of {change.upstream}'} was accepted.")
+    return FormResult(
+        f"The change to {change.tool or f'the instructions of {change.upstream}'} was accepted."
+    )
 
 
-async def _accept_all(visit: Visit) -> Notice:
+async def _accept_all(visit: Visit) -> FormResult:
     """Those that the page showed, and none that has come since."""
     done = await visit.call("POST /v1/tool-changes/accept", body={"ids": visit.form.get("ids", "").split()})
     text = f"Accepted {counted(len(done.accepted), 'change')}."
     if done.superseded:
-        return Notice(
+        return FormResult(
             f"{text} {len(done.superseded)} more had been superseded, and stayed unaccepted.", "warn"
         )
-    return Notice(text)
+    return FormResult(text)
 
 
 PAGES = (

@@ -1,6 +1,6 @@
 """Counts towards earned trust."""
 
-from gateway.console.pages.page import ConsolePage, Notice, Values
+from gateway.console.pages.page import ConsolePage, FormResult, Values
 from gateway.console.visit import Visit
 
 
@@ -8,9 +8,9 @@ async def _trust(visit: Visit) -> Values:
     return {"counts": await visit.listed("GET /v1/trust")}
 
 
-async def _reset(visit: Visit) -> Notice:
+async def _reset(visit: Visit) -> FormResult:
     await visit.act("DELETE /v1/trust/{id}")
-    return Notice("The count is back at zero.")
+    return FormResult("The count is back at zero.")
 
 
 PAGES = (ConsolePage("/trust", "trust", "GET /v1/trust", _trust, {"reset": _reset}, "Trust"),)

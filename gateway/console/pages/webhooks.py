@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from gateway.base.errors import InvalidRequest
-from gateway.console.pages.page import Action, ConsolePage, Notice, Values, counted
+from gateway.console.pages.page import Action, ConsolePage, FormResult, Values, counted
 from gateway.console.visit import Visit
 from gateway.webhooks.handlers import MAX_HANDLERS
 
@@ -33,12 +33,12 @@ async def _trigger(visit: Visit) -> Values:
     return {"trigger": await visit.call("GET /v1/triggers/{id}", visit.id)}
 
 
-async def _replay(visit: Visit) -> Notice:
+async def _replay(visit: Visit) -> FormResult:
     trigger = await visit.act("POST /v1/triggers/{id}/replay")
-    return Notice(f"{trigger.id} was queued to be sent. Its attempts show how that went.")
+    return FormResult(f"{trigger.id} was queued to be sent. Its attempts show how that went.")
 
 
-async def _replay_all(visit: Visit) -> Notice:
+async def _replay_all(visit: Visit) -> FormResult:
     chosen = [name.removeprefix(_CHOSEN) for name in visit.form if name.startswith(_CHOSEN)]
     if not chosen:
         raise InvalidRequest("Choose at least one handler")
@@ -51,17 +51,19 @@ async def _replay_all(visit: Visit) -> Notice:
         sentences.append("They were no longer dead letters.")
     if answer.more:
         sentences.append("There are more; replay again.")
-    return Notice(" ".join(sentences), "good" if answer.replayed and len(sentences) == 1 else "warn")
+    return FormResult(" ".join(sentences), "good" if answer.replayed and len(sentences) == 1 else "warn")
 
 
-async def _enable(replay: bool, visit: Visit) -> Notice:
+async def _enable(replay: bool, visit: Visit) -> FormResult:
     handler = await visit.act("POST /v1/handlers/{id}/enable", {"replay": replay})
     text, letters = "The handler was enabled.", counted(handler.dead_letters, "dead letter")
     if handler.dead_letters:
         text += f" Queued to be sent: its {letters}." if replay else f" Not sent: its {letters}."
     if handler.dropped:
-        return Notice(f"{text} It has lost {counted(handler.dropped, 'event')} to a full backlog.", "warn")
-    return Notice(text)
+        return FormResult(
+            f"{text} It has lost {counted(handler.dropped, 'event')} to a full backlog.", "warn"
+        )
+    return FormResult(text)
 
 
 _ACTIONS: dict[str, Action] = {

@@ -143,7 +143,8 @@ class Sessions:
             )
 
         self.used(session)
-        if self._relay.peers and not self._stopping and not session.ended:  # one may have an older stream
+        # Another node may still have an older stream of this session, which can take over.
+        if self._relay.peers and not self._stopping and not session.ended:
             self._background.spawn(self.update(session, vacate), expected=(StoreError,))
 
     @retry_on_conflict

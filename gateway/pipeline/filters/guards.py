@@ -7,7 +7,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from gateway.activity.events import Ran
-from gateway.guards.inspector import Inspector, Occasion, blocked, log_findings
+from gateway.guards.inspector import Inspector, ScanContext, blocked, log_findings
 from gateway.pipeline.content import Content, Origin
 from gateway.policy.current import CurrentPolicy
 from gateway.policy.guard_model import Guard
@@ -45,11 +45,11 @@ class GuardFilter:
     ) -> object:
         is_about_task = origin.call is not None and origin.call.method in TASK_METHODS
         match content:
-            case Result(fields, kind) if kind == "task" or is_about_task:
-                return replace(content, fields=await self._task(origin, fields))
-            case Result(fields, kind):
-                fields = await self._inspect(origin, "result" if kind == "complete" else "question", fields)
-                return replace(content, fields=fields)
+            case Result() if content.kind == "task" or is_about_task:
+                return replace(content, fields=await self._task(origin, content.fields))
+            case Result():
+                kind = "result" if content.kind == "complete" else "question"
+                return replace(content, fields=await self._inspect(origin, kind, content.fields))
             case Question(method, params):
                 return Question(method, await self._inspect(origin, "question", params))
             case Notification(method, params):
@@ -99,7 +99,7 @@ class GuardFilter:
         arguments = origin.call.params.get("arguments") if origin.call else None
         if arguments and origin.fixed != ():  # those are the operator's, and may well be secrets
             arguments = None if origin.fixed is None else raw(without(opened(arguments), *origin.fixed))
-        occasion = Occasion("results", kind, principal, origin.upstream, name, arguments)
+        occasion = ScanContext("results", kind, principal, origin.upstream, name, arguments)
         inspection = await self._inspector.inspect(self._guards(origin), occasion, fields)
         if inspection.findings and origin.record is not None:
             origin.record.note(inspection.findings)

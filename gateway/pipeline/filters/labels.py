@@ -49,7 +49,9 @@ class LabelFilter:
         assert origin.call is not None
         lives: dict[str, float] = await _lives(plan, origin.call)
         if lives:
-            name = self._redactor.text(plan.subject.name, MAX_SHOWN)
+            name = plan.subject.name
+            if not plan.subject.listed or len(name) > MAX_SHOWN:
+                name = self._redactor.text(name, MAX_SHOWN)
             source = Source(name, self._clock.moment(), self._shown_arguments(origin))
             try:
                 await self._labels.give(origin.call.caller.principal, lives, source)
@@ -73,7 +75,12 @@ class LabelFilter:
         arguments = origin.call.params.get("arguments") if origin.call else None
         if not (self._shows_arguments and arguments) or origin.is_private or len(arguments) > MAX_SHOWN_BYTES:
             return None
-        text = encode(self._redactor.document(arguments)).decode()
+        masked = (
+            origin.record.masked(arguments, self._redactor)
+            if origin.record
+            else self._redactor.document(arguments)
+        )
+        text = encode(masked).decode()
         return text if len(text) <= MAX_SHOWN else f"{text[:MAX_SHOWN]}…"
 
 

@@ -9,7 +9,7 @@ from gateway.base.clock import Clock
 from gateway.catalog.builtin import BuiltinTool
 from gateway.pipeline.call import Next, OptionalStep, ToolCall
 from gateway.policy.arguments import over_arguments
-from gateway.policy.budgets import Budgets, Charge, Reservation, charges_of
+from gateway.policy.budgets import BudgetReservation, Budgets, Charge, charges_of
 from gateway.policy.over_budget import OverBudget, approvable_budgets
 from gateway.protocol.call import REQUEST_STATE_SECONDS, Result
 from gateway.protocol.errors import INVALID_PARAMS, UNSENT, Refusal, RpcError
@@ -64,7 +64,7 @@ def budget(budgets: Budgets, rounds: PaidRounds) -> OptionalStep:
             await give_back(call, reservation)
         return result
 
-    async def reserve(call: ToolCall) -> Reservation:
+    async def reserve(call: ToolCall) -> BudgetReservation:
         approved = approvable_budgets(call.plan).intersection(call.approved_over)
         reserving = budgets.reserve(await charges_for(call), approved)
         try:
@@ -72,11 +72,11 @@ def budget(budgets: Budgets, rounds: PaidRounds) -> OptionalStep:
         except asyncio.CancelledError:
             reserving.add_done_callback(lambda done: done.exception() or budgets.give_back(done.result()))
             raise
-        if not reservation.is_made:
-            raise OverBudget(call.plan, reservation.quotes)
+        if reservation.refused:
+            raise OverBudget(call.plan, reservation.refused)
         return reservation
 
-    async def give_back(call: ToolCall, reservation: Reservation | None) -> None:
+    async def give_back(call: ToolCall, reservation: BudgetReservation | None) -> None:
         with suppress(StoreError):
             await (budgets.give_back(reservation) if reservation else rounds.grant(call, call.request.params))
 

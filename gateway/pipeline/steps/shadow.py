@@ -5,13 +5,13 @@ from msgspec import Raw
 from gateway.activity.events import Shadow
 from gateway.pipeline.call import Next, OptionalStep, ToolCall
 from gateway.policy.arguments import over_arguments
-from gateway.policy.conditions import Facts
+from gateway.policy.conditions import Variables
 from gateway.policy.plan import Plan
 from gateway.protocol.call import Result
 from gateway.protocol.errors import RpcError
 
 
-async def shadows_of(plan: Plan, arguments: Raw, circumstances: Facts | None) -> tuple[Shadow, ...]:
+async def shadows_of(plan: Plan, arguments: Raw, circumstances: Variables | None) -> tuple[Shadow, ...]:
     try:
         found = await over_arguments(arguments, plan.shadowed, circumstances)
     except (RpcError, ValueError):  # only a rule that decides may refuse arguments that cannot be read

@@ -166,7 +166,7 @@ class LegacyConnection(Connection):
             self._log_level = level
 
     async def _before_send(self, transport: Transport, pending: PendingRequest) -> None:
-        await self._questions.put_held(pending)
+        await self._questions.ask_deferred(pending)
 
     def receive(
         self, transport: Transport, message: Request | Notification, during: RequestId | None

@@ -37,7 +37,7 @@ class LegacyAsModern:
         """`connection` is not taken for a retry, which needs none."""
         if call.method.startswith("tasks/"):
             return Result(await self._task(connection(), call))
-        if call.caller.era == "legacy":  # which lacks a way to be asked only in an approved call
+        if call.caller.era == "legacy":  # it can be asked directly, except in an approved call
             return await (
                 connection().call(call, tool) if call.ask else self._interactive(connection, call, tool)
             )

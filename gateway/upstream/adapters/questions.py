@@ -18,7 +18,7 @@ from gateway.protocol.versions import RELATED_TASK_KEY
 from gateway.upstream.adapters.answers import MAX_QUESTIONS
 from gateway.upstream.adapters.pending import PendingRequest, PendingRequests, related_task
 
-Reply = Callable[[Response], None]
+SendResponse = Callable[[Response], None]
 
 
 class Questions:
@@ -30,35 +30,35 @@ class Questions:
         self._background = background
         self._hold_roots = hold_roots
         # Asked while no call was open that could carry them: roots, or a task's question.
-        self._held: dict[RequestId, tuple[Request, Reply]] = {}
+        self._deferred: dict[RequestId, tuple[Request, SendResponse]] = {}
 
-    def receive(self, request: Request, during: RequestId | None, reply: Reply) -> None:
+    def receive(self, request: Request, during: RequestId | None, reply: SendResponse) -> None:
         if request.method == "ping":
             reply(Response(request.id, {}))
         elif pending := self._pending.owner(request, during):
             self._put(pending, request, reply)
-        elif during is None and len(self._held) < MAX_QUESTIONS and self._can_wait(request):
-            self._held[request.id] = request, reply
+        elif during is None and len(self._deferred) < MAX_QUESTIONS and self._can_wait(request):
+            self._deferred[request.id] = request, reply
         else:
             reason = "The gateway cannot tell which caller this request is for"
             reply(Response.failure(request.id, RpcError(INVALID_REQUEST, reason)))
 
     def withdraw(self, request_id: RequestId) -> None:
-        self._held.pop(request_id, None)
+        self._deferred.pop(request_id, None)
         for pending in self._pending.by_id.values():
             if question := pending.questions.get(request_id):
                 question.cancel()
 
     def forget(self) -> None:
-        self._held.clear()
+        self._deferred.clear()
 
-    async def put_held(self, pending: PendingRequest) -> None:
+    async def ask_deferred(self, pending: PendingRequest) -> None:
         """Roots are answered before the call goes out, so that the server has them when it runs."""
-        if not self._held or pending.call.ask is None or not pending.is_interactive:
+        if not self._deferred or pending.call.ask is None or not pending.is_interactive:
             return
-        for request, reply in tuple(self._held.values()):
+        for request, reply in tuple(self._deferred.values()):
             if related_task(request) == pending.task_id:
-                del self._held[request.id]
+                del self._deferred[request.id]
                 self._put(pending, request, reply)
         if pending.questions and pending.task_id is None:
             await asyncio.wait(pending.questions.values())
@@ -66,7 +66,7 @@ class Questions:
     def _can_wait(self, request: Request) -> bool:
         return related_task(request) is not None or (request.method == "roots/list" and self._hold_roots)
 
-    def _put(self, pending: PendingRequest, request: Request, reply: Reply) -> None:
+    def _put(self, pending: PendingRequest, request: Request, reply: SendResponse) -> None:
         call = pending.call
         if missing := call.caller.capabilities.missing_for(request.method, request.params):
             pending.lacked = missing_capability(missing)
@@ -83,7 +83,7 @@ class Questions:
             return
         reply(Response.failure(request.id, refusal))
 
-    async def _ask(self, pending: PendingRequest, request: Request, reply: Reply) -> None:
+    async def _ask(self, pending: PendingRequest, request: Request, reply: SendResponse) -> None:
         assert pending.call.ask
         # The server's task id means nothing to the client, and must be on the answer.
         task = opened(request.params.get("_meta")).get(RELATED_TASK_KEY)

@@ -66,7 +66,7 @@ class Lists:
         self._offers = offers
         every = EVERY_CAPABILITY.without_roots() if context.settings.roots == "never" else EVERY_CAPABILITY
         self._capable = replace(GATEWAY, capabilities=every)
-        self.first_sight: set[asyncio.Task[None]] = set()  # the fetches that remain of it
+        self.first_sight: set[asyncio.Task[None]] = set()  # running fetches that will make the first pins
         self._personal = context.per_principal
         self._private: set[ListKind] = set(KINDS if self._personal else ())  # or as the server says
         self._varied: set[ListKind] = set()  # as the gateway has seen
@@ -279,7 +279,7 @@ class Lists:
             self._on_tools_fetched()
 
     def _complete_first_sight(self, seen: View, caller: Caller) -> None:
-        """Or what is offered now would later be taken for a change, or a later change for the first sight."""
+        """Fetches the other views now, so that the first pins cover all that the server offers today."""
         offers, era = self._offers(), seen.key.era
         if self._context.on_demand:  # the gateway has no account to list the other kinds with
             pinned = PINNED_FEATURES.keys() & offers.get(era, Offer()).features
@@ -298,7 +298,7 @@ class Lists:
                     cached.fetch.add_done_callback(self.first_sight.discard)
 
     async def finish_first_sight(self) -> None:
-        """What changes once a client has had a list must not pass as a part of it."""
+        """Waits for the first pins, so that whatever changes after a client has a list counts as a change."""
         await asyncio.wait(self.first_sight, timeout=self._wait)
         self.first_sight.clear()
 

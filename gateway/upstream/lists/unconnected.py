@@ -1,4 +1,4 @@
-"""What an upstream lists to a caller who has no working connection to it."""
+"""What an upstream lists to a caller who has no working account there."""
 
 from collections.abc import Callable
 

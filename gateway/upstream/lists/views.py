@@ -15,7 +15,7 @@ from gateway.upstream.session_keys import SessionKey
 
 # current: within its TTL, to show. known: as last seen, to route by. recent: a second look after a miss.
 Freshness = Literal["current", "known", "recent"]
-LOOKS: tuple[Freshness, ...] = ("known", "recent")  # what is not in the lists as last seen may be new
+LOOKUP_ORDER: tuple[Freshness, ...] = ("known", "recent")  # what is not in the lists as last seen may be new
 
 
 class View(NamedTuple):

@@ -14,13 +14,14 @@ from gateway.cluster.relay import Relay
 from gateway.store.contract import ABSENT, Conflict, Delete, Put, Store, StoreError
 from gateway.store.retry import retry_on_conflict
 from gateway.upstream.adapters.context import ConnectionContext
+from gateway.upstream.errors import Unavailable
 from gateway.upstream.session_keys import SessionKey
 from gateway.upstream.transports.contract import Resumable
 
 MAX_CACHED = 20_000
 CACHE_SECONDS = 30
 NOBODY = ""  # the node of a lease that is kept only to show that its session was evicted
-_TABLE = "seats"
+_TABLE = "seats"  # as store format 1 has it
 
 
 class Lease(Struct, frozen=True):
@@ -83,7 +84,7 @@ class SessionLeases:
         if (lease := self.known(key)) and (key in self._mine or lease.node in self._relay.peers):
             return lease.node
         if key not in self._claims:
-            self._claims[key] = self._background.spawn(self._claim(key), expected=(StoreError,))
+            self._claims[key] = self._background.spawn(self._claim(key), expected=(StoreError, Unavailable))
         return await asyncio.shield(self._claims[key])
 
     async def amend(self, key: SessionKey, lease: Lease) -> None:

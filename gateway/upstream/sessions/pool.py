@@ -21,14 +21,14 @@ log = structlog.get_logger()
 LISTER_IDLE_SECONDS = 10.0
 
 
-class Pool:
+class SessionPool:
     def __init__(
         self,
         context: ConnectionContext,
         permanent: set[SessionKey],
         session_timeout: float,
         on_end: Callable[[SessionKey, bool], None],
-        pools: set["Pool"],
+        pools: set["SessionPool"],
     ) -> None:
         """`on_end` is also told whether a caller has lost state that they may still count on.
         It joins `pools`, which share one capacity: an upstream has one for each connected account."""

@@ -35,9 +35,9 @@ class Moved(Exception):
 class Host(Protocol):
     """What this process does for others. Both raise Moved for a session that it does not hold."""
 
-    async def call_held(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result: ...
+    async def call_for_peer(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result: ...
 
-    async def watch_held(
+    async def watch_for_peer(
         self, key: SessionKey, principal: Principal, uri: str, notify: Notify, agreed: Callable[[], None]
     ) -> None: ...
 
@@ -204,7 +204,7 @@ class RemoteCalls:
         call = Call(
             caller, sent.method, sent.params, sent.meta, serving.emit, ask, reservation=serving.reservation
         )
-        return await _answer_of(self._host.call_held(sent.key, call, sent.tool))
+        return await _answer_of(self._host.call_for_peer(sent.key, call, sent.tool))
 
     async def _ask_origin(self, node: str, name: str, question: Question) -> Fields:
         try:
@@ -222,4 +222,4 @@ class RemoteCalls:
         return await _answer_of(ask())
 
     async def _serve_watch(self, sent: tuple[SessionKey, Principal, str], serving: Serving) -> _Answer:
-        return await _answer_of(self._host.watch_held(*sent, serving.emit, lambda: serving.emit(None)))
+        return await _answer_of(self._host.watch_for_peer(*sent, serving.emit, lambda: serving.emit(None)))

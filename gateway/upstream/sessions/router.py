@@ -26,12 +26,12 @@ from gateway.upstream.adapters.suspended import SuspendedCalls, suspended_on
 from gateway.upstream.errors import OutcomeUnknown, Redefined, Unavailable, UpstreamError
 from gateway.upstream.session_keys import SessionKey, SessionKeys
 from gateway.upstream.sessions.leases import NOBODY, Lease, SessionLeases
-from gateway.upstream.sessions.pool import Pool
+from gateway.upstream.sessions.pool import SessionPool
 from gateway.upstream.sessions.remote import Moved, RemoteCalls
 
 # A session that keeps moving is looked for again after each of these pauses.
 SEARCH_SECONDS = (0, 0.05, 0.2, 0.5, 1)
-MAX_UNTOLD = 10_000
+MAX_RESET_NOTES = 10_000
 
 
 class SessionRouter:
@@ -42,14 +42,14 @@ class SessionRouter:
         session_timeout: float,
         store: Store,
         relay: Relay,
-        pools: set[Pool],
+        pools: set[SessionPool],
     ) -> None:
         self._context = context
         self._keys = keys
         self._relay = relay
         self._tasks = Background()
         permanent = {keys.for_lists("modern"), keys.for_lists("legacy")}
-        self.pool = Pool(context, permanent, session_timeout, self._connection_ended, pools)
+        self.pool = SessionPool(context, permanent, session_timeout, self._connection_ended, pools)
         life = 2 * max(session_timeout, context.settings.idle_timeout)
         self._leases = SessionLeases(context, life, store, relay, self._gained, self._lost)
         self._remote = RemoteCalls(context, relay, self)
@@ -59,7 +59,7 @@ class SessionRouter:
         self._departures: dict[
             SessionKey, asyncio.Event
         ] = {}  # set when a session stops being this process's
-        self._lost_state: LRUCache[SessionKey, bool] = LRUCache(MAX_UNTOLD)  # until its connection is open
+        self._lost_state = LRUCache[SessionKey, bool](MAX_RESET_NOTES)  # until its connection is open
         self._leaving = False
         context.events.opened.append(self._opened)
 
@@ -173,7 +173,7 @@ class SessionRouter:
             return self.pool.get(key).call(call, tool)
         return self._as_modern.call(lambda: self.pool.get(key, call.caller.info), call, tool)
 
-    async def call_held(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result:
+    async def call_for_peer(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result:
         if not self._leases.is_mine(key) and (key.era == "modern" or suspended_on(call) != self._relay.node):
             await self._reclaim(key)
         return await self.call_here(key, call, tool)
@@ -187,13 +187,16 @@ class SessionRouter:
         agreed = asyncio.get_running_loop().create_future()
         following = self._tasks.spawn(self._follow(key, principal, uri, notify, agreed))
         try:
-            await agreed
+            await asyncio.wait([agreed, following], return_when=asyncio.FIRST_COMPLETED)
+            if not agreed.done():
+                raise Unavailable("was disconnected")
+            agreed.result()
         except BaseException:
             following.cancel()
             raise
         return following.cancel
 
-    async def watch_held(
+    async def watch_for_peer(
         self, key: SessionKey, principal: Principal, uri: str, notify: Notify, agreed: Callable[[], None]
     ) -> None:
         if not self._leases.is_mine(key):
@@ -266,7 +269,7 @@ class SessionRouter:
                 if self._leaving:
                     raise Unavailable("is being disconnected, as the gateway is shutting down")
                 if (node := await self._leases.holder(key)) == self._relay.node:
-                    await self.watch_held(key, principal, uri, notify, agreed)
+                    await self.watch_for_peer(key, principal, uri, notify, agreed)
                 await self._remote.watch(node, key, principal, uri, notify, agreed)
             except (Moved, UpstreamError, RpcError, StoreError) as error:
                 self._leases.forget(key)

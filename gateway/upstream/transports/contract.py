@@ -13,7 +13,7 @@ from gateway.protocol.messages import Notification, Request, RequestId, Response
 from gateway.upstream.errors import UpstreamError
 
 Headers = Mapping[str, str]
-Mask = Callable[[bytearray], bytearray]  # takes a connection's token out of what its server has sent
+Mask = Callable[[bytearray], bytearray]  # takes an account's token out of what its server has sent
 
 # Long and random: see Channel._unreadable. Below 2**31 at first, for servers with small integers.
 request_ids = itertools.count(random.randrange(10**8, 10**9))

@@ -75,6 +75,12 @@ class HttpResponse:
             raise Broken("broke the connection in the middle of its answer") from None
 
     async def read(self, limit: int, arriving: ArrivingMessage) -> bytearray:
+        if (
+            self.has_arrived
+            and self._body.total_bytes <= min(limit, UNCOUNTED_BYTES)
+            and not self._body.exception()
+        ):
+            return bytearray(self._body.read_nowait())
         stated = self.headers.get("Content-Length", "")
         if not self.has_arrived and stated.isdecimal() and len(stated) < 20:
             await arriving.grow_to(min(int(stated), limit))  # at once, so that it never waits half read

@@ -12,7 +12,7 @@ _HARMLESS = ("ping", "tools/list")
 _NOT_THE_SERVERS = (407, 408, 413, 429, 502, 503, 504)
 
 
-class Failure(Struct, frozen=True):
+class FailedRequest(Struct, frozen=True):
     status: int
     said: str = ""  # the message of its JSON-RPC error, if it had one
     has_our_id: bool = False  # so it may be a tool's own error, after the tool ran
@@ -30,7 +30,7 @@ class Failure(Struct, frozen=True):
         """Given that the session is lost."""
         return 400 <= self.status < 500 and (self.blames_session or not self.has_our_id)
 
-    def is_like(self, other: "Failure | None") -> bool:
+    def is_like(self, other: "FailedRequest | None") -> bool:
         if other is None or other.status != self.status:
             return False
         return other.said == self.said or (other.blames_session and self.blames_session)
@@ -38,8 +38,8 @@ class Failure(Struct, frozen=True):
 
 async def is_lost(
     method: str,
-    failure: Failure,
-    attempt: Callable[[str], Awaitable[Failure | None]],
+    failure: FailedRequest,
+    attempt: Callable[[str], Awaitable[FailedRequest | None]],
     opens_anew: Callable[[], Awaitable[bool]],
 ) -> bool:
     """`attempt` sends a request with that method in the same session."""

@@ -100,7 +100,7 @@ class RequestStream:
 
 
 def messages_in(event: sse.SseEvent, mask: Mask) -> Sequence[Message]:
-    """None for a keep-alive, a log line and the like. Raises for a response that cannot be read."""
+    """Empty for a keep-alive, a log line and the like. Raises for a response that cannot be read."""
     if event.name != "message":
         return ()
     try:

@@ -150,11 +150,14 @@ class StdioTransport(Channel):
             if await self._exit_status(EXIT_SECONDS) is None:
                 self._signal(signal.SIGTERM)
                 await self._exit_status(EXIT_SECONDS)
-        finally:
             self._signal(signal.SIGKILL)  # also whatever it left behind in its group
-        await self._exit_status(EXIT_SECONDS)
-        if not self.closed.count:
-            self.closed.send()
+            await self._exit_status(EXIT_SECONDS)
+        except asyncio.CancelledError:
+            self._signal(signal.SIGKILL)
+            raise
+        finally:
+            if not self.closed.count:
+                self.closed.send()
         await self._readers.close(grace=0.02)
 
 

@@ -23,7 +23,7 @@ from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_client import HttpClient, status_error
 from gateway.upstream.transports.http_pool import HttpResponse
 from gateway.upstream.transports.inflow import ArrivingMessage, pause_after
-from gateway.upstream.transports.lost_sessions import Failure, is_lost
+from gateway.upstream.transports.lost_sessions import FailedRequest, is_lost
 from gateway.upstream.transports.request_stream import ANOTHER_ID, RequestStream, messages_in, resume_point
 
 CLOSE_SECONDS = 2
@@ -92,14 +92,14 @@ class StreamableHttp:
         except UpstreamError as error:
             if error.status is not None and not (error.challenge and error.needs_connection):
                 await self._check_session(
-                    request, Failure(error.status, error.said), headers, principal, error
+                    request, FailedRequest(error.status, error.said), headers, principal, error
                 )
             raise
         finally:
             del self._awaited[request.id]
         if answer.error is not None:
             await self._check_session(
-                request, Failure(status, answer.error.message, True), headers, principal
+                request, FailedRequest(status, answer.error.message, True), headers, principal
             )
         return answer
 
@@ -169,7 +169,7 @@ class StreamableHttp:
     async def _check_session(
         self,
         request: Request,
-        failure: Failure,
+        failure: FailedRequest,
         headers: Headers,
         principal: Principal,
         cause: UpstreamError | None = None,
@@ -177,7 +177,7 @@ class StreamableHttp:
         """If the session is lost, raises SessionLost. If the request may have run even so, only the next
         gets a new session."""
 
-        async def attempt(method: str) -> Failure | None:
+        async def attempt(method: str) -> FailedRequest | None:
             try:
                 async with asyncio.timeout(CONFIRM_SECONDS):
                     status, answer = await self._post(
@@ -186,8 +186,8 @@ class StreamableHttp:
             except TimeoutError:
                 return None
             except UpstreamError as error:
-                return Failure(error.status, error.said) if error.status else None
-            return Failure(status, answer.error.message, True) if answer.error else None
+                return FailedRequest(error.status, error.said) if error.status else None
+            return FailedRequest(status, answer.error.message, True) if answer.error else None
 
         if not (self._session or failure.blames_handshake) or not await is_lost(
             request.method, failure, attempt, self._opens_anew

@@ -5,6 +5,7 @@ after every step, which under load takes longer than the step itself.
 """
 
 import sqlite3
+from binascii import unhexlify
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,20 +40,28 @@ def positions_in(
 
 
 def entries_at(db: sqlite3.Connection, log: str, positions: Sequence[int]) -> list[LogEntry | None]:
+    query = f"SELECT total(length(e.value)) {_CHOSEN}"
+    taken = positions if _over(db, query, log, positions)[0] < READ_BYTES else _first_few(db, log, positions)
+    # An aggregate takes the rows in one order for all of its columns.
+    columns = "group_concat(position), group_concat(quote(time)), group_concat(hex(e.value))"
+    numbers, times, values = _over(db, f"SELECT {columns} {_CHOSEN}", log, taken)
+    if numbers is None:
+        return [None] * len(taken)
+    chosen = list(map(int, numbers.split(",")))
+    entries = map(LogEntry, chosen, map(float, times.split(",")), map(unhexlify, (values or "").split(",")))
+    return list(map(dict(zip(chosen, entries, strict=True)).get, taken))
+
+
+def _first_few(db: sqlite3.Connection, log: str, positions: Sequence[int]) -> list[int]:
     query = f"SELECT json_group_object(CAST(position AS TEXT), length(e.value)) {_CHOSEN}"
-    sizes = msgspec.json.decode(_over(db, query, log, positions), type=dict[int, int])
-    taken, size = list[int](), 0
+    sizes = msgspec.json.decode(_over(db, query, log, positions)[0], type=dict[int, int])
+    taken, size = [], 0
     for position in positions:
         taken.append(position)
         if (size := size + sizes.get(position, 0)) >= READ_BYTES:
             break
-    query = f"SELECT json_group_array(json_array(position, quote(time), hex(e.value))) {_CHOSEN}"
-    found = {
-        position: LogEntry(position, float(time), bytes.fromhex(value))
-        for position, time, value in msgspec.json.decode(_over(db, query, log, taken))
-    }
-    return [found.get(position) for position in taken]
+    return taken
 
 
-def _over(db: sqlite3.Connection, query: str, log: str, positions: Sequence[int]) -> str:
-    return str(db.execute(query, (msgspec.json.encode(positions).decode(), log)).fetchone()[0])
+def _over(db: sqlite3.Connection, query: str, log: str, positions: Sequence[int]) -> Any:
+    return db.execute(query, (msgspec.json.encode(positions).decode(), log)).fetchone()

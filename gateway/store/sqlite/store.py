@@ -32,10 +32,10 @@ from gateway.store.contract import (
     Write,
 )
 from gateway.store.formats import require_readable
-from gateway.store.sqlite_bus import SqliteBus
-from gateway.store.sqlite_logs import EVERY_ENTRY, MAX_ROWS_PER_INSERT, append, entries_at, positions_in
-from gateway.store.sqlite_schema import prepare, raise_format
-from gateway.store.sqlite_thread import SqliteThread
+from gateway.store.sqlite.bus import SqliteBus
+from gateway.store.sqlite.logs import EVERY_ENTRY, MAX_ROWS_PER_INSERT, append, entries_at, positions_in
+from gateway.store.sqlite.schema import prepare, raise_format
+from gateway.store.sqlite.thread import SqliteThread
 from gateway.store.subscribers import QueueWatchers
 
 RECORD_SLICE = 16  # a record may be megabytes
@@ -263,7 +263,7 @@ class SqliteStore:
             await thread.close()
 
     async def epoch(self) -> str:
-        """SQLite loses nothing while a process has it open, but its data may have come from Redis."""
+        """SQLite loses nothing while a process has it open, but its data may have been imported."""
         record = await self.get(*EPOCH)
         return record.value.decode() if record else ""
 

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gateway.store.contract import StoreError
-from gateway.store.sqlite_schema import connect
+from gateway.store.sqlite.schema import connect
 
 T = TypeVar("T")
 Job = tuple[Callable[[sqlite3.Connection], Any], asyncio.Future[Any]]

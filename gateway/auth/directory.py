@@ -7,7 +7,7 @@ from gateway.auth.disabling import Disabling
 from gateway.auth.identities import Identities
 from gateway.auth.keys import Keys
 from gateway.auth.oauth_server.grants import Grants
-from gateway.auth.oauth_server.holders import Holders
+from gateway.auth.oauth_server.holders import GrantPrincipals
 from gateway.auth.people import People
 from gateway.auth.personal_agents import PersonalAgents
 from gateway.base.background import Background
@@ -15,7 +15,7 @@ from gateway.base.clock import Clock
 from gateway.store.contract import Store
 
 
-class Accounts:
+class Directory:
     def __init__(self, audit: AuditLog, store: Store, clock: Clock, background: Background) -> None:
         self.changes = changes = CredentialChanges(store, clock)
         self.identities = Identities(store)
@@ -25,7 +25,7 @@ class Accounts:
         self.confirmations = Confirmations(self.identities, changes, audit, store, clock)
         self.disabling = Disabling(changes.signal, audit, store, clock)
         self.people = People(self.keys, self.confirmations, self.disabling, changes.signal, clock)
-        self.holders = Holders(self.people, self.disabling)
+        self.holders = GrantPrincipals(self.people, self.disabling)
 
     async def poll(self) -> None:
         """Learn what other processes have changed, with two reads however much is stored."""

@@ -1,4 +1,4 @@
-"""The store contract on Redis 7 or Valkey, with no modules. redis.lua has the operations and the layout."""
+"""The store contract on Redis 7 or Valkey, with no modules. operations.lua has the layout."""
 
 import math
 import secrets
@@ -29,20 +29,20 @@ from gateway.store.contract import (
     Write,
 )
 from gateway.store.formats import latest_format, require_readable
-from gateway.store.redis_bus import RedisBus
-from gateway.store.redis_client import PREFIX, Primary, as_store_error
-from gateway.store.redis_risks import risks_of
+from gateway.store.redis.bus import RedisBus
+from gateway.store.redis.client import PREFIX, RedisClient, as_store_error
+from gateway.store.redis.risks import risks_of
 from gateway.store.subscribers import QueueWatchers
 
 DUMP_SLICE = 500
 DUMP_ENTRIES = 16  # one may be megabytes
-_SCRIPT = files("gateway.store").joinpath("redis.lua").read_text()
+_SCRIPT = files("gateway.store.redis").joinpath("operations.lua").read_text()
 
 
 class RedisStore:
     def __init__(self, url: str, clock: Clock) -> None:
         self._clock = clock
-        self._client: Any = Primary(url)  # the library's annotations mix its blocking and async results
+        self._client: Any = RedisClient(url)  # the library's annotations mix its blocking and async results
         self._script = self._client.register_script(_SCRIPT)
         self._queues = QueueWatchers()
         self._bus = RedisBus(self._client)

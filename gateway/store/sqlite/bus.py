@@ -18,7 +18,7 @@ from pathlib import Path
 
 from gateway.base.background import Background
 from gateway.store.contract import StoreError, Subscriber
-from gateway.store.sqlite_thread import SqliteThread
+from gateway.store.sqlite.thread import SqliteThread
 from gateway.store.subscribers import Subscribers
 
 POLL_SECONDS = (0.001, 0.05)  # while messages flow, and when it has been quiet

@@ -10,8 +10,8 @@ from redis.exceptions import NoPermissionError, RedisError
 
 from gateway.base.background import Background
 from gateway.store.contract import StoreError, Subscriber
-from gateway.store.redis_client import PREFIX, WAIT_SECONDS, Primary, as_store_error
-from gateway.store.subscribers import Subscribers
+from gateway.store.redis.client import PREFIX, WAIT_SECONDS, RedisClient, as_store_error
+from gateway.store.subscribers import ConfirmedSubscribers
 
 RECONNECT_SECONDS = 0.1
 # A connection that has been quiet this long is pinged, and dropped if it stays quiet as long again.
@@ -21,15 +21,13 @@ _NO_RIGHTS = f"Redis's user may not use the gateway's channels; add `&{PREFIX}* 
 
 
 class RedisBus:
-    def __init__(self, client: Primary) -> None:
+    def __init__(self, client: RedisClient) -> None:
         self._client = client
         # Channels are common to all of a server's databases.
         self._prefix = f"{PREFIX}{client.connection_pool.connection_kwargs.get('db', 0)}:"
-        self._subscribers = Subscribers(self._unsubscribe)
-        self._confirmed: dict[str, asyncio.Event] = {}
+        self._subscribers = ConfirmedSubscribers("Redis", self._unsubscribe)
         self._connection: AbstractConnection | None = None
         self._reader: asyncio.Task[None] | None = None
-        self._failure = "Redis: no answer in time"  # of the last connection
         self._background = Background()
         client.moved.connect(self._reconnect)
 
@@ -41,19 +39,10 @@ class RedisBus:
                 raise StoreError(_NO_RIGHTS) from None
 
     async def subscribe(self, channel: str, subscriber: Subscriber) -> Callable[[], None]:
-        stop = self._subscribers.add(channel, subscriber)
-        confirmed = self._confirmed.setdefault(channel, asyncio.Event())
         if self._reader is None:
             self._reader = self._background.spawn(self._read_forever())
-        try:
-            async with asyncio.timeout(WAIT_SECONDS):
-                await self._command("SUBSCRIBE", self._prefix + channel)
-                await confirmed.wait()
-        except BaseException as error:
-            stop()
-            if isinstance(error, TimeoutError):
-                raise StoreError(f"cannot subscribe: {self._failure}") from None
-            raise
+        async with self._subscribers.adding(channel, subscriber, WAIT_SECONDS) as stop:
+            await self._command("SUBSCRIBE", self._prefix + channel)
         return stop
 
     async def close(self) -> None:
@@ -66,12 +55,15 @@ class RedisBus:
             self._reader = self._background.spawn(self._read_forever())
 
     def _unsubscribe(self, channel: str) -> None:
-        del self._confirmed[channel]
         self._background.spawn(self._command("UNSUBSCRIBE", self._prefix + channel, unless=channel))
 
     async def _command(self, *command: str, unless: str | None = None) -> None:
         """Without a connection there is nothing to do: the next one subscribes to what is wanted then."""
-        if self._connection is not None and self._connection.is_connected and unless not in self._confirmed:
+        if (
+            self._connection is not None
+            and self._connection.is_connected
+            and unless not in self._subscribers.confirmed
+        ):
             with suppress(RedisError, OSError):
                 await self._connection.send_command(*command)
 
@@ -86,9 +78,9 @@ class RedisBus:
                     await self._command("SUBSCRIBE", *(self._prefix + channel for channel in channels))
                 await self._read(connection)
             except NoPermissionError:
-                self._failure = _NO_RIGHTS
+                self._subscribers.failure = _NO_RIGHTS
             except (RedisError, OSError) as error:
-                self._failure = f"Redis: {str(error) or 'no answer in time'}"
+                self._subscribers.failure = f"Redis: {str(error) or 'no answer in time'}"
             finally:
                 if self._connection is connection:
                     self._connection = None
@@ -107,5 +99,5 @@ class RedisBus:
                 channel = reply[1].decode().removeprefix(self._prefix)
                 if reply[0] == b"message":
                     self._subscribers.deliver(channel, reply[2])
-                elif channel in self._confirmed:
-                    self._confirmed[channel].set()
+                elif channel in self._subscribers.confirmed:
+                    self._subscribers.confirmed[channel].set()

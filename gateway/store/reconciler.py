@@ -19,7 +19,7 @@ class Unfinished(Exception):
     """A sweep could not see to everything, and is to be tried again."""
 
 
-class Sweeper:
+class Reconciler:
     """It also sweeps at the start, for what changed while the gateway was not running."""
 
     def __init__(

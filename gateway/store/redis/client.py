@@ -15,7 +15,7 @@ from redis.exceptions import MasterDownError, OutOfMemoryError, ReadOnlyError, R
 from gateway.base.background import Background
 from gateway.base.signals import Signal
 from gateway.store.contract import StoreError
-from gateway.store.redis_sentinel import Address, Sentinels
+from gateway.store.redis.sentinel import Address, Sentinels
 
 log = structlog.get_logger()
 
@@ -28,7 +28,7 @@ ASK_SENTINELS_SECONDS = 0.5
 _DEMOTED = (ReadOnlyError, MasterDownError)
 
 
-class Primary(Redis):
+class RedisClient(Redis):
     def __init__(self, url: str) -> None:
         self.moved: Signal[[]] = Signal()  # so a connection from before may lead to a replica
         try:

@@ -1,0 +1,1 @@
+"""The engine for replicas. Its library is the extra `postgres`."""

@@ -1,0 +1,1 @@
+"""The engine that keeps everything in the memory of a Redis server."""
