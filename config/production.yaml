@@ -10,7 +10,8 @@ server:
   workers: ${WORKERS:-1}
   drain: 25s # give the orchestrator's grace period 10 s more than this
 
-store: ${REDIS_URL} # redis://:password@host:6379/0, or rediss:// for TLS
+# Set one of the two, such as STORE_URL=postgresql://gateway:password@db.internal/gateway
+store: ${STORE_URL:-}${REDIS_URL:-}
 
 # From the environment, so that a copy of Redis is not enough to forge a handle. openssl rand -hex 32
 secret: ${GATEWAY_SECRET}
