@@ -1,24 +1,28 @@
 """The cost of each request that reads much, with some data stored and with ten times as much.
 
-.venv/bin/python -m benchmarks.growth [sqlite redis]
+.venv/bin/python -m benchmarks.growth [sqlite postgresql redis] [--events 10000000]
 
 The two gateways take turns, and each figure is a median of whole requests over HTTP.
 """
 
+import argparse
 import asyncio
 import itertools
+import operator
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
+import asyncpg
 import msgspec
 import redis
 import uvloop
 
+from benchmarks.processor_time import times_of
 from benchmarks.stage import Stage, processor_seconds
 from benchmarks.wire import Client
 from gateway.activity.events import LOG
@@ -26,9 +30,10 @@ from gateway.activity.index import ActivityIndex
 from gateway.base.clock import Clock
 from gateway.store.contract import Append, Put
 from gateway.store.engines import open_store
+from tests.support.stores import ENGINES
 
 SCALES = (1, 10)
-EVENTS, MEMORIES, SESSIONS, DECISIONS = 100_000, 9_000, 900, 500  # at the first scale
+FEW_EVENTS, MEMORIES, SESSIONS, DECISIONS = 100_000, 9_000, 900, 500  # at the first scale
 USERS, TOOLS, DAYS, ROUNDS = 200, 40, 29, 31
 TOKENS = [
     {"principal": "root", "roles": ["admin"]},
@@ -60,11 +65,19 @@ def key_of(name):
     return f"{name}-key-for-benchmarks"
 
 
-def size_of(url):
+async def size_of(url):
+    if url.startswith("postgresql"):
+        connection = await asyncpg.connect(url)
+        await connection.execute(
+            "VACUUM (ANALYZE, SKIP_LOCKED)"
+        )  # which the server would soon begin by itself
+        size = await connection.fetchval("SELECT pg_database_size(current_database())")
+        await connection.close()
+        return size
     if url.startswith("redis"):
         with redis.Redis.from_url(url) as client:
             return client.info()["used_memory"]
-    return Path(url.removeprefix("sqlite:///")).stat().st_size
+    return Path(url.removeprefix("sqlite:///")).stat().st_size  # noqa: ASYNC240
 
 
 async def fill_activity(store, count):
@@ -103,8 +116,8 @@ async def copy_newest(store, table, count):
         await store.commit([Put(table, key, newest.value, None, newest.expires, indexes) for key in keys])
 
 
-async def filled(stage, engine, scale):
-    url = stage.redis() if engine == "redis" else f"sqlite:///{stage.folder}/{scale}.db"
+async def filled(stage, engine, scale, events):
+    url = stage.store(engine)
     (policy := stage.folder / "policy.yaml").write_bytes(msgspec.json.encode({"rules": RULES}))
     config = {
         "store": url,
@@ -123,15 +136,17 @@ async def filled(stage, engine, scale):
         await remember.call(1, {"memory": "Deploys go out on Tuesdays.", "scope": scope})
     gateway.process.terminate()
     gateway.process.wait()
-    store, empty = await open_store(url, Clock()), size_of(url)
-    rate = await fill_activity(store, EVENTS * scale)
-    each = (size_of(url) - empty) / (EVENTS * scale)
-    print(f"{EVENTS * scale:,} events: {each:.0f} bytes each, indexed at {rate:,.0f} a second", flush=True)
+    store, empty = await open_store(url, Clock()), await size_of(url)
+    rate = await fill_activity(store, events)
+    each = (await size_of(url) - empty) / events
+    print(f"{events:,} events: {each:.0f} bytes each, indexed at {rate:,.0f} a second", flush=True)
     for table, count in (("memories", MEMORIES), ("sessions", SESSIONS), ("decisions", DECISIONS)):
         await copy_newest(store, table, count * scale)
     await store.close()
     gateway = stage.gateway(upstreams, **config)
+    gateway.echo = await Client.connect(gateway.port, "modern", "up__echo", key_of("agent7"))
     gateway.remember = await Client.connect(gateway.port, "modern", "memory__remember", key_of("user7"))
+    gateway.events = events
     return gateway
 
 
@@ -155,8 +170,9 @@ async def compare(name, gateways, request):
     print(f"{name:52}{small:7.1f} ms{large:7.1f} ms{large / small:6.2f}", flush=True)
 
 
-async def main(stage, engine):
-    gateways, numbers = [await filled(stage, engine, scale) for scale in SCALES], itertools.count()
+async def main(stage, engine, many_events):
+    sizes, numbers = zip(SCALES, (FEW_EVENTS, many_events), strict=True), itertools.count()
+    gateways = [await filled(stage, engine, *size) for size in sizes]
     for gateway in gateways:
         await until_idle(gateway)
 
@@ -166,6 +182,10 @@ async def main(stage, engine):
     async def initialize(gateway):
         (await Client.connect(gateway.port, "legacy", None, key_of("user7"))).transport.close()
 
+    async def call(gateway):
+        await gateway.echo.echo(1, "What is the status of order A-1001?")
+
+    await compare("tools/call", gateways, call)
     await compare("memory__remember", gateways, remember)
     await compare("initialize", gateways, initialize)
     async with aiohttp.ClientSession(raise_for_status=True) as http:
@@ -176,14 +196,25 @@ async def main(stage, engine):
                 async with http.get(url, headers=headers) as response:
                     body = msgspec.json.decode(await response.read())
                 if path.endswith("summary?since=30d"):
-                    assert body["complete"] and body["events"] >= EVENTS * SCALES[gateways.index(gateway)]
+                    assert body["complete"] and body["events"] >= gateway.events
                 assert not path.startswith(("decisions", "memories")) or len(body["items"]) == 1
 
             await compare(name, gateways, get)
+    for gateway in gateways:
+        gateway.key = key_of("agent7")
+    rounds = SimpleNamespace(connections=32, seconds=0.2, rounds=100)
+    small, large = await times_of(gateways, "modern", rounds, "up__echo")
+    ratio = statistics.median(map(operator.truediv, large, small))
+    small, large = statistics.median(small), statistics.median(large)
+    print(f"{'a call, in processor time':52}{small:7.0f} µs{large:7.0f} µs{ratio:6.2f}")
 
 
 if __name__ == "__main__":
-    for engine in sys.argv[1:] or ("sqlite", "redis"):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("engines", nargs="*", default=ENGINES)
+    parser.add_argument("--events", type=int, default=10 * FEW_EVENTS, help="in the larger store")
+    options = parser.parse_args()
+    for engine in options.engines:
         print(f"== {engine}", flush=True)
         with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
-            uvloop.run(main(stage, engine))
+            uvloop.run(main(stage, engine, options.events))

@@ -35,10 +35,9 @@ TEXTS = {
 }
 
 
-def gateway_with(stage, upstreams, name, policy):
+def policy_with(stage, name, policy):
     (file := stage.folder / f"{name}.yaml").write_text(json.dumps(policy))
-    files = [str(file), str(Path(__file__).with_name("policy.yaml"))]
-    return stage.gateway(upstreams, policy={"files": files})
+    return {"files": [str(file), str(Path(__file__).with_name("policy.yaml"))]}
 
 
 async def beside_a_large_call(gateway, unit, mebibytes, connections):
@@ -66,7 +65,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
         upstreams = {"modern": stage.upstream("modern")}
         gateways = {"neither": stage.gateway(upstreams)}
-        gateways |= {name: gateway_with(stage, upstreams, name, policy) for name, policy in POLICIES.items()}
+        gateways |= {
+            name: stage.gateway(upstreams, policy=policy_with(stage, name, policy))
+            for name, policy in POLICIES.items()
+        }
         times = uvloop.run(times_of(list(gateways.values()), "modern", options))
         print(f"{'':20}{'µs a call':>10}{'throughput':>12}")
         for name, own in zip(gateways, times, strict=True):

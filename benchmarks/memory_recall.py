@@ -17,12 +17,12 @@ from pathlib import Path
 
 from gateway.base.clock import Clock
 from gateway.base.principal import Principal
-from gateway.memory.entries import Entries, Memory
+from gateway.memory.entries import Memory, MemoryStore
 from gateway.memory.index import MemoryIndex
 from gateway.memory.memories import Memories
 from gateway.search.index import SearchIndex
 from gateway.settings import model
-from gateway.store.sqlite import SqliteStore
+from gateway.store.sqlite.store import SqliteStore
 
 
 def fts5(texts):
@@ -56,7 +56,7 @@ async def recalls(file, embedder):
     clock, found = Clock(), []
     with tempfile.TemporaryDirectory() as folder:
         store = await SqliteStore.open(Path(folder, "store.db"), clock)
-        entries = Entries(store, clock)
+        entries = MemoryStore(store, clock)
         search = MemoryIndex(entries, SearchIndex(embedder), store, clock)
         memories, now = Memories(model.MemorySettings(), entries, search, clock), clock.moment()
         for owner, (texts, asked) in enumerate(conversations(file)):

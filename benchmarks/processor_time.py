@@ -29,13 +29,13 @@ async def microseconds_per_call(gateway, clients, seconds):
     return (processor_seconds(gateway.process) - before) / len(calls) * 1e6
 
 
-async def times_of(gateways, era, options):
+async def times_of(gateways, era, options, tool=None):
     """For each gateway, one time for each round. Clients stay connected, so no round opens a session."""
     subjects = [
         (
             gateway,
             [
-                await Client.connect(gateway.port, era, f"{era}__echo", gateway.key)
+                await Client.connect(gateway.port, era, tool or f"{era}__echo", gateway.key)
                 for _ in range(options.connections)
             ],
         )

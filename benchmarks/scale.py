@@ -19,7 +19,7 @@ from gateway.activity.events import LOG
 from gateway.activity.index import ActivityIndex
 from gateway.base.clock import Clock
 from gateway.store.contract import Append
-from gateway.store.sqlite import SqliteStore
+from gateway.store.sqlite.store import SqliteStore
 
 ERAS = ("modern", "legacy")
 RESULT_MIB, STREAMS, EVENTS = 10, 5000, 1_000_000

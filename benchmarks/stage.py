@@ -1,7 +1,7 @@
 """Starts the processes of a benchmark on loopback, and ends them.
 
 When pinned, a subject has the first core to itself, with all of its threads. The load, the upstreams
-and Redis share the second.
+and the store's server share the second.
 """
 
 import compileall
@@ -15,6 +15,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+
+from tests.support.postgres import PostgresServer, own_folder
 
 ROOT = Path(__file__).parents[1]
 
@@ -80,6 +82,13 @@ class Stage(ExitStack):
         )
         self.start(port, "redis-server", *options.split(), "--save", "", "--dir", self.folder, *more)
         return f"redis://127.0.0.1:{port}"
+
+    def postgresql(self):
+        """With its default settings, so every commit is synced."""
+        return self.enter_context(PostgresServer(self.enter_context(own_folder())).running()).url
+
+    def store(self, engine):
+        return f"sqlite:///{self.folder}/{free_port()}.db" if engine == "sqlite" else getattr(self, engine)()
 
     def gateway(self, upstreams, source=ROOT, **config):
         compileall.compile_dir(source / "gateway", quiet=1)  # as pip does on installing

@@ -1,12 +1,14 @@
 """Small calls through the gateway, against a bare pass-through and FastMCP's proxy in the same run.
 
-    .venv/bin/python -m benchmarks.throughput [--fastmcp PYTHON] [--connections 1]
+    .venv/bin/python -m benchmarks.throughput [--fastmcp PYTHON] [--connections 1] [--only SUBJECT]
 
 PYTHON is the interpreter of an environment that has fastmcp, uvloop and httptools.
-Rounds alternate between the subjects, so that drift affects all alike. A ratio is taken within a round.
+Each subject takes short turns with the pass-through, so that a noisy machine affects both alike. All of its
+processor time counts, also what it does between its turns, such as indexing events.
 """
 
 import argparse
+import asyncio
 import json
 import operator
 import statistics
@@ -14,73 +16,153 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import jwt
 import uvloop
 
-from benchmarks.stage import Stage, free_port
-from benchmarks.wire import measure
+from benchmarks.credentials import AUTH, credentials_of
+from benchmarks.guards import POLICIES, policy_with
+from benchmarks.processor_time import ERAS
+from benchmarks.stage import Stage, free_port, processor_seconds
+from benchmarks.wire import Client
 
-ERAS = ("modern", "legacy")
 ISSUER = {"issuer": "benchmark", "audience": "gateway", "secret": "a secret for the benchmark alone"}
+TURN_SECONDS, PART_SECONDS = 0.25, 6  # a part takes in two rounds of indexing
+EVERYTHING = POLICIES["guard on results"] | POLICIES["a label"] | POLICIES["a budget"]
 
 
-def start_subjects(stage, fastmcp):
-    """The gateways, and for each subject its port, the client's era, the tool's name and the key."""
-    upstreams = {era: stage.upstream(era) for era in ERAS}
-    subjects = {"pass-through": (stage.passthrough(upstreams["modern"]).port, "modern", "echo", "")}
-    if fastmcp:
-        command = fastmcp, "-m", "benchmarks.fastmcp_proxy", (port := free_port()), upstreams["modern"]["url"]
-        stage.start(port, *command, subject=True)
-        subjects["FastMCP"] = port, "modern", "echo", ""
-    sqlite, redis = stage.gateway(upstreams), stage.gateway(upstreams, store=stage.redis())
-    for client in ERAS:
-        for server in ERAS:
-            subjects[f"{client} to {server}"] = sqlite.port, client, f"{server}__echo", sqlite.key
-    subjects["on Redis"] = redis.port, "modern", "modern__echo", redis.key
-    signed = stage.gateway(upstreams, auth={"jwt": [ISSUER]})
+class Subject(NamedTuple):
+    servers: list  # whose processor time counts. The first is the one that is called
+    key: str = ""
+    era: str = "modern"
+    tool: str = "modern__echo"
+
+
+class Tally:
+    """Of one subject's turns."""
+
+    def __init__(self, subject):
+        self.subject, self.clients, self.latencies, self.seconds = subject, [], [], 0
+
+    def processor_seconds(self):
+        return sum(processor_seconds(server.process) for server in self.subject.servers)
+
+    async def take_turn(self, connections, seconds):
+        """Every reply is checked. Clients stay connected, unless the subject hangs up on them."""
+        (server, *_), key, era, tool = self.subject
+        self.clients = [client for client in self.clients if not client.transport.is_closing()]
+        while len(self.clients) < connections:
+            self.clients.append(await Client.connect(server.port, era, tool, key))
+        started = time.perf_counter()
+        await asyncio.gather(*(each.call_until(started + seconds, self.latencies) for each in self.clients))
+        self.seconds += time.perf_counter() - started
+
+
+async def costs_of(tallies, options):
+    """For each, the processor time of a call in each part of the run."""
+    costs = [[] for _ in tallies]
+    for tally in tallies:  # to warm up
+        await tally.take_turn(options.connections, 1)
+    for _ in range(options.parts):
+        before = [(tally.processor_seconds(), len(tally.latencies)) for tally in tallies]
+        until = time.perf_counter() + PART_SECONDS
+        while time.perf_counter() < until:
+            for tally in tallies:
+                await tally.take_turn(options.connections, TURN_SECONDS)
+        for own, tally, (used, calls) in zip(costs, tallies, before, strict=True):
+            own.append((tally.processor_seconds() - used) / (len(tally.latencies) - calls))
+    return costs
+
+
+def passthrough(stage):
+    return Subject([stage.passthrough(stage.upstream("modern"))], tool="echo")
+
+
+def fastmcp_proxy(python, stage):
+    command = python, "-m", "benchmarks.fastmcp_proxy", (port := free_port()), stage.upstream("modern")["url"]
+    return Subject(
+        [SimpleNamespace(port=port, process=stage.start(port, *command, subject=True))], tool="echo"
+    )
+
+
+def plain(stage, client="modern", server="modern", engine="sqlite"):
+    gateway = stage.gateway({server: stage.upstream(server)}, store=stage.store(engine))
+    return Subject([gateway], gateway.key, client, f"{server}__echo")
+
+
+def with_a_jwt(stage):
+    gateway = stage.gateway({"modern": stage.upstream("modern")}, auth={"jwt": [ISSUER]})
     claims = {"iss": "benchmark", "aud": "gateway", "sub": "load", "exp": time.time() + 86400}
-    subjects["with a JWT"] = signed.port, "modern", "modern__echo", jwt.encode(claims, ISSUER["secret"])
-    return (sqlite, redis, signed), subjects
+    return Subject([gateway], jwt.encode(claims, ISSUER["secret"]))
 
 
-def recorded(gateway):
-    backup = gateway.config.with_suffix(".jsonl")
-    command = [sys.executable, "-m", "gateway", "store", "export", backup, "-c", gateway.config]
+def with_everything(stage, engine="sqlite"):
+    pinned, policy = stage.upstream("modern") | {"pin": "enforce"}, policy_with(stage, "all", EVERYTHING)
+    gateway = stage.gateway({"modern": pinned}, auth=AUTH, policy=policy, store=stage.store(engine))
+    return Subject([gateway], uvloop.run(credentials_of(gateway))["OAuth token"])
+
+
+def relayed(stage, engine="sqlite"):
+    upstreams, store = {"up": stage.upstream("sessioned")}, stage.store(engine)
+    holder, caller = [stage.gateway(upstreams, store=store) for _ in range(2)]
+    uvloop.run(
+        Tally(Subject([holder], holder.key, tool="up__echo")).take_turn(1, 0.01)
+    )  # it takes the session
+    return Subject([caller, holder], holder.key, tool="up__echo")
+
+
+def subjects(fastmcp):
+    return {
+        "pass-through": passthrough,
+        **({"FastMCP": partial(fastmcp_proxy, fastmcp)} if fastmcp else {}),
+        **{f"{a} to {b}": partial(plain, client=a, server=b) for a in ERAS for b in ERAS},
+        "with a JWT": with_a_jwt,
+        "on PostgreSQL": partial(plain, engine="postgresql"),
+        "on Redis": partial(plain, engine="redis"),
+        "everything on": with_everything,
+        "everything on, PostgreSQL": partial(with_everything, engine="postgresql"),
+        "relayed": relayed,
+        "relayed, PostgreSQL": partial(relayed, engine="postgresql"),
+    }
+
+
+def recorded(config):
+    (backup := config.with_suffix(".jsonl")).unlink(missing_ok=True)
+    command = [sys.executable, "-m", "gateway", "store", "export", backup, "-c", config]
     subprocess.run(command, check=True, capture_output=True)
     with backup.open() as lines:
         return sum(json.loads(line).get("log") == "activity" for line in lines)
 
 
+def compare(name, subject, passthrough, options):
+    tally, earlier = Tally(subject), recorded(subject.servers[0].config) if subject.key else 0
+    yardstick, own = uvloop.run(costs_of([Tally(passthrough), tally], options))
+    ratios, calls = sorted(map(operator.truediv, yardstick, own)), len(tally.latencies)
+    if subject.key and (stored := recorded(subject.servers[0].config) - earlier) != calls:
+        raise SystemExit(f"{calls} calls were answered, but {stored} were recorded")
+    used, ratio = statistics.median(own), statistics.median(ratios)
+    cost = f"{used * 1e6:10.0f}{ratio:7.3f}{ratios[0]:8.2f}-{ratios[-1]:.2f}"
+    speed = f"{calls / tally.seconds:9.0f}{statistics.median(tally.latencies) * 1000:11.2f}"
+    print(f"{name:27}{cost}{speed}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--fastmcp", metavar="PYTHON")
-    parser.add_argument("--seconds", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--only", metavar="SUBJECT", action="append")
+    parser.add_argument("--parts", type=int, default=5, help=f"of {PART_SECONDS} s, for each subject")
     parser.add_argument("--connections", type=int, default=32)
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
-        gateways, subjects = start_subjects(stage, options.fastmcp)
-        runs = {subject: [] for subject in subjects}
-        for seconds in [1, *[options.seconds] * options.rounds]:  # the first round warms up
-            for subject, target in subjects.items():
-                runs[subject].append(uvloop.run(measure(*target, options.connections, seconds)))
-        stored = sum(map(recorded, gateways))
-
-    made = sum(calls for name, each in runs.items() if subjects[name][3] for calls, _, _ in each)
-    if stored != made:
-        raise SystemExit(f"{made} calls were answered, but {stored} were recorded")
-    yardsticks = [rate for _, rate, _ in runs["pass-through"][1:]]
-    print(f"{'':18}{'calls/s':>9}{'range':>16}{'ratio':>7}{'median ms':>11}")
-    for subject, results in runs.items():
-        _, rates, latencies = zip(*results[1:], strict=True)
-        rate, spread = statistics.median(rates), f"{min(rates):.0f}-{max(rates):.0f}"
-        ratio = statistics.median(map(operator.truediv, rates, yardsticks))
-        latency = statistics.median(latencies) * 1000
-        print(f"{subject:18}{rate:9.0f}{spread:>16}{ratio:7.3f}{latency:11.3f}")
-    print(f"All {made} calls through the gateway were recorded.")
+    print(f"{'':27}{'µs a call':>10}{'ratio':>7}{'range':>13}{'calls/s':>9}{'median ms':>11}")
+    for name, start in subjects(options.fastmcp).items():
+        if name in (options.only or [name]):
+            with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
+                compare(name, start(stage), passthrough(stage), options)
 
 
 if __name__ == "__main__":

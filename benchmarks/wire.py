@@ -36,8 +36,13 @@ class Messages(asyncio.Protocol):
 class EchoServer(Messages):
     """An MCP server of one era, with the tool `echo` and as many more as are wanted."""
 
-    def __init__(self, era, tools):
-        self.era, self.names = era, ["echo", *(f"tool_{n}" for n in range(1, tools))]
+    def __init__(self, kind, tools):
+        """Its kind is an era, or `sessioned` for a legacy one that keeps state."""
+        self.session = b"Mcp-Session-Id: one\r\n" if kind == "sessioned" else b""
+        self.era, self.names = (
+            "modern" if kind == "modern" else "legacy",
+            ["echo", *(f"tool_{n}" for n in range(1, tools))],
+        )
 
     def message(self, head, body):
         request = msgspec.json.decode(body) if body else {}
@@ -48,8 +53,8 @@ class EchoServer(Messages):
         result = self.answer(request["method"], request.get("params"))
         outcome = {"error": {"code": -32601, "message": "no"}} if result is None else {"result": result}
         reply = msgspec.json.encode({"jsonrpc": "2.0", "id": request["id"], **outcome})
-        head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % len(reply)
-        self.transport.write(head + reply)
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n" % len(reply)
+        self.transport.write(head + self.session + b"\r\n" + reply)
 
     def answer(self, method, params):
         modern = {"resultType": "complete"} if self.era == "modern" else {}
