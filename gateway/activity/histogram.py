@@ -4,16 +4,10 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
 
 from msgspec import Struct
 
 BIN_RATIO = 1.05  # so a bin's middle is within 2.5% of each duration in it
-
-
-@lru_cache(maxsize=1 << 15)  # a duration is counted in each period that it lies in
-def _bin_of(duration: float) -> int:
-    return round(math.log(duration or 0.001, BIN_RATIO))
 
 
 class Histogram(Struct, array_like=True, gc=False):
@@ -21,12 +15,10 @@ class Histogram(Struct, array_like=True, gc=False):
     counts: list[int] = []
     slowest: float = 0
 
-    def count(self, durations: list[float]) -> None:
-        bins = Counter(map(_bin_of, durations))
-        self._cover(min(bins), max(bins) + 1)
-        for number, calls in bins.items():
-            self.counts[number - self.first] += calls
-        self.slowest = max(self.slowest, max(durations))
+    @classmethod
+    def of(cls, durations: list[float]) -> "Histogram":
+        bins = Counter([round(math.log(each or 0.001, BIN_RATIO)) for each in durations])
+        return cls(min(bins), [bins[number] for number in range(min(bins), max(bins) + 1)], max(durations))
 
     def add(self, other: "Histogram") -> None:
         self._cover(other.first, other.first + len(other.counts))

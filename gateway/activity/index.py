@@ -14,15 +14,14 @@ from gateway.activity.events import LOG
 from gateway.activity.filters import EVERYONE, Filter, Series, agents_scope, decode_indexed, principal_scope
 from gateway.activity.periods import (
     DAY,
+    Additions,
+    NewSamples,
     Period,
     PeriodKey,
     Positions,
     Sample,
-    Samples,
-    by_part,
     packed,
     unpacked,
-    widened,
 )
 from gateway.base.clock import Clock
 from gateway.store.contract import DERIVED, Conflict, Delete, Put, Store, StoreError, time_rank
@@ -141,7 +140,7 @@ class ActivityIndex:
             )
             return more
 
-    async def _read_batch(self, progress: Checkpoint) -> tuple[dict[str, Samples], int, bool]:
+    async def _read_batch(self, progress: Checkpoint) -> tuple[dict[str, Additions], int, bool]:
         """Also how many events that is, and whether there are more."""
         days: set[tuple[str, float]] = set()
         found: defaultdict[tuple[str, Series], list[Sample]] = defaultdict(list)  # by principal
@@ -160,17 +159,17 @@ class ActivityIndex:
             progress.position, count = entries[-1].position, count + len(entries)
         return _by_scope(found), count, False
 
-    async def _added(self, progress: Checkpoint, scopes: dict[str, Samples]) -> list[Put]:
-        level: dict[PeriodKey, Samples] = defaultdict(dict)
+    async def _added(self, progress: Checkpoint, scopes: dict[str, Additions]) -> list[Put]:
+        level: dict[PeriodKey, Additions] = defaultdict(dict)
         for scope, new in scopes.items():
             for series, samples in new.items():
-                for day, own in by_part(samples, 0, DAY).items():
+                for day, own in samples.by_part(0, DAY).items():
                     level[PeriodKey(scope, 0, day * DAY)][series] = own
-                    progress.days[day * DAY] = widened(progress.days.get(day * DAY), own)
+                    progress.days[day * DAY] = own.widened(progress.days.get(day * DAY))
             await asyncio.sleep(0)
         writes = []
         while level:
-            below: dict[PeriodKey, Samples] = {}
+            below: dict[PeriodKey, Additions] = {}
             async for place, period in self.periods(level):
                 below |= period.add(place, level[place])
                 writes.append(Put(_TABLE, place.key, packed(period), indexes={_BY_END: time_rank(place.end)}))
@@ -182,8 +181,8 @@ class ActivityIndex:
         await self._store.commit([own, *writes], durable=False)
 
 
-def _by_scope(found: dict[tuple[str, Series], list[Sample]]) -> dict[str, Samples]:
-    scopes: defaultdict[str, Samples] = defaultdict(lambda: defaultdict(list))
+def _by_scope(found: dict[tuple[str, Series], list[Sample]]) -> dict[str, Additions]:
+    scopes: defaultdict[str, Additions] = defaultdict(lambda: defaultdict(NewSamples))
     for (principal, series), samples in found.items():
         scopes[principal_scope(principal)][series] += samples
         if series.owner is not None:

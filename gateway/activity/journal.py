@@ -169,4 +169,4 @@ class _Queue:
 
 
 def _size(writes: Sequence[Write]) -> int:
-    return sum([len(write.value) for write in writes if isinstance(write, Append | Put)])
+    return sum([len(write.value) for write in writes if isinstance(write, (Append, Put))])

@@ -6,6 +6,7 @@ look in. So a summary adds up the totals of a few periods, and a list opens only
 
 import zlib
 from collections import defaultdict
+from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -27,6 +28,36 @@ Samples = dict[Series, list[Sample]]
 Positions = tuple[int, int]  # the first and the last
 
 _TIME, _DURATION = itemgetter(1), itemgetter(2)
+
+
+class NewSamples(list[Sample]):
+    """Of one series, in the order of their positions. They mostly stay together on their way down the
+    tree, so what each period needs to know of them is worked out once."""
+
+    @cached_property
+    def durations(self) -> Histogram:
+        return Histogram.of(list(map(_DURATION, self)))
+
+    @cached_property
+    def _times(self) -> tuple[int, int]:
+        times = list(map(_TIME, self))
+        return int(min(times)), int(max(times))
+
+    def by_part(self, start: int, seconds: int) -> dict[int, "NewSamples"]:
+        earliest, latest = self._times
+        if (first := (earliest - start) // seconds) == (latest - start) // seconds:
+            return {first: self}
+        parts: defaultdict[int, NewSamples] = defaultdict(NewSamples)
+        for sample in self:
+            parts[(int(sample[1]) - start) // seconds].append(sample)
+        return parts
+
+    def widened(self, span: Positions | None) -> Positions:
+        first, last = self[0][0], self[-1][0]
+        return (min(span[0], first), max(span[1], last)) if span else (first, last)
+
+
+Additions = dict[Series, NewSamples]
 
 
 class PeriodKey(NamedTuple):
@@ -67,21 +98,21 @@ class Period(Struct, array_like=True):
     totals: dict[Series, Total] = {}
     parts: dict[int, Positions] = {}
 
-    def add(self, place: PeriodKey, new: Samples) -> dict[PeriodKey, Samples]:
+    def add(self, place: PeriodKey, new: Additions) -> dict[PeriodKey, Additions]:
         """Returns what is to be added to its parts."""
         if not self.totals:
             for series, samples in new.items():
                 self.samples.setdefault(series, []).extend(samples)
             if place.depth == len(SECONDS) - 1 or sum(map(len, self.samples.values())) <= MAX_LISTED:
                 return {}
-            new, self.samples = self.samples, {}
-        passed_on: defaultdict[int, Samples] = defaultdict(dict)
+            new, self.samples = {series: NewSamples(own) for series, own in self.samples.items()}, {}
+        passed_on: defaultdict[int, Additions] = defaultdict(dict)
         for series, samples in new.items():
             total = self._count(series, samples)
-            for number, own in by_part(samples, place.start, SECONDS[place.depth + 1]).items():
+            for number, own in samples.by_part(place.start, SECONDS[place.depth + 1]).items():
                 passed_on[number][series] = own
                 total.parts |= 1 << number
-                self.parts[number] = widened(self.parts.get(number), own)
+                self.parts[number] = own.widened(self.parts.get(number))
         return {place.part(number): samples for number, samples in passed_on.items()}
 
     def samples_for(self, place: PeriodKey, wanted: Filter) -> list[tuple[Series, list[Sample]]]:
@@ -103,7 +134,7 @@ class Period(Struct, array_like=True):
             bits |= total.parts
         return {place.part(number): span for number, span in self.parts.items() if bits >> number & 1}
 
-    def _count(self, series: Series, samples: list[Sample]) -> Total:
+    def _count(self, series: Series, samples: NewSamples) -> Total:
         if series not in self.totals:
             if len(self.totals) >= (MAX_SERIES if series.upstream else MAX_SERIES_OF_NO_UPSTREAM):
                 series = replace(series, tool=None, any_tool=True)
@@ -111,7 +142,7 @@ class Period(Struct, array_like=True):
         total = self.totals[series]
         total.calls += len(samples)
         if series.timed and series.tool:
-            (durations := total.durations).count(list(map(_DURATION, samples)))
+            (durations := total.durations).add(samples.durations)
             total.encoded_durations = msgspec.msgpack.encode(durations)
         return total
 
@@ -126,20 +157,3 @@ def packed(period: Period) -> bytes:
 
 def unpacked(value: bytes) -> Period:
     return _decode(zlib.decompress(value))
-
-
-def by_part(samples: list[Sample], start: int, seconds: int) -> dict[int, list[Sample]]:
-    """Where all lie in one part, that part has the same list."""
-    times = list(map(_TIME, samples))
-    if (first := (int(min(times)) - start) // seconds) == (int(max(times)) - start) // seconds:
-        return {first: samples}
-    parts = defaultdict(list)
-    for sample in samples:
-        parts[(int(sample[1]) - start) // seconds].append(sample)
-    return parts
-
-
-def widened(span: Positions | None, samples: list[Sample]) -> Positions:
-    """Samples are in the order of their positions."""
-    first, last = samples[0][0], samples[-1][0]
-    return (min(span[0], first), max(span[1], last)) if span else (first, last)

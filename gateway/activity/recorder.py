@@ -175,7 +175,7 @@ class Recorder:
         tool = record.tool or read(call.params.get("name"), str)
         if tool is not None and (record.tool is None or len(tool) > MAX_TOOL_NAME):
             tool = self._redactor.text(tool, MAX_TOOL_NAME)
-        trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "")
+        trace = _TRACEPARENT.match(read(call.meta.get("traceparent"), str) or "") if call.meta else None
         failure = record.failure or (failure_of(result) if result and outcome == "tool_error" else None)
         record.event = Event(
             id=new_id(now),

@@ -10,6 +10,13 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 
+def end_of(work: asyncio.Future[Any]) -> asyncio.Future[None]:
+    """A cheaper `asyncio.wait`: it raises nothing of the work's, and never cancels it."""
+    ended = work.get_loop().create_future()
+    work.add_done_callback(lambda _: None if ended.done() else ended.set_result(None))
+    return ended
+
+
 class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()

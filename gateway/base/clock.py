@@ -18,6 +18,9 @@ class Timer(Protocol):
 class _Slot(dict["_SlotTimer", Callable[[], object]]):
     """The callbacks that share one timer."""
 
+    def __init__(self, number: float) -> None:
+        self.number = number
+
 
 class _SlotTimer:
     __slots__ = ("_slot",)
@@ -30,12 +33,10 @@ class _SlotTimer:
 
 
 class Clock:
-    def __init__(self) -> None:
-        self._slots: dict[int, _Slot] = {}
+    now: Callable[[], float] = staticmethod(time.time)  # seconds since the Unix epoch
 
-    def now(self) -> float:
-        """Seconds since the Unix epoch."""
-        return time.time()
+    def __init__(self) -> None:
+        self._slots: dict[float, _Slot] = {}  # the newest, for each delay
 
     def moment(self, later: float = 0) -> datetime:
         return datetime.fromtimestamp(self.now() + later, UTC)
@@ -45,15 +46,16 @@ class Clock:
 
     def call_about(self, delay: float, callback: Callable[[], object]) -> Timer:
         """Up to SLOT_SECONDS late, and far cheaper. For a timer that nearly every call cancels."""
-        now = self.now()
-        if (slot := self._slots.get(number := int((now + delay) / SLOT_SECONDS) + 1)) is None:
-            slot = self._slots[number] = _Slot()
-            self.call_later(number * SLOT_SECONDS - now, partial(self._fire, number))
+        number = (now := self.now()) // SLOT_SECONDS
+        if (slot := self._slots.get(delay)) is None or slot.number != number:
+            slot = self._slots[delay] = _Slot(number)
+            self.call_later((number + 1) * SLOT_SECONDS + delay - now, partial(self._fire, delay, slot))
         slot[timer := _SlotTimer(slot)] = callback
         return timer
 
-    def _fire(self, number: int) -> None:
-        slot = self._slots.pop(number)
+    def _fire(self, delay: float, slot: _Slot) -> None:
+        if self._slots.get(delay) is slot:
+            del self._slots[delay]
         while slot:
             slot.popitem()[1]()
 

@@ -8,19 +8,13 @@ It decides nothing, and the gateway is correct without it.
 import asyncio
 import types
 from collections.abc import Awaitable, Callable, Generator
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 # Pauses stop only after this many lone calls in a row, because the first of a burst also arrives alone.
 QUIET_AFTER = 4
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
-
-
-@types.coroutine
-def _next_turn() -> Generator[None, None, None]:
-    """What `asyncio.sleep(0)` does, in one frame fewer."""
-    yield
 
 
 def in_lockstep(
@@ -33,19 +27,21 @@ def in_lockstep(
     and spares the pauses within it those steps.
     """
     inside, alone_in_a_row = 0, QUIET_AFTER
+    work: Callable[..., Any] = function  # mypy does not know that such a generator may yield from a coroutine
 
-    async def paused(*arguments: *Arguments) -> T:
+    @types.coroutine  # a bare `yield` is what `asyncio.sleep(0)` does, in two frames fewer
+    def paused(*arguments: *Arguments) -> Generator[Any, None, T]:
         nonlocal inside, alone_in_a_row
         alone_in_a_row = 0 if inside else alone_in_a_row + 1
         inside += 1
         try:
             if alone_in_a_row < QUIET_AFTER:
                 if in_a_task:
-                    return await asyncio.get_running_loop().create_task(function(*arguments))  # type: ignore[arg-type]
-                await _next_turn()
-            result = await function(*arguments)
+                    return (yield from asyncio.get_running_loop().create_task(work(*arguments)))  # type: ignore[no-any-return]
+                yield
+            result: T = yield from work(*arguments)
             if and_after and alone_in_a_row < QUIET_AFTER:
-                await _next_turn()
+                yield
             return result
         finally:
             inside -= 1

@@ -90,22 +90,23 @@ class Redactor:
         if isinstance(value, str):
             budget[0] -= min(len(value), MAX_TEXT + OVERSCAN) // _CHARACTERS_PER_VALUE
             return self.text(value)
-        if not isinstance(value, dict | list | tuple):
-            is_card = type(value) is int and 10**13 <= value < 10**16 and self.text(str(value)) == MASK
-            return MASK if is_card else value
-        if not isinstance(value, dict):
+        if isinstance(value, (list, tuple)):
             items: list[Any] = []
             for item in value:
                 if budget[0] <= 0 or not depth:
                     return [*items, f"[{len(value) - len(items)} more]"]
                 items.append(self._copy(item, depth - 1, budget))
             return items
+        if not isinstance(value, dict):
+            is_card = type(value) is int and 10**13 <= value < 10**16 and self.text(str(value)) == MASK
+            return MASK if is_card else value
         fields: dict[str, Any] = {}
         for key, item in value.items():
             if budget[0] <= 0 or not depth:
                 return {**fields, "…": f"[{len(value) - len(fields)} more]"}
             kept = MASK if is_secret_field(value, key) else item
-            fields[self.text(key, 200)] = self._copy(kept, depth - 1, budget)
+            name = key if len(key) < MIN_KNOWN_SECRET else self.text(key, 200)
+            fields[name] = self._copy(kept, depth - 1, budget)
         return fields
 
 

@@ -77,36 +77,27 @@ class EndpointHandler:
         ]
 
     async def _post(self, http: web.Request, open_request: OpenRequest) -> web.StreamResponse:
-        with self._throttle.reservation(open_request.access.principal.charged_to) as reservation:
-            return await self._read_and_serve(http, open_request, reservation)
-
-    async def _read_and_serve(
-        self, http: web.Request, open_request: OpenRequest, reservation: Reservation
-    ) -> web.StreamResponse:
         principal = open_request.access.principal
-        data = (await read_body(http, reservation)).removeprefix(_BOM)
-        values = self._limits.json_values
-        outline = data if len(data) <= INLINE_BYTES else await self._punctuation_of(data)
-        if len(outline) > values and await _measure(holds_more_than, outline, values):
-            message = f"The request holds more than {values} JSON values (limits.json_values)"
-            raise HttpError(413, "request_too_large", message)
-        log.debug("request", principal=principal.id, path=http.path, message=data)
-        try:
-            self._throttle.enter(principal.charged_to)
+        with self._throttle.reservation(charged_to := principal.charged_to) as reservation:
+            data = (await read_body(http, reservation)).removeprefix(_BOM)
+            values = self._limits.json_values
+            outline = data if len(data) <= INLINE_BYTES else await self._punctuation_of(data)
+            if len(outline) > values and await _measure(holds_more_than, outline, values):
+                message = f"The request holds more than {values} JSON values (limits.json_values)"
+                raise HttpError(413, "request_too_large", message)
+            log.debug("request", principal=principal.id, path=http.path, message=data)
             try:
-                return await self._dispatch(
-                    self._exchange(http, open_request, reservation, len(data)), data, outline
-                )
-            finally:
-                self._throttle.leave(principal.charged_to)
-        except (Rejection, RequestError, StoreError) as error:
-            body: Message | list[Raw] = []
-            with suppress(Rejection):
-                body = _parse(data)
-            await self._record(http, principal, len(data), body, error)
-            if isinstance(error, Rejection):
-                return _rejected(error, body)
-            raise
+                self._throttle.enter(charged_to)
+                try:
+                    exchange = self._exchange(http, open_request, reservation, len(data))
+                    return await self._dispatch(exchange, data, outline)
+                finally:
+                    self._throttle.leave(charged_to)
+            except (Rejection, RequestError, StoreError) as error:
+                body = await self._record(http, principal, data, error)
+                if isinstance(error, Rejection):
+                    return _rejected(error, body)
+                raise
 
     async def _punctuation_of(self, data: bytes) -> bytes:
         """Not on a thread, which would keep the interpreter's lock from the event loop far longer."""
@@ -181,11 +172,13 @@ class EndpointHandler:
         self,
         http: web.Request,
         principal: Principal,
-        size: int,
-        body: Message | list[Raw],
+        data: bytes,
         error: Rejection | RequestError | StoreError,
-    ) -> None:
-        """A `tools/call` gets its event even when it is refused here."""
+    ) -> Message | list[Raw]:
+        """A `tools/call` gets its event even when it is refused here. Returns what can be read of the body."""
+        body: Message | list[Raw] = []
+        with suppress(Rejection):
+            body = _parse(data)
         messages: list[Message] = [] if isinstance(body, list) else [body]
         for member in body[:MAX_RECORDED_MEMBERS] if isinstance(body, list) else ():
             with suppress(Rejection):
@@ -203,12 +196,13 @@ class EndpointHandler:
                 message.method,
                 message.params,
                 opened(message.params.get("_meta")),
-                size=size,
+                size=len(data),
             )
             for message in messages
             if isinstance(message, Request) and message.method == "tools/call"
         ]
         await self._tool_calls.turned_away(calls, _outcome(error), error)
+        return body
 
 
 async def _measure(exceeds: Callable[[bytes, int], bool], data: bytes, limit: int) -> bool:

@@ -37,7 +37,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer).decode
 
 def parse_arguments(encoded: Raw | bytes | None) -> Arguments:
     found = None if encoded is None else _decode(str(memoryview(encoded), "utf-8"))
-    if not isinstance(found, dict | None):
+    if not isinstance(found, dict) and found is not None:
         raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")
     return found or {}
 

@@ -76,7 +76,7 @@ class Expression:
                 return Unknown(doubt)
             facts = {**facts, "args": read} if self._reads_facts else {"args": read}
         try:
-            result = self._program.eval(data=facts)
+            result = self._program.eval(None, facts)
         except (RuntimeError, ValueError) as error:
             return Unknown(self._cause(str(error)))
         value = result.value()  # the wrapper itself is truthy even for false and for errors
@@ -99,7 +99,7 @@ class Condition(Expression):
 
     def evaluate(self, facts: Variables, arguments: Arguments | None = None) -> bool | Unknown:
         value = self._value(facts, arguments)
-        return value if isinstance(value, bool | Unknown) else Unknown("it is neither true nor false")
+        return value if isinstance(value, (bool, Unknown)) else Unknown("it is neither true nor false")
 
 
 class Cost(Expression):

@@ -90,8 +90,8 @@ class Labels:
         """`lives` has the seconds for which each is to stay. None is ever shortened."""
 
         def change(values: dict[str, Exposure | None]) -> None:
-            exposure = (values[principal.id] or Exposure(principal.id, None, ())).at(source.time)
-            labels = {label.name: label for label in exposure.labels}
+            held = exposure.labels if (exposure := values[principal.id]) else ()
+            labels = {label.name: label for label in held if label.expires_at > source.time}
             for name, life in lives.items():
                 ends = source.time + timedelta(seconds=life)
                 old = labels.get(name) or Label(name, source.time, ends, ())
@@ -116,9 +116,9 @@ class Labels:
 
 def _with_newest(new: Source, sources: tuple[Source, ...]) -> tuple[Source, ...]:
     """Many calls of one tool push out that tool's earlier ones first, so they cannot hide another's."""
-    kept = [new, *(old for old in sources if (old.name, old.arguments) != (new.name, new.arguments))]
+    kept = [new] + [old for old in sources if old.arguments != new.arguments or old.name != new.name]
     if len(kept) > MAX_SOURCES:
         names = [source.name for source in kept]
-        repeated = [place for place, name in enumerate(names) if name in names[:place]]
-        del kept[max(repeated, default=MAX_SOURCES)]
+        last_repeated = (place for place in range(MAX_SOURCES, 0, -1) if names.index(names[place]) < place)
+        del kept[next(last_repeated, MAX_SOURCES)]
     return tuple(kept)

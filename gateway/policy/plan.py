@@ -165,8 +165,8 @@ class Plan(Struct, frozen=True, eq=False, weakref=True):
         self, budget: Budget, arguments: Arguments, circumstances: Variables | None
     ) -> Decimal | Unknown:
         views, highest = self._views(cost := compiled_cost(budget.cost), circumstances), Decimal(0)
-        for amount in (cost.evaluate(facts, arguments) for facts in views):
-            if isinstance(amount, Unknown):
+        for facts in views:
+            if isinstance(amount := cost.evaluate(facts, arguments), Unknown):
                 return amount
             highest = max(highest, amount)
         return highest

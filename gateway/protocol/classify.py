@@ -48,8 +48,8 @@ def mcp_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     reads the first copy and a server that reads the last would disagree."""
     found: dict[str, str] = {}
     for name, value in headers:
-        if name[:4].lower() == "mcp-":
-            if (key := name.lower()) in found:
+        if name[0] in "Mm" and (key := name.lower()).startswith("mcp-"):
+            if key in found:
                 raise mismatch(f"{quoted(name)} appears more than once")
             found[key] = value.strip(" \t")
     return found

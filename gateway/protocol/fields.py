@@ -60,7 +60,10 @@ def require(params: Fields, key: str, kind: type[T]) -> T:
 
 
 def without(fields: Fields, *keys: str) -> Fields:
-    return {key: value for key, value in fields.items() if key not in keys}
+    kept = fields.copy()
+    for key in keys:
+        kept.pop(key, None)
+    return kept
 
 
 def with_meta(fields: Fields, key: str, value: Raw | None) -> Fields:
@@ -79,4 +82,7 @@ def is_object(value: Raw) -> bool:
 
 def size_of(fields: Fields) -> int:
     """The length of their JSON, without building it."""
-    return 1 + sum(len(key) + len(value) + len('"":,') for key, value in fields.items())
+    size = 1
+    for key, value in fields.items():
+        size += len(key) + len(value) + 4  # two quotes, a colon and a comma
+    return size

@@ -21,6 +21,9 @@ class SessionKey(NamedTuple):
     session: str | None = None
 
 
+_MODERN = SessionKey("modern", b"")
+
+
 class SessionKeys:
     def __init__(self, settings: UpstreamSettings, per_principal: bool) -> None:
         self._http = settings.url is not None
@@ -38,5 +41,5 @@ class SessionKeys:
     def for_lists(self, era: Era, profile: bytes = NO_CAPABILITIES.profile) -> SessionKey:
         """No caller's state has touched its session, so its lists hold for anyone with this profile."""
         if era == "modern":
-            return SessionKey(era, b"")
+            return _MODERN
         return SessionKey(era, self._shared_profile if self.shared else profile)

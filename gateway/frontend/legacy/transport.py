@@ -10,7 +10,7 @@ from yarl import URL
 
 from gateway.approvals.feed import DecisionFeed
 from gateway.auth.open_requests import OpenRequests
-from gateway.base.background import Background
+from gateway.base.background import Background, end_of
 from gateway.base.clock import Clock
 from gateway.base.in_flight import NoRoom, Reservation
 from gateway.frontend.exchange import Exchange
@@ -72,6 +72,7 @@ class LegacyFrontend:
         requests, faults = self._sort(session, body)
         if on_stream:
             for task in self._start(exchange, session, requests, None):
+                self._open_requests.adopt(exchange.open_request, task)
                 self._throttle.hold(
                     exchange.reservation, self._calls.spawn(_forward(session, task, exchange.reservation))
                 )
@@ -80,14 +81,15 @@ class LegacyFrontend:
         if on_stream or not (requests or faults):
             return web.Response(status=202)
         with Reply(http, exchange.accepts, exchange.reservation, self._clock) as reply:
-            running = dict(zip(self._start(exchange, session, requests, reply), requests, strict=True))
+            running = self._start(exchange, session, requests, reply)
             try:
-                if running:
-                    await asyncio.wait(running)
-            except asyncio.CancelledError:  # the client has hung up, which cancels nothing but a mere wait
+                for task in running:
+                    await end_of(task)
+            except asyncio.CancelledError:  # a client's hanging up cancels nothing but a mere wait
                 for task, request in running.items():
+                    self._open_requests.adopt(exchange.open_request, task)
                     self._throttle.hold(exchange.reservation, task)
-                    if request.method == "tasks/result":
+                    if request.method == "tasks/result" or exchange.open_request.withdrawn:
                         task.cancel()
                 raise
             self._sessions.used(session)
@@ -196,23 +198,20 @@ class LegacyFrontend:
 
     def _start(
         self, exchange: Exchange, session: Session, requests: list[Request], reply: Reply | None
-    ) -> list[asyncio.Task[Response]]:
+    ) -> dict[asyncio.Task[Response], Request]:
         size = exchange.size // max(len(requests), 1)
-        tasks = [
+        return {
             session.run(
                 request.id,
                 self._methods.answer(session, exchange.principal, request, reply, size, exchange.reservation),
                 self._calls,
-            )
+            ): request
             for request in requests
-        ]
-        for task in tasks:
-            self._open_requests.adopt(exchange.open_request, task)
-        return tasks
+        }
 
 
 async def _forward(session: Session, task: asyncio.Task[Response], reservation: Reservation) -> None:
-    await asyncio.wait([task])
+    await end_of(task)
     if task.cancelled():
         return
     answer = task.result()

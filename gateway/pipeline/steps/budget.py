@@ -5,6 +5,7 @@ import hashlib
 from contextlib import suppress
 
 from gateway.activity.outcomes import outcome_of
+from gateway.base.background import end_of
 from gateway.base.clock import Clock
 from gateway.catalog.builtin import BuiltinTool
 from gateway.pipeline.call import Next, OptionalStep, ToolCall
@@ -68,11 +69,11 @@ def budget(budgets: Budgets, rounds: PaidRounds) -> OptionalStep:
         approved = approvable_budgets(call.plan).intersection(call.approved_over)
         reserving = budgets.reserve(await charges_for(call), approved)
         try:
-            reservation = await asyncio.shield(reserving)
+            await end_of(reserving)
         except asyncio.CancelledError:
             reserving.add_done_callback(lambda done: done.exception() or budgets.give_back(done.result()))
             raise
-        if reservation.refused:
+        if (reservation := reserving.result()).refused:
             raise OverBudget(call.plan, reservation.refused)
         return reservation
 

@@ -12,6 +12,7 @@ from functools import partial
 import structlog
 
 from gateway.base.background import Background
+from gateway.base.deadline import Deadline
 from gateway.base.debounce import Debouncer
 from gateway.base.principal import Principal
 from gateway.protocol.call import GATEWAY, Call, Notify, Result
@@ -306,8 +307,7 @@ class Connection(ABC):
         """End the calls in flight, with an answer that tells their callers so."""
         self._cut_off = "had not answered when the gateway shut down"
         for pending in self._pending.by_id.values():
-            if not pending.deadline.expired():
-                pending.deadline.reschedule(0)
+            pending.deadline.set(0)
 
     def disown(self) -> None:
         """Leave the server's session to another process: stop listening to it, and never end it."""
@@ -355,11 +355,11 @@ class Connection(ABC):
             request_id, call.method, {**call.params, "_meta": raw(meta)} if meta else call.params
         )
         principal = None if call.caller is GATEWAY else call.caller.principal
-        timeout = self._context.settings.timeout
-        pending = PendingRequest(call, asyncio.timeout(timeout if timed else None), self._context.clock.now())
-        self._pending.by_id[request_id] = pending
+        clock = self._context.clock
+        pending = self._pending.by_id[request_id] = PendingRequest(call, Deadline(clock), clock.now())
         try:
-            async with pending.deadline:
+            with pending.deadline:
+                pending.deadline.set(self._context.settings.timeout if timed else None)
                 await self._before_send(transport, pending)
                 response = await transport.request(request, headers, principal, call.reservation)
         except SessionLost as error:

@@ -133,8 +133,8 @@ class ModernConnection(Connection):
             super().receive(transport, message, during)
             return
         pending = self._pending.by_id.get(read(message.params.get("requestId"), int))
-        if pending and pending.call.method == "subscriptions/listen" and not pending.deadline.expired():
-            pending.deadline.reschedule(0)  # how a stdio server ends a subscription
+        if pending and pending.call.method == "subscriptions/listen":
+            pending.deadline.set(0)  # how a stdio server ends a subscription
 
     async def _follow_changes(self, transport: Transport, following: asyncio.Event) -> None:
         def acknowledged(_agreed: Fields) -> None:

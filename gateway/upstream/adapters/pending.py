@@ -5,6 +5,7 @@ import asyncio
 from msgspec import Struct
 
 from gateway.base.clock import Clock
+from gateway.base.deadline import Deadline
 from gateway.base.principal import ANONYMOUS
 from gateway.protocol.call import INTERACTIVE_METHODS, Call, Caller
 from gateway.protocol.errors import RpcError
@@ -23,7 +24,7 @@ BURST_SECONDS = 0.1
 
 class PendingRequest(Struct, eq=False):
     call: Call
-    deadline: asyncio.Timeout
+    deadline: Deadline
     sent_at: float
     questions: dict[RequestId, asyncio.Task[None]] = {}
     asked_at: float = 0.0

@@ -79,7 +79,7 @@ class Questions:
             pending.questions[request.id] = self._background.spawn(self._ask(pending, request, reply))
             pending.questions[request.id].add_done_callback(lambda _: self._settled(pending, request.id))
             self._pending.asked(pending)
-            self._set_deadline(pending, None)  # a person's time is not the server's
+            pending.deadline.set(None)  # a person's time is not the server's
             return
         reply(Response.failure(request.id, refusal))
 
@@ -100,8 +100,4 @@ class Questions:
     def _settled(self, pending: PendingRequest, request_id: RequestId) -> None:
         del pending.questions[request_id]
         if not pending.questions:
-            self._set_deadline(pending, asyncio.get_running_loop().time() + self._timeout)
-
-    def _set_deadline(self, pending: PendingRequest, when: float | None) -> None:
-        if pending in self._pending.by_id.values() and not pending.deadline.expired():
-            pending.deadline.reschedule(when)
+            pending.deadline.set(self._timeout)

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -18,7 +18,7 @@ Freshness = Literal["current", "known", "recent"]
 LOOKUP_ORDER: tuple[Freshness, ...] = ("known", "recent")  # what is not in the lists as last seen may be new
 
 
-class View(NamedTuple):
+class View(Struct, frozen=True, cache_hash=True):
     kind: ListKind
     key: SessionKey
     profile: bytes

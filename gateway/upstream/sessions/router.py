@@ -48,7 +48,8 @@ class SessionRouter:
         self._keys = keys
         self._relay = relay
         self._tasks = Background()
-        permanent = {keys.for_lists("modern"), keys.for_lists("legacy")}
+        self._legacy_probe = keys.for_lists("legacy")
+        permanent = {keys.for_lists("modern"), self._legacy_probe}
         self.pool = SessionPool(context, permanent, session_timeout, self._connection_ended, pools)
         life = 2 * max(session_timeout, context.settings.idle_timeout)
         self._leases = SessionLeases(context, life, store, relay, self._gained, self._lost)
@@ -231,7 +232,7 @@ class SessionRouter:
     def _has_state(self, key: SessionKey) -> bool:
         if self._context.dialer.kind != "http":
             return True
-        probe_connection = self.pool.probed(self._keys.for_lists("legacy")) if key.era == "legacy" else None
+        probe_connection = self.pool.probed(self._legacy_probe) if key.era == "legacy" else None
         return probe_connection is not None and (
             probe_connection.resumable is not None or probe_connection.offer.tasks
         )

@@ -30,6 +30,7 @@ CONNECT_SECONDS = 5
 # Below the 5 s after which uvicorn and Node close an idle connection: a request written into one
 # that is closing cannot be told from one that ran.
 KEEP_ALIVE_SECONDS = 3
+RETURN_SECONDS = 0.1  # until a used connection goes back to aiohttp's pool, which is slow to get one from
 READ_BUFFER_BYTES = 1 << 17
 CHUNK_BYTES = 1 << 16
 MAX_HEADER_BYTES = 1 << 15  # of each. A Content-Security-Policy can pass aiohttp's usual 8 KiB
@@ -45,12 +46,18 @@ class HttpResponse:
     """Its body is still to be read. Use it in a `with` block, or release it."""
 
     def __init__(
-        self, status: int, headers: CIMultiDictProxy[str], body: aiohttp.StreamReader, connection: Connection
+        self,
+        status: int,
+        headers: CIMultiDictProxy[str],
+        body: aiohttp.StreamReader,
+        connection: Connection,
+        pool: "HttpPool",
     ) -> None:
         self.status = status
         self.headers = headers
         self._body = body
-        self._connection = connection
+        self._connection: Connection | None = connection
+        self._pool = pool
 
     def __enter__(self) -> "HttpResponse":
         return self
@@ -94,11 +101,9 @@ class HttpResponse:
         return body
 
     def release(self) -> None:
-        """The connection is used again only if both the request and the response went through whole."""
-        transport = self._connection.transport
-        if transport is not None and transport.get_write_buffer_size():
-            _abort(self._connection)
-        self._connection.release()
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            self._pool.release(connection)
 
 
 class HttpPool:
@@ -123,9 +128,35 @@ class HttpPool:
         )
         self._origin = aiohttp.ClientRequest("GET", origin, proxy=proxy, loop=asyncio.get_running_loop())
         self._send = in_lockstep(self._write_and_wait)
+        self._just_used: list[Connection] = []
+        self._returning: asyncio.TimerHandle | None = None
 
     async def close(self) -> None:
+        self._return_all()
         await self._pool.close()
+
+    def release(self, connection: Connection) -> None:
+        """It is used again only if both the request and the response went through whole."""
+        if (transport := connection.transport) is not None and transport.get_write_buffer_size():
+            _abort(connection)
+        elif self.is_forwarded or not _is_reusable(connection):
+            connection.close()
+        else:
+            self._just_used.append(connection)
+            if self._returning is None:
+                self._returning = asyncio.get_running_loop().call_later(RETURN_SECONDS, self._return_all)
+
+    def _return_all(self) -> None:
+        self._returning = None
+        while self._just_used:
+            self._just_used.pop().release()
+
+    def _take_just_used(self) -> Connection | None:
+        while self._just_used:
+            if _is_reusable(connection := self._just_used.pop()):
+                return connection
+            connection.close()
+        return None
 
     async def request(self, method: str, url: URL, headers: Headers, body: bytes) -> HttpResponse:
         """Raises Unavailable if nothing was written, and otherwise Broken."""
@@ -133,7 +164,7 @@ class HttpPool:
         lines = _lines({**self._own, **headers})
         head = f"{method} {self._target}{url.raw_path_qs} HTTP/1.1\r\n{lines}{length}\r\n"
         try:
-            connection = await self._pool.connect(self._origin, [], _CONNECT)
+            connection = self._take_just_used() or await self._pool.connect(self._origin, [], _CONNECT)
         except TimeoutError:
             raise Unavailable(f"did not accept a connection within {CONNECT_SECONDS} s") from None
         except (aiohttp.ClientError, OSError) as error:
@@ -160,7 +191,7 @@ class HttpPool:
         message, content = await protocol.read()
         while message.code < 200:  # an interim response
             message, content = await protocol.read()
-        return HttpResponse(message.code, message.headers, content, connection)
+        return HttpResponse(message.code, message.headers, content, connection, self)
 
 
 def _lines(headers: Headers) -> str:
@@ -169,6 +200,14 @@ def _lines(headers: Headers) -> str:
     if not "".join(lines).isprintable():
         raise Unavailable("needs a header that HTTP cannot carry")
     return "\r\n".join([*lines, ""])
+
+
+def _is_reusable(connection: Connection) -> bool:
+    return (
+        (protocol := connection.protocol) is not None
+        and protocol.is_connected()
+        and not protocol.should_close
+    )
 
 
 def _abort(connection: Connection) -> None:
