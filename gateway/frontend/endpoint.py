@@ -175,7 +175,7 @@ class EndpointHandler:
         data: bytes,
         error: Rejection | RequestError | StoreError,
     ) -> Message | list[Raw]:
-        """A `tools/call` gets its event even when it is refused here. Returns what can be read of the body."""
+        """A `tools/call` gets its event even when it is refused here. Returns what is readable of it."""
         body: Message | list[Raw] = []
         with suppress(Rejection):
             body = _parse(data)
