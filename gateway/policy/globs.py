@@ -38,6 +38,12 @@ def takes_all(glob: str, upstream: str | None) -> bool:
     return glob.endswith("*") and bool(matcher((glob,))(f"{upstream}__" if upstream else ""))
 
 
+def includes(wider: str, glob: str) -> bool:
+    """Whether `wider` plainly matches every name that `glob` does."""
+    start = literal_start(wider)
+    return wider == glob or (wider == f"{start}*" and literal_start(glob).startswith(start))
+
+
 def _stripped(name: str) -> str:
     return "__".join(part.strip() for part in name.split("__", 1))
 

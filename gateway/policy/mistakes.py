@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import combinations
 
 from gateway.policy.conditions import Expression, compiled, compiled_cost
-from gateway.policy.globs import matches_any, may_reach
+from gateway.policy.globs import includes, matches_any, may_reach
 from gateway.policy.guard_model import Guard
 from gateway.policy.model import Budget, Rule
 from gateway.policy.rulebook import Rulebook
@@ -18,6 +18,7 @@ def likely_mistakes(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
             yield place, expression.warning
         for label in sorted(expression.label_names - added):
             yield place, f"no entry of `labels` adds '{label}'"
+    yield from _unreachable(rulebook)
     for cutting, later in combinations(rulebook.guards, 2):
         masks = later.action == "mask" and (later.find or later.patterns)
         if cutting.max_bytes and masks and _overlap(cutting.tools, later.tools):
@@ -25,6 +26,26 @@ def likely_mistakes(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
                 cutting.name,
                 f"a cut may leave half of what '{later.name}' would mask; put that guard first",
             )
+
+
+def _unreachable(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
+    deciding: list[Rule] = []  # each call that they match, whoever makes it and with whatever arguments
+    for rule in rulebook.all_rules:
+        if earlier := next((each for each in deciding if _takes_every_call(each, rule)), None):
+            yield (
+                rule.name,
+                f"no call gets this far, since '{earlier.name}' decides first; put it ahead of that",
+            )
+        elif rule.when is None and rule.mode != "shadow" and not rule.tightens:
+            deciding.append(rule)
+
+
+def _takes_every_call(rule: Rule, of: Rule) -> bool:
+    """A URI that an allow rule seems to match may be read otherwise, so only `*` is certain there."""
+    names = (rule.tools, of.tools), (rule.prompts, of.prompts)
+    return ("*" in rule.resources or not of.resources) and all(
+        any(includes(wider, glob) for wider in own) for own, others in names for glob in others
+    )
 
 
 def _overlap(some: tuple[str, ...], others: tuple[str, ...]) -> bool:

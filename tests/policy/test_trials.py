@@ -65,6 +65,28 @@ async def test_likely_mistakes_are_warned_about(written):
 
 
 @pytest.mark.parametrize(
+    ("first", "second", "is_warned_of"),
+    [
+        ({"tools": ["*"]}, {"tools": ["up__*"], "when": "args.n > 1"}, True),
+        ({"tools": ["up__*"]}, {"tools": ["up__a?", "up__b"], "mode": "shadow"}, True),
+        ({"tools": ["up__a"], "resources": ["*"]}, {"tools": ["up__a"], "resources": ["file:///*"]}, True),
+        ({"tools": ["up__*"]}, {"tools": ["up__a", "other__a"]}, False),
+        ({"tools": ["up__?"]}, {"tools": ["up__*"]}, False),
+        ({"tools": ["*"]}, {"tools": ["up__a"], "prompts": ["up__a"]}, False),
+        ({"tools": ["*"], "when": "tool.read_only"}, {"tools": ["up__a"]}, False),
+        ({"tools": ["*"], "mode": "shadow"}, {"tools": ["up__a"]}, False),
+        ({"tools": ["*"]}, {"tools": ["up__a"], "mode": "tighten"}, False),
+    ],
+)
+async def test_a_rule_that_no_call_reaches_is_warned_about(written, first, second, is_warned_of):
+    rules = [{"name": "wide", "effect": "allow"} | first, {"name": "late", "effect": "deny"} | second]
+    ran = await cli(
+        "policy", "test", written({"rules": rules, "tests": [{"tool": "a__b", "expect": "allow"}]})
+    )
+    assert ("in late, no call gets this far, since 'wide' decides first" in ran.err) == is_warned_of
+
+
+@pytest.mark.parametrize(
     ("key", "entry", "words"),
     [
         ("guards", {}, "needs one of"),
