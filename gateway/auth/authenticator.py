@@ -49,7 +49,7 @@ class Authenticator:
         self.changes = changes = directory.changes.signal  # also for the configuration, and for signing keys
         self.settings = Auth()
         self.verifiers: list[Verifier] = []
-        self._api_keys = ApiKeyVerifier(directory.keys, changes)
+        self._api_keys = ApiKeyVerifier(directory.keys, changes, clock)
         self._oauth_tokens = OAuthTokenVerifier(
             directory.grants, directory.holders, changes, clock, background
         )

@@ -1,6 +1,7 @@
 """API keys and agent keys. A key is shown once; only its hash is stored."""
 
 import hashlib
+import math
 import secrets
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -161,16 +162,18 @@ class Keys:
             self._background.spawn(self._note_use(key.id, now), expected=(StoreError, Conflict))
         return key
 
-    async def is_revoked(self, key_id: str) -> bool:
-        """Once a rotated key has run out, its work is its successor's, and stops when that one is revoked."""
+    async def withdrawn_at(self, key_id: str) -> float:
+        """When its work has to stop, which is infinity unless a key has been revoked.
+        Once a rotated key has run out, its work is its successor's, and stops if that one is revoked."""
+        handed_over = -math.inf
         for _ in range(MAX_SUCCESSORS):
             stored, _version = await self._table.get(key_id)
             if stored is None or self._changes.was_revoked(key_id):
-                return True
-            if stored.key.replaced_by is None or not stored.key.has_expired(self._clock.moment()):
+                return handed_over
+            if stored.key.replaced_by is None or stored.key.expires_at is None:
                 break
-            key_id = stored.key.replaced_by
-        return False
+            key_id, handed_over = stored.key.replaced_by, max(handed_over, stored.key.expires_at.timestamp())
+        return math.inf
 
     async def has_expired(self, principal: Principal) -> bool:
         """Whether it came with a key that has run out since."""

@@ -246,6 +246,17 @@ async def test_revoking_a_keys_successor_cancels_what_it_had_taken_over(start):
     assert await gateway.status(held) == "cancelled"
 
 
+async def test_a_successor_that_was_revoked_during_the_overlap_takes_over_nothing(start, clock):
+    gateway, carol = await start("key")
+    client = gateway.wire("modern", carol.secret)
+    held = receipt_of(await client.call("up__held"))
+    _, successor = await gateway.rest("POST", f"/v1/keys/{carol.key}/rotate", json={"overlap": 60})
+    await gateway.rest("DELETE", f"/v1/keys/{successor['id']}")
+    assert "isError" not in await client.call("up__echo")
+    clock.advance(61)
+    assert await gateway.decide(held) != 200 and await gateway.status(held) == "cancelled"
+
+
 @pytest.mark.parametrize("era", ERAS)
 async def test_removing_one_token_disturbs_none_of_those_after_it(start, era):
     gateway, carol = await start("token")

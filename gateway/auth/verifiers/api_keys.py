@@ -5,6 +5,7 @@ import math
 from gateway.auth.access import Access
 from gateway.auth.keys import ID_PREFIX, PREFIXES, Keys
 from gateway.base.bounded_dict import BoundedDict
+from gateway.base.clock import Clock
 from gateway.base.principal import Principal
 from gateway.base.signals import Signal
 
@@ -17,11 +18,12 @@ class ApiKeyVerifier:
     cache_seconds = 0.9  # and so how long a key that another process has revoked can outlive that
     is_stored = True
 
-    def __init__(self, keys: Keys, changes: Signal[[]]) -> None:
+    def __init__(self, keys: Keys, changes: Signal[[]], clock: Clock) -> None:
         self._keys = keys
         self._changes = changes
-        self._revoked: BoundedDict[str, bool] = BoundedDict(MAX_CACHED)  # by id, until any credential changes
-        changes.connect(self._revoked.clear)
+        self._clock = clock
+        self._ends: BoundedDict[str, float] = BoundedDict(MAX_CACHED)  # by id, until any credential changes
+        changes.connect(self._ends.clear)
 
     def accepts(self, secret: str, hashed: str) -> bool:
         return secret.startswith(_SECRET_PREFIXES)
@@ -35,8 +37,8 @@ class ApiKeyVerifier:
 
     async def current(self, principal: Principal, *, afresh: bool) -> Principal | None:
         key_id = principal.credential or ""
-        if afresh or (revoked := self._revoked.get(key_id)) is None:
-            changes, revoked = self._changes.count, await self._keys.is_revoked(key_id)
+        if afresh or (end := self._ends.get(key_id)) is None:
+            changes, end = self._changes.count, await self._keys.withdrawn_at(key_id)
             if changes == self._changes.count:
-                self._revoked[key_id] = revoked
-        return None if revoked else principal
+                self._ends[key_id] = end
+        return principal if self._clock.now() < end else None
