@@ -13,7 +13,7 @@ server:
 # Set one of the two, such as STORE_URL=postgresql://gateway:password@db.internal/gateway
 store: ${STORE_URL:-}${REDIS_URL:-}
 
-# From the environment, so that a copy of Redis is not enough to forge a handle. openssl rand -hex 32
+# From the environment, so that a copy of the store is not enough to forge a handle. openssl rand -hex 32
 secret: ${GATEWAY_SECRET}
 
 auth:

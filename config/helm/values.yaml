@@ -3,7 +3,7 @@
 image:
   repository: ""  # required: build the Dockerfile, and push it to your registry
   tag: ""  # required
-  pullSecrets: []
+  pullSecrets: []  # such as [{name: regcred}]
 
 publicUrl: ""  # required: where clients reach the gateway, such as https://mcp.example.com
 

@@ -26,6 +26,14 @@ groups:
           summary: "The store came back older than it was"
           description: Held calls have been voided. Check the latest changes to keys, handlers and memories.
 
+      - alert: McpGatewayReloadFailed
+        expr: mcp_gateway_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has refused its configuration, and could not start with it"
+          description: The earlier configuration is still in force. The log line `reload failed` has the cause.
+
       - alert: McpGatewayUpstreamDown
         expr: max by (namespace, upstream) (mcp_gateway_upstream_up) == 0
         for: 5m
@@ -34,10 +42,12 @@ groups:
           summary: "No replica reaches {{ $labels.upstream }}"
           description: Its page in the console has the last error.
 
+      # A call that the store's outage stops has this outcome too.
       - alert: McpGatewayUpstreamFailing
         expr: >-
-          sum by (namespace, upstream) (rate(mcp_gateway_tool_calls_total{outcome="upstream_error"}[10m]))
+          sum by (namespace, upstream) (rate(mcp_gateway_tool_calls_total{outcome="upstream_error", upstream!=""}[10m]))
           / sum by (namespace, upstream) (rate(mcp_gateway_tool_calls_total[10m])) > 0.1
+          unless on (namespace) min_over_time(mcp_gateway_ready[10m]) == 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -17,6 +17,7 @@ from gateway.base.clock import Clock
 from gateway.base.in_flight import BytesInFlight
 from gateway.base.redaction import Redactor
 from gateway.base.sealing import Fingerprints, Sealer
+from gateway.base.signals import Signal
 from gateway.cluster.relay import Relay
 from gateway.cluster.upgrade import upgrade_store
 from gateway.features.feature import Feature, Job
@@ -52,6 +53,7 @@ class Core(Feature):
     server_info: Raw
     background: Background = field(default_factory=Background)
     calls: Background = field(default_factory=Background)  # those that no HTTP request here is waiting for
+    reload_ended: Signal[[bool]] = field(default_factory=Signal)  # with whether the files were taken
 
     def housekeeping(self, remove_expired: Callable[[], Awaitable[None]]) -> Job:
         async def repeat() -> None:

@@ -51,6 +51,7 @@ class Gateway:
         self.catalog = mcp.catalog
         self.toolsets = mcp.toolsets
         self.resources = mcp.resources
+        self.reload_ended = core.reload_ended
         self.arriving = ArrivingBodies()
         self.site = build_site(
             core.settings,

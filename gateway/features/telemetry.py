@@ -25,6 +25,7 @@ class TelemetryFeature(Feature):
 async def open_telemetry(core: Core) -> TelemetryFeature:
     metrics, observers = Metrics(core.in_flight), list[EventObserver]()
     core.rollbacks.noticed.connect(metrics.rollbacks.inc)
+    core.reload_ended.connect(metrics.note_reload)
     if core.settings.activity.stdout:
         lines = EventLines()
         core.stack.push_async_callback(lines.close)

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import structlog
-from msgspec.structs import asdict, replace
+from msgspec import Struct
+from msgspec.structs import fields, replace
 
 from gateway.auth.identities import IdentityConflict
 from gateway.base.clock import Clock
@@ -32,6 +33,18 @@ def merged(running: Settings, read: Settings, file: Path) -> Settings:
     except Invalid as error:
         key = ".".join(map(str, error.path))
         raise ConfigError(f"{file}: until a restart, {key}: {error}") from None
+
+
+def _differences(old: Struct, new: Struct) -> list[str]:
+    """The keys that differ, such as `server.debug`."""
+    found = []
+    for field in fields(new):
+        before, after = getattr(old, field.name), getattr(new, field.name)
+        if isinstance(after, Struct) and type(before) is type(after):
+            found += [f"{field.encode_name}.{key}" for key in _differences(before, after)]
+        elif before != after:
+            found.append(field.encode_name)
+    return found
 
 
 class Reloader:
@@ -69,18 +82,22 @@ class Reloader:
             )
         except (ConfigError, IdentityConflict, StoreError) as error:
             log.error("reload failed; the earlier configuration stays in force", reason=str(error))
-            return not isinstance(error, StoreError)
+            if isinstance(error, StoreError):
+                return False
+            self._gateway.reload_ended.send(False)
+            return True
         except Exception:  # or no later change would be read, such as one that removes a token
             log.exception("reload failed; the earlier configuration stays in force")
+            self._gateway.reload_ended.send(False)
             return True
         finally:
             self._named = named  # up to the one that failed, if one did
+        self._gateway.reload_ended.send(True)
         if changed or asked:
             log.info("configuration reloaded", changed=changed)
-        in_force = asdict(merged(self._started, self._read, self._file))
-        waiting = [name for name, section in asdict(self._read).items() if section != in_force[name]]
+        waiting = _differences(merged(self._started, self._read, self._file), self._read)
         if waiting and (asked or earlier != self._read):
-            log.warning("these sections take effect only after a restart", sections=waiting)
+            log.warning("these settings take effect only after a restart", settings=waiting)
         return True
 
     def _stamps(self) -> Stamps:

@@ -57,6 +57,7 @@ class Metrics:
     def __init__(self, in_flight: BytesInFlight) -> None:
         self._in_flight = in_flight
         self._registry = CollectorRegistry()
+        self._reloaded = True
         self._calls = Counter(
             "mcp_gateway_tool_calls", "Tool calls.", ("upstream", "tool", "outcome"), registry=self._registry
         )
@@ -97,6 +98,9 @@ class Metrics:
         calls.inc()
         if event.decision_id is None:
             durations.observe(event.duration_ms / 1000)
+
+    def note_reload(self, has_succeeded: bool) -> None:
+        self._reloaded = has_succeeded
 
     def count_full(self, upstream: str, outcome: WhenFull) -> None:
         self._full[outcome].labels(upstream).inc()
@@ -140,7 +144,11 @@ class Metrics:
             "mcp_gateway_tasks", "Coroutines in this process.", len(asyncio.all_tasks())
         )
         held = GaugeMetricFamily("mcp_gateway_bytes_in_flight", "In this process.", self._in_flight.total)
-        body = await asyncio.to_thread(self._render, _Sampled([health, ready, store, tasks, held, *stored]))
+        reloaded = GaugeMetricFamily(
+            "mcp_gateway_config_last_reload_successful", "0 while its files are refused.", self._reloaded
+        )
+        sampled = _Sampled([health, ready, store, tasks, held, reloaded, *stored])
+        body = await asyncio.to_thread(self._render, sampled)
         return web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})
 
     def _render(self, sampled: _Sampled) -> bytes:

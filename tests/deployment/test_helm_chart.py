@@ -139,6 +139,12 @@ def test_the_operators_text_keeps_its_order_and_meaning(saved, newline):
         ({"config": "upstreams: {}\n...\n"}, "one YAML document"),
         ({"server": {"metrics": "public"}, "ingress": {"enabled": True}}, "would publish /metrics"),
         ({"replica": 3}, "replica"),
+        ({"replicas": None}, "replicas"),
+        ({"shutdown": {"drainSeconds": None}}, "drainSeconds"),
+        ({"image": REQUIRED["image"] | {"pullSecrets": ["regcred"]}}, "pullSecrets"),
+        ({"podAnnotations": {"prometheus.io/scrape": True}}, "podAnnotations"),
+        ({"files": {"policies/a.yaml": ""}}, "policies/a.yaml"),
+        ({"files": {"gateway.yaml": ""}}, "give gateway.yaml as `config`"),
     ],
 )
 def test_wrong_values_are_refused(values, reason):

@@ -25,29 +25,31 @@ def queries():
             yield target["expr"].replace("$__rate_interval", "1m").replace("$__range", "1h")
 
 
-def faults_in(query, labels_of):
+def nodes_of(expression):
     nodes = []
-    promql_parser.walk(promql_parser.parse(query), nodes.append)
-    selectors = [getattr(node, "vector_selector", node) for node in nodes]
-    selectors = [node for node in selectors if isinstance(node, promql_parser.VectorSelector)]
-    matchers = [matcher for selector in selectors for matcher in selector.matchers.matchers]
-    groupings = [
-        node.modifier for node in nodes if isinstance(node, promql_parser.AggregateExpr) and node.modifier
-    ]
-    used = {matcher.name for matcher in matchers} | {label for each in groupings for label in each.labels}
-    outcomes = {
-        value for matcher in matchers if matcher.name == "outcome" for value in matcher.value.split("|")
-    }
-    assert selectors
-    return (
-        {selector.name for selector in selectors if selector.name not in labels_of}
-        | {
-            label
-            for selector in selectors
-            for label in used - labels_of.get(selector.name, used) - ADDED_BY_PROMETHEUS
-        }
-        | outcomes - set(get_args(Outcome))
-    )
+    promql_parser.walk(expression, nodes.append)
+    return nodes
+
+
+def selectors_in(expression):
+    nodes = (getattr(node, "vector_selector", node) for node in nodes_of(expression))
+    return [node for node in nodes if isinstance(node, promql_parser.VectorSelector)]
+
+
+def faults_in(query, labels_of):
+    whole, faults = promql_parser.parse(query), set()
+    used = [(each, {matcher.name for matcher in each.matchers.matchers}) for each in selectors_in(whole)]
+    assert used
+    for node in nodes_of(whole):
+        if isinstance(node, promql_parser.AggregateExpr) and node.modifier:
+            used += [(each, set(node.modifier.labels)) for each in selectors_in(node.expr)]
+    for selector, labels in used:
+        known = labels_of.get(selector.name)
+        faults |= {selector.name} if known is None else labels - known - ADDED_BY_PROMETHEUS
+        for matcher in selector.matchers.matchers:
+            if matcher.name == "outcome":
+                faults |= set(matcher.value.split("|")) - set(get_args(Outcome))
+    return faults
 
 
 @pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)

@@ -10,7 +10,7 @@ from standardwebhooks import Webhook
 
 from gateway.server.reload import POLL_SECONDS
 from tests.servers.puppet import text
-from tests.support.harness import ALICE, BOB, TOKENS, Harness, policy_with
+from tests.support.harness import ADMIN, ALICE, BOB, TOKENS, Harness, policy_with
 from tests.support.processes import GatewayProcess, is_running, unruly
 from tests.support.waiting import eventually
 from tests.support.webhooks import LOOPBACK
@@ -105,7 +105,11 @@ async def test_a_subscription_follows_its_upstream(reloading, puppet, era):
         pass
 
 
-async def test_policy_and_tokens_change_and_a_bad_file_changes_nothing(reloading, puppet, tmp_path):
+async def test_policy_and_tokens_change_and_a_bad_file_changes_nothing(reloading, puppet, tmp_path, http):
+    async def metrics():
+        async with http.get(f"{gateway.url}/metrics", headers={"Authorization": f"Bearer {ADMIN}"}) as got:
+            return await got.text()
+
     gateway = await reloading({"up": await puppet("modern")}, [{"tools": ["*"], "effect": "allow"}])
     client, leaving = await gateway.connect("legacy"), await (await gateway.connect("legacy", BOB)).listen()
     policy_with(tmp_path, DENY)
@@ -123,12 +127,14 @@ async def test_policy_and_tokens_change_and_a_bad_file_changes_nothing(reloading
         said = await gateway.change(**sections)
         assert said["event"] == FAILED and cause in said["reason"]
         assert outcome_of(await gateway.wire("modern", BOB).call("up__echo", n=2)) == "denied"
+    assert "config_last_reload_successful 0" in await metrics()
 
     assert (await gateway.change(auth=fewer))["changed"] == ["auth"]
+    assert "config_last_reload_successful 1" in await metrics()
     await leaving.rest()
     assert (await gateway.rest("GET", "/v1/whoami", BOB))[0] == 401
     assert value_of(await client.call("up__echo", n=1)) == {"n": 1}
-    assert (await gateway.change(auth=fewer, limits={"batch": 1}))["sections"] == ["limits"]
+    assert (await gateway.change(auth=fewer, limits={"batch": 1}))["settings"] == ["limits.batch"]
 
 
 @pytest.mark.slow

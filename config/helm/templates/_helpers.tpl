@@ -29,6 +29,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- fail (printf "remove server.%s: the chart decides it, by publicUrl, shutdown and ingress" .) }}
 {{- end }}
 {{- end }}
+{{- if hasKey (default dict .Values.files) "gateway.yaml" }}
+{{- fail "give gateway.yaml as `config`, and not among `files`" }}
+{{- end }}
+{{- if not (regexMatch "^$|^https?://[^/]+/?$" (default "" .Values.publicUrl)) }}
+{{- fail "publicUrl must be a whole host with no path, such as https://mcp.example.com" }}
+{{- end }}
 {{- $server := dict "host" "0.0.0.0" "port" 3000 "drain" (printf "%ds" (int .Values.shutdown.drainSeconds)) }}
 {{- $_ := set $server "public_url" (required "set publicUrl, such as https://mcp.example.com" .Values.publicUrl) }}
 {{- $text }}
