@@ -1,4 +1,4 @@
-"""What `asyncio.timeout` does, on the injected clock and with no timer of its own."""
+"""What `asyncio.timeout` does, with no timer of its own. It can be late as `Clock.call_about` is."""
 
 import asyncio
 

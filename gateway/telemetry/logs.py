@@ -1,8 +1,10 @@
 """Log output: readable on a terminal, JSON anywhere else, with secrets masked in both."""
 
 import logging
+import os
 import queue
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler, QueueListener
@@ -17,6 +19,8 @@ from gateway.protocol.fields import encode
 
 MAX_WAITING_LINES = 10_000
 MAX_TRACEBACK = 16_000
+LAST_LINES_SECONDS = 2.0
+_STDERR = 2
 
 
 class _DroppingHandler(QueueHandler):
@@ -25,6 +29,23 @@ class _DroppingHandler(QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             super().enqueue(record)
+
+
+class _Writer(QueueListener):
+    def enqueue_sentinel(self) -> None:
+        """It waits for room, so that a full queue is still written."""
+        self.queue.put(None)  # type: ignore[attr-defined]
+
+
+class _UnlockedHandler(logging.Handler):
+    """Python's exit waits for the locks of handlers and of `sys.stderr`, which a stalled write would hold."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        line = f"{record.getMessage()}\n".encode(errors="backslashreplace")
+        with suppress(OSError):
+            while line:
+                line = line[os.write(_STDERR, line) :]
+        return True
 
 
 def _unquote_bad_request(record: logging.LogRecord) -> bool:
@@ -77,10 +98,10 @@ def logging_to_stderr(redactor: Redactor, *, debug: bool) -> Iterator[None]:
         wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG if debug else logging.INFO),
         cache_logger_on_first_use=True,
     )
-    writer = QueueListener(lines, logging.StreamHandler(sys.stderr))
+    writer = _Writer(lines, _UnlockedHandler())
     writer.start()
     try:
         yield
     finally:
-        with suppress(queue.Full):
-            writer.stop()
+        (stopping := threading.Thread(target=writer.stop, daemon=True)).start()
+        stopping.join(LAST_LINES_SECONDS)

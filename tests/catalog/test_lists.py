@@ -1,9 +1,11 @@
 import asyncio
 import json
 import re
+import threading
 
 import pytest
 
+from gateway.upstream.lists import reader
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import ALICE, BOB
 from tests.support.waiting import eventually
@@ -60,6 +62,17 @@ async def test_pages_are_joined_and_order_is_stable(serve, puppet):
         "z__t7",
         "a__echo",
     ] and "nextCursor" not in result
+
+
+async def test_a_long_list_is_read_off_the_event_loop(serve, puppet, monkeypatch):
+    threads, build = set(), reader.build_listing
+    monkeypatch.setattr(
+        reader, "build_listing", lambda *a, **k: threads.add(threading.current_thread()) or build(*a, **k)
+    )
+    up = await puppet("modern", [tool(f"t{n}", description="x" * 1000) for n in range(100)])
+    listed = await (await serve({"up": up})).wire("modern").result("tools/list")
+    assert sum(each["name"].startswith("up__") for each in listed["tools"]) == 100
+    assert threads and threading.current_thread() not in threads
 
 
 async def test_a_list_that_never_ends_costs_only_its_upstream(serve, puppet):

@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 
 from gateway.http import reply
+from gateway.store.contract import StoreError
 from tests.servers.puppet import SUBSCRIPTION, Failure, text, tool
 from tests.support.harness import BOB
 from tests.support.processes import unruly
@@ -147,6 +148,21 @@ async def test_a_subscription_is_made_upstream_first_and_undone_after(serve, pup
         stream.close()
     else:
         await client.result("resources/unsubscribe", uri="a://b")
+    await eventually(lambda: not subscribed(up))
+
+
+async def test_a_subscription_that_cannot_be_stored_is_undone(serve, puppet, store_class, monkeypatch):
+    async def fail(*_, **__):
+        raise StoreError("down")
+
+    up = await puppet("modern", resources={"subscribe": True})
+    client = await (await serve({"up": up})).connect("legacy")
+    with monkeypatch.context() as patch:
+        patch.setattr(store_class, "commit", fail)
+        assert (await client.send("resources/subscribe", {"uri": "a://b"})).status == 503
+    assert any(
+        "resourceSubscriptions" in turn.params["notifications"] for turn in up.seen("subscriptions/listen")
+    )
     await eventually(lambda: not subscribed(up))
 
 

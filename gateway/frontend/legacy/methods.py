@@ -23,6 +23,7 @@ from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.fields import Fields, fields_of, opened, require, without
 from gateway.protocol.messages import Notification, Request, Response, named_request, parse_one
 from gateway.protocol.shapes import legacy_result
+from gateway.store.contract import StoreError
 
 log = structlog.get_logger()
 
@@ -149,9 +150,13 @@ class LegacyMethods:
             )
             raise RpcError(INVALID_PARAMS, message)
         await self._watches.add(session, caller.principal, uri)
-        await self._sessions.update(
-            session, lambda s: replace(s, subscriptions=tuple({*s.subscriptions, uri}))
-        )
+        try:
+            await self._sessions.update(
+                session, lambda s: replace(s, subscriptions=tuple({*s.subscriptions, uri}))
+            )
+        except StoreError:
+            await self._watches.align(session)  # which ends the watch, unless it was stored before
+            raise
 
     async def _unsubscribe(self, session: Session, uri: str) -> None:
         await self._sessions.update(

@@ -10,6 +10,7 @@ from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from gateway.base.hosts import one_per_host
 from gateway.store.contract import StoreError
 
 SENTINEL_PORT = 26379
@@ -22,11 +23,10 @@ class Sentinels:
     """Of `redis+sentinel://[user:password@]host:port,host:port/name[/db]`."""
 
     def __init__(self, url: str) -> None:
-        scheme, _, rest = url.partition("://")
-        place, _, query = rest.partition("?")
-        authority, _, path = place.partition("/")
-        user, at, hosts = authority.rpartition("@")
-        name, _, database = path.partition("/")
+        sentinels = [urlsplit(each) for each in one_per_host(url)]
+        scheme, authority, path, query, _ = sentinels[0]
+        user, at, _ = authority.rpartition("@")
+        name, _, database = path.removeprefix("/").partition("/")
         options = dict(parse_qsl(query))
         own = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")}
         self._name = unquote(name)
@@ -34,10 +34,7 @@ class Sentinels:
         self.url = f"{scheme.partition('+')[0]}://{user}{at}primary/{database}?{urlencode(options)}"
         tls: dict[str, Any] = {key: value for key, value in parse_url(self.url).items() if key[:4] == "ssl_"}
         self._sentinel: Any = Sentinel(
-            [
-                (each.hostname or "", each.port or SENTINEL_PORT)
-                for each in (urlsplit(f"//{h}") for h in hosts.split(","))
-            ],
+            [(each.hostname or "", each.port or SENTINEL_PORT) for each in sentinels],
             sentinel_kwargs={
                 "socket_timeout": SENTINEL_SECONDS,
                 "socket_connect_timeout": SENTINEL_SECONDS,

@@ -355,8 +355,8 @@ class Connection(ABC):
             request_id, call.method, {**call.params, "_meta": raw(meta)} if meta else call.params
         )
         principal = None if call.caller is GATEWAY else call.caller.principal
-        clock = self._context.clock
-        pending = self._pending.by_id[request_id] = PendingRequest(call, Deadline(clock), clock.now())
+        pending = PendingRequest(call, Deadline(self._context.real_time), self._context.clock.now())
+        self._pending.by_id[request_id] = pending
         try:
             with pending.deadline:
                 pending.deadline.set(self._context.settings.timeout if timed else None)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from gateway.base.background import Background
 from gateway.base.clock import Clock
@@ -49,3 +49,5 @@ class ConnectionContext(Struct, frozen=True):
     background: Background
     confirm_definition: Callable[[Handler, Caller, str, str], Awaitable[None]]  # of a tool, by its digest
     on_close: ExitStack
+    # A server's `timeout` passes in real time, also when a test moves `clock`.
+    real_time: Clock = field(default_factory=Clock)

@@ -1,7 +1,9 @@
 """Reads one of an upstream's lists from the session that a view names."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import structlog
@@ -18,6 +20,9 @@ from gateway.upstream.sessions.router import SessionRouter
 log = structlog.get_logger()
 
 LISTER_TRUST_SECONDS = 3600.0
+INLINE_BYTES = 64 << 10  # a longer list is read on a thread
+
+T = TypeVar("T")
 
 
 class ListReader:
@@ -53,18 +58,24 @@ class ListReader:
         kind, send = view.kind, self._router.call if view.own else self._router.call_here
         pages = await read_pages(kind, lambda call: send(view.key, call, None), caller)
         tasks = view.key.era == "modern" and self._router.probed_offer("modern").tasks
-        return self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
+        return await self._listing(kind, pages, tasks), CacheHints.strictest(pages.hints)
 
-    def _listing(self, kind: ListKind, pages: Pages, tasks: bool) -> Listing:
+    async def _listing(self, kind: ListKind, pages: Pages, tasks: bool) -> Listing:
         if not pages.items:
             return EMPTY
-        digest = hashlib.sha256(encode((kind.method, tasks, pages.items, pages.warning))).digest()
-        listing = self._built.get(digest)
-        if listing is None:
-            listing = self._built[digest] = build_listing(kind, pages.items, self._rename, tasks=tasks)
+        read = kind.method, tasks, pages.items, pages.warning
+        digest = await _over(pages, lambda: hashlib.sha256(encode(read)).digest())
+        if (listing := self._built.get(digest)) is not None:
+            return listing
+        built = await _over(pages, lambda: build_listing(kind, pages.items, self._rename, tasks=tasks))
+        if (listing := self._built.setdefault(digest, built)) is built:
             if warning := pages.warning:
                 listing.warning = warning
                 log.warning("a list may be incomplete", upstream=self._context.name, reason=warning)
             for name, reason in listing.withheld.items():
                 log.warning("withheld", upstream=self._context.name, of=kind.field, name=name, reason=reason)
         return listing
+
+
+async def _over(pages: Pages, work: Callable[[], T]) -> T:
+    return work() if sum(map(len, pages.items)) <= INLINE_BYTES else await asyncio.to_thread(work)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import msgspec
 from cachetools import TTLCache
@@ -57,7 +58,10 @@ class SessionLeases:
         self._on_gained = on_gained
         self._on_lost = on_lost
         self._mine: dict[SessionKey, _StoredLease] = {}
-        self._theirs: TTLCache[SessionKey, _StoredLease | None] = TTLCache(MAX_CACHED, CACHE_SECONDS)
+        self._theirs: TTLCache[SessionKey, _StoredLease | None] = TTLCache(
+            MAX_CACHED, CACHE_SECONDS, context.clock.now
+        )
+        self._outdated = WeakValueDictionary[SessionKey, asyncio.Event]()  # while a look-up is reading
         self._claims: dict[SessionKey, asyncio.Task[str]] = {}
         self._releases: dict[SessionKey, asyncio.Task[None]] = {}
         self._topic = f"seat taken {context.topic}"
@@ -72,12 +76,16 @@ class SessionLeases:
 
     async def look_up(self, key: SessionKey) -> Lease | None:
         if key not in self._mine and key not in self._theirs:
-            self._theirs[key] = await self._read(key)
+            outdated = self._outdated.setdefault(key, asyncio.Event())
+            found = await self._read(key)
+            self._theirs[key] = await self._read(key) if outdated.is_set() else found
         stored = self._mine.get(key) or self._theirs.get(key)
         return stored.lease if stored else None
 
     def forget(self, key: SessionKey) -> None:
         self._theirs.pop(key, None)
+        if outdated := self._outdated.pop(key, None):
+            outdated.set()
 
     async def holder(self, key: SessionKey) -> str:
         """The process that has the lease: this one, unless another that is alive got there first."""

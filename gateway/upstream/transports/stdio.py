@@ -27,11 +27,18 @@ log = structlog.get_logger()
 
 # All that a child inherits. The gateway's own environment holds its secrets.
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "LANG", "LC_ALL", "TMPDIR", "TZ")
+_NETWORK_VARIABLES = ("HTTPS_PROXY", "https_proxy", "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE")
 READ_BYTES = 64 * 1024
 EXIT_SECONDS = 1.5  # for each of: end of input, SIGTERM, SIGKILL
 LAST_WORDS_SECONDS = 0.25
 MAX_STDERR_LINES_PER_SECOND = 50
 _EXHAUSTED = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+def withheld_network_variables(settings: UpstreamSettings) -> list[str]:
+    """Those that are set here, and that a child does not get. Without them, npx can retry for minutes."""
+    candidates = _NETWORK_VARIABLES if settings.command else ()
+    return [name for name in candidates if os.environ.get(name) and name not in settings.env]
 
 
 class StdioTransport(Channel):
