@@ -178,7 +178,10 @@ def caller_of(requester: Principal, basis: Basis | None) -> Caller:
 
 def require_same_upstream(tool: UpstreamTool, destination: str | None) -> None:
     if destination not in (None, tool.destination):
-        raise Stale(f"The upstream '{tool.upstream.name}' has changed its address, command or credentials")
+        raise Stale(
+            f"The upstream '{tool.upstream.name}' has changed its address, command or credentials, "
+            "or the gateway has a new `secret`"
+        )
 
 
 async def require_same_handler(

@@ -141,7 +141,8 @@ async def _over_http(stack: AsyncExitStack, access: GatewayAccess) -> ApiClient:
                 return answer
             if response.status == 401 and not key:
                 raise login_ended(base)
-            raise HttpError(response.status, answer["error"]["code"], answer["error"]["message"])
+            whose = f" at {base}. It came from MCP_GATEWAY_KEY or --key" * (response.status == 401)
+            raise HttpError(response.status, answer["error"]["code"], answer["error"]["message"] + whose)
         except (aiohttp.ClientError, OSError) as error:
             raise unreachable(base, error) from None
         except (ValueError, KeyError, TypeError):

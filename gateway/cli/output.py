@@ -29,6 +29,7 @@ def print_rows(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], as_jso
         print(empty, file=sys.stderr)
     elif sys.stdout.isatty():
         table = Table(box=None, pad_edge=False)
+        columns = [column for column in columns if any(row.get(column) not in (None, []) for row in rows)]
         for column in columns:
             table.add_column(column.replace("_", " "), overflow="fold", no_wrap=column == "id")
         for row in rows:

@@ -108,7 +108,7 @@ async def resource_metadata(
 
 def fault_of(error: ProviderError, who: str = "The authorization server") -> SetupFault:
     if address_rule(UpstreamProvider.section) in str(error):
-        return SetupFault(f"{who} {error}. An `issuer` that the operator writes is exempt")
+        return SetupFault(f"{who} {error}. If you trust it, write its URL in connect.oauth.issuer")
     return SetupFault(f"{who} {error}", is_transient=error.is_transient)
 
 

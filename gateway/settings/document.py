@@ -273,7 +273,8 @@ class _Reader:
             return value or default
         if value is None:
             raise self._error(
-                path, f"the variable {name} is not set; export it, or write ${{{name}:-default}}"
+                path,
+                f"the variable {name} is not set; export it before the start, or add a default with :-",
             )
         return value
 

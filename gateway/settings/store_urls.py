@@ -21,6 +21,8 @@ _FORMS = (
 
 
 def check_store(text: str) -> None:
+    if not text:
+        raise Invalid("store", because=f"it is empty; expected {_FORMS}")
     if not re.fullmatch(r"sqlite:///.+", text, re.IGNORECASE) and not _servers(text):
         raise Invalid("store", because=f"expected {_FORMS}. Percent-encode any @ / ? or # in a password")
 

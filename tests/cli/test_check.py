@@ -7,7 +7,8 @@ from tests.support.harness import policy_with
 from tests.support.ports import free_port
 
 
-async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, provider):
+async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, provider, monkeypatch):
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "company.pem")
     good, mute = await puppet("legacy", [tool("echo"), tool("bad", inputSchema=[])]), await puppet("modern")
 
     def refuse(turn):
@@ -45,6 +46,7 @@ async def test_each_fault_is_named_and_gives_a_failing_status(tmp_path, puppet, 
         "mute: The server cannot list its tools. It said: no list today",
         "gone: The server is unreachable",
         "bad token [redacted]",
+        "crash: if its command downloads anything, pass it NODE_EXTRA_CA_CERTS",
         "the issuer 'gone'",
         "warning: good: bad is withheld",
         "'good__typo' matches no tool",

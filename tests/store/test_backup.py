@@ -127,6 +127,7 @@ async def test_the_commands_move_a_gateway(serve, sdk_server, empty_store, engin
     assert (await command("export", "all.jsonl", store=store_url)).status == 0
     assert (tmp_path / "all.jsonl").stat().st_mode & 0o077 == 0
     assert (await command("export", "all.jsonl", store=store_url)).err == "error: all.jsonl: File exists\n"
+    assert "name a file" in (await command("export", "-", store=store_url)).err
     assert (await command("import", "all.jsonl", store=target)).out.startswith("Imported")
 
     new = await serve(upstreams, store=target)

@@ -195,7 +195,10 @@ async def test_a_user_needs_only_a_schema_of_its_own(connect, shared_postgres, s
     url = store_url.replace(f"gateway:{PASSWORD}", "guest")
     with pytest.raises(StoreError, match="may not create the schema mcp_gateway"):
         await connect(url)
-    shared_postgres.sql("CREATE SCHEMA mcp_gateway AUTHORIZATION guest")
+    shared_postgres.sql("CREATE SCHEMA mcp_gateway")
+    with pytest.raises(StoreError, match="make it that schema's owner"):
+        await connect(url)
+    shared_postgres.sql("ALTER SCHEMA mcp_gateway OWNER TO guest")
     await (await connect(url)).commit([Put("t", "k", b"")])
 
 

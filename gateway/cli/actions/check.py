@@ -44,6 +44,7 @@ from gateway.upstream.connectable import ConnectableUpstream
 from gateway.upstream.errors import UpstreamError
 from gateway.upstream.lists.listing import KINDS, PROMPTS, RESOURCES, TOOLS, ListKind
 from gateway.upstream.server import Upstream
+from gateway.upstream.transports.stdio import withheld_network_variables
 
 UNDECLARED_SECONDS = 2.0
 _OPERATOR = Principal("check", roles=("admin",))
@@ -69,7 +70,8 @@ class ConfigCheck:
             self.warnings.append(f"server.public_url: the endpoint's path is added to it, which makes {url}")
         if settings.secret is None and any(upstream.connect for upstream in settings.upstreams.values()):
             self.warnings.append(
-                "secret: it is unset, so the key to people's tokens is in the store beside them"
+                "secret: it is unset, so the key to people's tokens is in the store beside them; "
+                "write `secret: ${GATEWAY_SECRET}` before anyone connects"
             )
         await self._try_handlers()
         async with trial_gateway(settings, secret) as gateway:
@@ -199,6 +201,10 @@ class ConfigCheck:
             self.faults.append(f"{name}: {status.last_error}")
         elif status.health == "connecting":
             self.faults.append(self._redactor.text(f"{name}: {upstream.health.unavailable().explanation}"))
+        if status.health != "healthy" and (withheld := withheld_network_variables(upstream.settings)):
+            self.warnings.append(
+                f"{name}: if its command downloads anything, pass it {', '.join(withheld)} in `env`"
+            )
         if not status.connect:  # the scratch store has no connections
             self.warnings += [f"{name}: {warning}" for warning in status.warnings]
         self.warnings += [f"{name}: {tool.name} is withheld: {tool.reason}" for tool in status.withheld]

@@ -60,7 +60,7 @@ def print_in_words(
 ) -> None:
     by = f"the rule '{found.rule}'" if found.rule else "the default, since no rule matches"
     if found.unevaluated:
-        verdict = f"{found.unevaluated}, so it is decided by {by}."
+        verdict = f"{found.unevaluated}. That fails closed, so it is decided by {by}."
     elif found.reason and not found.rule:
         verdict = found.reason
     else:

@@ -12,7 +12,10 @@ from gateway.cli.access import GatewayAccess
 from gateway.cli.api_client import ApiClient, run
 from gateway.cli.output import print_record
 
-_UNKNOWN_OWNER = "warning: nobody has had a key or token as '{}', and an agent's owner can never be changed"
+_UNKNOWN_OWNER = (
+    "warning: nobody has had a key or token as '{}', and an agent's owner can never be changed. "
+    "Disabling a person stops only the agents of their id, which `people list` shows"
+)
 
 
 def create_key(access: GatewayAccess, body: Mapping[str, Any], as_json: bool) -> None:

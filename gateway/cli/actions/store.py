@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,8 @@ from gateway.store.engines import open_store, sqlite_path
 
 
 def run_export(config: Path, file: Path, as_json: bool) -> None:
+    if str(file) == "-":
+        sys.exit("error: name a file; an export holds secrets, so it is not written to standard output")
     with reporting(file):
         url = load_settings(config, os.environ).store
         if (path := sqlite_path(url)) and not path.exists():

@@ -13,9 +13,13 @@ _TABLES = f"""
     SELECT array(SELECT relname::text FROM pg_class WHERE relnamespace = space.oid AND relname = 'slots')
     FROM pg_namespace space WHERE nspname = '{SCHEMA}'"""
 
+_IS_USABLE = f"SELECT has_schema_privilege(oid, 'USAGE') FROM pg_namespace WHERE nspname = '{SCHEMA}'"
+
 
 async def prepare(connection: Connection) -> None:
     """A connection on which this fails must be closed, since it may hold the lock."""
+    if await connection.fetchval(_IS_USABLE) is False:
+        raise StoreError(f"PostgreSQL's user may not use the schema {SCHEMA}; make it that schema's owner")
     if await connection.fetchval(_TABLES):
         return
     # Taken before the transaction, which would otherwise not see what the last holder has created.
@@ -35,6 +39,6 @@ async def _create_schema(connection: Connection) -> None:
     if not await connection.fetchval("SELECT has_database_privilege(current_database(), 'CREATE')"):
         raise StoreError(
             f"PostgreSQL's user may not create the schema {SCHEMA}; "
-            "make it the owner of the database, or create that schema for it"
+            f"make it the owner of the database, or run CREATE SCHEMA {SCHEMA} AUTHORIZATION <that user>"
         )
     await connection.execute(f"CREATE SCHEMA {SCHEMA}")
