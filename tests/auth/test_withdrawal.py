@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gateway.base.principal import Principal
 from tests.servers.puppet import text, tool
 from tests.support.cli import cli_process
 from tests.support.harness import TOKENS
@@ -252,8 +253,9 @@ async def test_a_successor_that_was_revoked_during_the_overlap_takes_over_nothin
     held = receipt_of(await client.call("up__held"))
     _, successor = await gateway.rest("POST", f"/v1/keys/{carol.key}/rotate", json={"overlap": 60})
     await gateway.rest("DELETE", f"/v1/keys/{successor['id']}")
-    assert "isError" not in await client.call("up__echo")
+    assert not await gateway.revocations.is_withdrawn(old := Principal("carol", credential=carol.key))
     clock.advance(61)
+    assert await gateway.revocations.is_withdrawn(old)
     assert await gateway.decide(held) != 200 and await gateway.status(held) == "cancelled"
 
 
