@@ -4,7 +4,8 @@
 
 PYTHON is the interpreter of an environment that has fastmcp, uvloop and httptools.
 Each subject takes short turns with the pass-through, so that a noisy machine affects both alike. All of its
-processor time counts, also what it does between its turns, such as indexing events.
+processor time counts, also what it does between its turns, such as indexing events. The ratio itself
+moves with the machine's state from minute to minute, so each subject's runs are spread over the whole time.
 """
 
 import argparse
@@ -138,31 +139,48 @@ def recorded(config):
         return sum(json.loads(line).get("log") == "activity" for line in lines)
 
 
-def compare(name, subject, passthrough, options):
-    tally, earlier = Tally(subject), recorded(subject.servers[0].config) if subject.key else 0
-    yardstick, own = uvloop.run(costs_of([Tally(passthrough), tally], options))
-    ratios, calls = sorted(map(operator.truediv, yardstick, own)), len(tally.latencies)
-    if subject.key and (stored := recorded(subject.servers[0].config) - earlier) != calls:
-        raise SystemExit(f"{calls} calls were answered, but {stored} were recorded")
-    used, ratio = statistics.median(own), statistics.median(ratios)
-    cost = f"{used * 1e6:10.0f}{ratio:7.3f}{ratios[0]:8.2f}-{ratios[-1]:.2f}"
-    speed = f"{calls / tally.seconds:9.0f}{statistics.median(tally.latencies) * 1000:11.2f}"
-    print(f"{name:27}{cost}{speed}", flush=True)
+class Figures:
+    """Of one subject, over all runs."""
+
+    def __init__(self):
+        self.costs, self.ratios, self.latencies, self.seconds = [], [], [], 0
+
+    def measure(self, subject, passthrough, options):
+        tally, earlier = Tally(subject), recorded(subject.servers[0].config) if subject.key else 0
+        yardstick, own = uvloop.run(costs_of([Tally(passthrough), tally], options))
+        calls = len(tally.latencies)
+        if subject.key and (stored := recorded(subject.servers[0].config) - earlier) != calls:
+            raise SystemExit(f"{calls} calls were answered, but {stored} were recorded")
+        self.costs += own
+        self.ratios += map(operator.truediv, yardstick, own)
+        self.latencies += tally.latencies
+        self.seconds += tally.seconds
+
+    def __str__(self):
+        used, ratio, latency = map(statistics.median, (self.costs, self.ratios, self.latencies))
+        cost = f"{used * 1e6:10.0f}{ratio:7.3f}{min(self.ratios):8.2f}-{max(self.ratios):.2f}"
+        return f"{cost}{len(self.latencies) / self.seconds:9.0f}{latency * 1000:11.2f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--fastmcp", metavar="PYTHON")
     parser.add_argument("--only", metavar="SUBJECT", action="append")
-    parser.add_argument("--parts", type=int, default=5, help=f"of {PART_SECONDS} s, for each subject")
+    parser.add_argument("--runs", type=int, default=4, help="each starts every subject afresh")
+    parser.add_argument("--parts", type=int, default=2, help=f"of {PART_SECONDS} s, in each run")
     parser.add_argument("--connections", type=int, default=32)
     options = parser.parse_args()
 
-    print(f"{'':27}{'µs a call':>10}{'ratio':>7}{'range':>13}{'calls/s':>9}{'median ms':>11}")
-    for name, start in subjects(options.fastmcp).items():
-        if name in (options.only or [name]):
+    starts = subjects(options.fastmcp)
+    figures = {name: Figures() for name in options.only or starts}
+    for run in range(1, options.runs + 1):
+        print(f"run {run} of {options.runs}", file=sys.stderr)
+        for name, own in figures.items():
             with tempfile.TemporaryDirectory() as folder, Stage(Path(folder)) as stage:
-                compare(name, start(stage), passthrough(stage), options)
+                own.measure(starts[name](stage), passthrough(stage), options)
+    print(f"{'':27}{'µs a call':>10}{'ratio':>7}{'range':>13}{'calls/s':>9}{'median ms':>11}")
+    for name, own in figures.items():
+        print(f"{name:27}{own}")
 
 
 if __name__ == "__main__":
