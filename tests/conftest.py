@@ -222,7 +222,6 @@ async def serve(tmp_path, clock, store_url, http, logs, puppet):
             gateway = Harness(http, f"http://127.0.0.1:{server.port}")
             gateway.stop, gateway.first_keys, gateway.port = stack.aclose, server.first_keys, server.port
             gateway.file, gateway.routes = tmp_path / "gateway.yaml", server.gateway.routes
-            gateway.revocations = server.gateway.auth.revocations
             gateway.config, gateway.reloader = (
                 config,
                 Reloader(gateway.file, loaded, server.gateway, Redactor(), clock),

@@ -31,7 +31,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has refused its configuration, and could not start with it"
+          summary: "{{ $labels.instance }} has refused its configuration, and may not start with it"
           description: The earlier configuration is still in force. The log line `reload failed` has the cause.
 
       - alert: McpGatewayUpstreamDown

@@ -32,8 +32,11 @@ class Voiding:
         return record
 
     async def cancel(self, record: DecisionRecord, stale: Stale) -> DecisionRecord:
+        """Not if its run has begun since `record` was read: its own cost may be what made it seem void."""
+
         def revise(now: DecisionRecord) -> Revised:
-            return now.voided(stale) if now.decision.status in CANCELLABLE else now, ()
+            has_begun = record.run is None and now.run is not None
+            return now.voided(stale) if now.decision.status in CANCELLABLE and not has_begun else now, ()
 
         record = await self._decisions.change(record.decision.id, revise) or record
         if record.decision.status == "cancelled":

@@ -34,7 +34,11 @@ class Deadline:
         if self._timer is not None:
             self._timer.cancel()
         if self._task is not None and delay is not None:
-            self._timer = (self._clock.call_about if delay else self._clock.call_later)(delay, self._expire)
+            self._timer = self._clock.call_about(delay, self._expire)
+
+    def expire(self) -> None:
+        """At the next turn of the event loop, whatever is set meanwhile."""
+        self._clock.call_later(0, self._expire)
 
     def _expire(self) -> None:
         if self._task is not None and not self._expired:

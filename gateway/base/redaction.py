@@ -69,7 +69,8 @@ class Redactor:
                 kept = kept.replace(secret, MASK)
             kept = _without_finds(kept)
         if len(text) > limit + OVERSCAN:  # masks may have drawn the end of what was scanned into view
-            return f"{kept[: min(limit, max(len(kept) - OVERSCAN, 0))]}… [{len(text)} characters]"
+            unmasked_end = len(kept.rpartition(MASK)[2])
+            return f"{kept[: min(limit, len(kept) - min(unmasked_end, OVERSCAN))]}… [{len(text)} characters]"
         return f"{kept[:limit]}… [{len(text)} characters]" if len(kept) > limit else kept
 
     def value(self, value: Any) -> Any:

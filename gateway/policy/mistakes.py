@@ -34,7 +34,7 @@ def _unreachable(rulebook: Rulebook) -> Iterator[tuple[str, str]]:
         if earlier := next((each for each in deciding if _takes_every_call(each, rule)), None):
             yield (
                 rule.name,
-                f"no call gets this far, since '{earlier.name}' decides first; put it ahead of that",
+                f"'{earlier.name}' is tried first, and matches every call that this rule does",
             )
         elif rule.when is None and rule.mode != "shadow" and not rule.tightens:
             deciding.append(rule)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.base.principal import Principal
 from tests.servers.puppet import text, tool
 from tests.support.cli import cli_process
 from tests.support.harness import TOKENS
@@ -247,16 +246,19 @@ async def test_revoking_a_keys_successor_cancels_what_it_had_taken_over(start):
     assert await gateway.status(held) == "cancelled"
 
 
-async def test_a_successor_that_was_revoked_during_the_overlap_takes_over_nothing(start, clock):
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_successor_that_was_revoked_during_the_overlap_takes_over_nothing(start, clock, era):
     gateway, carol = await start("key")
-    client = gateway.wire("modern", carol.secret)
+    client = await gateway.connect(era, carol.secret)
     held = receipt_of(await client.call("up__held"))
+    request, _, _ = await running_call(gateway, client)
     _, successor = await gateway.rest("POST", f"/v1/keys/{carol.key}/rotate", json={"overlap": 60})
     await gateway.rest("DELETE", f"/v1/keys/{successor['id']}")
-    assert not await gateway.revocations.is_withdrawn(old := Principal("carol", credential=carol.key))
+    assert (await gateway.rest("GET", "/v1/whoami", carol.secret))[0] == 200 and not request.done()
     clock.advance(61)
-    assert await gateway.revocations.is_withdrawn(old)
-    assert await gateway.decide(held) != 200 and await gateway.status(held) == "cancelled"
+    cut_off = await request  # a keep-alive may have sent its status by now
+    assert cut_off.status == 401 or await cut_off.rest() == []
+    assert await gateway.status(held) == "cancelled"
 
 
 @pytest.mark.parametrize("era", ERAS)

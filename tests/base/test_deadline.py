@@ -31,7 +31,7 @@ async def test_it_can_be_lifted_and_set_again(clock):
 
 async def test_a_cancellation_at_the_same_moment_stays_one(clock):
     task = await waiting_under(deadline := Deadline(clock), None)
-    deadline.set(0)
+    deadline.expire()
     clock.call_later(0, task.cancel)
     await asyncio.wait([task])
     assert task.cancelled()
@@ -39,7 +39,15 @@ async def test_a_cancellation_at_the_same_moment_stays_one(clock):
 
 async def test_it_does_nothing_after_its_block(clock):
     with (deadline := Deadline(clock)):
-        deadline.set(0)
-    deadline.set(0)
+        deadline.expire()
+    deadline.expire()
     await clock.sleep(0)
     assert not asyncio.current_task().cancelling()
+
+
+async def test_an_expiry_cannot_be_taken_back(clock):
+    task = await waiting_under(deadline := Deadline(clock), 10)
+    deadline.expire()
+    deadline.set(None)
+    with pytest.raises(TimeoutError):
+        await task

@@ -56,3 +56,8 @@ def test_masks_do_not_draw_half_of_a_later_secret_into_view():
     long, short = "L" * 1000, "second-secret-value"
     text = long + "." * (MAX_TEXT + OVERSCAN - 1010) + short
     assert short[:10] not in Redactor([long, short]).text(text)
+
+
+def test_what_stands_before_a_long_secret_is_kept():
+    command = "ssh db-1 with the key "
+    assert Redactor(["k" * 1200]).text(command + "k" * 1200 + " " * 400).startswith(command + "[redacted]")

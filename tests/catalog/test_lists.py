@@ -75,6 +75,13 @@ async def test_a_long_list_is_read_off_the_event_loop(serve, puppet, monkeypatch
     assert threads and threading.current_thread() not in threads
 
 
+async def test_a_definition_that_is_nested_too_deeply_is_withheld(serve, puppet):
+    deep = json.loads('{"a":' * 250 + "1" + "}" * 250)
+    gateway = await serve({"up": await puppet("modern", [tool("deep", _meta=deep), tool("echo")])})
+    names = [each["name"] for each in (await gateway.wire("modern").result("tools/list"))["tools"]]
+    assert "up__echo" in names and "up__deep" not in names
+
+
 async def test_a_list_that_never_ends_costs_only_its_upstream(serve, puppet):
     (endless := await puppet("modern")).on["tools/list"] = lambda turn: {
         "tools": [tool(f"x{turn.message['id']}-{number}") for number in range(5000)],

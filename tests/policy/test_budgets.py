@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
+from gateway.approvals.checks import ApprovalChecks
 from tests.servers.puppet import Failure, text
 from tests.support.guards import details_of
 from tests.support.harness import ADMIN, ALICE, BOB, FAY, GUS
@@ -211,3 +212,26 @@ async def test_answers_without_the_questions_state_are_a_new_call(budgeted):
             "tools/call", name="up__echo", arguments={"n": n}, inputResponses={}
         )
         assert (outcome_of(result) if code else result.get("isError")) == code
+
+
+@pytest.mark.parametrize("asks", [False, True])
+async def test_a_request_that_loses_the_race_to_collect_does_not_cancel_the_call(budgeted, monkeypatch, asks):
+    async def overtaken(*arguments):
+        if not has_arrived.is_set():
+            has_arrived.set()
+            await may_go_on.wait()
+        await check(*arguments)
+
+    gateway = await budgeted([HOLD], over="approve")
+    question = {"resultType": "input_required", "inputRequests": {"q": {"method": "roots/list"}}}
+    gateway.server.on["tools/call"] = lambda _: question if asks else text("done")
+    await gateway.decide(held := receipt_of(await gateway.client.call("up__echo", n=60)))
+    check, has_arrived, may_go_on = ApprovalChecks._check_budgets, asyncio.Event(), asyncio.Event()
+    monkeypatch.setattr(ApprovalChecks, "_check_budgets", overtaken)
+    late = asyncio.create_task(gateway.client.collect(held))
+    await has_arrived.wait()
+    await gateway.client.collect(held)
+    may_go_on.set()
+    await late
+    assert await gateway.status(held) == ("awaiting_input" if asks else "completed")
+    assert len(gateway.server.seen("tools/call")) == 1

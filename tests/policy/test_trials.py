@@ -83,7 +83,7 @@ async def test_a_rule_that_no_call_reaches_is_warned_about(written, first, secon
     ran = await cli(
         "policy", "test", written({"rules": rules, "tests": [{"tool": "a__b", "expect": "allow"}]})
     )
-    assert ("in late, no call gets this far, since 'wide' decides first" in ran.err) == is_warned_of
+    assert ("in late, 'wide' is tried first" in ran.err) == is_warned_of
 
 
 @pytest.mark.parametrize(

@@ -260,19 +260,22 @@ async def test_connections_are_used_again(serve, puppet):
 
 
 @pytest.mark.parametrize("unasked", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"])
+@pytest.mark.parametrize("kept_at_hand", [0, 60])
 async def test_a_connection_is_not_used_again_once_it_has_closed_or_spoken_unasked(
-    serve, puppet, monkeypatch, unasked
+    serve, puppet, monkeypatch, unasked, kept_at_hand
 ):
-    monkeypatch.setattr("gateway.upstream.transports.http_pool.RETURN_SECONDS", 60)
+    monkeypatch.setattr("gateway.upstream.transports.http_pool.RETURN_SECONDS", kept_at_hand)
     peers = []
     (up := await puppet("modern")).on["tools/call"] = lambda turn: (
         peers.append(turn.request.transport) or text("ok")
     )
     client = (gateway := await serve({"up": up})).wire("modern")
     await client.call("up__echo")
+    await gateway.events()
     peers[0].write(unasked) if unasked else peers[0].close()
     await gateway.events()  # meanwhile the gateway sees that
-    assert text_of(await client.call("up__echo")) == "ok" and peers[1] is not peers[0]
+    for _ in range(3):  # the pool may have others
+        assert text_of(await client.call("up__echo")) == "ok" and peers[-1] is not peers[0]
 
 
 @pytest.mark.parametrize(

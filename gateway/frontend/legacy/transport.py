@@ -84,7 +84,8 @@ class LegacyFrontend:
             running = self._start(exchange, session, requests, reply)
             try:
                 for task in running:
-                    await end_of(task)
+                    if not task.done():
+                        await end_of(task)
             except asyncio.CancelledError:  # a client's hanging up cancels nothing but a mere wait
                 for task, request in running.items():
                     self._open_requests.adopt(exchange.open_request, task)

@@ -307,7 +307,7 @@ class Connection(ABC):
         """End the calls in flight, with an answer that tells their callers so."""
         self._cut_off = "had not answered when the gateway shut down"
         for pending in self._pending.by_id.values():
-            pending.deadline.set(0)
+            pending.deadline.expire()
 
     def disown(self) -> None:
         """Leave the server's session to another process: stop listening to it, and never end it."""

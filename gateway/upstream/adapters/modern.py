@@ -134,7 +134,7 @@ class ModernConnection(Connection):
             return
         pending = self._pending.by_id.get(read(message.params.get("requestId"), int))
         if pending and pending.call.method == "subscriptions/listen":
-            pending.deadline.set(0)  # how a stdio server ends a subscription
+            pending.deadline.expire()  # how a stdio server ends a subscription
 
     async def _follow_changes(self, transport: Transport, following: asyncio.Event) -> None:
         def acknowledged(_agreed: Fields) -> None:

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 from gateway.protocol.definitions import has_repeated_key, normalized
 from gateway.protocol.errors import quoted
 from gateway.protocol.fields import Fields, fields_of, opened, raw, read
+from gateway.protocol.measure import nests_deeper_than
 from gateway.protocol.shapes import boxed_schema
 from gateway.protocol.tools import ToolTraits, definition_digest, tool_traits
 from gateway.protocol.uris import APP_SCHEME, uris_in
 from gateway.protocol.versions import Era
+
+MAX_DEPTH = 200  # of an item. Much deeper, and taking its digest would overflow the stack
 
 
 class ListKind(Struct, frozen=True, eq=False):
@@ -116,6 +119,8 @@ def build_listing(
 
 
 def _entry(kind: ListKind, item: Raw, fields: Fields, name: str, exposed: str, tasks: bool) -> ListItem:
+    if nests_deeper_than(bytes(item), MAX_DEPTH):
+        raise ValueError(f"it is nested deeper than {MAX_DEPTH} levels")
     # Decoded whole, since invalid text in one item would spoil the list that it is merged into.
     whole = msgspec.json.decode(item, type=dict[str, Any])
     if not isinstance(whole.get("name"), str):

@@ -158,13 +158,20 @@ class HttpPool:
             connection.close()
         return None
 
+    async def _connect(self) -> Connection:
+        while True:
+            connection = await self._pool.connect(self._origin, [], _CONNECT)
+            if connection.protocol not in self._parsing or _is_reusable(connection):
+                return connection
+            connection.close()  # its server has sent something unasked
+
     async def request(self, method: str, url: URL, headers: Headers, body: bytes) -> HttpResponse:
         """Raises Unavailable if nothing was written, and otherwise Broken."""
         length = f"Content-Length: {len(body)}\r\n" if body else ""
         lines = _lines({**self._own, **headers})
         head = f"{method} {self._target}{url.raw_path_qs} HTTP/1.1\r\n{lines}{length}\r\n"
         try:
-            connection = self._take_just_used() or await self._pool.connect(self._origin, [], _CONNECT)
+            connection = self._take_just_used() or await self._connect()
         except TimeoutError:
             raise Unavailable(f"did not accept a connection within {CONNECT_SECONDS} s") from None
         except (aiohttp.ClientError, OSError) as error:
