@@ -128,7 +128,7 @@ class Recorder:
         self, record: CallRecord, outcome: Outcome, result: Result | None = None
     ) -> asyncio.Future[None]:
         """Await the future before replying. The event is written even if nobody does."""
-        return self.store(self.take_over(record, outcome, result))
+        return self._journal.add(self.take_over(record, outcome, result), self._shortened)
 
     def take_over(self, record: CallRecord, outcome: Outcome, result: Result | None) -> list[Write]:
         """The event of a call, for whoever will commit it together with something else."""

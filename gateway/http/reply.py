@@ -11,6 +11,7 @@ from aiohttp import web
 from gateway.base.clock import Clock, Timer
 from gateway.base.in_flight import UNCOUNTED_BYTES, NoRoom, Reservation
 from gateway.http.bodies import STREAM
+from gateway.http.prebuilt import FixedHeaders, PrebuiltResponse
 from gateway.protocol import sse
 from gateway.protocol.call import refusal_error
 from gateway.protocol.classify import Accepts
@@ -29,8 +30,10 @@ RECHECK_SECONDS = 0.5
 MAX_PLAIN_BYTES = 64 << 10  # the kernel takes this much at once
 SLICE_BYTES = 256 << 10  # more is written in slices, since each write is copied on its way out
 
-_STREAM_HEADERS = {"Content-Type": sse.RESPONSE_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_JSON_HEADERS = {"Content-Type": "application/json"}
+_STREAM_HEADERS = FixedHeaders(
+    {"Content-Type": sse.RESPONSE_TYPE, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+)
+_JSON_HEADERS = FixedHeaders({"Content-Type": "application/json"})
 
 
 class Reply:
@@ -126,6 +129,8 @@ class Reply:
                 await self._reservation.add(lacking)
                 body = make_body()
         elif self._stream is None:
+            if status == 200 and isinstance(headers, FixedHeaders) and PrebuiltResponse.suits(self._request):
+                return PrebuiltResponse(self._request, headers, body)
             return web.Response(body=body, status=status, headers=headers)
         if self._stream is None:
             self._stream = self._request[STREAM] = web.StreamResponse(status=status, headers=headers)

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gateway.activity.recorder import CallRecord
 from gateway.catalog.builtin import BuiltinTool
 from gateway.catalog.target import Target
+from gateway.policy.arguments import INLINE_BYTES, Arguments, parse_arguments
 from gateway.policy.conditions import Variables
 from gateway.policy.plan import Plan
 from gateway.policy.verdict import Verdict
@@ -26,6 +27,15 @@ class ToolCall(Struct):
     approved_over: tuple[str, ...] = ()  # the budgets that a person has let it exceed
     # Commits what an Uncommitted answer asks for, if that must go together with other writes.
     commit: Callable[[Result, Sequence[Write]], Awaitable[None]] | None = None
+    last_parsed: tuple[Raw, Arguments] | None = None
+
+    def short_arguments(self) -> Arguments | None:
+        """Parsed once for all steps. None if they are for `over_arguments` to read, on a thread."""
+        if len(encoded := self.request.arguments) > INLINE_BYTES:
+            return None
+        if self.last_parsed is None or self.last_parsed[0] is not encoded:
+            self.last_parsed = encoded, parse_arguments(encoded)
+        return self.last_parsed[1]
 
 
 Next = Callable[[ToolCall], Awaitable[Result]]

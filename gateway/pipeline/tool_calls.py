@@ -109,8 +109,8 @@ class ToolCalls:
         require_plain_keys(request.params)
         if not is_object(request.arguments):
             raise RpcError(INVALID_PARAMS, "The parameter 'arguments' must be an object")
-        if request.mirrored is not None and isinstance(tool, Target) and tool.traits is not None:
-            check_param_headers(tool.traits.mirrored, request.params, request.mirrored)
+        if request.mirrored is not None and isinstance(tool, Target) and (traits := tool.traits):
+            check_param_headers(traits.mirrored, request.params, request.mirrored)
         if isinstance(tool, Target) and tool.fixed:
             request = record.call = with_fixed_arguments(request, tool)
         return ToolCall(request, tool, plan, record)

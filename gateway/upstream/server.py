@@ -209,7 +209,7 @@ class Upstream:
     def era_for(self, caller: Caller) -> Era | None:
         """The caller's own if the server speaks it. None until the server has been reached."""
         offers = self.health.offers
-        return caller.era if caller.era in offers else next(iter(offers), None)
+        return era if (era := caller.era) in offers else next(iter(offers), None)
 
     def offer(self, caller: Caller) -> Offer:
         era = self.era_for(caller)

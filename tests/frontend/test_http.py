@@ -1,13 +1,17 @@
 """What both eras have in common: content negotiation, origins, and the limits."""
 
+import asyncio
+import io
 import json
 import ssl
+from email.utils import parsedate
+from http.client import parse_headers
 
 import pytest
 import trustme
 
 from gateway.settings.document import ConfigError
-from tests.support.harness import BOB
+from tests.support.harness import ALICE, BOB
 from tests.support.wire import ERAS
 
 PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
@@ -180,3 +184,20 @@ async def test_tls(serve, http, tmp_path):
 async def test_a_port_in_use_is_a_clear_error(serve):
     with pytest.raises(ConfigError, match="already in use"):
         await serve(server={"port": (await serve()).port})
+
+
+async def test_a_reply_is_framed_alike_on_a_kept_a_closing_and_an_http_1_0_connection(serve):
+    gateway = await serve()
+    body = b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}'
+    fixed = f"Host: localhost\r\nAuthorization: Bearer {ALICE}\r\nContent-Type: application/json\r\n"
+    for last in ("HTTP/1.1\r\nConnection: close", "HTTP/1.0"):
+        reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+        for version in ("HTTP/1.1", "HTTP/1.1", last):
+            writer.write(f"POST /mcp {version}\r\n{fixed}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        for _ in range(3):
+            assert b" 200 OK" in await reader.readline()
+            headers = parse_headers(io.BytesIO(await reader.readuntil(b"\r\n\r\n")))
+            assert headers["Content-Type"] == "application/json" and parsedate(headers["Date"])
+            assert json.loads(await reader.readexactly(int(headers["Content-Length"])))["result"] == {}
+        assert await reader.read() == b""
+        writer.close()

@@ -114,11 +114,14 @@ class LegacyMethods:
             is_awaited=reply.is_awaited if reply else always,
         )
         try:
-            return Response(request.id, await self._result(session, request, call))
+            if (result := await self._own_result(session, request, call)) is None:
+                result = legacy_result(await self._router.handle(call), call.caller.version)
+            return Response(request.id, result)
         except Exception as error:
             return Response.failure(request.id, as_rpc_error(error))
 
-    async def _result(self, session: Session, request: Request, call: Call) -> Fields:
+    async def _own_result(self, session: Session, request: Request, call: Call) -> Fields | None:
+        """None for a request that means the same in both eras."""
         match call.method:
             case "tools/call" if "task" in call.params:
                 return await self._tasks.create(call)
@@ -140,7 +143,7 @@ class LegacyMethods:
             case "resources/unsubscribe":
                 await self._unsubscribe(session, require(call.params, "uri", str))
             case _:
-                return legacy_result(await self._router.handle(call), call.caller.version)
+                return None
         return {}
 
     async def _subscribe(self, session: Session, caller: Caller, uri: str) -> None:

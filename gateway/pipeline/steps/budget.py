@@ -19,8 +19,10 @@ from gateway.store.contract import Conflict, Store, StoreError
 
 
 async def charges_for(call: ToolCall) -> list[Charge]:
-    principal = call.request.caller.principal
-    return await over_arguments(call.request.arguments, charges_of, call.plan, principal, call.circumstances)
+    facts = call.plan, call.request.caller.principal, call.circumstances
+    if (arguments := call.short_arguments()) is not None:
+        return charges_of(arguments, *facts)
+    return await over_arguments(call.request.arguments, charges_of, *facts)
 
 
 class PaidRounds:

@@ -50,6 +50,9 @@ _RECORDS = (
     f" FROM records r WHERE {_LIVE}"
 )
 _RECORD = f"SELECT key, value, version, expires FROM records WHERE tbl = ? AND key = ? AND {_LIVE}"
+_PUT = """INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (tbl, key) DO UPDATE SET
+    version = ?3, expires = ?4, value = ?5"""
+_OWN_RANKS = "FROM ranks INDEXED BY ranks_by_record WHERE tbl = ? AND key = ?"
 _INCREMENT = """INSERT INTO counters VALUES (?1, ?2, ?3) ON CONFLICT (name) DO UPDATE SET
     value = CASE WHEN expires <= ?4 THEN ?2 ELSE value + ?2 END,
     expires = CASE WHEN expires <= ?4 THEN ?3 ELSE expires END"""
@@ -285,13 +288,14 @@ def _as_put(table: str, key: str, version: str, expires: float | None, value: by
 
 
 def _apply(db: sqlite3.Connection, write: Write) -> None:
-    if isinstance(write, Put | Delete):
-        db.execute("DELETE FROM records WHERE tbl = ? AND key = ?", (write.table, write.key))
     if isinstance(write, Put):
-        record = (write.table, write.key, write.version, write.expires, write.value)
-        db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", record)
-        ranks = [(write.table, name, rank, write.key) for name, rank in write.indexes.items()]
-        db.executemany("INSERT INTO ranks VALUES (?, ?, ?, ?)", ranks)
+        db.execute(_PUT, (write.table, write.key, write.version, write.expires, write.value))
+        if dict(db.execute(f"SELECT name, rank {_OWN_RANKS}", (write.table, write.key))) != write.indexes:
+            db.execute(f"DELETE {_OWN_RANKS}", (write.table, write.key))
+            ranks = [(write.table, name, rank, write.key) for name, rank in write.indexes.items()]
+            db.executemany("INSERT INTO ranks VALUES (?, ?, ?, ?)", ranks)
+    elif isinstance(write, Delete):
+        db.execute("DELETE FROM records WHERE tbl = ? AND key = ?", (write.table, write.key))
     elif isinstance(write, Schedule):
         db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", (write.queue, write.key, write.due))
     elif isinstance(write, SetCounter):

@@ -113,8 +113,8 @@ class SessionRouter:
 
     def has_diverged(self, key: SessionKey) -> bool:
         """Whether a list has changed in this session, so that the shared ones may not hold for it."""
-        lease = self._leases.known(key) if self._has_state(key) else None
-        return key in self._diverged or (lease is not None and lease.diverged)
+        lease = self._leases.known(key)
+        return key in self._diverged or (lease is not None and lease.diverged and self._has_state(key))
 
     def diverge(self, key: SessionKey) -> None:
         self._diverged.add(key)
@@ -134,11 +134,14 @@ class SessionRouter:
                 self._leases.forget(key)
             await self._leases.look_up(key)
 
-    async def call(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result:
+    def call(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Awaitable[Result]:
         if key.era == "legacy" and "requestState" in call.params and (node := suspended_on(call)):
-            return await self._resume(node, key, call)
-        if not self._has_state(key) or self._leases.is_mine(key):
-            return await self.call_here(key, call, tool)
+            return self._resume(node, key, call)
+        if self._leases.is_mine(key) or not self._has_state(key):
+            return self.call_here(key, call, tool)
+        return self._call_holder(key, call, tool)
+
+    async def _call_holder(self, key: SessionKey, call: Call, tool: ToolTraits | None) -> Result:
         if call.method.startswith("tasks/"):
             self._leases.forget(key)
             if (lease := await self._leases.look_up(key)) is None or lease.node == NOBODY:

@@ -203,10 +203,10 @@ class HttpPool:
 
 def _lines(headers: Headers) -> str:
     """Every header passes here, so no text from a client or a server can start a line of its own."""
-    lines = list(map(": ".join, headers.items()))
+    lines = [*map(": ".join, headers.items()), ""]
     if not "".join(lines).isprintable():
         raise Unavailable("needs a header that HTTP cannot carry")
-    return "\r\n".join([*lines, ""])
+    return "\r\n".join(lines)
 
 
 def _is_reusable(connection: Connection) -> bool:
