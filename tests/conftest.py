@@ -31,7 +31,7 @@ from tests.support.postgres import PostgresServer, own_folder
 from tests.support.processes import GatewayProcess, Proxy, RedisServer, missing, sdk_http, sdk_stdio
 from tests.support.stores import ENGINES
 from tests.support.visitor import Visitor
-from tests.support.waiting import PATIENCE, with_deadline
+from tests.support.waiting import PATIENCE, eventually, with_deadline
 from tests.support.webhooks import LOOPBACK, equip
 
 MAX_WORKERS = 12  # each starts servers of its own
@@ -295,6 +295,9 @@ def replicas(tmp_path, http, store_url):
             for process in processes:
                 await asyncio.to_thread(stack.enter_context, process.running())
                 stack.callback(lambda process=process: print(process.log))
+            # Or a stall of this process, which has the upstreams, could outlast a gateway's wait for them.
+            probed = {name for name, upstream in upstreams.items() if "connect" not in upstream}
+            await eventually(lambda: all(probed <= process.upstreams_heard_of for process in processes))
             cluster = Harness(RoundRobin(http, [process.port for process in processes]), processes[0].url)
             cluster.processes, cluster.nodes = (
                 processes,

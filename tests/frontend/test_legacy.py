@@ -5,6 +5,7 @@ import pytest
 from gateway.frontend.legacy import sessions
 from tests.servers.puppet import text
 from tests.support.harness import ALICE, BOB
+from tests.support.records import records_in
 from tests.support.waiting import eventually
 from tests.support.wire import text_of
 
@@ -95,7 +96,13 @@ async def test_delete_ends_the_session_its_stream_and_its_upstream_session(serve
     await eventually(lambda: up.seen("tools/call")[0].session not in up.sessions)
 
 
-async def test_a_session_lasts_while_it_is_used_or_streaming_and_then_expires(serve, puppet, clock):
+async def test_a_session_lasts_while_it_is_used_or_streaming_and_then_expires(
+    serve, puppet, clock, store_url
+):
+    async def is_renewed():
+        assert await status_of_ping(busy) == 200
+        return (await records_in("sessions", store_url, clock))[busy.session].expires > clock.now() + 70
+
     up = await puppet("legacy")
     gateway = await serve({"up": up}, sessions={"timeout": "100s"})
     idle, busy, streaming = [await gateway.connect("legacy") for _ in range(3)]
@@ -103,8 +110,7 @@ async def test_a_session_lasts_while_it_is_used_or_streaming_and_then_expires(se
     stream = await streaming.listen()
     for _ in range(3):
         clock.advance(60)
-        assert await status_of_ping(busy) == 200
-        await gateway.mint(principal="x")  # a later write, so the renewal has been stored
+        await eventually(is_renewed)
     await eventually(lambda: up.seen("tools/call")[0].session not in up.sessions)
     assert [await status_of_ping(client) for client in (idle, busy, streaming)] == [404, 200, 200]
     stream.close()

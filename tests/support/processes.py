@@ -186,6 +186,10 @@ class GatewayProcess:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def upstreams_heard_of(self):
+        return {line["upstream"] for state in ("up", "down") for line in self.logged(f"upstream is {state}")}
+
     def logged(self, event):
         lines = [json.loads(line) for line in self.log.split("\n")[:-1]]
         return [line for line in lines if line["event"] == event]

@@ -5,6 +5,7 @@ from aiohttp import web
 
 from tests.servers.puppet import Failure, text, tool
 from tests.support.harness import BOB
+from tests.support.records import records_in
 from tests.support.waiting import eventually
 from tests.support.wire import ASKABLE, ERAS, META, TASKS, text_of
 
@@ -230,13 +231,18 @@ async def test_one_failed_poll_does_not_end_a_task(serve, puppet):
     assert text_of(await (await (await serve({"up": up})).connect("legacy")).call("up__echo")) == "Computed"
 
 
-async def test_asking_about_an_ended_sessions_task_opens_no_new_session(serve, legacy_server):
+async def test_asking_about_an_ended_sessions_task_opens_no_new_session(
+    serve, legacy_server, store_url, clock
+):
+    async def has_no_lease():
+        return not await records_in("seats", store_url, clock)
+
     gateway = await serve({"up": legacy_server})
     first, second = await gateway.connect("legacy"), await gateway.connect("legacy")
     await legacy_task(first, "slow_compute")
     await first.http_request("DELETE")
     await eventually(lambda: legacy_server.seen("DELETE"))
-    await gateway.mint(principal="x")  # a later write, so the seat's record has gone too
+    await eventually(has_no_lease)
     opened = len(legacy_server.seen("initialize"))
     assert (await second.result("tasks/list"))["tasks"] == []
     assert len(legacy_server.seen("initialize")) == opened
