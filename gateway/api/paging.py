@@ -38,4 +38,6 @@ def position_in(cursor: str | None) -> str | None:
 
 
 def bad_cursor() -> InvalidRequest:
-    return InvalidRequest("The cursor is not one that this route gave out")
+    return InvalidRequest(
+        "The cursor is not one that this route gave out, or what it names is gone; start again"
+    )

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from gateway.api.paging import Listed, PageQuery, listed
+from gateway.api.paging import Listed, PageQuery, bad_cursor, listed
 from gateway.api.routes import Route
 from gateway.api.times import Seconds, seconds_in
 from gateway.auth.identities import Identities
@@ -86,8 +86,8 @@ def handler_routes(
             own = {caller.id, *(known.id for known in owners.values() if known.owner == caller.id)}
             entries = [entry for entry in entries if entry.handler.owner in own]
         rest = list(dropwhile(lambda entry: first not in (None, entry.handler.id), entries))
-        if first is not None and not rest:
-            raise InvalidRequest("The handler that this cursor names is gone; start again with no cursor")
+        if first is not None and not rest:  # that handler has been removed
+            raise bad_cursor()
         items = [await status_of(caller, entry) for entry in rest[: query.limit]]
         return listed(items, rest[query.limit].handler.id if len(rest) > query.limit else None)
 
