@@ -30,7 +30,7 @@ class ToolCall(Struct):
     last_parsed: tuple[Raw, Arguments] | None = None
 
     def short_arguments(self) -> Arguments | None:
-        """Parsed once for all steps. None if they are for `over_arguments` to read, on a thread."""
+        """Parsed only once. None if they are for `over_arguments` to read, on a thread."""
         if len(encoded := self.request.arguments) > INLINE_BYTES:
             return None
         if self.last_parsed is None or self.last_parsed[0] is not encoded:

@@ -1,7 +1,7 @@
 """HTTP/1.1 requests on aiohttp's connection pool and response parser, without its ClientSession.
 
-This is the only file that uses what aiohttp does not document, and the reason why pyproject.toml holds
-it to one minor version. docs/architecture.md has the processor time that it saves.
+Only this file and http/prebuilt.py use what aiohttp does not document, which is why pyproject.toml holds
+it to one minor version. docs/architecture.md has the processor time that they save.
 """
 
 import asyncio
